@@ -1,0 +1,64 @@
+"""Builds the native extension, the hot modules and the shim."""
+
+import os
+import sys
+import tomllib
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).parent))
+from tools.declarations import translate
+
+SOURCE = Path("src")
+STAGE = Path("build/typed")
+SHIM = "softhca.libsofthca_shim"
+DIRECTIVES = {
+    "language_level": 3,
+    "annotation_typing": False,  # the generated .pxd files carry the types
+    "infer_types": True,
+    "nonecheck": True,
+    "auto_pickle": False,
+    "binding": False,
+}
+
+
+class Build(build_ext):
+    """Gives the shim a plain name, since it is no Python module, and uses every core."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = os.cpu_count()
+
+    def get_ext_filename(self, fullname: str) -> str:
+        if SHIM.endswith(fullname):
+            return fullname.replace(".", os.sep) + ".so"
+        return super().get_ext_filename(fullname)
+
+
+def hot_modules() -> list[str]:
+    if os.environ.get("SOFTHCA_INTERPRETED"):
+        return []
+    return tomllib.loads(Path("pyproject.toml").read_text())["tool"]["softhca"]["compiled"]
+
+
+modules = [
+    Extension(name, [str(path)], extra_compile_args=["-O2", "-g0"])
+    for name, path in translate(SOURCE, STAGE, hot_modules()).items()
+]
+shim = Extension(
+    SHIM,
+    sorted(map(str, Path("shim").glob("*.c"))),
+    depends=sorted(map(str, Path("shim").glob("*.h"))),
+    extra_compile_args=["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"],
+    libraries=["dl", "pthread"],
+)
+setup(
+    ext_modules=[
+        *cythonize(modules, include_path=[str(STAGE)], compiler_directives=DIRECTIVES, quiet=True),
+        shim,
+    ],
+    cmdclass={"build_ext": Build},
+)

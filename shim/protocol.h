@@ -1,0 +1,48 @@
+/* What the shim and the daemon say to each other. softhca/host/protocol.py is the other half. */
+#pragma once
+#include <stdatomic.h>
+#include <stdint.h>
+
+enum { PROTOCOL_VERSION = 1, MAX_MESSAGE = 4096, MAX_DESCRIPTORS = 2 };
+
+enum request_kind {
+	REQUEST_OPEN,	   /* value: the version; then the guard's address and "node/device" */
+	REQUEST_WRITE,	   /* then the bytes that the program wrote */
+	REQUEST_INSTALLED, /* value: the number that a descriptor got; has no reply */
+	REQUEST_DRAIN,	   /* the doorbell ring is full */
+};
+
+struct request {
+	uint32_t kind, value;
+};
+
+/* A reply is an errno, then steps for the shim to take. */
+struct reply {
+	uint32_t error, reserved;
+};
+
+enum step_kind {
+	STEP_COPY,	       /* the step's bytes go to `address` */
+	STEP_INSTALL,	       /* the number of the reply's descriptor goes to `address` */
+	STEP_DOORBELLS,	       /* the doorbell area is at offset `address` of the device */
+	STEP_HOOK_CONTEXT,     /* `address` is an ibv_cq: watch the calls of its context */
+	STEP_HOOK_EXTENDED_CQ, /* `address` has room for an ibv_cq_ex: watch its polling */
+};
+
+struct step {
+	uint32_t kind, size; /* `size` bytes follow, padded to a multiple of 8 */
+	uint64_t address;
+};
+
+enum { RING_ENTRIES = 1024, GATES = 65536, CACHE_LINE = 64 };
+enum { GATE_SEND = 1, GATE_RECEIVE = 2 };
+
+struct doorbells {
+	_Alignas(CACHE_LINE) _Atomic uint32_t produced;
+	_Alignas(CACHE_LINE) _Atomic uint32_t consumed;
+	_Alignas(CACHE_LINE) _Atomic uint32_t wants_kick;
+	_Alignas(CACHE_LINE) struct {
+		uint64_t target, value;
+	} ring[RING_ENTRIES];
+	_Atomic uint8_t gates[GATES]; /* by QP handle: which posts are to ring */
+};

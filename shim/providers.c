@@ -1,0 +1,90 @@
+/* Without a device's provider library, libibverbs only says "no devices". This says why. */
+#include "shim.h"
+
+#include <glob.h>
+#include <link.h>
+#include <stdarg.h>
+
+void complain(const char *format, ...)
+{
+	char line[PATH_MAX * 2];
+	int saved = errno;
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(line, sizeof line, format, arguments);
+	va_end(arguments);
+	dprintf(STDERR_FILENO, "softhca: %s\n", line);
+	errno = saved;
+}
+
+static int has_name(struct dl_phdr_info *library, size_t size, void *name)
+{
+	(void)size;
+	return strstr(library->dlpi_name, name) != NULL;
+}
+
+static bool is_in(const char *folder, int length, const char *below, const char *name)
+{
+	char pattern[PATH_MAX];
+	glob_t found;
+
+	if (snprintf(pattern, sizeof pattern, "%.*s/%s%s*.so", length, folder, below, name) >= PATH_MAX ||
+	    glob(pattern, GLOB_NOSORT, NULL, &found))
+		return false;
+	globfree(&found);
+	return true;
+}
+
+/* The places where libibverbs and the loader look. */
+static bool is_available(const char *libibverbs, const char *provider)
+{
+	char name[NAME_MAX + sizeof "lib-rdmav"];
+	int length = strrchr(libibverbs, '/') - libibverbs;
+
+	snprintf(name, sizeof name, "lib%s-rdmav", provider);
+	if (dl_iterate_phdr(has_name, name) || is_in(libibverbs, length, "libibverbs/", name) ||
+	    is_in(libibverbs, length, "", name))
+		return true;
+	for (const char *rest = getenv("LD_LIBRARY_PATH"); rest && *rest; rest += length + (rest[length] == ':')) {
+		length = strcspn(rest, ":");
+		if (is_in(rest, length, "", name))
+			return true;
+	}
+	return getenv("RDMAV_DRIVERS") != NULL;
+}
+
+static bool is_the_systems(const char *library)
+{
+	return !strncmp(library, "/usr/lib", strlen("/usr/lib")) || !strncmp(library, "/lib", strlen("/lib"));
+}
+
+static void check(const char *libibverbs, const char *provider)
+{
+	if (is_available(libibverbs, provider))
+		return;
+	if (is_the_systems(libibverbs) && strstr(libibverbs, "/libibverbs.so"))
+		complain("libibverbs has no %s provider, so it finds no device: install the package "
+			 "ibverbs-providers", provider);
+	else
+		complain("%s is a private libibverbs with no %s provider, so it finds no device: use a build that "
+			 "links the system's libibverbs, or add a folder with a matching provider to LD_LIBRARY_PATH",
+			 libibverbs, provider);
+}
+
+void check_providers(const void *caller)
+{
+	static atomic_flag checked = ATOMIC_FLAG_INIT;
+	char path[PATH_MAX], provider[NAME_MAX + 1];
+	Dl_info library;
+	FILE *needed;
+
+	if (!dladdr(caller, &library) || !strstr(library.dli_fname, "/libibverbs") ||
+	    atomic_flag_test_and_set(&checked))
+		return;
+	if (snprintf(path, sizeof path, "%s/providers", node_root()) >= PATH_MAX || !(needed = fopen(path, "re")))
+		return;
+	while (fscanf(needed, "%255s", provider) == 1)
+		check(library.dli_fname, provider);
+	fclose(needed);
+}

@@ -1,0 +1,81 @@
+/* The shim stands where the kernel's system calls would: it shows a program its node's files, and forwards
+ * what the program does with a device to the fabric's daemon. It knows nothing of InfiniBand. */
+#pragma once
+
+#undef _FORTIFY_SOURCE /* its inline wrappers would collide with ours */
+#undef _FILE_OFFSET_BITS
+#define _GNU_SOURCE
+#include <alloca.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+/* Defines our version of a libc function. Its C name differs, so libc's headers have no say in it. */
+#define WRAP(type, name, ...) \
+	__attribute__((visibility("default"))) type shim_##name(__VA_ARGS__) __asm__(#name); \
+	type shim_##name(__VA_ARGS__)
+
+/* The function that our wrapper hides. Looked up on first use, which can precede any constructor. */
+#define NEXT_AS(type, name) ({ \
+	static void *_Atomic next; \
+	if (!next) \
+		next = dlsym(RTLD_NEXT, #name); \
+	(type)next; \
+})
+#define NEXT(name) NEXT_AS(typeof(&shim_##name), name)
+#define LIBC(name) NEXT_AS(typeof(&name), name)
+
+/* paths.c */
+const char *fabric_folder(void);
+const char *node_name(void);
+const char *node_root(void); /* NULL if the process is on no node */
+bool may_be_ours(const char *path);
+const char *redirect(int folder, const char *path, char *buffer);
+char *hide_root(char *path);
+#define REDIRECT(folder, path) (may_be_ours(path) ? redirect(folder, path, alloca(PATH_MAX)) : (path))
+
+/* providers.c */
+void check_providers(const void *caller);
+__attribute__((format(printf, 1, 2))) void complain(const char *format, ...);
+
+/* device.c and doorbell.c */
+struct doorbells;
+struct provider_ops {
+	int (*poll_cq)(void *cq, int count, void *completions);
+	int (*post_recv)(void *qp, void *requests, void **bad);
+	int (*start_poll)(void *cq, void *attributes);
+};
+enum device_state { DEVICE_CLOSED, DEVICE_OPEN, DEVICE_INHERITED };
+struct device {
+	_Atomic enum device_state state;
+	pid_t owner;
+	dev_t number;
+	ino_t inode, socket_inode; /* to notice descriptors that were closed behind our back */
+	int socket, kick;
+	pthread_mutex_t call_lock, ring_lock;
+	struct doorbells *doorbells;
+	struct provider_ops provider;
+};
+
+struct device *device_at(int fd);
+int open_device(const char *name, dev_t number, int flags);
+bool is_device(int fd, ino_t inode, dev_t *number);
+int drain_doorbells(struct device *device);
+
+bool map_doorbells(struct device *device, int fd, off_t offset);
+void unmap_doorbells(struct device *device);
+bool ring_instead_of(struct device *device, const void *command, size_t size);
+void hook_context(struct device *device, void *cq);
+void hook_extended_cq(struct device *device, void *cq);

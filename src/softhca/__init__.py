@@ -1,0 +1,6 @@
+"""An InfiniBand cluster in software."""
+
+from softhca.client import Fabric, Node
+from softhca.options import FabricError
+
+__all__ = ["Fabric", "FabricError", "Node"]

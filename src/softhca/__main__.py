@@ -1,0 +1,3 @@
+from softhca.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The soft adapter, which speaks the user ABI of rdma-core's stock rxe provider."""

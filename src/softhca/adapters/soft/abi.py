@@ -1,0 +1,96 @@
+"""The structures that the rxe provider shares with its driver (rdma_user_rxe.h)."""
+
+from softhca.wire.layout import Layout, Nested, bits, u8, u16, u32, u64
+
+ABI_VERSION = 2
+
+
+class MapInfo(Layout, size=16):
+    """Where the provider is to map a ring."""
+
+    offset = u64(0)
+    length = u32(8)
+
+
+class CreateAhResponse(Layout, size=8):
+    ah_num = u32(0)
+
+
+class CreateQpResponse(Layout, size=32):
+    receive_ring = Nested(0, MapInfo)
+    send_ring = Nested(16, MapInfo)
+
+
+class CreateSrqResponse(Layout, size=24):
+    ring = Nested(0, MapInfo)
+    srq_num = u32(16)
+
+
+class ModifySrqCommand(Layout, size=8):
+    map_info_address = u64(0)
+
+
+class RingHeader(Layout, size=384):
+    """The entries follow. One slot always stays empty."""
+
+    log2_entry_size = u32(0)
+    index_mask = u32(4)
+    producer = u32(128)
+    consumer = u32(256)
+
+
+class SgeEntry(Layout, size=16):
+    address = u64(0)
+    length = u32(8)
+    lkey = u32(12)
+
+
+class ReceiveEntry(Layout, size=40):
+    """The scatter list follows."""
+
+    wr_id = u64(0)
+    num_sge = u32(28)
+
+
+class SendEntry(Layout, size=208):
+    """The gather list or the inline data follows. Bytes 24 to 143 are a union, chosen by the opcode."""
+
+    wr_id = u64(0)
+    opcode = u32(12)
+    flags = u32(16)
+    immediate = bits(20, 0, 32)
+    invalidate_rkey = u32(20)
+    remote_address = u64(24)
+    rdma_rkey = u32(32)
+    compare_add = u64(32)
+    swap = u64(40)
+    atomic_rkey = u32(48)
+    remote_qpn = u32(24)
+    remote_qkey = u32(28)
+    ah_num = u32(36)
+    window_address = u64(24)
+    window_length = u64(32)
+    window_lkey = u32(40)
+    window_rkey = u32(44)
+    window_new_rkey = u32(48)
+    window_access = u32(52)
+    length = u32(184)
+    num_sge = u32(196)
+
+
+class CompletionEntry(Layout, size=48):
+    wr_id = u64(0)
+    status = u32(8)
+    opcode = u32(12)
+    vendor_error = u32(16)
+    byte_len = u32(20)
+    immediate = bits(24, 0, 32)
+    invalidated_rkey = u32(24)
+    qpn = u32(28)
+    source_qp = u32(32)
+    flags = u32(36)
+    pkey_index = u16(40)
+    slid = u16(42)
+    sl = u8(44)
+    dlid_path_bits = u8(45)
+    port = u8(46)

@@ -1,0 +1,189 @@
+"""The soft adapter as a device. It has no registers: each verb acts on the transport layer directly."""
+
+from collections.abc import Callable
+from mmap import PAGESIZE
+
+from softhca.adapters.soft.abi import ABI_VERSION
+from softhca.adapters.soft.memory import SoftAh, SoftMr, SoftMw, SoftPd
+from softhca.adapters.soft.qp import SoftQp
+from softhca.adapters.soft.queues import SoftCq, SoftSrq
+from softhca.fabric.nodes import ChannelAdapter
+from softhca.fabric.port import MAX_MTU, Counters, Port, PortState
+from softhca.fabric.rates import Speed, Width
+from softhca.scheduler import Scheduler
+from softhca.transport.attributes import AddressVector
+from softhca.transport.codes import Event
+from softhca.transport.context import Resources
+from softhca.transport.hca import Hca
+from softhca.transport.keys import KEY_TAG_BITS, KeyTable, Region
+from softhca.transport.windows import TAG_MASK, WindowType
+from softhca.transport.work import MAX_MESSAGE, Path
+from softhca.verbs.attributes import AtomicCap, DeviceAttributes, DeviceFlags, PortAttributes
+from softhca.verbs.device import Device, Memory, UserInterface
+from softhca.verbs.numbers import NumberPool
+from softhca.verbs.objects import ProtectionDomain
+from softhca.verbs.qp import QpInit
+from softhca.verbs.user import UserCall
+from softhca.wire.headers import MULTICAST_QPN
+
+PKEYS = 16
+GIDS = 8
+FIRST_QPN = 0x10
+NUMBER_LIMIT = 1 << 24
+NO_VENDOR = 0xFFFFFF
+MAX_QPS = 32768
+MAX_RD_ATOMIC = 16
+MAX_QUEUE_DEPTH = 32767  # one less than a power of two, as rings are
+MAX_SGE = 32
+MAX_GROUPS = 8192
+MAX_GROUP_MEMBERS = 256
+SUBNET_TIMEOUT = 18
+ONE_DATA_VL = 1
+CAPABILITIES = (
+    DeviceFlags.BAD_PKEY_CNTR
+    | DeviceFlags.BAD_QKEY_CNTR
+    | DeviceFlags.CURR_QP_STATE_MOD
+    | DeviceFlags.PORT_ACTIVE_EVENT
+    | DeviceFlags.SYS_IMAGE_GUID
+    | DeviceFlags.RC_RNR_NAK_GEN
+    | DeviceFlags.SRQ_RESIZE
+    | DeviceFlags.MEM_WINDOW
+    | DeviceFlags.MEM_WINDOW_TYPE_2B
+    | DeviceFlags.AUTO_PATH_MIG
+)
+
+
+def describe(adapter: ChannelAdapter) -> DeviceAttributes:
+    return DeviceAttributes(
+        fw_ver=1 << 32,
+        node_guid=adapter.guid,
+        sys_image_guid=adapter.guid,
+        max_mr_size=(1 << 64) - 1,
+        page_size_cap=(1 << 32) - PAGESIZE,
+        vendor_id=NO_VENDOR,
+        vendor_part_id=0,
+        hw_ver=0,
+        max_qp=MAX_QPS,
+        max_qp_wr=MAX_QUEUE_DEPTH,
+        device_cap_flags=CAPABILITIES,
+        max_sge=MAX_SGE,
+        max_sge_rd=MAX_SGE,
+        max_cq=MAX_QPS * 2,
+        max_cqe=(1 << 20) - 1,
+        max_mr=1 << 18,
+        max_pd=1 << 16,
+        max_qp_rd_atom=MAX_RD_ATOMIC,
+        max_res_rd_atom=MAX_RD_ATOMIC * MAX_QPS,
+        max_qp_init_rd_atom=MAX_RD_ATOMIC,
+        atomic_cap=AtomicCap.HCA,
+        max_mw=1 << 16,
+        max_mcast_grp=MAX_GROUPS,
+        max_mcast_qp_attach=MAX_GROUP_MEMBERS,
+        max_total_mcast_qp_attach=MAX_GROUPS * MAX_GROUP_MEMBERS,
+        max_ah=1 << 18,
+        max_srq=MAX_QPS,
+        max_srq_wr=MAX_QUEUE_DEPTH,
+        max_srq_sge=MAX_SGE,
+        max_pkeys=PKEYS,
+        local_ca_ack_delay=15,
+        phys_port_cnt=len(adapter.ports),
+    )
+
+
+class SoftDevice(Device):
+    name_pattern = "softhca%d"
+    user_interface = UserInterface(
+        provider="rxe",
+        abi_version=ABI_VERSION,
+        modalias="rdma_device:Nrxe",
+        has_extended_cqs=True,
+        sysfs={"hca_type": "softhca", "hw_rev": "0", "board_id": "softhca"},
+    )
+
+    def __init__(self, adapter: ChannelAdapter, scheduler: Scheduler, explain: Callable[[str], None]) -> None:
+        super().__init__()
+        self.adapter = adapter
+        self.description = adapter.description
+        self.attributes = describe(adapter)
+        self.explain = explain
+        self.keys = KeyTable()
+        self.hca = Hca(Resources(adapter, self.keys, scheduler, explain))
+        self.paths: dict[int, dict[int, Path]] = {}  # by protection domain, then by AH number
+        # Numbers differ between adapters, so a program that mixes up its own and its peer's fails here too.
+        skip = adapter.guid % 0x1000 * 0x10
+        self.qp_numbers = NumberPool(FIRST_QPN, MULTICAST_QPN, skip)
+        self.key_slots = NumberPool(1, NUMBER_LIMIT, skip)
+        self.pd_numbers = NumberPool(1, NUMBER_LIMIT)
+        self.ah_numbers = NumberPool(1, NUMBER_LIMIT)
+        self.active_ports = {port for port in adapter.ports.values() if port.state is PortState.ACTIVE}
+        for port in adapter.ports.values():
+            port.size_tables(PKEYS, GIDS)
+        adapter.port_listeners.append(self.port_changed)
+
+    def port_changed(self, port: Port) -> None:
+        is_active = port.state is PortState.ACTIVE
+        if is_active != (port in self.active_ports):
+            self.active_ports ^= {port}
+            self.raise_event(Event.PORT_ACTIVE if is_active else Event.PORT_ERR, port.number)
+
+    def new_key(self) -> int:
+        return self.key_slots.take() << KEY_TAG_BITS | self.key_slots.turns // NUMBER_LIMIT & TAG_MASK
+
+    def revoke(self, region: Region) -> None:
+        self.keys.remove(region)
+        self.key_slots.give_back(region.key >> KEY_TAG_BITS)
+
+    def port_counters(self, port: int) -> Counters:
+        return self.adapter.ports[port].counters
+
+    def _query_port(self, port: int) -> PortAttributes:
+        own = self.adapter.ports[port]
+        return PortAttributes(
+            state=own.state,
+            phys_state=own.physical_state,
+            max_mtu=MAX_MTU,
+            active_mtu=own.mtu,
+            gid_tbl_len=GIDS,
+            pkey_tbl_len=PKEYS,
+            port_cap_flags=0,
+            max_msg_sz=MAX_MESSAGE,
+            bad_pkey_cntr=min(own.counters.pkey_violations, 0xFFFF),
+            qkey_viol_cntr=min(own.counters.qkey_violations, 0xFFFF),
+            lid=own.lid,
+            lmc=own.lmc,
+            sm_lid=own.sm_lid,
+            sm_sl=0,
+            max_vl_num=ONE_DATA_VL,
+            subnet_timeout=SUBNET_TIMEOUT,
+            active_width=own.link.width if own.link else Width.X4,
+            active_speed=own.link.speed if own.link else Speed.SDR,
+        )
+
+    def _query_gid(self, port: int, index: int) -> bytes:
+        return self.adapter.ports[port].gids[index]
+
+    def _query_pkey(self, port: int, index: int) -> int:
+        return self.adapter.ports[port].pkeys[index]
+
+    def _alloc_pd(self, user: UserCall | None) -> SoftPd:
+        return SoftPd(self)
+
+    def _register_memory(
+        self, pd: ProtectionDomain, memory: Memory, access: int, iova: int, user: UserCall | None
+    ) -> SoftMr:
+        return SoftMr(self, pd, memory, access, iova)
+
+    def _alloc_mw(self, pd: ProtectionDomain, kind: WindowType) -> SoftMw:
+        return SoftMw(self, pd, kind)
+
+    def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> SoftAh:
+        return SoftAh(self, pd, av, user)
+
+    def _create_cq(self, entries: int, user: UserCall | None) -> SoftCq:
+        return SoftCq(self, entries, user)
+
+    def _create_srq(self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None) -> SoftSrq:
+        return SoftSrq(self, pd, max_wr, max_sge, user)
+
+    def _create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None) -> SoftQp:
+        return SoftQp(self, pd, init, user)

@@ -1,0 +1,157 @@
+"""The soft adapter's queue pair."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from softhca.adapters.soft.abi import CreateQpResponse, SendEntry, SgeEntry
+from softhca.adapters.soft.lists import ReceiveList, SendList, add_segments
+from softhca.adapters.soft.memory import SoftAh
+from softhca.adapters.soft.queues import SoftCq, SoftSrq, share_receive_ring, share_ring
+from softhca.adapters.soft.rings import QpDoorbell, ReceiveRing, Ring, SendRing
+from softhca.fabric.port import Port
+from softhca.native import Buffer
+from softhca.transport.attributes import QpAttributes
+from softhca.transport.codes import QpState
+from softhca.transport.context import Queues
+from softhca.transport.queues import ReceiveQueue, SendQueue
+from softhca.transport.windows import Window
+from softhca.transport.work import WORK_KINDS, SendWqe
+from softhca.verbs.errors import check_range, invalid
+from softhca.verbs.objects import ProtectionDomain
+from softhca.verbs.qp import SENDING_STATES, QpInit, QueuePair
+from softhca.verbs.requests import ReceiveRequest, SendRequest
+from softhca.verbs.user import UserCall
+from softhca.wire.opcodes import Service
+
+if TYPE_CHECKING:
+    from softhca.adapters.soft.device import SoftDevice
+
+MAX_INLINE = 1024
+COPIED_OPERANDS = (
+    *("wr_id", "flags", "immediate", "invalidate_rkey", "remote_address", "rkey"),
+    *("swap_add", "compare", "binding", "remote_qpn", "qkey"),
+)
+
+
+class SoftQp(QueuePair):
+    device: SoftDevice
+
+    def __init__(self, device: SoftDevice, pd: ProtectionDomain, init: QpInit, user: UserCall | None) -> None:
+        super().__init__(device, init)
+        check_range("max_inline_data", init.capacity.max_inline_data, 0, MAX_INLINE)
+        assert isinstance(init.send_cq, SoftCq)
+        assert isinstance(init.recv_cq, SoftCq)
+        self.capacity = init.capacity
+        self.rings: list[Ring] = []
+        self.joined: dict[bytes, Port] = {}
+        response = CreateQpResponse()
+        send = self.make_send_queue(pd, user, response)
+        receive = self.make_receive_queue(pd, user, response)
+        self.number = device.qp_numbers.take()
+        queues = Queues(send, receive, init.send_cq.queue, init.recv_cq.queue)
+        self.engine = device.hca.create_qp(self.number, init.service, pd.number, queues)
+        self.engine.signals_all = init.signals_all
+        self.engine.on_event = self.raise_event
+        self.engine.on_state = self.state_changed
+        self.doorbell = QpDoorbell(self.engine)
+        if user is not None:
+            user.response = bytes(response)
+
+    def make_send_queue(
+        self, pd: ProtectionDomain, user: UserCall | None, response: CreateQpResponse
+    ) -> SendQueue:
+        asked = self.capacity
+        if user is None:
+            return SendList(asked.max_send_wr)
+        room = max(asked.max_inline_data, max(asked.max_send_sge, 1) * SgeEntry.SIZE)
+        ring, response.send_ring = share_ring(user, asked.max_send_wr, SendEntry.SIZE + room)
+        self.rings.append(ring)
+        max_sge = max(asked.max_send_sge, 1)
+        self.capacity = replace(asked, max_send_wr=ring.mask, max_send_sge=max_sge, max_inline_data=room)
+        paths = self.device.paths[pd.number] if self.init.service is Service.UD else None
+        return SendRing(ring, max_sge, room, paths)
+
+    def make_receive_queue(
+        self, pd: ProtectionDomain, user: UserCall | None, response: CreateQpResponse
+    ) -> ReceiveQueue:
+        asked = self.capacity
+        if isinstance(self.init.srq, SoftSrq):
+            self.capacity = replace(asked, max_recv_wr=0, max_recv_sge=0)
+            return self.init.srq.queue
+        if user is None:
+            return ReceiveList(pd.number, False, asked.max_recv_wr, asked.max_recv_sge)
+        max_sge = max(asked.max_recv_sge, 1)
+        ring, response.receive_ring = share_receive_ring(user, asked.max_recv_wr, max_sge)
+        self.rings.append(ring)
+        self.capacity = replace(asked, max_recv_wr=ring.mask, max_recv_sge=max_sge)
+        return ReceiveRing(pd.number, False, ring, max_sge)
+
+    def state_changed(self, state: QpState) -> None:
+        if self.on_state is not None:
+            self.on_state(state)
+
+    def query(self) -> QpAttributes:
+        return self.engine.query()
+
+    def is_draining(self) -> bool:
+        return self.engine.is_draining
+
+    def post_send(self, *requests: SendRequest) -> None:
+        queue = self.engine.queues.send
+        if self.engine.state not in SENDING_STATES:
+            queue.reset()  # a provider fills its ring before it asks us
+            raise invalid(f"sends need the RTS state, and the QP is in {self.engine.state.name}")
+        self.engine.ring_send_doorbell()
+        for request in requests:
+            assert isinstance(queue, SendList)
+            queue.post(self.make_wqe(request))
+
+    def make_wqe(self, request: SendRequest) -> SendWqe:
+        wqe = SendWqe()
+        wqe.kind = WORK_KINDS[request.opcode]
+        for name in COPIED_OPERANDS:
+            setattr(wqe, name, getattr(request, name))
+        if request.inline is None:
+            add_segments(wqe, request.segments, self.capacity.max_send_sge)
+        else:
+            check_range("the inline length", len(request.inline), 0, self.capacity.max_inline_data)
+            wqe.inline, wqe.length = Buffer(len(request.inline)), len(request.inline)
+            wqe.inline.write(0, request.inline)
+        if self.init.service is Service.UD:
+            if not isinstance(request.ah, SoftAh):
+                raise invalid("a datagram needs an address handle")
+            wqe.path = request.ah.path
+        return wqe
+
+    def post_receive(self, *requests: ReceiveRequest) -> None:
+        queue = self.engine.queues.receive
+        if self.engine.state is QpState.RESET or queue.is_shared:
+            raise invalid("a QP in RESET, or with an SRQ, takes no receives")
+        assert isinstance(queue, ReceiveList)
+        self.engine.ring_receive_doorbell()
+        for request in requests:
+            queue.post(request)
+
+    def _modify(self, change: QpAttributes, current: QpState) -> None:
+        self.engine.modify(change)
+
+    def _attach_multicast(self, gid: bytes, lid: int) -> None:
+        self.device.hca.attach(self.engine, gid)
+        self.joined[gid] = self.engine.port
+        self.device.adapter.listen_to_multicast(self.engine.port, lid, True)
+
+    def _detach_multicast(self, gid: bytes, lid: int) -> None:
+        self.device.hca.detach(self.engine, gid)
+        self.device.adapter.listen_to_multicast(self.joined.pop(gid), lid, False)
+
+    def _destroy(self) -> None:
+        self.device.hca.destroy_qp(self.engine)
+        self.device.qp_numbers.give_back(self.number)
+        if self.device.objects["MW"]:
+            for region in self.device.keys.regions.values():
+                if isinstance(region, Window) and region.only_qpn == self.number:
+                    region.unbind()
+        for ring in self.rings:
+            ring.memory.discard()

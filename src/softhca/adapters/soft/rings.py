@@ -1,0 +1,229 @@
+"""A program's queues: rings in memory that it shares with us.
+
+The program can change any of it at any time. So the geometry and our own index are kept here,
+and each field of an entry is read once.
+"""
+
+from __future__ import annotations
+
+from softhca.adapters.soft.abi import CompletionEntry, ReceiveEntry, RingHeader, SendEntry, SgeEntry
+from softhca.native import U64, Buffer, allocate, order
+from softhca.transport.codes import CompletionFlags, SendFlags, Status, WorkOpcode
+from softhca.transport.qp import QueuePair
+from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
+from softhca.transport.work import WORK_KINDS, Binding, Completion, Path, SendWqe, WorkKind, Wqe
+from softhca.verbs.doorbell import SEND_POSTED, Doorbell
+from softhca.wire.opcodes import Operation
+
+
+def ring_size(entries: int, entry_size: int) -> int:
+    return RingHeader.SIZE + (1 << (bits_for(entries) + bits_for(entry_size - 1)))
+
+
+def bits_for(value: int) -> int:
+    return int.bit_length(max(value, 1))
+
+
+class Ring:
+    """`index` is the producer or the consumer index, whichever is ours."""
+
+    def __init__(self, memory: Buffer, entries: int, entry_size: int) -> None:
+        self.memory = memory
+        self.shift: int = bits_for(entry_size - 1)
+        self.mask: int = (1 << bits_for(entries)) - 1
+        self.index = 0
+        memory.put(0, RingHeader.log2_entry_size, self.shift)
+        memory.put(0, RingHeader.index_mask, self.mask)
+
+    def slot(self, index: int) -> int:
+        return RingHeader.SIZE + ((index & self.mask) << self.shift)
+
+    def posted(self) -> int:
+        """For a ring that the program fills."""
+        count = (self.memory.get(0, RingHeader.producer) - self.index) & self.mask
+        order()
+        return count
+
+    def consume(self, count: int) -> None:
+        self.index = (self.index + count) & self.mask
+        order()
+        self.memory.put(0, RingHeader.consumer, self.index)
+
+    def unpolled(self) -> int:
+        """For a ring that we fill."""
+        count = (self.index - self.memory.get(0, RingHeader.consumer)) & self.mask
+        order()
+        return count
+
+    def produce(self, count: int) -> None:
+        self.index = (self.index + count) & self.mask
+        order()
+        self.memory.put(0, RingHeader.producer, self.index)
+
+    def take_over(self, old: Ring, first: int, count: int) -> None:
+        """Begins this new ring with the entries of the one that it replaces."""
+        for index in range(count):
+            self.memory.copy(self.slot(index), old.memory, old.slot(first + index), 1 << self.shift)
+        self.memory.put(0, RingHeader.producer, count)
+
+
+def read_sges(wqe: Wqe, memory: Buffer, at: int, count: int, limit: int) -> None:
+    if count > limit:
+        wqe.fail(Status.LOC_QP_OP_ERR, f"{count} SGEs exceed the queue's limit of {limit}")
+        return
+    for _ in range(count):
+        address: U64 = memory.get64(at, SgeEntry.address)
+        wqe.add_sge(address, memory.get(at, SgeEntry.length), memory.get(at, SgeEntry.lkey))
+        at += SgeEntry.SIZE
+
+
+class SendRing(SendQueue):
+    """`paths` has the address handles of the QP's domain, by number; a connected QP has None."""
+
+    def __init__(self, ring: Ring, max_sge: int, max_inline: int, paths: dict[int, Path] | None) -> None:
+        self.ring = ring
+        self.max_sge = max_sge
+        self.max_inline = max_inline
+        self.paths = paths
+        self.fetched = 0
+
+    def fetch(self) -> SendWqe | None:
+        if self.ring.posted() <= self.fetched:
+            return None
+        memory = self.ring.memory
+        at = self.ring.slot(self.ring.index + self.fetched)
+        self.fetched += 1
+        wqe = SendWqe()
+        wqe.wr_id = memory.get64(at, SendEntry.wr_id)
+        wqe.flags = memory.get(at, SendEntry.flags)
+        opcode = memory.get(at, SendEntry.opcode)
+        kind: WorkKind | None = WORK_KINDS.get(opcode)
+        if kind is None:
+            wqe.fail(Status.LOC_QP_OP_ERR, f"opcode {opcode} is not supported")
+            return wqe
+        wqe.kind = kind
+        self.read_operands(wqe, memory, at)
+        if wqe.flags & SendFlags.INLINE or kind.opcode is WorkOpcode.ATOMIC_WRITE:
+            self.read_inline(wqe, memory, at)
+        elif not self.read_inline_without_flag(wqe, memory, at):
+            read_sges(wqe, memory, at + SendEntry.SIZE, memory.get(at, SendEntry.num_sge), self.max_sge)
+        return wqe
+
+    def read_operands(self, wqe: SendWqe, memory: Buffer, at: int) -> None:
+        opcode = wqe.kind.opcode
+        wqe.immediate = memory.get(at, SendEntry.immediate)
+        wqe.invalidate_rkey = memory.get(at, SendEntry.invalidate_rkey)
+        wqe.remote_address = memory.get64(at, SendEntry.remote_address)
+        wqe.rkey = memory.get(at, SendEntry.atomic_rkey if wqe.kind.is_atomic else SendEntry.rdma_rkey)
+        if opcode is WorkOpcode.ATOMIC_FETCH_AND_ADD:
+            wqe.swap_add = memory.get64(at, SendEntry.compare_add)
+        elif opcode is WorkOpcode.ATOMIC_CMP_AND_SWP:
+            wqe.compare = memory.get64(at, SendEntry.compare_add)
+            wqe.swap_add = memory.get64(at, SendEntry.swap)
+        elif opcode is WorkOpcode.BIND_MW:
+            entry = SendEntry.at(memory, at)
+            wqe.binding = Binding(
+                entry.window_rkey,
+                entry.window_new_rkey,
+                entry.window_lkey,
+                entry.window_address,
+                entry.window_length,
+                entry.window_access,
+            )
+        elif self.paths is not None and wqe.kind.operation is Operation.SEND:
+            wqe.remote_qpn = memory.get(at, SendEntry.remote_qpn)
+            wqe.qkey = memory.get(at, SendEntry.remote_qkey)
+            wqe.path = self.paths.get(memory.get(at, SendEntry.ah_num))
+            if wqe.path is None:
+                wqe.fail(
+                    Status.LOC_QP_OP_ERR, "its address handle is destroyed, or of another protection domain"
+                )
+
+    def read_inline_without_flag(self, wqe: SendWqe, memory: Buffer, at: int) -> bool:
+        """ibv_wr_set_inline_data() sets no flag: it leaves a length and no gather list."""
+        if memory.get(at, SendEntry.num_sge) or not memory.get(at, SendEntry.length):
+            return False
+        self.read_inline(wqe, memory, at)
+        return True
+
+    def read_inline(self, wqe: SendWqe, memory: Buffer, at: int) -> None:
+        length = memory.get(at, SendEntry.length)
+        if length > self.max_inline:
+            wqe.fail(Status.LOC_LEN_ERR, f"{length} inline bytes exceed the QP's limit of {self.max_inline}")
+            return
+        wqe.length = length
+        wqe.inline = allocate(length)
+        wqe.inline.copy(0, memory, at + SendEntry.SIZE, length)
+
+    def retire(self) -> None:
+        self.fetched -= 1
+        self.ring.consume(1)
+
+    def reset(self) -> None:
+        self.fetched = 0
+        self.ring.consume(self.ring.posted())
+
+
+class ReceiveRing(ReceiveQueue):
+    def __init__(self, pd: int, is_shared: bool, ring: Ring, max_sge: int) -> None:
+        ReceiveQueue.__init__(self, pd, is_shared)
+        self.ring = ring
+        self.max_sge = max_sge
+
+    def posted(self) -> int:
+        return self.ring.posted()
+
+    def fetch(self) -> Wqe | None:
+        if not self.ring.posted():
+            return None
+        memory = self.ring.memory
+        at = self.ring.slot(self.ring.index)
+        wqe = Wqe()
+        wqe.wr_id = memory.get64(at, ReceiveEntry.wr_id)
+        read_sges(wqe, memory, at + ReceiveEntry.SIZE, memory.get(at, ReceiveEntry.num_sge), self.max_sge)
+        self.ring.consume(1)
+        return wqe
+
+    def reset(self) -> None:
+        self.ring.consume(self.ring.posted())
+
+
+class CompletionRing(CompletionQueue):
+    def __init__(self, ring: Ring) -> None:
+        CompletionQueue.__init__(self)
+        self.ring = ring
+
+    def store(self, completion: Completion) -> bool:
+        if self.ring.unpolled() == self.ring.mask:
+            return False
+        memory = self.ring.memory
+        at = self.ring.slot(self.ring.index)
+        memory.put(at, CompletionEntry.wr_id, completion.wr_id)
+        memory.put(at, CompletionEntry.status, completion.status)
+        memory.put(at, CompletionEntry.opcode, completion.opcode)
+        memory.put(at, CompletionEntry.byte_len, completion.byte_len)
+        if completion.flags & CompletionFlags.WITH_INV:
+            memory.put(at, CompletionEntry.invalidated_rkey, completion.invalidated_rkey)
+        else:
+            memory.put(at, CompletionEntry.immediate, completion.immediate)
+        memory.put(at, CompletionEntry.qpn, completion.qpn)
+        memory.put(at, CompletionEntry.source_qp, completion.source_qp)
+        memory.put(at, CompletionEntry.flags, completion.flags)
+        memory.put(at, CompletionEntry.pkey_index, completion.pkey_index)
+        memory.put(at, CompletionEntry.slid, completion.slid)
+        memory.put(at, CompletionEntry.sl, completion.sl)
+        memory.put(at, CompletionEntry.dlid_path_bits, completion.dlid_path_bits)
+        memory.put(at, CompletionEntry.port, completion.port)
+        self.ring.produce(1)
+        return True
+
+
+class QpDoorbell(Doorbell):
+    def __init__(self, qp: QueuePair) -> None:
+        self.qp = qp
+
+    def ring(self, value: U64) -> None:
+        if value == SEND_POSTED:
+            self.qp.ring_send_doorbell()
+        else:
+            self.qp.ring_receive_doorbell()

@@ -1,0 +1,155 @@
+"""The commands and their options."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import click
+
+from softhca.cli.processes import is_listening
+from softhca.cli.programs import CannotRun, say, warn_if_static
+from softhca.cli.supervisor import KILLED_BY_SIGNAL, POLL_INTERVAL, Supervisor
+from softhca.client import Fabric
+from softhca.options import ADAPTERS, FabricError
+
+OWN_FAILURE = 125
+LISTEN_TIMEOUT = 60
+TAKES_COMMAND = {"allow_interspersed_args": False}
+
+command_argument = click.argument("command", nargs=-1, required=True, metavar="-- CMD...")
+
+
+def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
+    for option in (
+        click.option(
+            "--quiet", is_flag=True, default=None, help="Do not explain failed verbs and work requests."
+        ),
+        click.option(
+            "--adapter", metavar="KIND[,...]", help=f"{', '.join(ADAPTERS)}; dealt out to the nodes in turn."
+        ),
+        click.option("--devices", type=int, metavar="N", help="Adapters on each node (default 1)."),
+        click.option("--nodes", type=int, metavar="N", help="Nodes behind one switch (default 2)."),
+    ):
+        function = option(function)
+    return function
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def current_fabric() -> Fabric:
+    fabric = Fabric.current()
+    if fabric is None:
+        raise FabricError("no fabric is running here: use this command inside `softhca run -- CMD`")
+    return fabric
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="softhca", message="%(package)s %(version)s")
+def softhca() -> None:
+    """An InfiniBand cluster in software."""
+
+
+@softhca.command(context_settings=TAKES_COMMAND)
+@fabric_options
+@click.option("--node", default="node1", metavar="NAME", help="Where CMD runs (default node1).")
+@command_argument
+def run(command: tuple[str, ...], node: str, **options: Any) -> int:
+    """Start a fabric, run CMD on a node, and stop."""
+    warn_if_static(command[0])
+    with Fabric(**given(options)) as fabric, Supervisor(fabric) as supervisor:
+        supervisor.start(fabric.node(node), command)
+        return supervisor.finish()
+
+
+@softhca.command(context_settings=TAKES_COMMAND)
+@fabric_options
+@command_argument
+def pair(command: tuple[str, ...], **options: Any) -> int:
+    """Run CMD as a server on node 1 and as its client on node 2.
+
+    The client starts once the server listens, with node 1's address as its last argument.
+    They join the current fabric, unless there is none or options describe another.
+    """
+    warn_if_static(command[0])
+    current = None if given(options).keys() - {"quiet"} else Fabric.current()
+    with current or Fabric(**given(options)) as fabric, Supervisor(fabric) as supervisor:
+        first, second = fabric.node("node1"), fabric.node("node2")
+        server = supervisor.start(first, command)
+        if not supervisor.wait_until(
+            lambda: not supervisor.running() or is_listening(server.pid), LISTEN_TIMEOUT, POLL_INTERVAL
+        ):
+            raise FabricError(f"{command[0]!r} did not listen on a TCP port within {LISTEN_TIMEOUT} s")
+        if supervisor.running():
+            supervisor.start(second, [*command, first.address])
+        elif not supervisor.failures:
+            raise FabricError(
+                f"{command[0]!r} ended without listening for a client: use `softhca run` for it"
+            )
+        return supervisor.finish()
+
+
+@softhca.command("exec", context_settings=TAKES_COMMAND)
+@click.argument("node")
+@command_argument
+def execute(node: str, command: tuple[str, ...]) -> NoReturn:
+    """Run CMD on a node of the current fabric."""
+    arguments = list(command[1:] if command[0] == "--" else command)
+    if not arguments:
+        raise click.UsageError("Missing the command after '--'.")
+    environment = current_fabric().node(node).environment()
+    warn_if_static(arguments[0])
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and an exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(arguments[0], arguments, environment)
+    except OSError as error:
+        raise CannotRun(arguments[0], error) from None
+
+
+@softhca.command()
+@click.argument("node")
+def env(node: str) -> None:
+    """Print the variables that put a process on a node, for a shell's eval."""
+    for name, value in current_fabric().node(node).variables().items():
+        print(f"export {name}={shlex.quote(value)}")
+
+
+@softhca.command()
+@click.option("--json", "as_json", is_flag=True, help="Print everything, for programs.")
+def status(as_json: bool) -> None:
+    """Show the current fabric."""
+    from softhca.cli.status import render
+
+    fabric = current_fabric()
+    if as_json:
+        _ = fabric.nodes  # so that each sysfs folder that we name exists
+    print(json.dumps(fabric.status(), indent=2) if as_json else render(fabric.status()))
+
+
+@softhca.command()
+def doctor() -> int:
+    """Say what is missing on this machine, and how to install it."""
+    from softhca.cli.doctor import report
+
+    return 0 if report() else 1
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(softhca.main(sys.argv[1:] or ["--help"], prog_name="softhca", standalone_mode=False))
+    except click.ClickException as error:
+        say(" ".join(error.format_message().split()))
+    except FabricError as error:
+        say(str(error))
+    except CannotRun as error:
+        say(str(error))
+        sys.exit(error.status)
+    except click.Abort:
+        sys.exit(KILLED_BY_SIGNAL + signal.SIGINT)
+    sys.exit(OWN_FAILURE)

@@ -1,0 +1,46 @@
+"""What /proc tells about the processes that we started."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+TCP_LISTEN = "0A"
+STATE_COLUMN, INODE_COLUMN = 3, 9
+
+
+def family(root: int) -> list[int]:
+    """A process and its descendants, parents first."""
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            _, parent, *_ = Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()
+            children.setdefault(int(parent), []).append(int(name))
+    found = [root]
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
+
+
+def listening_sockets() -> set[str]:
+    sockets = set()
+    for table in ("tcp", "tcp6"):
+        with suppress(FileNotFoundError):
+            for columns in map(str.split, Path("/proc/net", table).read_text().splitlines()):
+                if columns[STATE_COLUMN] == TCP_LISTEN:
+                    sockets.add(f"socket:[{columns[INODE_COLUMN]}]")
+    return sockets
+
+
+def descriptors(pid: int) -> set[str]:
+    found = set()
+    with suppress(OSError):
+        for entry in list(os.scandir(f"/proc/{pid}/fd")):
+            with suppress(OSError):
+                found.add(os.readlink(entry))
+    return found
+
+
+def is_listening(pid: int) -> bool:
+    """Whether it or a descendant has a TCP listener of its own. All nodes and fabrics share the ports."""
+    sockets = listening_sockets() - descriptors(os.getpid())
+    return any(sockets & descriptors(member) for member in family(pid))

@@ -1,0 +1,44 @@
+"""Finding a user's program, and seeing whether the shim can reach it."""
+
+import os
+import shutil
+import struct
+import sys
+from contextlib import suppress
+
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+ELF64_MAGIC = b"\x7fELF\x02"
+ELF64_HEADER = struct.Struct("=32xQ14xHH")  # where the program headers are, their size and their number
+PROGRAM_HEADER = struct.Struct("=I")
+PT_INTERP = 3
+
+
+class CannotRun(Exception):
+    """Ends softhca with the status that a shell would give."""
+
+    def __init__(self, name: str, error: OSError) -> None:
+        is_missing = isinstance(error, FileNotFoundError)
+        super().__init__(f"cannot run {name!r}: {'command not found' if is_missing else error.strerror}")
+        self.status = NOT_FOUND if is_missing else NOT_EXECUTABLE
+
+
+def say(text: str) -> None:
+    print(f"softhca: {text}", file=sys.stderr, flush=True)
+
+
+def is_static(path: str) -> bool:
+    with suppress(OSError, OverflowError, struct.error), open(path, "rb") as file:
+        header = file.read(ELF64_HEADER.size)
+        if header.startswith(ELF64_MAGIC):
+            offset, size, count = ELF64_HEADER.unpack(header)
+            kinds = (os.pread(file.fileno(), PROGRAM_HEADER.size, offset + n * size) for n in range(count))
+            return PROGRAM_HEADER.pack(PT_INTERP) not in kinds
+    return False
+
+
+def warn_if_static(name: str) -> None:
+    """It still runs: it may be a launcher whose children do the RDMA."""
+    path = shutil.which(name)
+    if path is not None and is_static(path):
+        say(f"{name!r} is statically linked, so it cannot see the node's devices: link it dynamically")

@@ -1,0 +1,107 @@
+"""Runs the user's programs as if softhca were not in between: signals and exit status pass through."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Self
+
+from softhca.cli.processes import family
+from softhca.cli.programs import CannotRun
+from softhca.client import Fabric, Node
+from softhca.native import adopt_orphans, signal_when_orphaned
+
+ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+WATCHED_SIGNALS = {*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}
+SI_KERNEL = 0x80
+KILLED_BY_SIGNAL = 128
+GRACE = 2.0
+POLL_INTERVAL = 0.01
+
+
+def exit_status(process: subprocess.Popen[bytes]) -> int:
+    return process.returncode if process.returncode >= 0 else KILLED_BY_SIGNAL - process.returncode
+
+
+class Supervisor:
+    def __init__(self, fabric: Fabric) -> None:
+        self.fabric = fabric
+        self.children: list[subprocess.Popen[bytes]] = []
+        self.failures: list[int] = []
+        self.was_interrupted = False
+
+    def __enter__(self) -> Self:
+        self.ignored = {number for number in WATCHED_SIGNALS if signal.getsignal(number) is signal.SIG_IGN}
+        self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED_SIGNALS)
+        adopt_orphans()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """After a normal end, what the programs left running in the background is their own affair."""
+        if self.was_interrupted or self.running():
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                for pid in self.descendants():
+                    with suppress(OSError):
+                        os.kill(pid, number)
+                self.wait_until(lambda: not self.descendants(), GRACE, POLL_INTERVAL)
+
+    def descendants(self) -> list[int]:
+        daemon = [] if self.fabric.pid is None else family(self.fabric.pid)
+        return [pid for pid in family(os.getpid())[1:] if pid not in daemon]
+
+    def prepare_child(self) -> None:
+        signal_when_orphaned(signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self.mask)
+
+    def start(self, node: Node, command: Sequence[str]) -> subprocess.Popen[bytes]:
+        try:
+            self.children.append(node.popen(command, close_fds=False, preexec_fn=self.prepare_child))
+        except OSError as error:
+            raise CannotRun(command[0], error) from None
+        return self.children[-1]
+
+    def running(self) -> list[subprocess.Popen[bytes]]:
+        return [child for child in self.children if child.returncode is None]
+
+    def reap(self) -> None:
+        """Notes each failure in the order that they happen, and buries adopted orphans."""
+        with suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                child = next((child for child in self.running() if child.pid == ended.si_pid), None)
+                if child is None:
+                    os.waitpid(ended.si_pid, 0)
+                elif child.wait():
+                    self.failures.append(exit_status(child))
+
+    def pass_on(self, received: signal.struct_siginfo) -> None:
+        if received.si_signo in self.ignored or received.si_signo == signal.SIGCHLD:
+            return
+        self.was_interrupted |= received.si_signo in ENDING_SIGNALS
+        # What is typed at the terminal has reached the whole process group already. A hang-up has not.
+        if received.si_code != SI_KERNEL or received.si_signo not in (signal.SIGINT, signal.SIGQUIT):
+            for child in self.running():
+                os.kill(child.pid, received.si_signo)
+
+    def wait_until(
+        self, is_done: Callable[[], bool], limit: float | None = None, interval: float = GRACE
+    ) -> bool:
+        """Returns False if `limit` seconds pass first. The condition is tested whenever a child ends."""
+        deadline = None if limit is None else time.monotonic() + limit
+        while True:
+            self.reap()
+            if is_done():
+                return True
+            if deadline is None:
+                self.pass_on(signal.sigwaitinfo(WATCHED_SIGNALS))
+            elif (left := deadline - time.monotonic()) <= 0:
+                return False
+            elif received := signal.sigtimedwait(WATCHED_SIGNALS, min(left, interval)):
+                self.pass_on(received)
+
+    def finish(self) -> int:
+        """Waits for all programs, but not long once one has failed: its peer may wait for it for ever."""
+        self.wait_until(lambda: bool(self.failures) or not self.running())
+        self.wait_until(lambda: not self.running(), GRACE)
+        return self.failures[0] if self.failures else 0

@@ -1,0 +1,54 @@
+"""Lines on standard error that say why a verb or a work request failed."""
+
+import os
+import select
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+
+from softhca.scheduler import SECOND, Scheduler, Timer
+
+LINES_AT_ONCE = 20
+LINE_INTERVAL = SECOND // 2
+
+
+def write_line(text: str) -> None:
+    """Drops the line rather than wait for a reader: the whole fabric would wait too."""
+    with suppress(OSError):
+        if select.select([], [sys.stderr], [], 0)[1]:
+            os.write(sys.stderr.fileno(), f"softhca: {text}".encode()[: select.PIPE_BUF - 1] + b"\n")
+
+
+@dataclass
+class Allowance:
+    spent_until: int = 0
+    withheld: int = 0
+
+
+class Explainer:
+    """Each node has its own allowance, so that a noisy program cannot drown the others."""
+
+    def __init__(self, scheduler: Scheduler, quiet: bool) -> None:
+        self.scheduler = scheduler
+        self.quiet = quiet
+        self.allowances: dict[str, Allowance] = {}
+        self.timer = Timer(scheduler, self.report_withheld)
+
+    def explain(self, node: str, text: str) -> None:
+        if self.quiet:
+            return
+        now = self.scheduler.now
+        allowance = self.allowances.setdefault(node, Allowance())
+        if allowance.spent_until - now >= LINES_AT_ONCE * LINE_INTERVAL:
+            allowance.withheld += 1
+            if not self.timer.is_running():
+                self.timer.start(LINES_AT_ONCE * LINE_INTERVAL)
+            return
+        allowance.spent_until = max(allowance.spent_until, now) + LINE_INTERVAL
+        write_line(f"{node}: {text}")
+
+    def report_withheld(self) -> None:
+        for node, allowance in self.allowances.items():
+            if allowance.withheld:
+                write_line(f"{node}: {allowance.withheld} more failures were not explained")
+                allowance.withheld = 0

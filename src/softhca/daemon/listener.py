@@ -1,0 +1,49 @@
+"""The sockets in a fabric's folder. They admit their owner alone."""
+
+import os
+import socket
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+from softhca.folder import socket_path
+from softhca.loop import Loop
+from softhca.scheduler import SECOND, Timer
+
+CREDENTIALS = struct.Struct("iII")
+
+
+class Listener:
+    """Calls `admit` with each client's socket and its pid, which comes from the kernel."""
+
+    def __init__(
+        self, loop: Loop, path: Path, kind: int, admit: Callable[[socket.socket, int], None]
+    ) -> None:
+        self.loop = loop
+        self.admit = admit
+        self.socket = socket.socket(socket.AF_UNIX, kind)
+        with socket_path(path) as short:
+            self.socket.bind(short)
+        self.socket.listen(socket.SOMAXCONN)
+        self.socket.setblocking(False)
+        self.pause = Timer(loop.scheduler, self.watch)
+        self.watch()
+
+    def watch(self) -> None:
+        self.loop.watch(self.socket.fileno(), self.accept)
+
+    def accept(self) -> None:
+        try:
+            client, _ = self.socket.accept()
+        except OSError:  # out of descriptors: the client waits, and we must not spin
+            self.loop.unwatch(self.socket.fileno())
+            self.pause.start(SECOND)
+            return
+        pid, uid, _ = CREDENTIALS.unpack(
+            client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
+        )
+        if uid != os.geteuid():
+            client.close()
+            return
+        client.setblocking(False)
+        self.admit(client, pid)

@@ -1,0 +1,64 @@
+"""A cluster, served to programs and to the command line."""
+
+import socket
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from softhca.cluster import Cluster
+from softhca.daemon.control import ControlConnection
+from softhca.daemon.explainer import Explainer, write_line
+from softhca.daemon.listener import Listener
+from softhca.daemon.status import Json, describe, describe_node
+from softhca.folder import CONTROL_SOCKET, DEVICE_SOCKET
+from softhca.host.connection import Connection
+from softhca.host.node import Host
+from softhca.loop import Loop
+from softhca.options import Options
+from softhca.scheduler import MILLISECOND, Scheduler, Timer
+
+COUNTER_INTERVAL = 100 * MILLISECOND
+
+
+def report_bug(error: Exception) -> None:
+    write_line("internal error, please report it:\n" + "".join(traceback.format_exception(error)).rstrip())
+
+
+class Server:
+    def __init__(self, options: Options, folder: Path) -> None:
+        scheduler = Scheduler()
+        scheduler.on_bug = report_bug
+        self.loop = Loop(scheduler)
+        self.explainer = Explainer(scheduler, options.quiet)
+        self.cluster = Cluster(options, folder, scheduler, self.explainer.explain)
+        self.loop.after_work = Timer(scheduler, self.publish_counters)
+        self.loop.after_work_delay = COUNTER_INTERVAL
+        self.requests: dict[str, Callable[..., Json]] = {"status": self.status, "boot": self.boot}
+        self.listeners = [
+            Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller),
+            Listener(self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, self.admit_program),
+        ]
+
+    def admit_controller(self, client: socket.socket, pid: int) -> None:
+        ControlConnection(self.loop, client, self.requests)
+
+    def admit_program(self, client: socket.socket, pid: int) -> None:
+        Connection(self.loop, client, pid, self.find_host, self.publish_counters)
+
+    def find_host(self, name: str) -> Host | None:
+        machine = self.cluster.machines.get(name)
+        return None if machine is None else machine.host
+
+    def publish_counters(self) -> None:
+        for host in self.cluster.hosts:
+            for device in host.devices.values():
+                host.publish_counters(device)
+
+    def status(self) -> Json:
+        self.publish_counters()
+        return describe(self.cluster)
+
+    def boot(self, node: str) -> Json:
+        machine = self.cluster.find(node)
+        self.cluster.boot(machine)
+        return describe_node(self.cluster, machine)

@@ -1,0 +1,82 @@
+"""The state of a cluster, in the form that `softhca status --json` prints."""
+
+from typing import Any
+
+from softhca.cluster import Cluster, Machine
+from softhca.fabric.port import Counters, Link, Port
+
+Json = dict[str, Any]
+COUNTER_NAMES = [name for name in dir(Counters()) if not name.startswith("_")]
+
+
+def guid_text(guid: int) -> str:
+    return f"{guid:#018x}"
+
+
+def describe_counters(port: Port) -> Json:
+    return {name: getattr(port.counters, name) for name in COUNTER_NAMES}
+
+
+def describe_port(port: Port) -> Json:
+    return {
+        "port": port.number,
+        "guid": guid_text(port.guid),
+        "state": port.state.name,
+        "lid": port.lid,
+        "counters": describe_counters(port),
+    }
+
+
+def describe_node(cluster: Cluster, machine: Machine) -> Json:
+    devices = (
+        {} if machine.host is None else {device.name: device for device in machine.host.devices.values()}
+    )
+    return {
+        "name": machine.name,
+        "address": str(machine.address),
+        "sysfs": str(cluster.root(machine) / "sys"),
+        "devices": [
+            {
+                "name": name,
+                "adapter": machine.kind,
+                "guid": guid_text(adapter.guid),
+                "ports": [describe_port(port) for port in adapter.ports.values()],
+                "objects": dict(+devices[name].objects) if name in devices else {},
+            }
+            for name, adapter in machine.adapters.items()
+        ],
+    }
+
+
+def describe_link(link: Link) -> Json:
+    ends = [
+        {
+            "node": port.node.description,
+            "guid": guid_text(port.node.guid),
+            "port": port.number,
+            "counters": describe_counters(port),
+        }
+        for port in (link.near, link.far)
+    ]
+    return {
+        "ends": ends,
+        "state": link.near.state.name,
+        "width": f"{link.width.lanes}X",
+        "speed": link.speed.name,
+    }
+
+
+def describe(cluster: Cluster) -> Json:
+    return {
+        "nodes": [describe_node(cluster, machine) for machine in cluster.machines.values()],
+        "switches": [
+            {
+                "name": switch.description,
+                "guid": guid_text(switch.guid),
+                "lid": switch.ports[0].lid,
+                "ports": len(switch.ports) - 1,
+            }
+            for switch in cluster.subnet.switches
+        ],
+        "links": [describe_link(link) for link in cluster.subnet.links],
+    }

@@ -1,0 +1,47 @@
+"""The environment variables that put a process on a node."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from softhca.options import FabricError
+
+FABRIC_VARIABLE = "SOFTHCA_FABRIC"
+NODE_VARIABLE = "SOFTHCA_NODE"
+SHIM = Path(__file__).with_name("libsofthca_shim.so")
+PRELOAD_SEPARATOR = re.compile(r"[ :]")
+# AddressSanitizer stops a program if any library is loaded before its own.
+ASAN_OPTION = "verify_asan_link_order=0"
+
+
+def other_preloads(base: Mapping[str, str]) -> list[str]:
+    libraries = PRELOAD_SEPARATOR.split(base.get("LD_PRELOAD", ""))
+    return [library for library in libraries if library and not library.endswith(SHIM.name)]
+
+
+def preloadable_shim(folder: Path) -> str:
+    """LD_PRELOAD has no way to quote a space or a colon, so such a path is reached through a link."""
+    if not PRELOAD_SEPARATOR.search(str(SHIM)):
+        return str(SHIM)
+    link = folder / SHIM.name
+    if PRELOAD_SEPARATOR.search(str(link)):
+        raise FabricError("LD_PRELOAD cannot name a path with a space or colon: set TMPDIR to one without")
+    with suppress(FileExistsError):
+        link.symlink_to(SHIM)
+    return str(link)
+
+
+def node_variables(folder: Path, node: str, base: Mapping[str, str]) -> dict[str, str]:
+    asan = base.get("ASAN_OPTIONS", "")
+    return {
+        FABRIC_VARIABLE: str(folder),
+        NODE_VARIABLE: node,
+        "LD_PRELOAD": ":".join([*other_preloads(base), preloadable_shim(folder)]),
+        "ASAN_OPTIONS": asan if ASAN_OPTION in asan else f"{ASAN_OPTION}:{asan}".rstrip(":"),
+    }
+
+
+def without_node(base: Mapping[str, str]) -> dict[str, str]:
+    """For the daemon, which is on no node, and is not what the user's own preloads are meant for."""
+    return {name: value for name, value in base.items() if name not in ("LD_PRELOAD", NODE_VARIABLE)}

@@ -1,0 +1,1 @@
+"""Ports, links and switches: what carries packets from one adapter to another."""

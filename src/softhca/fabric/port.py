@@ -1,0 +1,163 @@
+"""Ports, their counters, and the links between them."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Final
+
+from softhca.fabric.rates import Speed, Width
+from softhca.native import U64
+from softhca.wire.burst import Burst
+from softhca.wire.headers import DEFAULT_GID_PREFIX, DEFAULT_PKEY, FIRST_MULTICAST_LID, GID_SIZE
+
+MAX_MTU: Final = 4096
+GUID_SIZE: Final = 8
+NO_GID: Final[bytes] = bytes(GID_SIZE)
+
+
+class PortState(IntEnum):
+    DOWN = 1
+    INIT = 2
+    ARMED = 3
+    ACTIVE = 4
+
+
+class PhysicalState(IntEnum):
+    POLLING = 2
+    DISABLED = 3
+    LINK_UP = 5
+
+
+class Counters:
+    """Data is counted in 32-bit words, as the performance manager reports it."""
+
+    def __init__(self) -> None:
+        self.xmit_data = 0
+        self.rcv_data = 0
+        self.unicast_xmit_packets = 0
+        self.unicast_rcv_packets = 0
+        self.multicast_xmit_packets = 0
+        self.multicast_rcv_packets = 0
+        self.xmit_discards = 0
+        self.rcv_errors = 0
+        self.rcv_switch_relay_errors = 0
+        self.link_downed = 0
+        self.pkey_violations = 0
+        self.qkey_violations = 0
+
+    @property
+    def xmit_packets(self) -> int:
+        return self.unicast_xmit_packets + self.multicast_xmit_packets
+
+    @property
+    def rcv_packets(self) -> int:
+        return self.unicast_rcv_packets + self.multicast_rcv_packets
+
+
+class Node:
+    """A switch or a channel adapter. `ports` is keyed by port number."""
+
+    def __init__(self, guid: int, description: str) -> None:
+        self.guid: U64 = guid
+        self.description = description
+        self.ports: dict[int, Port] = {}
+
+    def receive(self, burst: Burst, port: Port) -> None:
+        raise NotImplementedError
+
+    def port_changed(self, port: Port) -> None:
+        """The port's state or addresses are new."""
+
+
+class Port:
+    def __init__(self, node: Node, number: int, guid: int) -> None:
+        self.node = node
+        self.number = number
+        self.link: Link | None = None
+        self.state = PortState.DOWN
+        self.lid = 0
+        self.lmc = 0
+        self.sm_lid = 0
+        self.mtu: int = MAX_MTU
+        self.pkeys: list[int] = [DEFAULT_PKEY]
+        self.gids: list[bytes] = [DEFAULT_GID_PREFIX + guid.to_bytes(GUID_SIZE)]
+        self.counters = Counters()
+
+    def __str__(self) -> str:
+        return f"port {self.number} of {self.node.description}"
+
+    @property
+    def guid(self) -> int:
+        return int.from_bytes(self.gids[0][-GUID_SIZE:])
+
+    @property
+    def physical_state(self) -> PhysicalState:
+        return PhysicalState.POLLING if self.link is None else PhysicalState.LINK_UP
+
+    def peer(self) -> Port | None:
+        return None if self.link is None else self.link.across(self)
+
+    def size_tables(self, pkeys: int, gids: int) -> None:
+        """Gives the P_Key and GID tables the length that the port's hardware has."""
+        self.pkeys = (self.pkeys + [0] * pkeys)[:pkeys]
+        self.gids = (self.gids + [NO_GID] * gids)[:gids]
+
+    def set_state(self, state: PortState) -> None:
+        self.state = state
+        self.node.port_changed(self)
+
+    def has_lid(self, lid: int) -> bool:
+        return self.lid != 0 and lid >> self.lmc == self.lid >> self.lmc
+
+    def send(self, burst: Burst) -> None:
+        counters = self.counters
+        if self.link is None or self.state is not PortState.ACTIVE:
+            counters.xmit_discards += burst.count
+            burst.lose(f"{self} is {self.state.name}")
+            return
+        counters.xmit_data += burst.words()
+        if burst.dlid < FIRST_MULTICAST_LID:
+            counters.unicast_xmit_packets += burst.count
+        else:
+            counters.multicast_xmit_packets += burst.count
+        self.link.carry(burst, self.link.across(self))
+
+    def arrive(self, burst: Burst) -> None:
+        counters = self.counters
+        if self.state is not PortState.ACTIVE and self.state is not PortState.ARMED:
+            burst.lose(f"{self} is {self.state.name}")
+            return
+        counters.rcv_data += burst.words()
+        if burst.dlid < FIRST_MULTICAST_LID:
+            counters.unicast_rcv_packets += burst.count
+        else:
+            counters.multicast_rcv_packets += burst.count
+        self.node.receive(burst, self)
+
+
+class Link:
+    """A cable. A subclass that overrides `carry` sees, and may change, all that crosses it."""
+
+    def __init__(self, near: Port, far: Port, width: Width, speed: Speed) -> None:
+        self.near = near
+        self.far = far
+        self.width = width
+        self.speed = speed
+
+    def across(self, port: Port) -> Port:
+        return self.far if port is self.near else self.near
+
+    def carry(self, burst: Burst, destination: Port) -> None:
+        destination.arrive(burst)
+
+    def plug(self) -> None:
+        """The link trains, and both ports wait in INIT for a subnet manager."""
+        self.near.link = self.far.link = self
+        for port in (self.near, self.far):
+            port.set_state(PortState.INIT)
+
+    def unplug(self) -> None:
+        self.near.link = self.far.link = None
+        for port in (self.near, self.far):
+            port.counters.link_downed += 1
+            port.set_state(PortState.DOWN)

@@ -1,0 +1,39 @@
+"""Link widths and speeds. The values are the codes that verbs report."""
+
+from enum import IntEnum
+
+
+class Width(IntEnum):
+    X1 = 1
+    X4 = 2
+    X8 = 4
+    X12 = 8
+    X2 = 16
+
+    @property
+    def lanes(self) -> int:
+        return int(self.name[1:])
+
+
+class Speed(IntEnum):
+    SDR = 1
+    DDR = 2
+    QDR = 4
+    FDR10 = 8
+    FDR = 16
+    EDR = 32
+    HDR = 64
+    NDR = 128
+
+    @property
+    def gigabits(self) -> float:
+        """The nominal rate of one lane."""
+        return _GIGABITS[self]
+
+
+_GIGABITS = dict(zip(Speed, (2.5, 5, 10, 10, 14, 25, 50, 100), strict=True))
+
+
+def describe_rate(width: Width, speed: Speed) -> str:
+    """As sysfs has it: "100 Gb/sec (4X EDR)"."""
+    return f"{width.lanes * speed.gigabits:g} Gb/sec ({width.lanes}X {speed.name})"

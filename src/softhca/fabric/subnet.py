@@ -1,0 +1,47 @@
+"""A subnet: its switches, adapters and links."""
+
+from dataclasses import dataclass, field
+
+from softhca.fabric.nodes import MAX_SWITCH_PORTS, ChannelAdapter, Switch
+from softhca.fabric.port import Link, Port
+from softhca.fabric.rates import Speed, Width
+
+# The locally administered bit is set, so these are no vendor's GUIDs.
+FIRST_ADAPTER_GUID = 0x0200_5348_0000_0000
+FIRST_SWITCH_GUID = 0x0200_5348_8000_0000
+GUIDS_PER_NODE = 0x10
+USUAL_SWITCH_PORTS = 36
+
+
+@dataclass
+class Subnet:
+    switches: list[Switch] = field(default_factory=list)
+    adapters: list[ChannelAdapter] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+
+    def add_switch(self, description: str, port_count: int) -> Switch:
+        guid = FIRST_SWITCH_GUID + (len(self.switches) + 1) * GUIDS_PER_NODE
+        self.switches.append(Switch(guid, description, port_count))
+        return self.switches[-1]
+
+    def add_adapter(self, description: str, port_count: int) -> ChannelAdapter:
+        guid = FIRST_ADAPTER_GUID + (len(self.adapters) + 1) * GUIDS_PER_NODE
+        self.adapters.append(ChannelAdapter(guid, description, port_count))
+        return self.adapters[-1]
+
+    def connect(self, near: Port, far: Port, width: Width = Width.X4, speed: Speed = Speed.EDR) -> Link:
+        link = Link(near, far, width, speed)
+        self.links.append(link)
+        link.plug()
+        return link
+
+    def connect_to_one_switch(self) -> None:
+        """Cables every adapter port to a new switch."""
+        ports = [port for adapter in self.adapters for port in adapter.ports.values()]
+        if len(ports) > MAX_SWITCH_PORTS:
+            raise ValueError(
+                f"{len(ports)} adapter ports do not fit one switch, which has {MAX_SWITCH_PORTS}"
+            )
+        switch = self.add_switch("switch1", max(len(ports), USUAL_SWITCH_PORTS))
+        for number, port in enumerate(ports, start=1):
+            self.connect(port, switch.ports[number])

@@ -1,0 +1,19 @@
+"""A fabric's folder, which holds its sockets and its nodes' files."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+CONTROL_SOCKET = "control"
+DEVICE_SOCKET = "devices"
+
+
+@contextmanager
+def socket_path(path: Path) -> Iterator[str]:
+    """Another name for `path` that fits the 107 bytes of a socket address, however long TMPDIR is."""
+    folder = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)

@@ -1,0 +1,1 @@
+"""What the kernel does for a node. It knows a device only through verbs/."""

@@ -1,0 +1,137 @@
+"""The daemon's end of one device that a program has open."""
+
+import os
+import select
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from errno import EIO, ENODEV, ENOMEM, EPROTO
+
+from softhca.host.doorbells import AREA_SIZE, DoorbellRing
+from softhca.host.node import Host
+from softhca.host.process import Process
+from softhca.host.protocol import (
+    MAX_MESSAGE,
+    PROTOCOL_VERSION,
+    Greeting,
+    Reply,
+    ReplyHeader,
+    RequestHeader,
+    RequestKind,
+    StepKind,
+)
+from softhca.host.uverbs.dispatch import execute
+from softhca.host.uverbs.file import VerbsFile
+from softhca.loop import Loop
+from softhca.verbs.errors import VerbError
+
+
+class Connection:
+    """It ends when the program closes the device, execs, exits or breaks the protocol."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        client: socket.socket,
+        pid: int,
+        find_host: Callable[[str], Host | None],
+        on_close: Callable[[], None],
+    ) -> None:
+        self.loop = loop
+        self.client = client
+        self.pid = pid
+        self.find_host = find_host
+        self.on_close = on_close
+        self.file: VerbsFile | None = None
+        self.descriptors: list[int] = []
+        loop.watch(client.fileno(), self.receive)
+
+    def receive(self) -> None:
+        try:
+            message = self.client.recv(MAX_MESSAGE)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            message = b""
+        if len(message) < RequestHeader.SIZE:
+            self.close()
+            return
+        request = RequestHeader.parse(message)
+        if request.kind == RequestKind.INSTALLED and self.file is not None:
+            self.file.installed(request.value)
+            return
+        reply, error = Reply(), 0
+        try:
+            self.serve(request, message[RequestHeader.SIZE :], reply)
+        except VerbError as failure:
+            error = failure.errno
+        except Exception as bug:
+            error = EIO
+            self.loop.scheduler.on_bug(bug)
+        self.send(reply, error)
+
+    def serve(self, request: RequestHeader, data: bytes, reply: Reply) -> None:
+        if self.file is None:
+            self.open(request, data, reply)
+            return
+        # Hardware would have seen these doorbells before this command.
+        if self.file.doorbells.drain() or self.loop.scheduler.is_busy():
+            self.loop.scheduler.run_round(self.loop.scheduler.now)
+        if request.kind == RequestKind.WRITE:
+            execute(self.file, data, reply)
+
+    def open(self, request: RequestHeader, data: bytes, reply: Reply) -> None:
+        if (request.kind, request.value, len(data)) != (RequestKind.OPEN, PROTOCOL_VERSION, Greeting.SIZE):
+            raise VerbError(EPROTO, "the shim is of another version")
+        greeting = Greeting.parse(data)
+        node, _, name = os.fsdecode(greeting.path.rstrip(b"\0")).rpartition("/")
+        host = self.find_host(node)
+        if host is None or name not in host.devices:
+            raise VerbError(ENODEV, "no such device")
+        try:
+            kick = self.own(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+            self.watch_exit()
+            process = Process(self.pid, greeting.guard)
+        except OSError as error:
+            host.explain(f"process {self.pid} cannot open {name}: {error.strerror}")
+            raise VerbError(ENOMEM, str(error)) from None
+        area = process.share(AREA_SIZE)
+        doorbells = DoorbellRing(area.buffer, self.loop.scheduler)
+        self.file = VerbsFile(self.loop, host, host.devices[name], process, doorbells)
+        # Edge-triggered, so that the counter never has to be read.
+        self.loop.watch(kick, doorbells.run, select.EPOLLIN | select.EPOLLET)
+        reply.add(StepKind.DOORBELLS, area.offset)
+        reply.descriptors += [process.memfd, kick]
+
+    def own(self, descriptor: int) -> int:
+        self.descriptors.append(descriptor)
+        return descriptor
+
+    def watch_exit(self) -> None:
+        """A child made without libc's fork may hold the socket open after its parent is gone."""
+        with suppress(OSError):  # the guard page protects the memory even then
+            self.loop.watch(self.own(os.pidfd_open(self.pid)), self.close)
+
+    def send(self, reply: Reply, error: int) -> None:
+        message = [bytes(ReplyHeader(error=error)), b"" if error else reply.steps]
+        try:
+            if reply.descriptors and not error:
+                socket.send_fds(self.client, message, reply.descriptors)
+            else:
+                self.client.sendmsg(message)
+        except OSError:  # the shim reads each reply before it asks again, so this is no shim, or a dead one
+            self.close()
+        for descriptor in reply.gifts:
+            os.close(descriptor)
+
+    def close(self) -> None:
+        for descriptor in (self.client.fileno(), *self.descriptors):
+            self.loop.unwatch(descriptor)
+        try:
+            if self.file is not None:
+                self.file.close()
+            self.on_close()
+        finally:
+            for descriptor in self.descriptors:
+                os.close(descriptor)
+            self.client.close()

@@ -1,0 +1,56 @@
+"""Our end of a program's doorbell ring."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from softhca.host.protocol import GATES, RING_ENTRIES, DoorbellEntry, DoorbellHeader, Gate
+from softhca.native import Buffer, fence, order
+from softhca.scheduler import Scheduler, Task
+from softhca.verbs.doorbell import Doorbell
+
+INDEX_MASK: Final = 0xFFFFFFFF
+GATES_OFFSET: Final = DoorbellHeader.SIZE + RING_ENTRIES * DoorbellEntry.SIZE
+AREA_SIZE: Final = GATES_OFFSET + GATES * Gate.SIZE
+
+
+class DoorbellRing(Task):
+    """It is looked at in every round while the program keeps ringing. Once quiet, it asks for a kick."""
+
+    def __init__(self, area: Buffer, scheduler: Scheduler) -> None:
+        Task.__init__(self)
+        self.area = area
+        self.scheduler = scheduler
+        self.targets: dict[int, Doorbell] = {}
+        self.consumed = 0
+        area.put(0, DoorbellHeader.wants_kick, 1)
+
+    def set_gate(self, handle: int, rings: int) -> None:
+        self.area.put(GATES_OFFSET + handle * Gate.SIZE, Gate.rings, rings)
+        fence()
+
+    def run(self) -> None:
+        if not self.drain():
+            self.area.put(0, DoorbellHeader.wants_kick, 1)
+            fence()
+            if not self.drain():  # a doorbell may have come just before the flag
+                return
+            self.area.put(0, DoorbellHeader.wants_kick, 0)
+        self.scheduler.later(self)
+
+    def drain(self) -> bool:
+        area = self.area
+        count: int = min((area.get(0, DoorbellHeader.produced) - self.consumed) & INDEX_MASK, RING_ENTRIES)
+        order()
+        rang = False
+        for _ in range(count):
+            at = DoorbellHeader.SIZE + self.consumed % RING_ENTRIES * DoorbellEntry.SIZE
+            self.consumed = (self.consumed + 1) & INDEX_MASK
+            doorbell: Doorbell | None = self.targets.get(area.get64(at, DoorbellEntry.target))
+            if doorbell is not None:
+                doorbell.ring(area.get64(at, DoorbellEntry.value))
+                rang = True
+        if count:
+            order()
+            area.put(0, DoorbellHeader.consumed, self.consumed)
+        return rang

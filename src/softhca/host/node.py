@@ -1,0 +1,56 @@
+"""A node: a host with its registered devices."""
+
+import os
+from collections.abc import Callable
+from ipaddress import IPv4Address
+from itertools import count
+from pathlib import Path
+
+from softhca.host.sysfs import Tree, counter_files, device_files
+from softhca.verbs.device import Device
+
+UVERBS_ABI_VERSION = 6
+INFINIBAND_MAJOR = 231
+FIRST_UVERBS_MINOR = 192
+VERBS_CLASS = "sys/class/infiniband_verbs"
+
+
+class Host:
+    def __init__(self, name: str, address: IPv4Address, root: Path, explain: Callable[[str], None]) -> None:
+        self.name = name
+        self.address = address
+        self.root = root
+        self.explain = explain
+        self.tree = Tree(root)
+        self.devices: dict[str, Device] = {}
+        """By the name of their file in /dev/infiniband."""
+
+    def register(self, device: Device) -> None:
+        names = {known.name for known in self.devices.values()}
+        device.name = next(name for n in count() if (name := device.name_pattern % n) not in names)
+        index = next(n for n in count() if f"uverbs{n}" not in self.devices)
+        file_name, minor = f"uverbs{index}", FIRST_UVERBS_MINOR + index
+        self.devices[file_name] = device
+        self.publish(device)
+        self.tree.update(VERBS_CLASS, {"abi_version": UVERBS_ABI_VERSION})
+        self.tree.update(
+            f"{VERBS_CLASS}/{file_name}",
+            {
+                "ibdev": device.name,
+                "abi_version": device.user_interface.abi_version,
+                "dev": f"{INFINIBAND_MAJOR}:{minor}",
+            },
+        )
+        self.tree.link(f"{VERBS_CLASS}/{file_name}/device", f"../../infiniband/{device.name}/device")
+        self.tree.add_device_node(file_name, os.makedev(INFINIBAND_MAJOR, minor))
+        providers = {known.user_interface.provider for known in self.devices.values()}
+        self.tree.write("providers", "\n".join(sorted(providers)))
+        # First, so that a program which hears of a change finds it in sysfs.
+        device.listeners.insert(0, lambda event, port: self.publish(device))
+
+    def publish(self, device: Device) -> None:
+        self.tree.update(f"sys/class/infiniband/{device.name}", device_files(device))
+        self.publish_counters(device)
+
+    def publish_counters(self, device: Device) -> None:
+        self.tree.update(f"sys/class/infiniband/{device.name}", counter_files(device))

@@ -1,0 +1,92 @@
+"""A program that has a device open: its memory, and the memory that it shares with us."""
+
+import fcntl
+import os
+from errno import EFAULT, ENOMEM, EPERM
+from mmap import PAGESIZE
+from pathlib import Path
+
+from softhca.native import Buffer, ProcessSpace, Transfer, map_file
+from softhca.verbs.errors import VerbError
+from softhca.verbs.user import SharedMemory, UserProcess
+
+CHUNK_SIZE = 4 << 20  # queues share mappings, of which a process may have only 65,530
+PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+HIGHEST_USABLE_SCOPE = 1
+
+
+def ptrace_scope_problem() -> str | None:
+    scope = int(PTRACE_SCOPE.read_text()) if PTRACE_SCOPE.exists() else 0
+    if scope <= HIGHEST_USABLE_SCOPE:
+        return None
+    return f"ptrace_scope is {scope}: run `sudo sysctl kernel.yama.ptrace_scope=1` (from 3, after a reboot)"
+
+
+def why_unreachable() -> str:
+    cause = ptrace_scope_problem() or (
+        "keep the program dumpable (no PR_SET_DUMPABLE=0, no change of user), "
+        "and in a container let seccomp allow process_vm_readv and process_vm_writev"
+    )
+    return f"the ptrace policy keeps the fabric out of this program's memory; {cause}"
+
+
+class Process(UserProcess):
+    space: ProcessSpace
+
+    def __init__(self, pid: int, guard: int) -> None:
+        self.pid = pid
+        self.guard = guard
+        self.space = ProcessSpace(pid, guard)
+        self.memfd = os.memfd_create("softhca-device", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        # If the program could shrink the file, our next access to a ring would be a SIGBUS.
+        fcntl.fcntl(self.memfd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        self.chunk = Buffer(0)
+        self.chunk_offset = 0
+        self.chunk_used = 0
+
+    def close(self) -> None:
+        self.space.close()
+        os.close(self.memfd)
+
+    def share(self, size: int) -> SharedMemory:
+        size += -size % PAGESIZE
+        if self.chunk_used + size > self.chunk.size:
+            offset, length = self.chunk_offset + self.chunk.size, max(size, CHUNK_SIZE)
+            try:
+                os.ftruncate(self.memfd, max(offset + length, os.fstat(self.memfd).st_size))
+                self.chunk = map_file(self.memfd, offset, length)
+            except OSError as error:
+                raise VerbError(
+                    ENOMEM, f"no shared memory for a queue of {size} bytes: {error.strerror}"
+                ) from None
+            self.chunk_offset, self.chunk_used = offset, 0
+        start = self.chunk_used
+        self.chunk_used += size
+        return SharedMemory(self.chunk.part(start, size), self.chunk_offset + start)
+
+    def check_memory(self, address: int, length: int, writable: bool) -> None:
+        probe = Transfer()
+        probe.add(self.space, self.guard, 1)
+        probe.read()
+        if probe.error:
+            raise VerbError(EPERM, why_unreachable())
+        end = address + length
+        with open(f"/proc/{self.pid}/maps", "rb") as maps:
+            for line in maps:
+                extent, permissions, _ = line.split(maxsplit=2)
+                low, high = (int(limit, 16) for limit in extent.split(b"-"))
+                if high <= address:
+                    continue
+                if low > address:
+                    break
+                if not permissions.startswith(b"rw" if writable else b"r"):
+                    problem = (
+                        "is read-only, and the access flags allow writing"
+                        if b"r" in permissions
+                        else "is PROT_NONE"
+                    )
+                    raise VerbError(EFAULT, f"the memory at {address:#x} {problem}")
+                if high >= end:
+                    return
+                address = high
+        raise VerbError(EFAULT, f"the memory at {address:#x} is not mapped")

@@ -1,0 +1,1 @@
+"""The verbs device, /dev/infiniband/uverbsN, with the write() ABI of Linux."""

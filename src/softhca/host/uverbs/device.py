@@ -1,0 +1,43 @@
+"""Commands on the device itself."""
+
+from softhca.host.uverbs import abi
+from softhca.host.uverbs.abi import Opcode
+from softhca.host.uverbs.table import Call, command
+from softhca.transport.attributes import MTU_CODES
+from softhca.verbs.errors import invalid
+
+COMPLETION_VECTORS = 1
+
+
+@command(Opcode.GET_CONTEXT, abi.Nothing, abi.ContextResponse)
+def open_device(call: Call, request: abi.Nothing, response: abi.ContextResponse) -> None:
+    file = call.file
+    file.context = file.device.open_context(call.user)
+    call.channel = file.async_channel = file.open_channel(abi.AsyncEvent.SIZE)
+    response.num_comp_vectors = COMPLETION_VECTORS
+
+
+@command(Opcode.QUERY_DEVICE, abi.Nothing, abi.DeviceResponse)
+def query_device(call: Call, request: object, response: abi.DeviceResponse) -> None:
+    for name in abi.DeviceResponse.FIELDS:
+        setattr(response, name, getattr(call.file.device.attributes, name))
+
+
+@command(Opcode.QUERY_DEVICE_EX, abi.QueryDeviceEx, abi.DeviceResponseEx)
+def query_device_ex(call: Call, request: abi.QueryDeviceEx, response: abi.DeviceResponseEx) -> None:
+    if request.comp_mask:
+        raise invalid(f"comp_mask is {request.comp_mask:#x}, expected 0")
+    query_device(call, request, response)
+    response.response_length = response.SIZE
+
+
+@command(Opcode.QUERY_PORT, abi.QueryPort, abi.PortResponse)
+def query_port(call: Call, request: abi.QueryPort, response: abi.PortResponse) -> None:
+    port = call.file.device.query_port(request.port)
+    coded = {
+        "max_mtu": MTU_CODES[port.max_mtu],
+        "active_mtu": MTU_CODES[port.active_mtu],
+        "link_layer": abi.LINK_LAYER_INFINIBAND,
+    }
+    for name, value in (vars(port) | coded).items():
+        setattr(response, name, value)

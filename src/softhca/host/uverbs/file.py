@@ -1,0 +1,127 @@
+"""An open verbs device: the objects that a program owns through it, by handle."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from softhca.host.doorbells import DoorbellRing
+from softhca.host.events import EventChannel, EventSource
+from softhca.host.node import Host
+from softhca.host.process import Process
+from softhca.host.protocol import GATES
+from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
+from softhca.loop import Loop
+from softhca.transport.codes import Event
+from softhca.verbs.device import Device
+from softhca.verbs.errors import invalid
+from softhca.verbs.numbers import NumberPool
+from softhca.verbs.objects import (
+    AddressHandle,
+    CompletionQueue,
+    MemoryRegion,
+    MemoryWindow,
+    ProtectionDomain,
+    Resource,
+    SharedReceiveQueue,
+    UserContext,
+)
+from softhca.verbs.qp import QueuePair
+
+R = TypeVar("R", bound=Resource)
+HANDLES = 1 << 24
+
+
+@dataclass
+class Entry(Generic[R]):
+    """`user_handle` is the address of the program's own structure, by which events name the object."""
+
+    resource: R
+    handle: int
+    user_handle: int
+    async_events: EventSource | None = None
+    completion_events: EventSource | None = None
+
+
+class Table(Generic[R]):
+    def __init__(self, kind: str, size: int = HANDLES) -> None:
+        self.kind = kind
+        self.handles = NumberPool(0, size)
+        self.entries: dict[int, Entry[R]] = {}
+
+    def add(self, resource: R, user_handle: int = 0) -> Entry[R]:
+        entry = Entry(resource, self.handles.take(), user_handle)
+        self.entries[entry.handle] = entry
+        return entry
+
+    def entry(self, handle: int) -> Entry[R]:
+        if handle not in self.entries:
+            raise invalid(f"this context has no {self.kind} with handle {handle}")
+        return self.entries[handle]
+
+    def __getitem__(self, handle: int) -> R:
+        return self.entry(handle).resource
+
+    def destroy(self, handle: int) -> Entry[R]:
+        self[handle].destroy()
+        self.handles.give_back(handle)
+        return self.entries.pop(handle)
+
+
+class VerbsFile:
+    def __init__(
+        self, loop: Loop, host: Host, device: Device, process: Process, doorbells: DoorbellRing
+    ) -> None:
+        self.loop = loop
+        self.host = host
+        self.device = device
+        self.process = process
+        self.doorbells = doorbells
+        self.context: UserContext | None = None
+        self.async_channel: EventChannel | None = None
+        self.channels: set[EventChannel] = set()
+        self.channel_numbers: dict[int, EventChannel] = {}  # by the program's descriptor
+        self.newest_channel: EventChannel | None = None
+        self.pds = Table[ProtectionDomain]("PD")
+        self.mrs = Table[MemoryRegion]("MR")
+        self.mws = Table[MemoryWindow]("MW")
+        self.ahs = Table[AddressHandle]("AH")
+        self.cqs = Table[CompletionQueue]("CQ")
+        self.srqs = Table[SharedReceiveQueue]("SRQ")
+        self.qps = Table[QueuePair]("QP", GATES)
+        device.listeners.append(self.device_event)
+
+    def open_channel(self, record_size: int) -> EventChannel:
+        channel = self.newest_channel = EventChannel(self.loop, record_size)
+        self.channels.add(channel)
+        channel.on_close = lambda: self.channels.discard(channel)
+        return channel
+
+    def installed(self, descriptor: int) -> None:
+        if self.newest_channel is not None and self.newest_channel is not self.async_channel:
+            self.channel_numbers[descriptor] = self.newest_channel
+
+    def device_event(self, event: Event, port: int) -> None:
+        if self.async_channel is not None:
+            self.async_channel.post(bytes(AsyncEvent(element=port, event=event)))
+
+    def report_events(self, entry: Entry[Any]) -> None:
+        assert self.async_channel is not None
+        element = bytes(CompletionEvent(element=entry.user_handle))
+        source = entry.async_events = EventSource(self.async_channel, element)
+        entry.resource.on_event = lambda event: source.post(bytes(AsyncEvent(event=event))[len(element) :])
+
+    def close(self) -> None:
+        """Frees everything, users before what they use."""
+        self.device.listeners.remove(self.device_event)
+        self.doorbells.targets.clear()
+        for channel in list(self.channels):
+            channel.close()
+        for entry in self.qps.entries.values():
+            for gid, lid in list(entry.resource.groups):
+                entry.resource.detach_multicast(gid, lid)
+        tables: list[Table[Any]] = [self.ahs, self.mws, self.qps, self.srqs, self.cqs, self.mrs, self.pds]
+        for table in tables:
+            for handle in list(table.entries):
+                table.destroy(handle)
+        if self.context is not None:
+            self.context.destroy()
+        self.process.close()

@@ -1,0 +1,65 @@
+"""Commands on protection domains, memory regions, memory windows and address handles."""
+
+from softhca.host.uverbs import abi
+from softhca.host.uverbs.abi import Opcode
+from softhca.host.uverbs.addresses import read_address
+from softhca.host.uverbs.table import Call, command
+from softhca.transport.codes import Access
+from softhca.transport.windows import WindowType
+from softhca.verbs.device import Memory
+from softhca.verbs.errors import check_range, invalid, unsupported
+
+ACCESS_ON_DEMAND = 1 << 6
+ACCESS_HUGETLB = 1 << 7
+ACCESS_OPTIONAL = 0x3FF00000  # hints, such as relaxed ordering, that a device may ignore
+
+
+@command(Opcode.ALLOC_PD, abi.Nothing, abi.Handle)
+def alloc_pd(call: Call, request: abi.Nothing, response: abi.Handle) -> None:
+    response.handle = call.file.pds.add(call.file.device.alloc_pd(call.user)).handle
+
+
+@command(Opcode.DEALLOC_PD, abi.Handle)
+def dealloc_pd(call: Call, request: abi.Handle, response: None) -> None:
+    call.file.pds.destroy(request.handle)
+
+
+@command(Opcode.REG_MR, abi.RegMr, abi.MrResponse)
+def reg_mr(call: Call, request: abi.RegMr, response: abi.MrResponse) -> None:
+    file = call.file
+    access = request.access & ~(ACCESS_OPTIONAL | ACCESS_HUGETLB)
+    if access & ACCESS_ON_DEMAND:
+        raise unsupported("on-demand paging")
+    if unknown := access & ~sum(Access):
+        raise invalid(f"the access flags {unknown:#x} are unknown")
+    memory = Memory(file.process.space, request.start, request.length)
+    region = file.device.register_memory(file.pds[request.pd], memory, access, request.iova, call.user)
+    response.handle, response.lkey, response.rkey = file.mrs.add(region).handle, region.lkey, region.rkey
+
+
+@command(Opcode.DEREG_MR, abi.Handle)
+def dereg_mr(call: Call, request: abi.Handle, response: None) -> None:
+    call.file.mrs.destroy(request.handle)
+
+
+@command(Opcode.ALLOC_MW, abi.AllocMw, abi.MwResponse)
+def alloc_mw(call: Call, request: abi.AllocMw, response: abi.MwResponse) -> None:
+    check_range("the window's type", request.kind, min(WindowType), max(WindowType))
+    window = call.file.device.alloc_mw(call.file.pds[request.pd], WindowType(request.kind))
+    response.handle, response.rkey = call.file.mws.add(window).handle, window.rkey
+
+
+@command(Opcode.DEALLOC_MW, abi.PaddedHandle)
+def dealloc_mw(call: Call, request: abi.Handle, response: None) -> None:
+    call.file.mws.destroy(request.handle)
+
+
+@command(Opcode.CREATE_AH, abi.CreateAh, abi.Handle)
+def create_ah(call: Call, request: abi.CreateAh, response: abi.Handle) -> None:
+    handle = call.file.device.create_ah(call.file.pds[request.pd], read_address(request.av), call.user)
+    response.handle = call.file.ahs.add(handle).handle
+
+
+@command(Opcode.DESTROY_AH, abi.Handle)
+def destroy_ah(call: Call, request: abi.Handle, response: None) -> None:
+    call.file.ahs.destroy(request.handle)

@@ -1,0 +1,152 @@
+"""Commands on queue pairs."""
+
+from dataclasses import asdict
+from enum import IntEnum
+from typing import Any, TypeVar
+
+from softhca.host.protocol import StepKind
+from softhca.host.uverbs import abi
+from softhca.host.uverbs.abi import Opcode
+from softhca.host.uverbs.addresses import read_address, write_address
+from softhca.host.uverbs.file import Entry, VerbsFile
+from softhca.host.uverbs.table import Call, command, events_read
+from softhca.transport.attributes import ATTRIBUTE_NAMES, MTU_BY_CODE, MTU_CODES, AlternatePath, QpAttributes
+from softhca.transport.codes import MigrationState, QpState
+from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
+from softhca.verbs.errors import check_range, invalid, unsupported
+from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit, QueuePair
+from softhca.wire.opcodes import Service
+
+E = TypeVar("E", bound=IntEnum)
+SERVICES = {2: Service.RC, 3: Service.UC, 4: Service.UD}
+MASK_BITS = {name: 1 << bit for bit, name in enumerate((*ATTRIBUTE_NAMES[:-1], "cap", "dest_qpn"))}
+
+
+def find(call: Call, handle: int) -> QueuePair:
+    qp = call.subject = call.file.qps[handle]
+    return qp
+
+
+def connect_doorbell(file: VerbsFile, entry: Entry[QueuePair]) -> None:
+    """In the states where posting cannot fail, the shim rings instead of sending a command."""
+
+    def set_gate(state: QpState) -> None:
+        sends = SEND_POSTED if state in SENDING_STATES else 0
+        file.doorbells.set_gate(entry.handle, sends | (RECEIVE_POSTED if state is QpState.ERR else 0))
+
+    if entry.resource.doorbell is not None:
+        file.doorbells.targets[entry.handle] = entry.resource.doorbell
+        entry.resource.on_state = set_gate
+
+
+@command(Opcode.CREATE_QP, abi.CreateQp, abi.QpResponse)
+def create_qp(call: Call, request: abi.CreateQp, response: abi.QpResponse) -> None:
+    file = call.file
+    if request.qp_type not in SERVICES:
+        raise unsupported(f"QP type {request.qp_type}, only RC, UC and UD")
+    send_cq, recv_cq = file.cqs.entry(request.send_cq), file.cqs.entry(request.recv_cq)
+    init = QpInit(
+        SERVICES[request.qp_type],
+        send_cq.resource,
+        recv_cq.resource,
+        QpCapacity(**{name: getattr(request.capacity, name) for name in abi.Capacity.FIELDS}),
+        file.srqs[request.srq] if request.has_srq else None,
+        bool(request.signals_all),
+    )
+    qp = file.device.create_qp(file.pds[request.pd], init, call.user)
+    entry = file.qps.add(qp, request.user_handle)
+    file.report_events(entry)
+    connect_doorbell(file, entry)
+    response.handle, response.qpn = entry.handle, qp.number
+    response.capacity = abi.Capacity(**asdict(qp.capacity))
+    if (
+        file.device.user_interface.has_extended_cqs
+    ):  # not sooner: the provider fills a CQ in after creating it
+        for cq in (send_cq, recv_cq):
+            call.reply.add(StepKind.HOOK_EXTENDED_CQ, cq.user_handle)
+
+
+@command(Opcode.CREATE_QP_EX, abi.CreateQpEx, abi.QpResponseEx)
+def create_qp_ex(call: Call, request: abi.CreateQpEx, response: abi.QpResponseEx) -> None:
+    if request.comp_mask or request.create_flags:
+        raise unsupported("QP creation flags or indirection tables")
+    create_qp(call, request, response)
+    response.response_length = response.SIZE
+
+
+def member(kind: type[E], name: str, value: int) -> E:
+    check_range(name, value, 0, max(kind))
+    return kind(value)
+
+
+def read_attribute(request: abi.ModifyQp, name: str) -> Any:
+    values = request.values
+    match name:
+        case "state" | "cur_state":
+            return member(QpState, name, getattr(values, name))
+        case "path_mig_state":
+            return member(MigrationState, name, values.path_mig_state)
+        case "path_mtu":
+            check_range("the code of path_mtu", values.path_mtu, min(MTU_BY_CODE), max(MTU_BY_CODE))
+            return MTU_BY_CODE[values.path_mtu]
+        case "av":
+            return read_address(request.av)
+        case "alt_path":
+            av = read_address(request.alt_av)
+            return AlternatePath(av, values.alt_port, values.alt_pkey_index, values.alt_timeout)
+        case "cap":
+            raise invalid("IBV_QP_CAP is not allowed: a QP cannot be resized")
+    return getattr(values, name)
+
+
+@command(Opcode.MODIFY_QP, abi.ModifyQp)
+def modify_qp(call: Call, request: abi.ModifyQp, response: None) -> None:
+    qp = find(call, request.handle)
+    if unknown := request.mask & ~sum(MASK_BITS.values()):
+        raise unsupported(f"the attributes {unknown:#x} in the mask")
+    given = [name for name, bit in MASK_BITS.items() if request.mask & bit]
+    qp.modify(QpAttributes(**{name: read_attribute(request, name) for name in given}))
+
+
+@command(Opcode.QUERY_QP, abi.PaddedHandle, abi.QueryQpResponse)
+def query_qp(call: Call, request: abi.Handle, response: abi.QueryQpResponse) -> None:
+    qp = find(call, request.handle)
+    attributes, values = qp.query(), response.values
+    for name in attributes.given() - {"av", "alt_path", "path_mtu"}:
+        setattr(values, name, getattr(attributes, name))
+    values.cur_state, values.sq_draining = values.state, qp.is_draining()
+    values.path_mtu = MTU_CODES.get(attributes.path_mtu or 0, 0)
+    if attributes.av is not None:
+        response.av = write_address(attributes.av)
+    if (alternate := attributes.alt_path) is not None:
+        response.alt_av, values.alt_port = write_address(alternate.av), alternate.port
+        values.alt_pkey_index, values.alt_timeout = alternate.pkey_index, alternate.timeout
+    response.capacity, response.signals_all = abi.Capacity(**asdict(qp.capacity)), qp.init.signals_all
+
+
+@command(Opcode.POST_SEND, abi.PostSend, abi.PostResponse)
+def post_send(call: Call, request: abi.PostSend, response: abi.PostResponse) -> None:
+    qp = find(call, request.handle)
+    if request.wr_count or qp.doorbell is None:
+        raise unsupported("work requests inside a command")
+    qp.post_send()
+
+
+@command(Opcode.ATTACH_MCAST, abi.Multicast)
+def attach_mcast(call: Call, request: abi.Multicast, response: None) -> None:
+    find(call, request.handle).attach_multicast(request.gid, request.lid)
+
+
+@command(Opcode.DETACH_MCAST, abi.Multicast)
+def detach_mcast(call: Call, request: abi.Multicast, response: None) -> None:
+    find(call, request.handle).detach_multicast(request.gid, request.lid)
+
+
+@command(Opcode.DESTROY_QP, abi.PaddedHandle, abi.DestroyResponse)
+def destroy_qp(call: Call, request: abi.Handle, response: abi.DestroyResponse) -> None:
+    file = call.file
+    has_doorbell = find(call, request.handle).doorbell is not None
+    response.async_events = events_read(file.qps.destroy(request.handle).async_events)
+    if has_doorbell:
+        file.doorbells.set_gate(request.handle, 0)
+        del file.doorbells.targets[request.handle]

@@ -1,0 +1,90 @@
+"""Commands on completion channels, completion queues and shared receive queues."""
+
+from softhca.host.events import EventSource
+from softhca.host.protocol import StepKind
+from softhca.host.uverbs import abi
+from softhca.host.uverbs.abi import Opcode
+from softhca.host.uverbs.device import COMPLETION_VECTORS
+from softhca.host.uverbs.table import Call, command, events_read
+from softhca.verbs.errors import check_range, invalid, unsupported
+
+SRQ_MAX_WR = 1
+SRQ_LIMIT = 2
+
+
+@command(Opcode.CREATE_COMP_CHANNEL, abi.Nothing, abi.ChannelResponse)
+def create_comp_channel(call: Call, request: abi.Nothing, response: abi.ChannelResponse) -> None:
+    call.channel = call.file.open_channel(abi.CompletionEvent.SIZE)
+
+
+@command(Opcode.CREATE_CQ, abi.CreateCq, abi.CqResponse)
+def create_cq(call: Call, request: abi.CreateCq, response: abi.CqResponse) -> None:
+    file = call.file
+    check_range("comp_vector", request.comp_vector, 0, COMPLETION_VECTORS - 1)
+    channel = file.channel_numbers.get(request.comp_channel)
+    if request.comp_channel != abi.NO_CHANNEL and (channel is None or not channel.is_open):
+        raise invalid(f"descriptor {request.comp_channel} is not a completion channel of this context")
+    cq = file.device.create_cq(request.entries, call.user)
+    entry = file.cqs.add(cq, request.user_handle)
+    file.report_events(entry)
+    if channel is not None:
+        entry.completion_events = EventSource(
+            channel, bytes(abi.CompletionEvent(element=request.user_handle))
+        )
+        cq.on_completion = entry.completion_events.post
+    response.handle, response.entries = entry.handle, cq.entries
+    call.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
+
+
+@command(Opcode.CREATE_CQ_EX, abi.CreateCqEx, abi.CqResponseEx)
+def create_cq_ex(call: Call, request: abi.CreateCqEx, response: abi.CqResponseEx) -> None:
+    if request.comp_mask or request.flags:
+        raise unsupported("completion timestamps or ignoring an overrun")
+    create_cq(call, request, response)
+    response.response_length = response.SIZE
+
+
+@command(Opcode.RESIZE_CQ, abi.ResizeCq, abi.ResizeCqResponse)
+def resize_cq(call: Call, request: abi.ResizeCq, response: abi.ResizeCqResponse) -> None:
+    cq = call.file.cqs[request.handle]
+    cq.resize(request.entries, call.user)
+    response.entries = cq.entries
+
+
+@command(Opcode.REQ_NOTIFY_CQ, abi.NotifyCq)
+def req_notify_cq(call: Call, request: abi.NotifyCq, response: None) -> None:
+    call.file.cqs[request.handle].request_notification(bool(request.solicited_only))
+
+
+@command(Opcode.DESTROY_CQ, abi.PaddedHandle, abi.DestroyCqResponse)
+def destroy_cq(call: Call, request: abi.Handle, response: abi.DestroyCqResponse) -> None:
+    entry = call.file.cqs.destroy(request.handle)
+    response.completion_events = events_read(entry.completion_events)
+    response.async_events = events_read(entry.async_events)
+
+
+@command(Opcode.CREATE_SRQ, abi.CreateSrq, abi.SrqResponse)
+def create_srq(call: Call, request: abi.CreateSrq, response: abi.SrqResponse) -> None:
+    file = call.file
+    srq = file.device.create_srq(file.pds[request.pd], request.max_wr, request.max_sge, call.user)
+    entry = file.srqs.add(srq, request.user_handle)
+    file.report_events(entry)
+    response.handle, response.max_wr, response.max_sge = entry.handle, srq.max_wr, srq.max_sge
+
+
+@command(Opcode.MODIFY_SRQ, abi.ModifySrq)
+def modify_srq(call: Call, request: abi.ModifySrq, response: None) -> None:
+    max_wr = request.max_wr if request.mask & SRQ_MAX_WR else None
+    limit = request.limit if request.mask & SRQ_LIMIT else None
+    call.file.srqs[request.handle].modify(max_wr, limit, call.user)
+
+
+@command(Opcode.QUERY_SRQ, abi.PaddedHandle, abi.QuerySrqResponse)
+def query_srq(call: Call, request: abi.Handle, response: abi.QuerySrqResponse) -> None:
+    srq = call.file.srqs[request.handle]
+    response.max_wr, response.max_sge, response.limit = srq.max_wr, srq.max_sge, srq.query_limit()
+
+
+@command(Opcode.DESTROY_SRQ, abi.PaddedHandle, abi.DestroyResponse)
+def destroy_srq(call: Call, request: abi.Handle, response: abi.DestroyResponse) -> None:
+    response.async_events = events_read(call.file.srqs.destroy(request.handle).async_events)

@@ -1,0 +1,1 @@
+"""What manages a subnet."""

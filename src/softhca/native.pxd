@@ -1,0 +1,50 @@
+from posix.uio cimport iovec
+
+ctypedef long long longlong
+ctypedef unsigned long long ulonglong
+
+
+cdef class Field:
+    cdef readonly longlong offset, size, shift, width
+    cdef readonly bint big_endian
+    cdef ulonglong mask
+
+
+cdef class Buffer:
+    cdef unsigned char *data
+    cdef readonly longlong size
+    cdef object owner
+    cdef unsigned char *at(self, longlong offset, longlong length) except NULL
+    cpdef longlong get(self, longlong base, Field field) except? -1
+    cpdef ulonglong get64(self, longlong base, Field field) except? 0xBAD
+    cpdef put(self, longlong base, Field field, ulonglong value)
+    cpdef copy(self, longlong offset, Buffer source, longlong start, longlong length)
+    cpdef clear(self, longlong offset, longlong length)
+    cpdef Buffer part(self, longlong offset, longlong length)
+
+
+cdef class AddressSpace:
+    cdef readonly int error
+    cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1
+
+
+cdef class Transfer:
+    cdef iovec *local
+    cdef iovec *remote
+    cdef longlong capacity, cursor
+    cdef list spaces, sources
+    cdef readonly longlong size, moved
+    cdef readonly int error
+    cdef grow(self)
+    cdef run(self, bint write)
+    cpdef source(self, Buffer buffer, longlong offset)
+    cpdef add(self, AddressSpace space, ulonglong address, longlong length)
+    cpdef truncate(self, longlong size)
+    cpdef Buffer read(self)
+    cpdef write(self)
+
+
+cpdef Buffer allocate(longlong size)
+cpdef fence()
+cpdef order()
+cpdef longlong monotonic_ns()

@@ -1,0 +1,95 @@
+"""Raw memory and system calls. Every access is checked against its buffer's bounds."""
+
+from typing import Self, TypeAlias, TypeVar, overload
+
+U64: TypeAlias = int
+"""An address or other value that needs all 64 bits. In a hot module a plain int is signed."""
+
+_B = TypeVar("_B", bound=Buffer)
+
+class Field:
+    """`width` bits from bit `shift` of the `size`-byte word at `offset`. Also a descriptor for buffers."""
+
+    offset: int
+    size: int
+    shift: int
+    width: int
+    big_endian: bool
+    def __init__(self, offset: int, size: int, shift: int, width: int, big_endian: bool) -> None: ...
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, instance: Buffer, owner: type) -> int: ...
+    def __set__(self, instance: Buffer, value: int) -> None: ...
+
+class Buffer:
+    """Bytes of a fixed size, zero at first."""
+
+    size: int
+    def __init__(self, size: int) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def get(self, base: int, field: Field) -> int:
+        """Reads a field, of up to 63 bits, of the structure that starts at `base`."""
+    def get64(self, base: int, field: Field) -> U64: ...
+    def put(self, base: int, field: Field, value: U64) -> None:
+        """Writes the low bits of `value`."""
+    def copy(self, offset: int, source: Buffer, start: int, length: int) -> None: ...
+    def clear(self, offset: int, length: int) -> None: ...
+    def part(self, offset: int, length: int) -> Buffer:
+        """A view that shares this buffer's memory and keeps it alive."""
+    def part_as(self, kind: type[_B], offset: int, length: int) -> _B: ...
+    def read(self, offset: int, length: int) -> bytes: ...
+    def write(self, offset: int, data: bytes | bytearray | Buffer) -> None: ...
+    def discard(self) -> None:
+        """Gives the pages of a shared mapping back to the system. They read as zeros afterwards."""
+
+def allocate(size: int) -> Buffer:
+    """A buffer that is not cleared."""
+
+def map_file(descriptor: int, offset: int, size: int) -> Buffer: ...
+
+class AddressSpace:
+    """What DMA reaches. In this base class every address faults."""
+
+class LocalSpace(AddressSpace):
+    """A buffer of this process, seen at addresses from `base`."""
+
+    buffer: Buffer
+    base: U64
+    def __init__(self, buffer: Buffer, base: U64) -> None: ...
+
+class ProcessSpace(AddressSpace):
+    """Another process's memory.
+
+    A pid outlives an exec and is reused after an exit. So each system call starts at `guard`, a random
+    address that only this address space has mapped, and moves nothing once that is gone.
+    """
+
+    def __init__(self, pid: int, guard: U64) -> None: ...
+    def close(self) -> None: ...
+
+class Transfer:
+    """Copies that are collected, then made with as few system calls as possible."""
+
+    size: int
+    """Bytes collected so far."""
+    moved: int
+    """Bytes that the last read or write moved before it ended or failed."""
+    error: int
+    """Why that one failed: EFAULT for a bad address, ESRCH if the address space is gone, else 0."""
+    def source(self, buffer: Buffer, offset: int) -> None:
+        """For a write: the ranges that are added next take their bytes from here."""
+    def add(self, space: AddressSpace, address: U64, length: int) -> None: ...
+    def truncate(self, size: int) -> None: ...
+    def read(self) -> Buffer: ...
+    def write(self) -> None: ...
+
+def fence() -> None:
+    """Orders all accesses to shared memory, even a store before a load."""
+
+def order() -> None:
+    """Orders a ring's entries with its index. Cheaper than fence()."""
+
+def monotonic_ns() -> int: ...
+def adopt_orphans() -> None: ...
+def signal_when_orphaned(number: int) -> None: ...

@@ -1,0 +1,175 @@
+"""Tasks and timers. Time is handed in, so a fabric runs the same on a real and on a virtual clock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+from typing import Final
+
+NEVER: Final = (1 << 63) - 1
+MICROSECOND: Final = 1_000
+MILLISECOND: Final = 1_000_000
+SECOND: Final = 1_000_000_000
+SMALL_HEAP: Final = 64
+
+
+def reraise(error: Exception) -> None:
+    raise error
+
+
+class Task:
+    """Something that does a bounded amount of work each time it runs."""
+
+    def __init__(self) -> None:
+        self.runs_soon = False
+        self.runs_later = False
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+
+class Alarm:
+    """A place in the scheduler's heap. It may ring early, or for nobody."""
+
+    def __init__(self, time: int, timer: Timer) -> None:
+        self.time = time
+        self.timer: Timer | None = timer
+
+
+class Scheduler:
+    """Runs tasks in turns. A turn is one task and all that follows from it, such as a request and its ACK."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.this_turn: list[Task] = []
+        self.next_round: list[Task] = []
+        self.alarms: list[tuple[int, int, Alarm]] = []
+        self.alarms_set = 0
+        self.alarms_abandoned = 0
+        self.on_bug: Callable[[Exception], None] = reraise  # a daemon reports it, and serves the others on
+
+    def soon(self, task: Task) -> None:
+        """Runs a task before the current turn ends."""
+        if not task.runs_soon:
+            task.runs_soon = True
+            self.this_turn.append(task)
+
+    def later(self, task: Task) -> None:
+        """Gives a task a turn of its own, after all that already wait for one."""
+        if not task.runs_later:
+            task.runs_later = True
+            self.next_round.append(task)
+
+    def forget(self, tasks: tuple[Task, ...]) -> None:
+        """Takes back the turns that these tasks wait for."""
+        task: Task
+        for task in tasks:
+            task.runs_soon = task.runs_later = False
+
+    def is_busy(self) -> bool:
+        return len(self.next_round) > 0 or len(self.this_turn) > 0
+
+    def next_alarm(self) -> int:
+        return self.alarms[0][0] if self.alarms else NEVER
+
+    def run_round(self, now: int) -> None:
+        """Gives each waiting task a turn, then fires timers.
+
+        Time stands still meanwhile, so that a slow or suspended host never looks like packet loss.
+        """
+        task: Task
+        self.now = now
+        self.finish_turn()
+        if self.next_round:
+            tasks = self.next_round
+            self.next_round = []
+            for task in tasks:
+                if task.runs_later:
+                    task.runs_later = False
+                    self.perform(task)
+                    self.finish_turn()
+        while self.next_alarm() <= now:
+            self.ring(heappop(self.alarms)[2])
+            self.finish_turn()
+
+    def finish_turn(self) -> None:
+        done = 0
+        while done < len(self.this_turn):
+            task: Task = self.this_turn[done]
+            done += 1
+            if task.runs_soon:
+                task.runs_soon = False
+                self.perform(task)
+        if done:
+            del self.this_turn[:]
+
+    def perform(self, task: Task) -> None:
+        try:
+            task.run()
+        except Exception as error:
+            self.on_bug(error)
+
+    def run_for(self, duration: int) -> None:
+        """On a virtual clock: does all the work of the next `duration` nanoseconds."""
+        end = self.now + duration
+        while self.is_busy() or self.next_alarm() <= end:
+            self.run_round(self.now if self.is_busy() else max(self.now, self.next_alarm()))
+        self.now = end
+
+    def set_alarm(self, timer: Timer) -> None:
+        self.abandon_alarm(timer)
+        timer.alarm = Alarm(timer.deadline, timer)
+        self.alarms_set += 1
+        heappush(self.alarms, (timer.deadline, self.alarms_set, timer.alarm))
+
+    def abandon_alarm(self, timer: Timer) -> None:
+        if timer.alarm is None:
+            return
+        timer.alarm.timer = None
+        timer.alarm = None
+        self.alarms_abandoned += 1
+        if self.alarms_abandoned > SMALL_HEAP + len(self.alarms) // 2:
+            self.alarms = [entry for entry in self.alarms if entry[2].timer is not None]
+            self.alarms_abandoned = 0
+            heapify(self.alarms)
+
+    def ring(self, alarm: Alarm) -> None:
+        timer = alarm.timer
+        if timer is None:
+            self.alarms_abandoned -= 1
+            return
+        timer.alarm = None
+        if timer.deadline <= self.now:
+            timer.deadline = NEVER
+            try:
+                timer.expire()
+            except Exception as error:
+                self.on_bug(error)
+        elif timer.deadline != NEVER:
+            self.set_alarm(timer)
+
+
+class Timer:
+    """Restarting and stopping only move the deadline: an ACK timer does both for every message."""
+
+    def __init__(self, scheduler: Scheduler, expire: Callable[[], None]) -> None:
+        self.scheduler = scheduler
+        self.expire = expire
+        self.deadline: int = NEVER
+        self.alarm: Alarm | None = None
+
+    def is_running(self) -> bool:
+        return self.deadline != NEVER
+
+    def start(self, delay: int) -> None:
+        self.deadline = self.scheduler.now + delay
+        if self.alarm is None or self.alarm.time > self.deadline:
+            self.scheduler.set_alarm(self)
+
+    def stop(self) -> None:
+        self.deadline = NEVER
+
+    def cancel(self) -> None:
+        """Stops the timer, and makes the scheduler let go of it."""
+        self.stop()
+        self.scheduler.abandon_alarm(self)

@@ -1,0 +1,92 @@
+"""Work queues and completion queues. An adapter subclasses them with its own format of entries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+from softhca.transport.codes import Event, Status
+from softhca.transport.work import Completion, SendWqe, Wqe
+
+
+class Arming(Enum):
+    DISARMED = auto()
+    SOLICITED = auto()
+    ANY = auto()
+
+
+class SendQueue:
+    def fetch(self) -> SendWqe | None:
+        """Takes a private copy of the next posted request."""
+        raise NotImplementedError
+
+    def retire(self) -> None:
+        """The oldest fetched request is finished, so its slot is free."""
+
+    def reset(self) -> None:
+        """Drops what is posted."""
+
+
+class ReceiveQueue:
+    """A QP's own receive queue or, with `is_shared`, an SRQ. `pd` is the domain of its buffers."""
+
+    def __init__(self, pd: int, is_shared: bool) -> None:
+        self.pd = pd
+        self.is_shared = is_shared
+        self.limit = 0
+        self.on_event: Callable[[Event], None] | None = None
+
+    def fetch(self) -> Wqe | None:
+        raise NotImplementedError
+
+    def posted(self) -> int:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Drops what is posted."""
+
+    def take(self) -> Wqe | None:
+        wqe = self.fetch()
+        if wqe is not None and self.limit and self.posted() < self.limit:
+            self.limit = 0
+            if self.on_event is not None:
+                self.on_event(Event.SRQ_LIMIT_REACHED)
+        return wqe
+
+
+class CompletionQueue:
+    def __init__(self) -> None:
+        self.arming = Arming.DISARMED
+        self.is_overrun = False
+        self.on_completion: Callable[[], None] | None = None
+        self.on_event: Callable[[Event], None] | None = None
+
+    def store(self, completion: Completion) -> bool:
+        """Writes an entry. Returns False if there is no room."""
+        raise NotImplementedError
+
+    def arm(self, solicited_only: bool) -> None:
+        if self.arming is not Arming.ANY:
+            self.arming = Arming.SOLICITED if solicited_only else Arming.ANY
+
+    def add(self, completion: Completion) -> bool:
+        """Returns False once the queue has overrun, which is final (IBA 11.6.3.2)."""
+        if self.is_overrun:
+            return False
+        if not self.store(completion):
+            self.is_overrun = True
+            if self.on_event is not None:
+                self.on_event(Event.CQ_ERR)
+            return False
+        if self.arming is Arming.ANY or (self.arming is Arming.SOLICITED and is_solicited(completion)):
+            self.notify()
+        return True
+
+    def notify(self) -> None:
+        self.arming = Arming.DISARMED
+        if self.on_completion is not None:
+            self.on_completion()
+
+
+def is_solicited(completion: Completion) -> bool:
+    return completion.solicited or completion.status is not Status.SUCCESS

@@ -1,0 +1,58 @@
+"""Writes to memory are batched. This remembers which packets they came from, in case one faults."""
+
+from __future__ import annotations
+
+from errno import EFAULT, EPERM
+
+from softhca.native import Transfer
+from softhca.transport.work import Completion
+from softhca.wire.burst import Burst
+
+
+def describe_fault(error: int) -> str:
+    if error == EFAULT:
+        return "registered memory was unmapped or made inaccessible"
+    if error == EPERM:
+        return "the program no longer lets the fabric reach its memory (PR_SET_DUMPABLE, or setuid)"
+    return f"access to the program's memory failed with errno {error}"
+
+
+class Placement:
+    """A burst whose payload ends at byte `end` of the batch, and the completion that waits for it."""
+
+    def __init__(self, burst: Burst) -> None:
+        self.burst = burst
+        self.end = 0
+        self.completion: Completion | None = None
+
+    def packets_before(self, moved: int) -> int:
+        """How many of the burst's packets were written whole when the batch stopped at byte `moved`."""
+        return max(moved - (self.end - self.burst.length), 0) // max(self.burst.mtu, 1)
+
+
+class Scatter:
+    def __init__(self) -> None:
+        self.transfer = Transfer()
+        self.placements: list[Placement] = []
+
+    def prepare(self, burst: Burst) -> Transfer:
+        """The caller adds the destination of the burst's payload to the transfer, then calls `commit`."""
+        self.transfer.source(burst.payload, burst.offset)
+        return self.transfer
+
+    def commit(self, burst: Burst) -> Placement:
+        placement = Placement(burst)
+        placement.end = self.transfer.size
+        self.placements.append(placement)
+        return placement
+
+    def write(self) -> list[Placement]:
+        """Makes the copies. Those placements that end after `transfer.moved` failed."""
+        self.transfer.write()
+        return self.abandon()
+
+    def abandon(self) -> list[Placement]:
+        placements = self.placements
+        self.placements = []
+        self.transfer.truncate(0)
+        return placements

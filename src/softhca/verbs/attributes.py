@@ -1,0 +1,91 @@
+"""What devices and ports report. The names are those of libibverbs."""
+
+from dataclasses import dataclass
+from enum import IntEnum, IntFlag
+
+from softhca.fabric.port import PhysicalState, PortState
+from softhca.fabric.rates import Speed, Width
+
+
+class DeviceFlags(IntFlag):
+    BAD_PKEY_CNTR = 1 << 1
+    BAD_QKEY_CNTR = 1 << 2
+    AUTO_PATH_MIG = 1 << 4
+    CHANGE_PHY_PORT = 1 << 5
+    UD_AV_PORT_ENFORCE = 1 << 6
+    CURR_QP_STATE_MOD = 1 << 7
+    PORT_ACTIVE_EVENT = 1 << 10
+    SYS_IMAGE_GUID = 1 << 11
+    RC_RNR_NAK_GEN = 1 << 12
+    SRQ_RESIZE = 1 << 13
+    MEM_WINDOW = 1 << 17
+    MEM_WINDOW_TYPE_2B = 1 << 24
+
+
+class AtomicCap(IntEnum):
+    NONE = 0
+    HCA = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceAttributes:
+    fw_ver: int
+    """Major, minor and subminor, 16 bits each."""
+    node_guid: int
+    sys_image_guid: int
+    max_mr_size: int
+    page_size_cap: int
+    vendor_id: int
+    vendor_part_id: int
+    hw_ver: int
+    max_qp: int
+    max_qp_wr: int
+    device_cap_flags: DeviceFlags
+    max_sge: int
+    max_sge_rd: int
+    max_cq: int
+    max_cqe: int
+    max_mr: int
+    max_pd: int
+    max_qp_rd_atom: int
+    max_res_rd_atom: int
+    max_qp_init_rd_atom: int
+    atomic_cap: AtomicCap
+    max_mw: int
+    max_mcast_grp: int
+    max_mcast_qp_attach: int
+    max_total_mcast_qp_attach: int
+    max_ah: int
+    max_srq: int
+    max_srq_wr: int
+    max_srq_sge: int
+    max_pkeys: int
+    local_ca_ack_delay: int
+    phys_port_cnt: int
+
+    @property
+    def firmware(self) -> str:
+        return ".".join(str(self.fw_ver >> shift & 0xFFFF) for shift in (32, 16, 0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortAttributes:
+    state: PortState
+    phys_state: PhysicalState
+    max_mtu: int
+    """In bytes, like active_mtu."""
+    active_mtu: int
+    gid_tbl_len: int
+    pkey_tbl_len: int
+    port_cap_flags: int
+    max_msg_sz: int
+    bad_pkey_cntr: int
+    qkey_viol_cntr: int
+    lid: int
+    lmc: int
+    sm_lid: int
+    sm_sl: int
+    max_vl_num: int
+    subnet_timeout: int
+    active_width: Width
+    active_speed: Speed

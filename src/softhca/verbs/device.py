@@ -1,0 +1,231 @@
+"""The device: what it reports, and the objects that it creates."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from errno import ENOMEM
+from mmap import PAGESIZE
+from typing import TypeVar
+
+from softhca.fabric.port import NO_GID, Counters
+from softhca.native import AddressSpace
+from softhca.transport.attributes import AddressVector
+from softhca.transport.codes import Access, Event
+from softhca.transport.windows import WindowType
+from softhca.verbs.attributes import DeviceAttributes, PortAttributes
+from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
+from softhca.verbs.objects import (
+    AddressHandle,
+    CompletionQueue,
+    MemoryRegion,
+    MemoryWindow,
+    ProtectionDomain,
+    Resource,
+    SharedReceiveQueue,
+    UserContext,
+)
+from softhca.verbs.qp import QpInit, QueuePair
+from softhca.verbs.user import UserCall
+from softhca.wire.headers import Grh, Lrh
+
+R = TypeVar("R", bound=Resource)
+WRITING_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
+ADDRESS_LIMIT = 1 << 64
+
+
+@dataclass(frozen=True)
+class UserInterface:
+    """How user space finds and drives a device."""
+
+    provider: str
+    """The provider library of rdma-core."""
+    abi_version: int
+    modalias: str
+    has_extended_cqs: bool = False
+    sysfs: dict[str, str] = field(default_factory=dict)
+    """The driver's own attributes."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A range of an address space."""
+
+    space: AddressSpace
+    address: int
+    length: int
+
+
+class Device(ABC):
+    name_pattern: str
+    """Such as "mthca%d". Registration turns it into `name`."""
+    name: str
+    description: str
+    attributes: DeviceAttributes
+    user_interface: UserInterface
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[Event, int], None]] = []
+        """They hear the events of the device and its ports, with the port's number."""
+        self.objects: Counter[str] = Counter()
+        self.multicast_members: Counter[bytes] = Counter()
+
+    def raise_event(self, event: Event, port: int = 0) -> None:
+        for listener in list(self.listeners):
+            listener(event, port)
+
+    def create(self, kind: str, limit: int | None, make: Callable[[], R], *uses: Resource | None) -> R:
+        if limit is not None and self.objects[kind] >= limit:
+            raise VerbError(ENOMEM, f"the device's limit of {limit} {kind}s is reached")
+        resource = make()
+        self.objects[kind] += 1
+        resource.uses = tuple(filter(None, uses))
+        for used in resource.uses:
+            used.users.add(resource)
+        return resource
+
+    def forget(self, resource: Resource) -> None:
+        self.objects[resource.KIND] -= 1
+        for used in resource.uses:
+            used.users.discard(resource)
+
+    def check_port(self, port: int) -> None:
+        check_range("port_num", port, 1, self.attributes.phys_port_cnt)
+
+    def check_address(self, av: AddressVector) -> None:
+        self.check_port(av.port)
+        check_range("sl", av.sl, 0, (1 << Lrh.sl.width) - 1)
+        if av.route is not None:
+            check_range("flow_label", av.route.flow_label, 0, (1 << Grh.flow_label.width) - 1)
+            if self.query_gid(av.port, av.route.sgid_index) == NO_GID:
+                raise invalid(
+                    f"sgid_index {av.route.sgid_index} is an empty entry; an InfiniBand port has GID 0"
+                )
+
+    def query_port(self, port: int) -> PortAttributes:
+        self.check_port(port)
+        return self._query_port(port)
+
+    def query_gid(self, port: int, index: int) -> bytes:
+        check_range("the GID index", index, 0, self.query_port(port).gid_tbl_len - 1)
+        return self._query_gid(port, index)
+
+    def query_pkey(self, port: int, index: int) -> int:
+        self.check_port(port)
+        check_range("pkey_index", index, 0, self.attributes.max_pkeys - 1)
+        return self._query_pkey(port, index)
+
+    def open_context(self, user: UserCall) -> UserContext:
+        return self.create(UserContext.KIND, None, lambda: self._open_context(user))
+
+    def alloc_pd(self, user: UserCall | None = None) -> ProtectionDomain:
+        return self.create(ProtectionDomain.KIND, self.attributes.max_pd, lambda: self._alloc_pd(user))
+
+    def register_memory(
+        self,
+        pd: ProtectionDomain,
+        memory: Memory,
+        access: int,
+        iova: int | None = None,
+        user: UserCall | None = None,
+    ) -> MemoryRegion:
+        """Work requests address the region from `iova`, which is the memory's own address by default."""
+        start = memory.address if iova is None else iova
+        check_range("length", memory.length, 1, self.attributes.max_mr_size)
+        if max(start, memory.address) + memory.length > ADDRESS_LIMIT:
+            raise invalid(f"{memory.length} bytes at {memory.address:#x} pass the end of the address space")
+        if (start - memory.address) % PAGESIZE:
+            raise invalid(f"iova {start:#x} and address {memory.address:#x} differ within a page")
+        if access & (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC) and not access & Access.LOCAL_WRITE:
+            raise invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too")
+        if user is not None:
+            user.process.check_memory(memory.address, memory.length, bool(access & WRITING_ACCESS))
+        return self.create(
+            MemoryRegion.KIND,
+            self.attributes.max_mr,
+            lambda: self._register_memory(pd, memory, access, start, user),
+            pd,
+        )
+
+    def alloc_mw(self, pd: ProtectionDomain, kind: WindowType) -> MemoryWindow:
+        return self.create(
+            MemoryWindow.KIND, self.attributes.max_mw or None, lambda: self._alloc_mw(pd, kind), pd
+        )
+
+    def create_ah(
+        self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None = None
+    ) -> AddressHandle:
+        self.check_address(av)
+        return self.create(
+            AddressHandle.KIND, self.attributes.max_ah or None, lambda: self._create_ah(pd, av, user), pd
+        )
+
+    def create_cq(self, entries: int, user: UserCall | None = None) -> CompletionQueue:
+        check_range("cqe", entries, 1, self.attributes.max_cqe)
+        return self.create(
+            CompletionQueue.KIND, self.attributes.max_cq, lambda: self._create_cq(entries, user)
+        )
+
+    def create_srq(
+        self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None = None
+    ) -> SharedReceiveQueue:
+        limits = self.attributes
+        if not limits.max_srq:
+            raise unsupported("SRQs")
+        check_range("max_wr", max_wr, 1, limits.max_srq_wr)
+        check_range("max_sge", max_sge, 0, limits.max_srq_sge)
+        return self.create(
+            SharedReceiveQueue.KIND, limits.max_srq, lambda: self._create_srq(pd, max_wr, max_sge, user), pd
+        )
+
+    def create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None = None) -> QueuePair:
+        limits, asked = self.attributes, init.capacity
+        check_range("max_send_wr", asked.max_send_wr, 0, limits.max_qp_wr)
+        check_range("max_send_sge", asked.max_send_sge, 0, limits.max_sge)
+        if init.srq is None:
+            check_range("max_recv_wr", asked.max_recv_wr, 0, limits.max_qp_wr)
+            check_range("max_recv_sge", asked.max_recv_sge, 0, limits.max_sge)
+        uses = (pd, init.send_cq, init.recv_cq, init.srq)
+        return self.create(QueuePair.KIND, limits.max_qp, lambda: self._create_qp(pd, init, user), *uses)
+
+    @abstractmethod
+    def port_counters(self, port: int) -> Counters: ...
+
+    @abstractmethod
+    def _query_port(self, port: int) -> PortAttributes: ...
+
+    @abstractmethod
+    def _query_gid(self, port: int, index: int) -> bytes: ...
+
+    @abstractmethod
+    def _query_pkey(self, port: int, index: int) -> int: ...
+
+    def _open_context(self, user: UserCall) -> UserContext:
+        return UserContext(self)
+
+    @abstractmethod
+    def _alloc_pd(self, user: UserCall | None) -> ProtectionDomain: ...
+
+    @abstractmethod
+    def _register_memory(
+        self, pd: ProtectionDomain, memory: Memory, access: int, iova: int, user: UserCall | None
+    ) -> MemoryRegion: ...
+
+    def _alloc_mw(self, pd: ProtectionDomain, kind: WindowType) -> MemoryWindow:
+        raise unsupported("memory windows")
+
+    @abstractmethod
+    def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> AddressHandle: ...
+
+    @abstractmethod
+    def _create_cq(self, entries: int, user: UserCall | None) -> CompletionQueue: ...
+
+    @abstractmethod
+    def _create_srq(
+        self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None
+    ) -> SharedReceiveQueue: ...
+
+    @abstractmethod
+    def _create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None) -> QueuePair: ...

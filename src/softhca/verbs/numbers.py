@@ -1,0 +1,26 @@
+"""Allocation of handles, QP numbers and the like."""
+
+
+class NumberPool:
+    """Numbers from `first` to `limit` - 1. It goes round, so that a stale number rarely finds a new owner."""
+
+    def __init__(self, first: int, limit: int, skip: int = 0) -> None:
+        self.first = first
+        self.size = limit - first
+        self.taken: set[int] = set()
+        self.turns = skip
+
+    def is_empty(self) -> bool:
+        return len(self.taken) == self.size
+
+    def take(self) -> int:
+        if self.is_empty():
+            raise MemoryError(f"all {self.size} numbers are in use")
+        while (number := self.first + self.turns % self.size) in self.taken:
+            self.turns += 1
+        self.turns += 1
+        self.taken.add(number)
+        return number
+
+    def give_back(self, number: int) -> None:
+        self.taken.remove(number)

@@ -1,0 +1,159 @@
+"""The queue pair, as a user of a device sees it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from errno import EBUSY, ENOMEM
+from typing import TYPE_CHECKING
+
+from softhca.transport.attributes import MTU_CODES, QpAttributes
+from softhca.transport.codes import QpState
+from softhca.transport.states import check_transition
+from softhca.verbs.doorbell import Doorbell
+from softhca.verbs.errors import VerbError, check_range, invalid
+from softhca.verbs.objects import CompletionQueue, Resource, SharedReceiveQueue
+from softhca.verbs.requests import ReceiveRequest, SendRequest
+from softhca.wire.headers import (
+    FIRST_MULTICAST_LID,
+    MULTICAST_GID_PREFIX,
+    PERMISSIVE_LID,
+    PSN_MASK,
+    QPN_MASK,
+)
+from softhca.wire.opcodes import Service
+
+if TYPE_CHECKING:
+    from softhca.verbs.device import Device
+
+MAX_TIMER_CODE = 31
+RETRY_MASK = 7
+# Drivers cut these to the width of the adapter's field, and programs rely on that.
+TRUNCATED = {"rq_psn": PSN_MASK, "sq_psn": PSN_MASK, "retry_cnt": RETRY_MASK, "rnr_retry": RETRY_MASK}
+SENDING_STATES = (QpState.RTS, QpState.SQD, QpState.SQE, QpState.ERR)
+
+
+@dataclass(frozen=True)
+class QpCapacity:
+    max_send_wr: int = 16
+    max_recv_wr: int = 16
+    max_send_sge: int = 1
+    max_recv_sge: int = 1
+    max_inline_data: int = 0
+
+
+@dataclass(frozen=True)
+class QpInit:
+    service: Service
+    send_cq: CompletionQueue
+    recv_cq: CompletionQueue
+    capacity: QpCapacity = QpCapacity()
+    srq: SharedReceiveQueue | None = None
+    signals_all: bool = False
+
+
+class QueuePair(Resource):
+    KIND = "QP"
+    number: int
+    capacity: QpCapacity
+    """What the QP really has, which is at least what was asked for."""
+
+    def __init__(self, device: Device, init: QpInit) -> None:
+        super().__init__(device)
+        self.init = init
+        self.groups: set[tuple[bytes, int]] = set()
+        # For a driver whose provider rings by QP handle: the doorbell, and who must hear of each new state.
+        self.doorbell: Doorbell | None = None
+        self.on_state: Callable[[QpState], None] | None = None
+
+    def __str__(self) -> str:
+        return f"QP {self.number:#x}"
+
+    def modify(self, change: QpAttributes) -> None:
+        present = self.query()
+        assert present.state is not None
+        if change.cur_state not in (None, present.state):
+            raise invalid(f"cur_qp_state does not match: the QP is in {present.state.name}")
+        target = present.state if change.state is None else change.state
+        try:
+            check_transition(self.init.service, present.state, target, change.given())
+        except ValueError as error:
+            raise invalid(str(error)) from None
+        if self.is_draining() and target in (QpState.RTS, QpState.SQD) and change.given() - {"state"}:
+            raise invalid("the send queue is still draining: wait for the SQ_DRAINED event")
+        self.check_values(change, change.port or present.port or 1)
+        cut = {name: value & mask for name, mask in TRUNCATED.items() if (value := getattr(change, name))}
+        self._modify(replace(change, state=target, **cut), present.state)
+
+    def check_values(self, change: QpAttributes, port: int) -> None:
+        device = self.device
+        check_range("port_num", change.port, 1, device.attributes.phys_port_cnt)
+        check_range("pkey_index", change.pkey_index, 0, device.attributes.max_pkeys - 1)
+        check_range("dest_qp_num", change.dest_qpn, 0, QPN_MASK)
+        check_range("timeout", change.timeout, 0, MAX_TIMER_CODE)
+        check_range("min_rnr_timer", change.min_rnr_timer, 0, MAX_TIMER_CODE)
+        check_range("max_rd_atomic", change.max_qp_rd_atomic, 0, device.attributes.max_qp_init_rd_atom)
+        check_range("max_dest_rd_atomic", change.max_dest_rd_atomic, 0, device.attributes.max_qp_rd_atom)
+        if change.path_mtu is not None:
+            check_range("path_mtu", change.path_mtu, min(MTU_CODES), device.query_port(port).max_mtu)
+            if change.path_mtu not in MTU_CODES:
+                raise invalid(f"path_mtu is {change.path_mtu}, expected a power of two")
+        if change.av is not None:
+            check_range("ah_attr.port_num", change.av.port, port, port)
+            device.check_address(change.av)
+        if (alternate := change.alt_path) is not None:
+            check_range("alt_ah_attr.port_num", alternate.av.port, alternate.port, alternate.port)
+            check_range("alt_pkey_index", alternate.pkey_index, 0, device.attributes.max_pkeys - 1)
+            check_range("alt_timeout", alternate.timeout, 0, MAX_TIMER_CODE)
+            device.check_address(alternate.av)
+
+    def attach_multicast(self, gid: bytes, lid: int) -> None:
+        if self.init.service is not Service.UD:
+            raise invalid("only a UD QP can join a multicast group")
+        if gid[0] != MULTICAST_GID_PREFIX or not FIRST_MULTICAST_LID <= lid < PERMISSIVE_LID:
+            raise invalid("a multicast GID begins with 0xff, and its LID lies from 0xc000 to 0xfffe")
+        if any(gid == known for known, _ in self.groups):
+            return
+        limits, members = self.device.attributes, self.device.multicast_members
+        if members[gid] >= limits.max_mcast_qp_attach or len(members.keys() | {gid}) > limits.max_mcast_grp:
+            raise VerbError(ENOMEM, "the device's multicast table is full")
+        self._attach_multicast(gid, lid)
+        self.groups.add((gid, lid))
+        members[gid] += 1
+
+    def detach_multicast(self, gid: bytes, lid: int) -> None:
+        if (gid, lid) not in self.groups:
+            raise invalid("the QP is not attached to that multicast group")
+        self._detach_multicast(gid, lid)
+        self.groups.remove((gid, lid))
+        self.device.multicast_members[gid] -= 1
+        if not self.device.multicast_members[gid]:
+            del self.device.multicast_members[gid]
+
+    def destroy(self) -> None:
+        if self.groups:
+            raise VerbError(EBUSY, "the QP is still attached to a multicast group")
+        super().destroy()
+
+    @abstractmethod
+    def query(self) -> QpAttributes: ...
+
+    @abstractmethod
+    def is_draining(self) -> bool: ...
+
+    @abstractmethod
+    def post_send(self, *requests: SendRequest) -> None:
+        """With no requests, this takes what a program has put into the queue itself."""
+
+    @abstractmethod
+    def post_receive(self, *requests: ReceiveRequest) -> None: ...
+
+    @abstractmethod
+    def _modify(self, change: QpAttributes, current: QpState) -> None: ...
+
+    @abstractmethod
+    def _attach_multicast(self, gid: bytes, lid: int) -> None: ...
+
+    @abstractmethod
+    def _detach_multicast(self, gid: bytes, lid: int) -> None: ...

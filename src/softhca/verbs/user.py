@@ -1,0 +1,48 @@
+"""What a driver sees of a user-space program."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from softhca.native import AddressSpace, Buffer
+from softhca.verbs.errors import invalid
+from softhca.wire.layout import Layout
+
+L = TypeVar("L", bound=Layout)
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """Memory that the program maps at `offset` of its device descriptor."""
+
+    buffer: Buffer
+    offset: int
+
+
+class UserProcess(ABC):
+    space: AddressSpace
+
+    @abstractmethod
+    def check_memory(self, address: int, length: int, writable: bool) -> None:
+        """Raises VerbError where pinning these pages would fail."""
+
+    @abstractmethod
+    def share(self, size: int) -> SharedMemory:
+        """New memory, zeroed. The driver discards its buffer when it is done."""
+
+
+@dataclass
+class UserCall:
+    """The part of a command that is private to a driver and its provider library."""
+
+    process: UserProcess
+    request: bytes = b""
+    response: bytes = b""
+    copies: list[tuple[int, bytes]] = field(default_factory=list)
+    """More for the program's memory, by address."""
+
+    def parse(self, layout: type[L]) -> L:
+        try:
+            return layout.parse(self.request)
+        except ValueError as error:
+            raise invalid(f"the provider's data is too short: {error}") from None

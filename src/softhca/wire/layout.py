@@ -1,0 +1,113 @@
+"""Binary structures, declared as the tables of a manual.
+
+An instance is its own bytes, and its fields read and write them in place. Hot code skips the instance
+and uses the fields on a larger buffer: `ring.get(slot, SendWqe.opcode)`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Generic, Self, TypeVar, overload
+
+from softhca.native import Buffer, Field
+
+L = TypeVar("L", bound="Layout")
+WORD_BITS = 32
+
+
+def bits(offset: int, lowest: int, width: int) -> Field:
+    """A big-endian field, by the offset of its 32-bit word and its lowest bit. Bit 0 is least significant."""
+    return Field(offset, 8 if width > WORD_BITS else 4, lowest, width, True)
+
+
+def u8(offset: int) -> Field:
+    """A member of a C structure, in the host's byte order, like u16, u32 and u64."""
+    return Field(offset, 1, 0, 8, False)
+
+
+def u16(offset: int) -> Field:
+    return Field(offset, 2, 0, 16, False)
+
+
+def u32(offset: int) -> Field:
+    return Field(offset, 4, 0, 32, False)
+
+
+def u64(offset: int) -> Field:
+    return Field(offset, 8, 0, 64, False)
+
+
+class Octets:
+    """A byte string. A shorter value is padded with zeros."""
+
+    def __init__(self, offset: int, size: int) -> None:
+        self.offset = offset
+        self.size = size
+
+    def __get__(self, instance: Buffer, owner: type) -> bytes:
+        return instance.read(self.offset, self.size)
+
+    def __set__(self, instance: Buffer, value: bytes) -> None:
+        instance.part(self.offset, self.size).write(0, value.ljust(self.size, b"\0"))
+
+
+class Nested(Generic[L]):
+    """One layout inside another."""
+
+    def __init__(self, offset: int, layout: type[L]) -> None:
+        self.offset = offset
+        self.size = layout.SIZE
+        self.layout = layout
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, instance: Buffer, owner: type) -> L: ...
+    def __get__(self, instance: Buffer | None, owner: type) -> L | Self:
+        return self if instance is None else self.layout.at(instance, self.offset)
+
+    def __set__(self, instance: Buffer, value: L) -> None:
+        instance.copy(self.offset, value, 0, self.size)
+
+
+class Layout(Buffer):
+    SIZE: ClassVar[int]
+    FIELDS: ClassVar[dict[str, Field | Octets | Nested[Any]]] = {}
+
+    def __init_subclass__(cls, size: int) -> None:
+        cls.SIZE = size
+        own = {name: item for name, item in vars(cls).items() if isinstance(item, Field | Octets | Nested)}
+        if hidden := [name for name in own if hasattr(Layout, name)]:
+            raise TypeError(f"{cls.__name__}.{hidden[0]} would hide an attribute of every layout")
+        cls.FIELDS = cls.FIELDS | own
+
+    def __init__(self, **values: int | bytes | Layout) -> None:
+        super().__init__(self.SIZE)
+        for name, value in values.items():
+            self.FIELDS[name].__set__(self, value)  # type: ignore[arg-type]
+
+    @classmethod
+    def at(cls, buffer: Buffer, offset: int = 0) -> Self:
+        """The structure where it lies: changes go to `buffer`."""
+        return buffer.part_as(cls, offset, cls.SIZE)
+
+    @classmethod
+    def parse(cls, data: bytes, offset: int = 0) -> Self:
+        """A copy of the structure that starts at `offset`."""
+        if len(data) - offset < cls.SIZE:
+            raise ValueError(f"{cls.__name__} takes {cls.SIZE} bytes, and {len(data) - offset} are left")
+        layout = cls()
+        layout.write(0, data[offset : offset + cls.SIZE])
+        return layout
+
+    def __bytes__(self) -> bytes:
+        return self.read(0, self.SIZE)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and bytes(self) == bytes(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        values = ((name, getattr(self, name)) for name in self.FIELDS)
+        shown = (f"{name}={hex(value) if isinstance(value, int) else value}" for name, value in values)
+        return f"{type(self).__name__}({', '.join(shown)})"

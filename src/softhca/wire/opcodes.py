@@ -1,0 +1,118 @@
+"""The opcode table (IBA 9.2.1): what each opcode means, and which headers follow its BTH."""
+
+from __future__ import annotations
+
+from enum import Enum, IntEnum, auto
+from typing import Final
+
+from softhca.wire.headers import Aeth, AtomicAckEth, AtomicEth, Deth, Ieth, ImmDt, Reth
+from softhca.wire.layout import Layout
+
+
+class Service(IntEnum):
+    """The transport service, as the top three bits of an opcode."""
+
+    RC = 0x00
+    UC = 0x20
+    UD = 0x60
+
+
+class Operation(Enum):
+    SEND = auto()
+    RDMA_WRITE = auto()
+    RDMA_READ = auto()
+    COMPARE_SWAP = auto()
+    FETCH_ADD = auto()
+    ATOMIC_WRITE = auto()
+    READ_RESPONSE = auto()
+    ACKNOWLEDGE = auto()
+    ATOMIC_ACKNOWLEDGE = auto()
+
+
+class Opcode:
+    def __init__(
+        self, service: Service, code: int, name: str, operation: Operation, headers: tuple[type[Layout], ...]
+    ) -> None:
+        self.service = service
+        self.code: int = service | code
+        self.name: str = f"{service.name}_{name}"
+        self.operation = operation
+        self.headers: tuple[type[Layout], ...] = (Deth, *headers) if service is Service.UD else headers
+        self.header_size: int = sum(header.SIZE for header in self.headers)
+        self.starts: bool = "MIDDLE" not in name and "LAST" not in name
+        self.ends: bool = "MIDDLE" not in name and "FIRST" not in name
+        self.has_immediate: bool = ImmDt in headers
+        self.has_invalidate: bool = Ieth in headers
+        self.is_response: bool = operation is Operation.READ_RESPONSE or Aeth in headers
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_RC = (Service.RC,)
+_CONNECTED = (Service.RC, Service.UC)
+_ALL = (Service.RC, Service.UC, Service.UD)
+_TABLE: list[tuple[int, str, Operation, tuple[type[Layout], ...], tuple[Service, ...]]] = [
+    (0x00, "SEND_FIRST", Operation.SEND, (), _CONNECTED),
+    (0x01, "SEND_MIDDLE", Operation.SEND, (), _CONNECTED),
+    (0x02, "SEND_LAST", Operation.SEND, (), _CONNECTED),
+    (0x03, "SEND_LAST_WITH_IMMEDIATE", Operation.SEND, (ImmDt,), _CONNECTED),
+    (0x04, "SEND_ONLY", Operation.SEND, (), _ALL),
+    (0x05, "SEND_ONLY_WITH_IMMEDIATE", Operation.SEND, (ImmDt,), _ALL),
+    (0x06, "RDMA_WRITE_FIRST", Operation.RDMA_WRITE, (Reth,), _CONNECTED),
+    (0x07, "RDMA_WRITE_MIDDLE", Operation.RDMA_WRITE, (), _CONNECTED),
+    (0x08, "RDMA_WRITE_LAST", Operation.RDMA_WRITE, (), _CONNECTED),
+    (0x09, "RDMA_WRITE_LAST_WITH_IMMEDIATE", Operation.RDMA_WRITE, (ImmDt,), _CONNECTED),
+    (0x0A, "RDMA_WRITE_ONLY", Operation.RDMA_WRITE, (Reth,), _CONNECTED),
+    (0x0B, "RDMA_WRITE_ONLY_WITH_IMMEDIATE", Operation.RDMA_WRITE, (Reth, ImmDt), _CONNECTED),
+    (0x0C, "RDMA_READ_REQUEST", Operation.RDMA_READ, (Reth,), _RC),
+    (0x0D, "RDMA_READ_RESPONSE_FIRST", Operation.READ_RESPONSE, (Aeth,), _RC),
+    (0x0E, "RDMA_READ_RESPONSE_MIDDLE", Operation.READ_RESPONSE, (), _RC),
+    (0x0F, "RDMA_READ_RESPONSE_LAST", Operation.READ_RESPONSE, (Aeth,), _RC),
+    (0x10, "RDMA_READ_RESPONSE_ONLY", Operation.READ_RESPONSE, (Aeth,), _RC),
+    (0x11, "ACKNOWLEDGE", Operation.ACKNOWLEDGE, (Aeth,), _RC),
+    (0x12, "ATOMIC_ACKNOWLEDGE", Operation.ATOMIC_ACKNOWLEDGE, (Aeth, AtomicAckEth), _RC),
+    (0x13, "COMPARE_SWAP", Operation.COMPARE_SWAP, (AtomicEth,), _RC),
+    (0x14, "FETCH_ADD", Operation.FETCH_ADD, (AtomicEth,), _RC),
+    (0x16, "SEND_LAST_WITH_INVALIDATE", Operation.SEND, (Ieth,), _RC),
+    (0x17, "SEND_ONLY_WITH_INVALIDATE", Operation.SEND, (Ieth,), _RC),
+    (0x1D, "ATOMIC_WRITE", Operation.ATOMIC_WRITE, (Reth,), _RC),
+]
+
+OPCODES: Final[dict[int, Opcode]] = {
+    service | code: Opcode(service, code, name, operation, headers)
+    for code, name, operation, headers, services in _TABLE
+    for service in services
+}
+
+
+class Sequence:
+    """The opcodes that the packets of one kind of message take. `trailer` is a header of its last packet."""
+
+    def __init__(self, service: Service, operation: Operation, trailer: type[Layout] | None = None) -> None:
+        places = {
+            (opcode.starts, opcode.ends): opcode
+            for opcode in OPCODES.values()
+            if opcode.service is service
+            and opcode.operation is operation
+            and (not opcode.ends or trailer_of(opcode) is trailer)
+        }
+        self.only: Opcode = places[True, True]
+        self.first: Opcode = places.get((True, False), self.only)
+        self.middle: Opcode = places.get((False, False), self.only)
+        self.last: Opcode = places.get((False, True), self.only)
+
+    def opcode(self, starts: bool, ends: bool) -> Opcode:
+        if starts:
+            return self.only if ends else self.first
+        return self.last if ends else self.middle
+
+
+def trailer_of(opcode: Opcode) -> type[Layout] | None:
+    return ImmDt if opcode.has_immediate else Ieth if opcode.has_invalidate else None
+
+
+SEQUENCES: Final[dict[tuple[Service, Operation, type[Layout] | None], Sequence]] = {
+    key: Sequence(*key)
+    for key in {(opcode.service, opcode.operation, trailer_of(opcode)) for opcode in OPCODES.values()}
+}

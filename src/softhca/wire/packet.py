@@ -1,0 +1,63 @@
+"""Single packets as bytes, from the LRH to the padded payload. The link adds the CRCs."""
+
+from softhca.native import Buffer
+from softhca.wire.burst import Burst
+from softhca.wire.headers import ICRC_SIZE, WORD_SIZE, Bth, Grh, Lrh, NextHeader
+from softhca.wire.layout import Layout
+from softhca.wire.opcodes import OPCODES
+
+_LRH_FIELDS = ("vl", "sl", "dlid", "slid")
+_BTH_FIELDS = ("solicited", "migrated", "pkey", "dest_qp", "ack_request", "psn")
+
+
+def global_header(packet: Burst, route: Grh) -> Grh:
+    """The packet's GRH with its length filled in."""
+    grh = Grh.parse(bytes(route))
+    grh.payload_length = packet.words() * WORD_SIZE - Lrh.SIZE - Grh.SIZE
+    return grh
+
+
+def encode(packet: Burst) -> bytes:
+    """The bytes of a burst of one."""
+    lrh = Lrh(**{name: getattr(packet, name) for name in _LRH_FIELDS}, words=packet.words())
+    lrh.next_header = NextHeader.BTH if packet.grh is None else NextHeader.GRH
+    bth = Bth(**{name: getattr(packet, name) for name in _BTH_FIELDS}, opcode=packet.head.code)
+    bth.pad_count = -packet.length % WORD_SIZE
+    headers: list[Layout] = (
+        [lrh, bth] if packet.grh is None else [lrh, global_header(packet, packet.grh), bth]
+    )
+    headers += [kind(**{name: getattr(packet, name) for name in kind.FIELDS}) for kind in packet.head.headers]
+    payload = packet.payload.read(packet.offset, packet.length)
+    return b"".join(map(bytes, headers)) + payload + bytes(bth.pad_count)
+
+
+def decode(data: bytes) -> Burst:
+    """Raises ValueError, with the cause, for bytes that are no packet."""
+    lrh = Lrh.parse(data)
+    if lrh.next_header not in (NextHeader.BTH, NextHeader.GRH):
+        raise ValueError("raw packets are not supported")
+    if lrh.words * WORD_SIZE != len(data) + ICRC_SIZE:
+        raise ValueError(f"the LRH gives {lrh.words * WORD_SIZE} bytes for {len(data) + ICRC_SIZE}")
+    grh = Grh.parse(data, Lrh.SIZE) if lrh.next_header == NextHeader.GRH else None
+    offset = Lrh.SIZE if grh is None else Lrh.SIZE + Grh.SIZE
+    bth = Bth.parse(data, offset)
+    offset += Bth.SIZE
+    if bth.opcode not in OPCODES:
+        raise ValueError(f"opcode {bth.opcode:#x} is not supported")
+    packet = Burst(OPCODES[bth.opcode], OPCODES[bth.opcode])
+    packet.grh = grh
+    fields = [(lrh, _LRH_FIELDS), (bth, _BTH_FIELDS)]
+    extended = []
+    for kind in packet.head.headers:
+        extended.append((kind.parse(data, offset), tuple(kind.FIELDS)))
+        offset += kind.SIZE
+    for header, names in [*fields, *extended]:
+        for name in names:
+            setattr(packet, name, getattr(header, name))
+    length = len(data) - offset - bth.pad_count
+    if length < 0:
+        raise ValueError("the padding is longer than the payload")
+    packet.length = packet.mtu = length
+    packet.payload = Buffer(length)
+    packet.payload.write(0, data[offset : offset + length])
+    return packet
