@@ -30,14 +30,20 @@ static ino_t inode_of(int fd)
 	return LIBC(fstat)(fd, &status) ? 0 : status.st_ino;
 }
 
-bool is_device(int fd, ino_t inode, dev_t *number)
-{
-	struct device *device = device_at(fd);
+#define FOR_EACH_DEVICE(device) \
+	for (int shelf = 0; shelf < SHELVES; shelf++) \
+		for (struct device *device = shelves[shelf]; device && device < shelves[shelf] + SHELF; device++)
 
-	if (!device || device->state == DEVICE_CLOSED || device->inode != inode)
-		return false;
-	*number = device->number;
-	return true;
+/* By inode, so that a duplicate of the descriptor is a device too. */
+bool is_device(dev_t file_system, ino_t inode, dev_t *number)
+{
+	FOR_EACH_DEVICE(device) {
+		if (device->state != DEVICE_CLOSED && device->inode == inode && device->file_system == file_system) {
+			*number = device->number;
+			return true;
+		}
+	}
+	return false;
 }
 
 static void disconnect(struct device *device, enum device_state state)
@@ -54,10 +60,10 @@ static void after_fork(void)
 {
 	guard = NULL;
 	table_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-	for (int shelf = 0; shelf < SHELVES; shelf++)
-		for (int i = 0; shelves[shelf] && i < SHELF; i++)
-			if (shelves[shelf][i].state == DEVICE_OPEN)
-				disconnect(&shelves[shelf][i], DEVICE_INHERITED);
+	FOR_EACH_DEVICE(device) {
+		if (device->state == DEVICE_OPEN)
+			disconnect(device, DEVICE_INHERITED);
+	}
 }
 
 static void watch_forks(void)
@@ -220,6 +226,7 @@ int open_device(const char *name, dev_t number, int flags)
 		char path[2 * NAME_MAX + 2];
 	} greeting = { 0 };
 	int fds[MAX_DESCRIPTORS] = { -1, -1 }, error;
+	struct stat memfd = { 0 };
 
 	pthread_once(&once, watch_forks);
 	pthread_mutex_lock(&table_lock);
@@ -230,7 +237,9 @@ int open_device(const char *name, dev_t number, int flags)
 	snprintf(greeting.path, sizeof greeting.path, "%s/%s", node_name(), name);
 	error = exchange(&device, (struct request){ REQUEST_OPEN, PROTOCOL_VERSION }, &greeting, sizeof greeting, fds);
 	device.kick = hide(fds[1]);
-	device.inode = inode_of(fds[0]);
+	LIBC(fstat)(fds[0], &memfd);
+	device.inode = memfd.st_ino;
+	device.file_system = memfd.st_dev;
 	device.socket_inode = inode_of(device.socket);
 	if (!error && enter(fds[0], &device)) {
 		fcntl(fds[0], F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);

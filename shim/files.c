@@ -18,13 +18,13 @@ static bool is_stand_in(mode_t mode, dev_t file_system)
 	       makedev(root.stx_dev_major, root.stx_dev_minor) == file_system;
 }
 
-static int show_device(int result, int fd, struct stat *status)
+static int show_device(int result, struct stat *status)
 {
 	if (result)
 		return result;
 	if (is_stand_in(status->st_mode, status->st_dev))
 		status->st_rdev = status->st_size;
-	else if (!is_device(fd, status->st_ino, &status->st_rdev))
+	else if (status->st_nlink || !is_device(status->st_dev, status->st_ino, &status->st_rdev))
 		return 0;
 	status->st_mode = DEVICE_MODE;
 	status->st_size = 0;
@@ -38,7 +38,7 @@ _Static_assert(sizeof(struct stat) == sizeof(struct stat64), "softhca needs a 64
 #define STAT(name) \
 	WRAP(int, name, const char *path, struct stat *status) \
 	{ \
-		return show_device(NEXT(name)(REDIRECT(AT_FDCWD, path), status), -1, status); \
+		return show_device(NEXT(name)(REDIRECT(AT_FDCWD, path), status), status); \
 	}
 TWINS(STAT, stat)
 TWINS(STAT, lstat)
@@ -46,14 +46,14 @@ TWINS(STAT, lstat)
 #define FSTAT(name) \
 	WRAP(int, name, int fd, struct stat *status) \
 	{ \
-		return show_device(NEXT(name)(fd, status), fd, status); \
+		return show_device(NEXT(name)(fd, status), status); \
 	}
 TWINS(FSTAT, fstat)
 
 #define FSTATAT(name) \
 	WRAP(int, name, int folder, const char *path, struct stat *status, int flags) \
 	{ \
-		return show_device(NEXT(name)(folder, REDIRECT(folder, path), status, flags), folder, status); \
+		return show_device(NEXT(name)(folder, REDIRECT(folder, path), status, flags), status); \
 	}
 TWINS(FSTATAT, fstatat)
 
@@ -85,13 +85,14 @@ OLD_STATS(64)
 WRAP(int, statx, int folder, const char *path, int flags, unsigned mask, struct statx *status)
 {
 	int result = NEXT(statx)(folder, REDIRECT(folder, path), flags, mask, status);
-	dev_t number;
+	dev_t number, file_system;
 
 	if (result)
 		return result;
-	if (is_stand_in(status->stx_mode, makedev(status->stx_dev_major, status->stx_dev_minor)))
+	file_system = makedev(status->stx_dev_major, status->stx_dev_minor);
+	if (is_stand_in(status->stx_mode, file_system))
 		number = status->stx_size;
-	else if (!is_device(folder, status->stx_ino, &number))
+	else if (status->stx_nlink || !is_device(file_system, status->stx_ino, &number))
 		return 0;
 	status->stx_mode = DEVICE_MODE;
 	status->stx_size = 0;

@@ -61,7 +61,7 @@ enum device_state { DEVICE_CLOSED, DEVICE_OPEN, DEVICE_INHERITED };
 struct device {
 	_Atomic enum device_state state;
 	pid_t owner;
-	dev_t number;
+	dev_t number, file_system;
 	ino_t inode, socket_inode; /* to notice descriptors that were closed behind our back */
 	int socket, kick;
 	pthread_mutex_t call_lock, ring_lock;
@@ -71,7 +71,7 @@ struct device {
 
 struct device *device_at(int fd);
 int open_device(const char *name, dev_t number, int flags);
-bool is_device(int fd, ino_t inode, dev_t *number);
+bool is_device(dev_t file_system, ino_t inode, dev_t *number);
 int drain_doorbells(struct device *device);
 
 bool map_doorbells(struct device *device, int fd, off_t offset);

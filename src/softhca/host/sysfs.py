@@ -48,7 +48,6 @@ def device_files(device: Device) -> Files:
     yield "fw_ver", attributes.firmware
     yield "device/modalias", device.user_interface.modalias
     yield "device/numa_node", -1
-    yield "device/net/lo/ifindex", 1  # a node's address is in the loopback range
     yield from device.user_interface.sysfs.items()
     for port in range(1, attributes.phys_port_cnt + 1):
         yield from ((f"ports/{port}/{name}", value) for name, value in port_files(device, port))

@@ -49,7 +49,7 @@ def alloc_mw(call: Call, request: abi.AllocMw, response: abi.MwResponse) -> None
     response.handle, response.rkey = call.file.mws.add(window).handle, window.rkey
 
 
-@command(Opcode.DEALLOC_MW, abi.PaddedHandle)
+@command(Opcode.DEALLOC_MW, abi.Handle)
 def dealloc_mw(call: Call, request: abi.Handle, response: None) -> None:
     call.file.mws.destroy(request.handle)
 
