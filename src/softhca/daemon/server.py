@@ -1,5 +1,6 @@
 """A cluster, served to programs and to the command line."""
 
+import gc
 import socket
 import traceback
 from collections.abc import Callable
@@ -18,6 +19,11 @@ from softhca.options import Options
 from softhca.scheduler import MILLISECOND, Scheduler, Timer
 
 COUNTER_INTERVAL = 100 * MILLISECOND
+COLLECTION_DELAY = 1000 * MILLISECOND
+
+
+def collect_garbage() -> None:
+    gc.collect()
 
 
 def report_bug(error: Exception) -> None:
@@ -33,6 +39,8 @@ class Server:
         self.cluster = Cluster(options, folder, scheduler, self.explainer.explain)
         self.loop.after_work = Timer(scheduler, self.publish_counters)
         self.loop.after_work_delay = COUNTER_INTERVAL
+        # A QP's parts refer to each other, and an idle daemon allocates too little to set off the collector.
+        self.collector = Timer(scheduler, collect_garbage)
         self.requests: dict[str, Callable[..., Json]] = {"status": self.status, "boot": self.boot}
         self.listeners = [
             Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller),
@@ -43,7 +51,12 @@ class Server:
         ControlConnection(self.loop, client, self.requests)
 
     def admit_program(self, client: socket.socket, pid: int) -> None:
-        Connection(self.loop, client, pid, self.find_host, self.publish_counters)
+        Connection(self.loop, client, pid, self.find_host, self.program_left)
+
+    def program_left(self) -> None:
+        self.publish_counters()
+        if not self.collector.is_running():
+            self.collector.start(COLLECTION_DELAY)
 
     def find_host(self, name: str) -> Host | None:
         machine = self.cluster.machines.get(name)

@@ -1,0 +1,59 @@
+# Each target installs what it needs: Debian packages (through sudo, if any is missing) and a virtual environment.
+PYTHON ?= /usr/bin/python3
+BIN := .venv/bin
+SOURCES := $(shell find src shim tools -type f ! -name '*.pyc' ! -path '*.egg-info/*') setup.py pyproject.toml
+
+RUN_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs1 ibverbs-providers ibverbs-utils perftest
+BENCH_PACKAGES := $(RUN_PACKAGES) qperf
+TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git infiniband-diags iproute2 libibverbs-dev \
+	python3-pyverbs valgrind
+
+.PHONY: demo test bench lint check measure clean
+
+demo:
+	scripts/install-packages $(RUN_PACKAGES)
+	$(MAKE) $(BIN)/softhca
+	$(BIN)/softhca pair -- ib_write_bw
+
+test:
+	scripts/install-packages $(TEST_PACKAGES)
+	scripts/as-ordinary-user $(MAKE) lint check
+
+bench:
+	scripts/install-packages $(BENCH_PACKAGES)
+	scripts/as-ordinary-user $(MAKE) measure
+
+lint: $(BIN)/pytest
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: $(BIN)/pytest build/rdma-core
+	PATH="$$PATH:/usr/sbin" $(BIN)/pytest
+
+measure: $(BIN)/softhca
+	PATH="$$PATH:/usr/sbin" $(BIN)/python scripts/bench.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(BIN)/softhca: $(SOURCES) | $(BIN)/pip
+	rm -rf build/wheel build/lib.*
+	$(BIN)/pip wheel -q --no-deps --wheel-dir build/wheel .
+	$(BIN)/pip install -q --force-reinstall build/wheel/softhca-*.whl
+
+$(BIN)/pytest: $(BIN)/softhca
+	$(BIN)/pip install -q "$$(echo build/wheel/softhca-*.whl)[test]"
+	touch $@
+
+# rdma-core's test suite is in a package that would also start services, so it is only unpacked.
+build/rdma-core:
+	mkdir -p build/apt/partial
+	cd build/apt && apt-get -qq -o Dir::State::Lists="$$PWD" -o Dir::Cache="$$PWD" update \
+		&& apt-get -qq -o Dir::State::Lists="$$PWD" -o Dir::Cache="$$PWD" download rdma-core
+	dpkg-deb -x build/apt/rdma-core_*.deb $@
+	rm -rf build/apt
+
+clean:
+	rm -rf build .venv src/*.egg-info

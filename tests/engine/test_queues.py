@@ -1,0 +1,115 @@
+from errno import EBUSY, ENOMEM
+
+import pytest
+from rig import join
+
+from softhca.transport.codes import Event, QpState, SendFlags, Status
+from softhca.transport.codes import WorkOpcode as Op
+from softhca.verbs.errors import VerbError
+from softhca.verbs.requests import ReceiveRequest
+
+
+def notifications(cq):
+    seen = []
+    cq.on_completion = lambda: seen.append(True)
+    return seen
+
+
+def test_an_armed_cq_notifies_once(rig):
+    a, _ = rig.connect()
+    seen = notifications(a.send_cq)
+    a.do(Op.RDMA_WRITE, 8)
+    assert not seen
+    a.send_cq.request_notification()
+    a.do(Op.RDMA_WRITE, 8)
+    a.do(Op.RDMA_WRITE, 8)
+    assert len(seen) == 1
+
+
+def test_a_cq_armed_for_solicited_work_wakes_for_that_and_for_errors(rig):
+    a, b = rig.connect()
+    seen = notifications(b.recv_cq)
+    for _ in range(3):
+        b.receive(4096)
+    b.recv_cq.request_notification(solicited_only=True)
+    a.send(3000)
+    assert not seen
+    a.send(3000, flags=SendFlags.SIGNALED | SendFlags.SOLICITED)
+    assert len(seen) == 1
+    b.received()
+    b.recv_cq.request_notification(solicited_only=True)
+    b.modify(state=QpState.ERR)
+    rig.run()
+    assert len(seen) == 2
+
+
+def test_an_overrun_breaks_the_cq_and_its_qp(rig):
+    a, b = rig.end(0, cq_size=3), rig.end(1)
+    join(a, b)
+    for _ in range(a.send_cq.entries + 2):
+        a.post(Op.RDMA_WRITE, 8)
+    rig.run()
+    assert (a.events, a.state) == ([Event.CQ_ERR, Event.QP_FATAL], QpState.ERR)
+    assert rig.explained("overran")
+
+
+def test_resizing_a_cq_keeps_its_entries(rig):
+    a, b = rig.end(0, cq_size=7), rig.end(1)
+    join(a, b)
+    for _ in range(5):
+        a.do(Op.RDMA_WRITE, 8)
+    for wr_id in range(6):
+        a.post(Op.RDMA_WRITE, 8, wr_id=wr_id)
+    rig.run()
+    with pytest.raises(VerbError):
+        a.send_cq.resize(2)
+    a.send_cq.resize(31)
+    for wr_id in range(6, 20):
+        a.post(Op.RDMA_WRITE, 8, wr_id=wr_id)
+    assert [done.wr_id for done in a.sent()] == list(range(20))
+
+
+def test_a_full_queue_refuses_more(rig):
+    a, _ = rig.connect()
+    for _ in range(a.qp.capacity.max_send_wr):
+        a.post(Op.SEND, 8)
+    for _ in range(a.qp.capacity.max_recv_wr):
+        a.receive(8)
+    for post in (lambda: a.post(Op.SEND, 8), lambda: a.receive(8)):
+        with pytest.raises(VerbError) as refusal:
+            post()
+        assert refusal.value.errno == ENOMEM
+
+
+def test_an_srq_serves_several_qps_warns_once_and_outlives_one(rig):
+    pd = rig.devices[1].alloc_pd()
+    srq = rig.devices[1].create_srq(pd, 8, 1)
+    events = []
+    srq.on_event = events.append
+    (a, b), (c, d) = pairs = [(rig.end(0), rig.end(1, srq=srq, pd=pd)) for _ in range(2)]
+    for pair in pairs:
+        join(*pair)
+    srq.post_receive(*(ReceiveRequest([b.segment(8, 8 * n)], n) for n in range(5)))
+    srq.modify(limit=3)
+    a.send(8)
+    c.send(8)
+    assert (events, srq.query_limit()) == ([], 3)
+    a.send(8)
+    assert (events, srq.query_limit()) == ([Event.SRQ_LIMIT_REACHED], 0)
+    assert [got.wr_id for got in b.received()] == [0, 2]
+    b.modify(state=QpState.ERR)
+    assert (b.received(), b.events) == ([], [Event.QP_LAST_WQE_REACHED])
+    c.send(8)
+    assert [(got.wr_id, got.status) for got in d.received()] == [(1, Status.SUCCESS), (3, Status.SUCCESS)]
+    assert len(events) == 1
+
+
+def test_what_is_in_use_cannot_be_destroyed(rig):
+    end = rig.end(0)
+    for resource in (end.pd, end.send_cq):
+        with pytest.raises(VerbError) as refusal:
+            resource.destroy()
+        assert refusal.value.errno == EBUSY
+    for resource in (end.qp, end.send_cq, end.recv_cq, end.mr, end.pd):
+        resource.destroy()
+    assert not +end.device.objects

@@ -1,0 +1,98 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from softhca.fabric.nodes import Consumer
+from softhca.fabric.subnet import Subnet
+from softhca.management.manager import SubnetManager
+from softhca.wire.burst import Burst, Witness
+from softhca.wire.opcodes import OPCODES
+
+MLID = 0xC000
+
+
+class Mailbox(Consumer):
+    def __init__(self):
+        self.count = 0
+
+    def accept(self, burst, port):
+        self.count += 1
+
+
+def build(switch_count, cables):
+    """One adapter on port 1 of each switch."""
+    subnet = Subnet()
+    for number in range(switch_count):
+        adapter, switch = subnet.add_adapter(f"node{number}", 1), subnet.add_switch(f"switch{number}", 36)
+        adapter.consumer = Mailbox()
+        subnet.connect(adapter.ports[1], switch.ports[1])
+    for index, (one, other) in enumerate(cables):
+        subnet.connect(subnet.switches[one].ports[2 + 2 * index], subnet.switches[other].ports[3 + 2 * index])
+    manager = SubnetManager(subnet)
+    manager.sweep()
+    return subnet, manager
+
+
+def send(adapter, dlid):
+    burst = Burst(OPCODES[0x64], OPCODES[0x64])
+    burst.dlid, burst.witness = dlid, Witness()
+    adapter.ports[1].send(burst)
+    return burst.witness.reason
+
+
+@st.composite
+def connected_graphs(draw):
+    count = draw(st.integers(1, 8))
+    tree = [(number, draw(st.integers(0, number - 1))) for number in range(1, count)]
+    switch = st.integers(0, count - 1)
+    return count, tree + draw(st.lists(st.tuples(switch, switch), max_size=8))
+
+
+@given(connected_graphs())
+def test_every_adapter_reaches_every_other(graph):
+    subnet, _ = build(*graph)
+    for source in subnet.adapters:
+        for target in subnet.adapters:
+            assert send(source, target.ports[1].lid) == ""
+    assert {adapter.consumer.count for adapter in subnet.adapters} == {len(subnet.adapters)}
+
+
+@given(connected_graphs(), st.data())
+def test_multicast_reaches_each_member_once_from_anywhere(graph, data):
+    subnet, _ = build(*graph)
+    members = data.draw(st.lists(st.sampled_from(subnet.adapters), unique=True))
+    for member in members:
+        member.listen_to_multicast(member.ports[1], MLID, True)
+    sender = data.draw(st.sampled_from(subnet.adapters))
+    send(sender, MLID)
+    expected = [int(adapter in members and adapter is not sender) for adapter in subnet.adapters]
+    assert [adapter.consumer.count for adapter in subnet.adapters] == expected
+
+
+def test_counters_rise_along_the_shortest_path_only():
+    subnet, _ = build(3, [(0, 1), (1, 2), (0, 2)])
+    send(subnet.adapters[0], subnet.adapters[2].ports[1].lid)
+    used = [(link.near.counters.xmit_data, link.far.counters.xmit_data) for link in subnet.links]
+    words = (8 + 12 + 8 + 4) // 4
+    assert used == [(words, 0), (0, 0), (0, words), (0, 0), (0, 0), (words, 0)]
+
+
+def test_a_pulled_cable_loses_packets_until_the_next_sweep():
+    subnet, manager = build(3, [(0, 1), (1, 2), (0, 2)])
+    source, _, target = subnet.adapters
+    lid = target.ports[1].lid
+    subnet.links[-1].unplug()
+    assert "DOWN" in send(source, lid)
+    assert subnet.links[-1].near.counters.xmit_discards == 1
+    manager.sweep()
+    assert (send(source, lid), target.consumer.count) == ("", 1)
+
+
+def test_a_wrong_table_misroutes_and_a_loop_ends():
+    subnet, _ = build(2, [(0, 1)])
+    source, target = subnet.adapters
+    lid = target.ports[1].lid
+    subnet.switches[1].unicast_table[lid] = 3
+    assert "routing loop" in send(source, lid)
+    subnet.switches[0].unicast_table[lid] = 1
+    assert "which has LID" in send(source, lid)
+    assert source.consumer.count == target.consumer.count == 0

@@ -1,0 +1,130 @@
+from errno import EINVAL
+
+import pytest
+from rig import statuses
+
+from softhca.scheduler import SECOND
+from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.transport.codes import Event, QpState, Status
+from softhca.transport.codes import WorkOpcode as Op
+from softhca.verbs.errors import VerbError
+
+TO_INIT = {"state": QpState.INIT, "pkey_index": 0, "port": 1, "access_flags": 0}
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ({"state": QpState.RTS}, "cannot go from RESET to RTS"),
+        ({"state": QpState.ERR}, "cannot go from RESET to ERR"),
+        (TO_INIT | {"port": None}, "needs IBV_QP_PORT"),
+        (TO_INIT | {"qkey": 1}, "does not allow IBV_QP_QKEY"),
+        (TO_INIT | {"port": 3}, "port_num is 3"),
+        (TO_INIT | {"pkey_index": 999}, "pkey_index is 999"),
+    ],
+)
+def test_a_refused_change_names_its_cause_and_changes_nothing(rig, attributes, cause):
+    end = rig.end(0)
+    with pytest.raises(VerbError, match=cause) as refusal:
+        end.modify(**attributes)
+    assert (refusal.value.errno, end.state) == (EINVAL, QpState.RESET)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ({"av": AddressVector(1, port=0)}, "ah_attr.port_num is 0"),
+        ({"av": AddressVector(1, route=GlobalRoute(bytes(16), sgid_index=3))}, "empty entry"),
+        ({"path_mtu": 8192}, "path_mtu"),
+        ({"max_dest_rd_atomic": 200}, "max_dest_rd_atomic"),
+        ({"timeout": 32}, "timeout is 32"),
+    ],
+)
+def test_values_out_of_range_are_refused(rig, attributes, cause):
+    with pytest.raises(VerbError, match=cause):
+        rig.connect(**attributes)
+
+
+def test_query_returns_what_was_set(rig):
+    a, b = rig.connect(timeout=17, retry_cnt=5, rnr_retry=4, min_rnr_timer=9, path_mtu=512, psn=0x1FFFFFF)
+    got = a.qp.query()
+    assert (got.timeout, got.retry_cnt, got.rnr_retry, got.min_rnr_timer, got.path_mtu) == (17, 5, 4, 9, 512)
+    assert (got.dest_qpn, got.av.dlid, got.sq_psn, got.rq_psn) == (
+        b.qp.number,
+        b.port.lid,
+        0xFFFFFF,
+        0xFFFFFF,
+    )
+
+
+def test_the_first_packet_in_rtr_says_that_communication_is_established(rig):
+    a, b = rig.end(0), rig.end(1)
+    a.connect(b)
+    b.connect(a, until=QpState.RTR)
+    assert a.do(Op.RDMA_WRITE, 8).status is a.do(Op.RDMA_WRITE, 8).status is Status.SUCCESS
+    assert (a.events, b.events) == ([], [Event.COMM_EST])
+
+
+def test_posting_a_send_before_rts_is_refused(soft):
+    a, b = soft.end(0), soft.end(1)
+    a.connect(b, until=QpState.RTR)
+    with pytest.raises(VerbError, match="in RTR"):
+        a.post(Op.SEND, 8)
+
+
+def test_the_error_state_flushes_in_order_also_what_is_posted_later(rig):
+    a, _ = rig.connect()
+    for wr_id in (1, 2):
+        a.post(Op.SEND, 8, wr_id=wr_id, flags=0)
+        a.receive(8, wr_id=wr_id)
+    rig.run()
+    a.modify(state=QpState.ERR)
+    a.post(Op.SEND, 8, wr_id=3)
+    a.receive(8, wr_id=3)
+    for completions in (a.sent(), a.received()):
+        assert [(done.wr_id, done.status) for done in completions] == [
+            (n, Status.WR_FLUSH_ERR) for n in (1, 2, 3)
+        ]
+    assert rig.explanations == []
+
+
+def test_reset_forgets_work_and_the_qp_can_connect_again(rig):
+    a, b = rig.connect()
+    a.post(Op.SEND, 8)
+    a.receive(8, wr_id=1)
+    rig.run()
+    for end in (a, b):
+        end.modify(state=QpState.RESET)
+    a.connect(b, psn=5)
+    b.connect(a, psn=5)
+    a.receive(8, wr_id=2)
+    b.send(8)
+    assert (a.sent(SECOND), [got.wr_id for got in a.received()]) == ([], [2])
+
+
+def test_sqd_finishes_begun_work_holds_new_work_and_resumes(rig):
+    a, b = rig.connect()
+    a.post(Op.SEND, 8, wr_id=1)
+    rig.run()
+    a.modify(state=QpState.SQD, en_sqd_async_notify=True)
+    a.post(Op.RDMA_WRITE, 8, wr_id=2)
+    assert (a.sent(), a.events, a.qp.is_draining()) == ([], [], True)
+    b.receive(8)
+    assert [done.wr_id for done in a.sent(SECOND)] == [1]
+    assert (a.events, a.qp.is_draining()) == ([Event.SQ_DRAINED], False)
+    assert b.do(Op.RDMA_WRITE, 8).status is Status.SUCCESS
+    a.modify(state=QpState.SQD, timeout=20)
+    a.modify(state=QpState.RTS)
+    assert statuses(a.sent()) == [Status.SUCCESS]
+    assert a.qp.query().timeout == 20
+
+
+def test_a_port_that_loses_its_link_tells_its_device(rig):
+    events = []
+    rig.devices[0].listeners.append(lambda *event: events.append(event))
+    rig.wire.unplug()
+    rig.run()
+    rig.wire.plug()
+    rig.manager.sweep()
+    rig.run()
+    assert events == [(Event.PORT_ERR, 1), (Event.PORT_ACTIVE, 1)]

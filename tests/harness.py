@@ -1,0 +1,74 @@
+"""Runs the installed `softhca` command and stock programs."""
+
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from subprocess import PIPE
+
+ROOT = Path(__file__).parent.parent
+PROGRAMS = ROOT / "tests/programs"
+SHARED = ROOT.parent / "shared"
+SOFTHCA = str(Path(sys.executable).with_name("softhca"))
+SYSTEM_PYTHON = "/usr/bin/python3"  # the one that has the distribution's pyverbs
+PATIENCE = 100
+ADAPTERS = ["soft"]
+
+
+def run(*command, status=0, timeout=PATIENCE, **options):
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=timeout, check=False, **options
+    )
+    assert "internal error" not in result.stderr, result.stderr
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def softhca(*arguments, **options):
+    return run(SOFTHCA, *arguments, **options)
+
+
+def scenario(*arguments):
+    return [SYSTEM_PYTHON, "-B", str(PROGRAMS / "scenarios.py"), *map(str, arguments)]
+
+
+def verifier(side, folder, *options):
+    return [SYSTEM_PYTHON, "-B", str(PROGRAMS / "verify.py"), side, str(folder), *map(str, options)]
+
+
+def together(*jobs):
+    """Runs each (node, command) at once, and returns the finished processes."""
+    processes = [node.popen(command, stdout=PIPE, stderr=PIPE, text=True) for node, command in jobs]
+    try:
+        outputs = [process.communicate(timeout=PATIENCE) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    return [
+        subprocess.CompletedProcess(process.args, process.returncode, *output)
+        for process, output in zip(processes, outputs, strict=True)
+    ]
+
+
+def verified_bytes(result):
+    assert result.returncode == 0, result.stderr
+    return int(re.search(r"verified (\d+) bytes", result.stdout)[1])
+
+
+def verify(one, other, folder, *options):
+    """Exchanges verified data between two nodes, and returns how many bytes each side has compared."""
+    folder.mkdir(exist_ok=True)
+    results = together((one, verifier("a", folder, *options)), (other, verifier("b", folder, *options)))
+    (count,) = set(map(verified_bytes, results))
+    assert count > 0
+    return count
+
+
+def wait_for(probe, patience=30):
+    deadline = time.monotonic() + patience
+    while not (result := probe()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result

@@ -1,0 +1,65 @@
+import sys
+
+import pytest
+from harness import run, softhca, verify, wait_for
+
+from softhca import Fabric
+
+PORT = "/sys/class/infiniband/softhca0/ports/1"
+GLOB = """
+import ctypes
+found = (ctypes.c_size_t * 9)()
+ctypes.CDLL(None).glob(b"/sys/class/infiniband*/softhca?", 0, None, found)
+print(found[0])
+"""
+PATHLIB = """
+from pathlib import Path
+print(*sorted(path.read_text() for path in Path("/sys/class").glob("infiniband/*/ports/1/lid")))
+"""
+
+
+@pytest.fixture(scope="module")
+def node():
+    with Fabric(devices=2) as fabric:
+        yield fabric.node("node2")
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("ls /sys/class/infiniband", "softhca0 softhca1"),
+        ("ls /sys/class | grep infiniband", "infiniband infiniband_verbs"),
+        ("echo /sys/class/infiniband/*/ports/*/state", f"{PORT}/state {PORT.replace('a0', 'a1')}/state"),
+        ("echo /dev/infini*/uverbs*", "/dev/infiniband/uverbs0 /dev/infiniband/uverbs1"),
+        ("find /sys/class/infiniband/softhca0 -name lid", f"{PORT}/lid"),
+        (f"cd {PORT} && /bin/pwd && cat state link_layer", f"{PORT} 4: ACTIVE InfiniBand"),
+        ("cd /sys/class && cat ./infiniband//softhca1/node_desc", "node2 softhca1"),
+        ("realpath /sys/class/infiniband_verbs/uverbs1/device", "/sys/class/infiniband/softhca1/device"),
+        ("stat -c '%F %t:%T' /dev/infiniband/uverbs1", "character special file e7:c1"),
+        (f"ls -l {PORT}/lid | cut -c1-10", "-r--r--r--"),
+        ("ibv_devices | grep -c softhca", "2"),
+        ("ibstat softhca1 1 | grep State", "State: Active"),
+    ],
+)
+def test_shell_tools_see_the_nodes_files(node, script, expected):
+    result = run("bash", "-c", script, env=node.environment())
+    assert (result.stdout.split(), result.stderr) == (expected.split(), "")
+
+
+def test_pathlib_and_libc_glob_see_them(node):
+    assert run(sys.executable, "-c", PATHLIB, env=node.environment()).stdout.split() == ["0x3", "0x4"]
+    assert run(sys.executable, "-c", GLOB, env=node.environment()).stdout == "2\n"
+
+
+def test_other_paths_with_the_same_words_are_left_alone(tmp_path):
+    (tmp_path / "sys/class/infiniband").mkdir(parents=True)
+    (tmp_path / "sys/class/infiniband/mine").touch()
+    assert softhca("run", "--", "ls", "sys/class/infiniband", cwd=tmp_path).stdout == "mine\n"
+
+
+def test_the_real_folder_has_live_counters(fabric, tmp_path):
+    first, second = fabric.nodes
+    (counter,) = first.sysfs.glob("class/infiniband/*/ports/1/counters/port_xmit_data")
+    before = int(counter.read_text())
+    verified = verify(first, second, tmp_path)
+    assert wait_for(lambda: (int(counter.read_text()) - before) * 4 > verified)
