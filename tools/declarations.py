@@ -54,7 +54,7 @@ class Module:
             return False
         if isinstance(node, ast.ClassDef):
             bases = [ast.unparse(base) for base in node.bases]
-            return not node.decorator_list and all(map(module.is_compiled, bases))
+            return (is_final(node) or not node.decorator_list) and all(map(module.is_compiled, bases))
         return isinstance(node, ast.FunctionDef) and is_c_callable(node)
 
 
@@ -63,6 +63,10 @@ class Project:
         self.source = source
         self.compiled = {NATIVE, *hot}
         self.module = cache(lambda name: Module(self, name))
+
+
+def is_final(node: ast.ClassDef) -> bool:
+    return [ast.unparse(decorator) for decorator in node.decorator_list] == ["final"]
 
 
 def is_c_callable(function: ast.FunctionDef) -> bool:
@@ -151,6 +155,8 @@ class Translation:
             elif isinstance(node, ast.FunctionDef):
                 yield from self.signature(node)
             elif isinstance(node, ast.ClassDef):
+                if is_final(node):  # its methods call each other directly, and may be inlined
+                    yield "@cython.final"
                 yield f"cdef class {name}{''.join(f'({ast.unparse(base)})' for base in node.bases)}:"
                 yield from (f"    {line}" for line in self.members(node))
         for variable, (c_type, _, _) in self.constants.items():
@@ -200,7 +206,9 @@ class Translation:
     def source(self) -> str:
         self.bind_constants()
         for node in self.module.tree.body:
-            if isinstance(node, ast.ImportFrom) and node in self.module.statements.values():
+            if isinstance(node, ast.ClassDef) and is_final(node):
+                self.lines[node.decorator_list[0].lineno - 1] = b""
+            elif isinstance(node, ast.ImportFrom) and node in self.module.statements.values():
                 names = [alias.name for alias in node.names if not self.module.is_compiled(alias.name)]
                 kept = f"from {node.module} import {', '.join(names)}" if names else "pass"
                 span = range(node.lineno - 1, node.end_lineno)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import select
 from collections.abc import Callable
-from typing import Final
+from typing import Final, final
 
 from softhca.native import monotonic_ns
 from softhca.scheduler import MICROSECOND, NEVER, SECOND, Scheduler, Timer
@@ -14,6 +14,7 @@ POLL_INTERVAL: Final = 20 * MICROSECOND  # while there is work; a system call fo
 LONGEST_SLEEP: Final = 3600 * SECOND
 
 
+@final
 class Loop:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler

@@ -1,3 +1,4 @@
+cimport cython
 from posix.uio cimport iovec
 
 ctypedef long long longlong
@@ -28,6 +29,7 @@ cdef class AddressSpace:
     cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1
 
 
+@cython.final
 cdef class Transfer:
     cdef iovec *local
     cdef iovec *remote

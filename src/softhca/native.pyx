@@ -11,6 +11,9 @@ from libc.string cimport memcpy, memmove, memset
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
+cdef extern from "Python.h":
+    int PyList_SetSlice(object, Py_ssize_t, Py_ssize_t, void *) except -1
+
 cdef extern from "<endian.h>":
     uint16_t be16toh(uint16_t)
     uint32_t be32toh(uint32_t)
@@ -285,9 +288,9 @@ cdef class Transfer:
             self.remote[count - 1].iov_len -= cut
             self.size -= cut
             count -= self.local[count - 1].iov_len == 0
-        del self.spaces[count:]
+        PyList_SetSlice(self.spaces, count, len(self.spaces), NULL)
         if not self.size:
-            del self.sources[:]
+            PyList_SetSlice(self.sources, 0, len(self.sources), NULL)
 
     cdef run(self, bint write):
         cdef longlong first = 0, last, expected = 0, count = len(self.spaces)

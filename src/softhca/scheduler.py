@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
-from typing import Final
+from typing import Final, final
 
 NEVER: Final = (1 << 63) - 1
 MICROSECOND: Final = 1_000
@@ -36,6 +36,7 @@ class Alarm:
         self.timer: Timer | None = timer
 
 
+@final
 class Scheduler:
     """Runs tasks in turns. A turn is one task and all that follows from it, such as a request and its ACK."""
 
@@ -101,7 +102,7 @@ class Scheduler:
                 task.runs_soon = False
                 self.perform(task)
         if done:
-            del self.this_turn[:]
+            self.this_turn = []
 
     def perform(self, task: Task) -> None:
         try:
@@ -149,6 +150,7 @@ class Scheduler:
             self.set_alarm(timer)
 
 
+@final
 class Timer:
     """Restarting and stopping only move the deadline: an ACK timer does both for every message."""
 

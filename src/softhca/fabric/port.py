@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Final
+from typing import Final, final
 
 from softhca.fabric.rates import Speed, Width
 from softhca.native import U64
@@ -69,6 +69,7 @@ class Node:
         """The port's state or addresses are new."""
 
 
+@final
 class Port:
     def __init__(self, node: Node, number: int, guid: int) -> None:
         self.node = node

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from softhca.native import U64, Buffer, Transfer
 from softhca.transport.codes import Access
@@ -38,6 +38,7 @@ class ReplyFailed(Exception):
         self.error = error
 
 
+@final
 class Replies:
     def __init__(self, qp: QpContext) -> None:
         self.qp = qp
@@ -86,7 +87,7 @@ class Replies:
             burst.payload = payload
             self.qp.transmit(burst)
         if failure is not None:
-            del self.queue[:]
+            self.queue = []
             raise failure
 
     def next_burst(self, reply: Reply) -> Burst:

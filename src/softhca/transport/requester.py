@@ -59,8 +59,8 @@ class Requester(Task):
             self.gather()
             for burst in self.batch:
                 qp.transmit(burst)
-            del self.batch[:]
-            del self.owners[:]
+            self.batch = []
+            self.owners = []
             self.sent_psn = max(self.sent_psn, self.send_psn)
             if qp.service is not Service.RC:
                 self.unacked_psn = self.sent_psn

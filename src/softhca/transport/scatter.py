@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from errno import EFAULT, EPERM
+from typing import final
 
 from softhca.native import Transfer
 from softhca.transport.work import Completion
@@ -30,6 +31,7 @@ class Placement:
         return max(moved - (self.end - self.burst.length), 0) // max(self.burst.mtu, 1)
 
 
+@final
 class Scatter:
     def __init__(self) -> None:
         self.transfer = Transfer()

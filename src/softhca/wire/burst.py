@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from softhca.native import U64, Buffer
 from softhca.wire.headers import ICRC_SIZE, PSN_HALF_RANGE, PSN_MASK, WORD_SIZE, Bth, Grh, Lrh
@@ -28,6 +28,7 @@ class Witness:
         self.reason = ""
 
 
+@final
 class Burst:
     """The header fields of `count` packets, and their payload. Nobody changes a burst once it is sent.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum, IntEnum, auto
-from typing import Final
+from typing import Final, final
 
 from softhca.wire.headers import Aeth, AtomicAckEth, AtomicEth, Deth, Ieth, ImmDt, Reth
 from softhca.wire.layout import Layout
@@ -86,6 +86,7 @@ OPCODES: Final[dict[int, Opcode]] = {
 }
 
 
+@final
 class Sequence:
     """The opcodes that the packets of one kind of message take. `trailer` is a header of its last packet."""
 

@@ -6,6 +6,8 @@ and each field of an entry is read once.
 
 from __future__ import annotations
 
+from typing import final
+
 from softhca.adapters.soft.abi import CompletionEntry, ReceiveEntry, RingHeader, SendEntry, SgeEntry
 from softhca.native import U64, Buffer, allocate, order
 from softhca.transport.codes import CompletionFlags, SendFlags, Status, WorkOpcode
@@ -24,6 +26,7 @@ def bits_for(value: int) -> int:
     return int.bit_length(max(value, 1))
 
 
+@final
 class Ring:
     """`index` is the producer or the consumer index, whichever is ours."""
 
