@@ -47,12 +47,12 @@ $(BIN)/pytest: $(BIN)/softhca
 	$(BIN)/pip install -q "$$(echo build/wheel/softhca-*.whl)[test]"
 	touch $@
 
-# rdma-core's test suite is in a package that would also start services, so it is only unpacked.
+# rdma-core's test suite is installed as documentation, which container images leave out.
 build/rdma-core:
 	mkdir -p build/apt/partial
 	cd build/apt && apt-get -qq -o Dir::State::Lists="$$PWD" -o Dir::Cache="$$PWD" update \
-		&& apt-get -qq -o Dir::State::Lists="$$PWD" -o Dir::Cache="$$PWD" download rdma-core
-	dpkg-deb -x build/apt/rdma-core_*.deb $@
+		&& apt-get -qq -o Dir::State::Lists="$$PWD" -o Dir::Cache="$$PWD" download python3-pyverbs
+	dpkg-deb -x build/apt/python3-pyverbs_*.deb $@
 	rm -rf build/apt
 
 clean:

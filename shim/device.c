@@ -134,6 +134,7 @@ static bool send_request(int socket, struct request request, const void *data, s
 static int take_step(struct device *device, const struct step *step, const int *fds)
 {
 	void *address = (void *)step->address;
+	const struct map_step *map = (const void *)(step + 1);
 
 	switch (step->kind) {
 	case STEP_COPY:
@@ -145,6 +146,12 @@ static int take_step(struct device *device, const struct step *step, const int *
 		break;
 	case STEP_DOORBELLS:
 		return map_doorbells(device, fds[0], step->address) ? 0 : errno;
+	case STEP_MAP:
+		address = mmap(address, map->length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, device->fd, map->offset);
+		return address == MAP_FAILED ? errno : 0;
+	case STEP_WATCH_UAR:
+	case STEP_WATCH_UAR_ON_POLL:
+		return watch_uar(device, step->kind == STEP_WATCH_UAR_ON_POLL) ? 0 : errno;
 	case STEP_HOOK_CONTEXT:
 		hook_context(device, address);
 		break;
@@ -174,14 +181,14 @@ static int exchange(struct device *device, struct request request, const void *d
 		return EIO;
 	if ((rights = CMSG_FIRSTHDR(&message)))
 		memcpy(fds, CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
-	error = message.msg_flags & MSG_CTRUNC ? EMFILE : (int)((struct reply *)bytes)->error;
+	error = message.msg_flags & MSG_CTRUNC ? EMFILE : 0;
 	while (!error && at < length) {
 		const struct step *step = (struct step *)(bytes + at);
 
 		error = take_step(device, step, fds);
 		at += sizeof *step + ((step->size + 7) & ~7U);
 	}
-	return error;
+	return error ? error : (int)((struct reply *)bytes)->error;
 }
 
 static int call(struct device *device, enum request_kind kind, const void *data, size_t size)
@@ -220,7 +227,8 @@ int open_device(const char *name, dev_t number, int flags)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	struct device device = { .state = DEVICE_OPEN, .owner = getpid(), .number = number,
-				 .call_lock = PTHREAD_MUTEX_INITIALIZER, .ring_lock = PTHREAD_MUTEX_INITIALIZER };
+				 .call_lock = PTHREAD_MUTEX_INITIALIZER, .ring_lock = PTHREAD_MUTEX_INITIALIZER,
+				 .uar_lock = PTHREAD_MUTEX_INITIALIZER };
 	struct {
 		void *guard;
 		char path[2 * NAME_MAX + 2];
@@ -236,6 +244,7 @@ int open_device(const char *name, dev_t number, int flags)
 		return -1;
 	snprintf(greeting.path, sizeof greeting.path, "%s/%s", node_name(), name);
 	error = exchange(&device, (struct request){ REQUEST_OPEN, PROTOCOL_VERSION }, &greeting, sizeof greeting, fds);
+	device.fd = fds[0];
 	device.kick = hide(fds[1]);
 	LIBC(fstat)(fds[0], &memfd);
 	device.inode = memfd.st_ino;
@@ -270,6 +279,7 @@ WRAP(ssize_t, write, int fd, const void *data, size_t size)
 				 "process that uses it", getpid());
 		error = EACCES;
 	} else {
+		collect_stray_doorbell(device);
 		error = size > MAX_MESSAGE - sizeof(struct request) ? EINVAL : call(device, REQUEST_WRITE, data, size);
 	}
 	if (!error)

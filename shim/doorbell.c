@@ -2,31 +2,8 @@
 #include "shim.h"
 #include "protocol.h"
 
-#include <sched.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
-
-/* The beginnings of libibverbs' structures. Programs inline their layout, so it cannot change. */
-enum { OP_POLL_CQ = 11, OP_POST_RECV = 26, OPS = 32 };
-struct ibv_context {
-	void *device, *ops[OPS];
-	int cmd_fd;
-};
-struct ibv_qp {
-	struct ibv_context *context;
-	void *qp_context, *pd, *send_cq, *recv_cq, *srq;
-	uint32_t handle;
-};
-struct ibv_cq_ex {
-	struct ibv_context *context;
-	void *channel, *cq_context;
-	uint32_t handle, cqe;
-	pthread_mutex_t mutex;
-	pthread_cond_t cond;
-	uint32_t comp_events_completed, async_events_completed, comp_mask, status;
-	uint64_t wr_id;
-	void *start_poll;
-};
 
 /* A POST_SEND command that carries no requests, which is how a provider rings through write(). */
 enum { COMMAND_POST_SEND = 28 };
@@ -35,6 +12,9 @@ struct post_send {
 	uint64_t response;
 	uint32_t qp_handle, wr_count, sge_count, wqe_size;
 };
+
+/* The doorbells of a UAR page, as indexes of 64-bit words. The last is that of CQs. */
+enum { FIRST_UAR_WORD = 2, CQ_UAR_WORD = 4 };
 
 bool map_doorbells(struct device *device, int fd, off_t offset)
 {
@@ -51,9 +31,11 @@ void unmap_doorbells(struct device *device)
 {
 	if (device->doorbells)
 		munmap(device->doorbells, sizeof(struct doorbells));
+	if (device->uar)
+		munmap((void *)device->uar, getpagesize());
 }
 
-static bool ring(struct device *device, uint64_t target, uint64_t value)
+static bool ring(struct device *device, uint64_t target, uint64_t value, bool is_urgent)
 {
 	struct doorbells *doorbells = device->doorbells;
 	uint32_t produced;
@@ -68,7 +50,7 @@ static bool ring(struct device *device, uint64_t target, uint64_t value)
 		doorbells->produced = produced + 1;
 	}
 	pthread_mutex_unlock(&device->ring_lock);
-	if (doorbells->wants_kick && atomic_exchange(&doorbells->wants_kick, 0))
+	if (is_urgent && doorbells->wants_kick && atomic_exchange(&doorbells->wants_kick, 0))
 		eventfd_write(device->kick, 1);
 	return has_room;
 }
@@ -87,56 +69,46 @@ bool ring_instead_of(struct device *device, const void *command, size_t size)
 		return false;
 	memcpy(&post, command, sizeof post);
 	return post.command == COMMAND_POST_SEND && !post.wr_count && is_open(device, post.qp_handle, GATE_SEND) &&
-	       ring(device, post.qp_handle, GATE_SEND);
-}
-
-/* The adapter is a process too, and needs a core: a poll that finds nothing gives way. */
-static int poll_cq(struct ibv_cq_ex *cq, int count, void *completions)
-{
-	int found = device_at(cq->context->cmd_fd)->provider.poll_cq(cq, count, completions);
-
-	if (!found)
-		sched_yield();
-	return found;
-}
-
-static int start_poll(struct ibv_cq_ex *cq, void *attributes)
-{
-	int error = device_at(cq->context->cmd_fd)->provider.start_poll(cq, attributes);
-
-	if (error == ENOENT)
-		sched_yield();
-	return error;
+	       ring(device, post.qp_handle, GATE_SEND, true);
 }
 
 /* Providers ring for no receive, but one that is posted in the error state must be flushed. */
-static int post_recv(struct ibv_qp *qp, void *requests, void **bad)
+void ring_for_receive(struct device *device, uint32_t qp_handle)
 {
-	struct device *device = device_at(qp->context->cmd_fd);
-	int error = device->provider.post_recv(qp, requests, bad);
-
 	atomic_thread_fence(memory_order_seq_cst);
-	if (is_open(device, qp->handle, GATE_RECEIVE))
-		ring(device, qp->handle, GATE_RECEIVE);
-	return error;
+	if (is_open(device, qp_handle, GATE_RECEIVE))
+		ring(device, qp_handle, GATE_RECEIVE, true);
 }
 
-#define HOOK(slot, name) \
-	if ((slot) && (slot) != (void *)name) { \
-		device->provider.name = (slot); \
-		atomic_thread_fence(memory_order_release); \
-		(slot) = name; \
-	}
-
-void hook_context(struct device *device, void *cq)
+/* Nothing traps a store to the UAR. We map the page too, and look at it after each call that may ring. */
+bool watch_uar(struct device *device, bool rings_on_poll)
 {
-	void **ops = ((struct ibv_cq_ex *)cq)->context->ops;
+	void *page = mmap(NULL, getpagesize(), PROT_READ | PROT_WRITE, MAP_SHARED, device->fd, 0);
 
-	HOOK(ops[OP_POLL_CQ], poll_cq)
-	HOOK(ops[OP_POST_RECV], post_recv)
+	if (page == MAP_FAILED)
+		return false;
+	device->uar = page;
+	device->rings_on_poll = rings_on_poll;
+	return true;
 }
 
-void hook_extended_cq(struct device *device, void *cq)
+static void collect(struct device *device, int word, bool is_urgent)
 {
-	HOOK(((struct ibv_cq_ex *)cq)->start_poll, start_poll)
+	uint64_t value;
+
+	if (device->state == DEVICE_OPEN && device->uar[word] && (value = atomic_exchange(&device->uar[word], 0)))
+		ring(device, word * sizeof value, be64toh(value), is_urgent);
+}
+
+void collect_doorbells(struct device *device, bool is_urgent)
+{
+	for (int word = FIRST_UAR_WORD; word <= CQ_UAR_WORD; word++)
+		collect(device, word, is_urgent);
+}
+
+/* Resetting or destroying a QP cleans its CQs, and rings for that outside the calls that we can hook. */
+void collect_stray_doorbell(struct device *device)
+{
+	if (device->rings_on_poll)
+		collect(device, CQ_UAR_WORD, false);
 }

@@ -16,7 +16,7 @@ struct request {
 	uint32_t kind, value;
 };
 
-/* A reply is an errno, then steps for the shim to take. */
+/* A reply is an errno, then steps for the shim to take, even after an error. */
 struct reply {
 	uint32_t error, reserved;
 };
@@ -25,13 +25,20 @@ enum step_kind {
 	STEP_COPY,	       /* the step's bytes go to `address` */
 	STEP_INSTALL,	       /* the number of the reply's descriptor goes to `address` */
 	STEP_DOORBELLS,	       /* the doorbell area is at offset `address` of the device */
-	STEP_HOOK_CONTEXT,     /* `address` is an ibv_cq: watch the calls of its context */
+	STEP_HOOK_CONTEXT,     /* `address` is an ibv_cq or ibv_srq: watch the calls of its context */
 	STEP_HOOK_EXTENDED_CQ, /* `address` has room for an ibv_cq_ex: watch its polling */
+	STEP_MAP,	       /* a struct map_step: that part of the device replaces the pages at `address` */
+	STEP_WATCH_UAR,	       /* the provider rings by storing to the device's first page */
+	STEP_WATCH_UAR_ON_POLL, /* the same, and also when it polls or posts a receive */
 };
 
 struct step {
 	uint32_t kind, size; /* `size` bytes follow, padded to a multiple of 8 */
 	uint64_t address;
+};
+
+struct map_step {
+	uint64_t offset, length;
 };
 
 enum { RING_ENTRIES = 1024, GATES = 65536, CACHE_LINE = 64 };

@@ -50,11 +50,14 @@ char *hide_root(char *path);
 void check_providers(const void *caller);
 __attribute__((format(printf, 1, 2))) void complain(const char *format, ...);
 
-/* device.c and doorbell.c */
+/* device.c, doorbell.c and hooks.c */
 struct doorbells;
 struct provider_ops {
 	int (*poll_cq)(void *cq, int count, void *completions);
-	int (*post_recv)(void *qp, void *requests, void **bad);
+	int (*req_notify_cq)(void *cq, int solicited_only);
+	int (*post_send)(void *qp, void *requests, void *bad);
+	int (*post_recv)(void *qp, void *requests, void *bad);
+	int (*post_srq_recv)(void *srq, void *requests, void *bad);
 	int (*start_poll)(void *cq, void *attributes);
 };
 enum device_state { DEVICE_CLOSED, DEVICE_OPEN, DEVICE_INHERITED };
@@ -63,9 +66,11 @@ struct device {
 	pid_t owner;
 	dev_t number, file_system;
 	ino_t inode, socket_inode; /* to notice descriptors that were closed behind our back */
-	int socket, kick;
-	pthread_mutex_t call_lock, ring_lock;
+	int fd, socket, kick;
+	pthread_mutex_t call_lock, ring_lock, uar_lock;
 	struct doorbells *doorbells;
+	_Atomic uint64_t *uar;
+	bool rings_on_poll;
 	struct provider_ops provider;
 };
 
@@ -77,5 +82,10 @@ int drain_doorbells(struct device *device);
 bool map_doorbells(struct device *device, int fd, off_t offset);
 void unmap_doorbells(struct device *device);
 bool ring_instead_of(struct device *device, const void *command, size_t size);
-void hook_context(struct device *device, void *cq);
+bool watch_uar(struct device *device, bool rings_on_poll);
+void collect_stray_doorbell(struct device *device);
+void collect_doorbells(struct device *device, bool is_urgent);
+void ring_for_receive(struct device *device, uint32_t qp_handle);
+
+void hook_context(struct device *device, void *object);
 void hook_extended_cq(struct device *device, void *cq);

@@ -3,9 +3,8 @@
 import random
 from dataclasses import replace
 
-from softhca.adapters.soft.device import SoftDevice
+from softhca.adapters.kinds import KINDS
 from softhca.fabric.port import Link
-from softhca.fabric.rates import Speed, Width
 from softhca.fabric.subnet import Subnet
 from softhca.management.manager import SubnetManager
 from softhca.native import Buffer, LocalSpace
@@ -17,7 +16,7 @@ from softhca.verbs.qp import QpCapacity, QpInit
 from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
 from softhca.wire.opcodes import Service
 
-ADAPTERS = {"soft": SoftDevice}
+ADAPTERS = list(KINDS)
 REMOTE = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 EVERYTHING = Access.LOCAL_WRITE | REMOTE
 BASE = 0x7000_0000_0000
@@ -32,8 +31,8 @@ def noise(size, seed=0):
 class Wire(Link):
     """A link whose traffic a test sees packet by packet, and can lose."""
 
-    def __init__(self, near, far):
-        super().__init__(near, far, Width.X4, Speed.EDR)
+    def __init__(self, link):
+        super().__init__(link.near, link.far, link.width, link.speed)
         self.packets = []
         self.doomed = []
         self.tamper = None
@@ -68,13 +67,20 @@ class Rig:
         self.scheduler = Scheduler()
         self.subnet = Subnet()
         self.explanations = []
-        adapters = [self.subnet.add_adapter(f"node{number + 1}", ports) for number in range(nodes)]
+        adapters = [
+            self.subnet.add_adapter(f"node{number + 1}", max(ports, KINDS[adapter].ports))
+            for number in range(nodes)
+        ]
+        for one in adapters:
+            KINDS[adapter].equip(one)
         self.subnet.connect_to_one_switch()
-        self.wire = self.subnet.links[0] = Wire(self.subnet.links[0].near, self.subnet.links[0].far)
+        self.wire = self.subnet.links[0] = Wire(self.subnet.links[0])
         self.wire.plug()
         self.manager = SubnetManager(self.subnet)
         self.manager.sweep()
-        self.devices = [ADAPTERS[adapter](one, self.scheduler, self.explanations.append) for one in adapters]
+        self.devices = [
+            KINDS[adapter].boot(one, self.scheduler, self.explanations.append) for one in adapters
+        ]
 
     def run(self, duration=MILLISECOND):
         self.scheduler.run_for(duration)

@@ -8,7 +8,7 @@ from ipaddress import IPv4Address
 from itertools import cycle
 from pathlib import Path
 
-from softhca.adapters.soft.device import SoftDevice
+from softhca.adapters.kinds import KINDS
 from softhca.fabric.nodes import ChannelAdapter
 from softhca.fabric.subnet import Subnet
 from softhca.host.node import Host
@@ -17,6 +17,7 @@ from softhca.options import FabricError, Options
 from softhca.scheduler import Scheduler
 
 FIRST_ADDRESS = IPv4Address("127.77.0.1")
+NodeLog = Callable[[str, str], None]  # takes a node's name and a line
 
 
 @dataclass
@@ -33,12 +34,12 @@ class Machine:
 
 class Cluster:
     def __init__(
-        self, options: Options, folder: Path, scheduler: Scheduler, explain: Callable[[str, str], None]
+        self, options: Options, folder: Path, scheduler: Scheduler, explain: NodeLog, trace: NodeLog | None
     ) -> None:
-        """`explain` takes a node's name and a line."""
         self.folder = folder
         self.scheduler = scheduler
         self.explain = explain
+        self.trace = trace
         self.subnet = Subnet()
         self.machines: dict[str, Machine] = {}
         self.hosts: list[Host] = []
@@ -46,8 +47,9 @@ class Cluster:
             machine = self.machines[f"node{index + 1}"] = Machine(
                 f"node{index + 1}", FIRST_ADDRESS + index, kind
             )
-            for name in (SoftDevice.name_pattern % number for number in range(options.devices)):
-                machine.adapters[name] = self.subnet.add_adapter(f"{machine.name} {name}", 1)
+            for name in (KINDS[kind].name_pattern % number for number in range(options.devices)):
+                machine.adapters[name] = self.subnet.add_adapter(f"{machine.name} {name}", KINDS[kind].ports)
+                KINDS[kind].equip(machine.adapters[name])
         try:
             self.subnet.connect_to_one_switch()
         except ValueError as error:
@@ -78,10 +80,16 @@ class Cluster:
             )
             self.hosts.append(machine.host)
             for name, adapter in machine.adapters.items():
-                explain = partial(explain_for_device, machine.host, name)
-                machine.host.register(SoftDevice(adapter, self.scheduler, explain))
+                explain = partial(say_for_device, self.explain, machine.name, name)
+                trace = (
+                    None if self.trace is None else partial(say_for_device, self.trace, machine.name, name)
+                )
+                device = KINDS[machine.kind].boot(adapter, self.scheduler, explain, trace)
+                machine.host.register(
+                    device, {number: port.counters for number, port in adapter.ports.items()}
+                )
         return machine.host
 
 
-def explain_for_device(host: Host, device: str, text: str) -> None:
-    host.explain(f"{device}: {text}")
+def say_for_device(log: NodeLog, node: str, device: str, text: str) -> None:
+    log(node, f"{device}: {text}")

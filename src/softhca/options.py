@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 MAX_NODES = 254  # generated nodes share one switch
 MAX_DEVICES = 32
-ADAPTERS = ("soft",)
+ADAPTERS = ("soft", "infinihost", "infinihost-tavor")
 
 
 class FabricError(Exception):
@@ -19,6 +19,7 @@ class Options:
     adapter: str = "soft"
     """Kinds of adapter, separated by commas. They are dealt out to the nodes in turn."""
     quiet: bool = False
+    trace: bool = False
 
     def __post_init__(self) -> None:
         for name, highest in (("nodes", MAX_NODES), ("devices", MAX_DEVICES)):

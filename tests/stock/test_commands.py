@@ -94,7 +94,7 @@ def test_a_long_tmpdir_with_spaces_works(tmp_path):
         ("run --nodes 0 -- true", 125, "--nodes is 0"),
         ("run --nodes many -- true", 125, "'many' is not a valid integer"),
         ("run --nodes 200 --devices 2 -- true", 125, "do not fit one switch"),
-        ("run --adapter mlx5 -- true", 125, "expected soft"),
+        ("run --adapter mlx5 -- true", 125, "expected soft or"),
         ("run --node node9 -- true", 125, "there is no node 'node9': this fabric has node1 to node2"),
         ("run", 125, "Missing argument"),
         ("rnu -- true", 125, "No such command"),

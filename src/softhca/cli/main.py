@@ -26,6 +26,9 @@ command_argument = click.argument("command", nargs=-1, required=True, metavar="-
 def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
     for option in (
         click.option(
+            "--trace", is_flag=True, default=None, help="Print each command, doorbell and event of a card."
+        ),
+        click.option(
             "--quiet", is_flag=True, default=None, help="Do not explain failed verbs and work requests."
         ),
         click.option(

@@ -21,27 +21,28 @@ def announce(**answer: str) -> None:
     os.write(sys.stdout.fileno(), json.dumps(answer).encode() + b"\n")
 
 
-def serve(options: Options, folder: Path) -> None:
+def serve(options: Options, folder: Path, signals: int) -> None:
     server = Server(options, folder)
-    server.loop.watch(sys.stdin.fileno(), server.loop.stop)
+    for ending in (sys.stdin.fileno(), signals):
+        server.loop.watch(ending, server.loop.stop)
     gc.freeze()
     announce(folder=str(folder))
-    try:
-        server.loop.run()
-    finally:
-        server.explainer.report_withheld()
+    server.loop.run()
+    server.explainer.report_withheld()
 
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # we write to the terminal from the background
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda number, frame: sys.exit())
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup)
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # they end the loop, never the cleaning up
+        signal.signal(number, lambda number, frame: None)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         with tempfile.TemporaryDirectory(prefix="softhca-", ignore_cleanup_errors=True) as folder:
-            serve(Options(**json.loads(sys.argv[1])), Path(folder).resolve())
+            serve(Options(**json.loads(sys.argv[1])), Path(folder).resolve(), signals)
     except BrokenPipeError:  # the owner went away while we started
         pass
     except (FabricError, OSError) as error:

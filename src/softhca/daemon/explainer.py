@@ -19,6 +19,12 @@ def write_line(text: str) -> None:
             os.write(sys.stderr.fileno(), f"softhca: {text}".encode()[: select.PIPE_BUF - 1] + b"\n")
 
 
+def write_trace(node: str, text: str) -> None:
+    """This one waits for its reader, since a trace with gaps would mislead."""
+    with suppress(OSError):
+        print(f"softhca: {node}: {text}", file=sys.stderr, flush=True)
+
+
 @dataclass
 class Allowance:
     spent_until: int = 0

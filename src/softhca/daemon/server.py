@@ -8,7 +8,7 @@ from pathlib import Path
 
 from softhca.cluster import Cluster
 from softhca.daemon.control import ControlConnection
-from softhca.daemon.explainer import Explainer, write_line
+from softhca.daemon.explainer import Explainer, write_line, write_trace
 from softhca.daemon.listener import Listener
 from softhca.daemon.status import Json, describe, describe_node
 from softhca.folder import CONTROL_SOCKET, DEVICE_SOCKET
@@ -36,7 +36,9 @@ class Server:
         scheduler.on_bug = report_bug
         self.loop = Loop(scheduler)
         self.explainer = Explainer(scheduler, options.quiet)
-        self.cluster = Cluster(options, folder, scheduler, self.explainer.explain)
+        self.cluster = Cluster(
+            options, folder, scheduler, self.explainer.explain, write_trace if options.trace else None
+        )
         self.loop.after_work = Timer(scheduler, self.publish_counters)
         self.loop.after_work_delay = COUNTER_INTERVAL
         # A QP's parts refer to each other, and an idle daemon allocates too little to set off the collector.

@@ -30,7 +30,7 @@ class Switch(Node):
             return
         self.forwarding = True
         try:
-            if burst.dlid < FIRST_MULTICAST_LID:
+            if not burst.is_multicast():
                 self.forward(burst, port)
             else:
                 self.replicate(burst, port)
@@ -88,7 +88,7 @@ class ChannelAdapter(Node):
             self.consumer.accept(burst, port)
             return
         port.send(burst)
-        if burst.dlid >= FIRST_MULTICAST_LID:
+        if burst.is_multicast():
             self.consumer.accept(burst, port)
 
     def receive(self, burst: Burst, port: Port) -> None:

@@ -8,9 +8,10 @@ from typing import Final, final
 from softhca.fabric.rates import Speed, Width
 from softhca.native import U64
 from softhca.wire.burst import Burst
-from softhca.wire.headers import DEFAULT_GID_PREFIX, DEFAULT_PKEY, FIRST_MULTICAST_LID, GID_SIZE
+from softhca.wire.headers import DEFAULT_GID_PREFIX, DEFAULT_PKEY, GID_SIZE, MANAGEMENT_VL
 
 MAX_MTU: Final = 4096
+ONE_DATA_VL: Final = 1
 GUID_SIZE: Final = 8
 NO_GID: Final[bytes] = bytes(GID_SIZE)
 
@@ -59,7 +60,11 @@ class Node:
 
     def __init__(self, guid: int, description: str) -> None:
         self.guid: U64 = guid
+        self.system_guid: U64 = guid
         self.description = description
+        self.vendor_id = 0
+        self.device_id = 0
+        self.revision = 0
         self.ports: dict[int, Port] = {}
 
     def receive(self, burst: Burst, port: Port) -> None:
@@ -79,7 +84,14 @@ class Port:
         self.lid = 0
         self.lmc = 0
         self.sm_lid = 0
+        self.sm_sl = 0
+        self.subnet_timeout = 0
+        self.capabilities = 0
+        self.vl_cap: int = ONE_DATA_VL
+        self.mtu_cap: int = MAX_MTU
         self.mtu: int = MAX_MTU
+        self.top_speed = Speed.EDR
+        self.is_powered = True
         self.pkeys: list[int] = [DEFAULT_PKEY]
         self.gids: list[bytes] = [DEFAULT_GID_PREFIX + guid.to_bytes(GUID_SIZE)]
         self.counters = Counters()
@@ -93,10 +105,10 @@ class Port:
 
     @property
     def physical_state(self) -> PhysicalState:
-        return PhysicalState.POLLING if self.link is None else PhysicalState.LINK_UP
+        return PhysicalState.POLLING if self.state is PortState.DOWN else PhysicalState.LINK_UP
 
     def peer(self) -> Port | None:
-        return None if self.link is None else self.link.across(self)
+        return None if self.link is None or self.state is PortState.DOWN else self.link.across(self)
 
     def size_tables(self, pkeys: int, gids: int) -> None:
         """Gives the P_Key and GID tables the length that the port's hardware has."""
@@ -107,17 +119,27 @@ class Port:
         self.state = state
         self.node.port_changed(self)
 
+    def power(self, is_powered: bool) -> None:
+        """A card's port is dark until its driver opens it."""
+        if is_powered != self.is_powered:
+            self.is_powered = is_powered
+            if self.link is not None:
+                self.link.retrain()
+
     def has_lid(self, lid: int) -> bool:
         return self.lid != 0 and lid >> self.lmc == self.lid >> self.lmc
 
+    def passes_management(self, burst: Burst) -> bool:
+        return burst.vl == MANAGEMENT_VL and self.state is not PortState.DOWN
+
     def send(self, burst: Burst) -> None:
         counters = self.counters
-        if self.link is None or self.state is not PortState.ACTIVE:
+        if self.link is None or not (self.state is PortState.ACTIVE or self.passes_management(burst)):
             counters.xmit_discards += burst.count
             burst.lose(f"{self} is {self.state.name}")
             return
         counters.xmit_data += burst.words()
-        if burst.dlid < FIRST_MULTICAST_LID:
+        if not burst.is_multicast():
             counters.unicast_xmit_packets += burst.count
         else:
             counters.multicast_xmit_packets += burst.count
@@ -125,11 +147,13 @@ class Port:
 
     def arrive(self, burst: Burst) -> None:
         counters = self.counters
-        if self.state is not PortState.ACTIVE and self.state is not PortState.ARMED:
+        if not (
+            self.state is PortState.ACTIVE or self.state is PortState.ARMED or self.passes_management(burst)
+        ):
             burst.lose(f"{self} is {self.state.name}")
             return
         counters.rcv_data += burst.words()
-        if burst.dlid < FIRST_MULTICAST_LID:
+        if not burst.is_multicast():
             counters.unicast_rcv_packets += burst.count
         else:
             counters.multicast_rcv_packets += burst.count
@@ -152,13 +176,21 @@ class Link:
         destination.arrive(burst)
 
     def plug(self) -> None:
-        """The link trains, and both ports wait in INIT for a subnet manager."""
         self.near.link = self.far.link = self
-        for port in (self.near, self.far):
-            port.set_state(PortState.INIT)
+        self.retrain()
 
     def unplug(self) -> None:
         self.near.link = self.far.link = None
-        for port in (self.near, self.far):
-            port.counters.link_downed += 1
-            port.set_state(PortState.DOWN)
+        self.retrain()
+
+    def retrain(self) -> None:
+        """The link goes down. If it can come up again, both ports then wait in INIT for a subnet manager."""
+        ports = (self.near, self.far)
+        for port in ports:
+            if port.state is not PortState.DOWN:
+                port.counters.link_downed += 1
+                port.set_state(PortState.DOWN)
+        if self.near.link is self and self.near.is_powered and self.far.is_powered:
+            for port in ports:
+                port.mtu = min(self.near.mtu_cap, self.far.mtu_cap)
+                port.set_state(PortState.INIT)

@@ -44,4 +44,4 @@ class Subnet:
             )
         switch = self.add_switch("switch1", max(len(ports), USUAL_SWITCH_PORTS))
         for number, port in enumerate(ports, start=1):
-            self.connect(port, switch.ports[number])
+            self.connect(port, switch.ports[number], Width.X4, port.top_speed)

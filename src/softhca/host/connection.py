@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from errno import EIO, ENODEV, ENOMEM, EPROTO
 
-from softhca.host.doorbells import AREA_SIZE, DoorbellRing
 from softhca.host.node import Host
 from softhca.host.process import Process
 from softhca.host.protocol import (
@@ -18,7 +17,6 @@ from softhca.host.protocol import (
     ReplyHeader,
     RequestHeader,
     RequestKind,
-    StepKind,
 )
 from softhca.host.uverbs.dispatch import execute
 from softhca.host.uverbs.file import VerbsFile
@@ -91,16 +89,14 @@ class Connection:
         try:
             kick = self.own(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
             self.watch_exit()
-            process = Process(self.pid, greeting.guard)
+            process = Process(self.pid, greeting.guard, self.loop.scheduler)
         except OSError as error:
             host.explain(f"process {self.pid} cannot open {name}: {error.strerror}")
             raise VerbError(ENOMEM, str(error)) from None
-        area = process.share(AREA_SIZE)
-        doorbells = DoorbellRing(area.buffer, self.loop.scheduler)
-        self.file = VerbsFile(self.loop, host, host.devices[name], process, doorbells)
+        self.file = VerbsFile(self.loop, host, host.devices[name], process)
+        host.connections[self] = self.file.device
         # Edge-triggered, so that the counter never has to be read.
-        self.loop.watch(kick, doorbells.run, select.EPOLLIN | select.EPOLLET)
-        reply.add(StepKind.DOORBELLS, area.offset)
+        self.loop.watch(kick, process.doorbells.run, select.EPOLLIN | select.EPOLLET)
         reply.descriptors += [process.memfd, kick]
 
     def own(self, descriptor: int) -> int:
@@ -113,7 +109,10 @@ class Connection:
             self.loop.watch(self.own(os.pidfd_open(self.pid)), self.close)
 
     def send(self, reply: Reply, error: int) -> None:
-        message = [bytes(ReplyHeader(error=error)), b"" if error else reply.steps]
+        message = [bytes(ReplyHeader(error=error)), b"" if error else bytes(reply.steps)]
+        if self.file is not None:
+            message.insert(1, bytes(self.file.process.steps.steps))
+            self.file.process.steps = Reply()
         try:
             if reply.descriptors and not error:
                 socket.send_fds(self.client, message, reply.descriptors)
@@ -129,6 +128,7 @@ class Connection:
             self.loop.unwatch(descriptor)
         try:
             if self.file is not None:
+                del self.file.host.connections[self]
                 self.file.close()
             self.on_close()
         finally:

@@ -1,18 +1,25 @@
 """A node: a host with its registered devices."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from ipaddress import IPv4Address
 from itertools import count
 from pathlib import Path
+from typing import Protocol
 
+from softhca.fabric.port import Counters
 from softhca.host.sysfs import Tree, counter_files, device_files
+from softhca.transport.codes import Event
 from softhca.verbs.device import Device
 
 UVERBS_ABI_VERSION = 6
 INFINIBAND_MAJOR = 231
 FIRST_UVERBS_MINOR = 192
 VERBS_CLASS = "sys/class/infiniband_verbs"
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
 
 
 class Host:
@@ -24,8 +31,12 @@ class Host:
         self.tree = Tree(root)
         self.devices: dict[str, Device] = {}
         """By the name of their file in /dev/infiniband."""
+        self.counters: dict[Device, Mapping[int, Counters]] = {}
+        self.connections: dict[Closable, Device] = {}
 
-    def register(self, device: Device) -> None:
+    def register(self, device: Device, counters: Mapping[int, Counters]) -> None:
+        """`counters` are those of its ports, by number."""
+        self.counters[device] = counters
         names = {known.name for known in self.devices.values()}
         device.name = next(name for n in count() if (name := device.name_pattern % n) not in names)
         index = next(n for n in count() if f"uverbs{n}" not in self.devices)
@@ -48,9 +59,25 @@ class Host:
         # First, so that a program which hears of a change finds it in sysfs.
         device.listeners.insert(0, lambda event, port: self.publish(device))
 
+    def unregister(self, device: Device) -> None:
+        """Programs that have the device open get a fatal event, and lose all that they made on it."""
+        device.raise_event(Event.DEVICE_FATAL)
+        for connection in [connection for connection, used in self.connections.items() if used is device]:
+            connection.close()
+        (file_name,) = (name for name, known in self.devices.items() if known is device)
+        del self.devices[file_name], self.counters[device]
+        for path in (
+            f"sys/class/infiniband/{device.name}",
+            f"{VERBS_CLASS}/{file_name}",
+            f"dev/infiniband/{file_name}",
+        ):
+            self.tree.remove(path)
+        device.listeners.clear()
+        device.close()
+
     def publish(self, device: Device) -> None:
         self.tree.update(f"sys/class/infiniband/{device.name}", device_files(device))
         self.publish_counters(device)
 
     def publish_counters(self, device: Device) -> None:
-        self.tree.update(f"sys/class/infiniband/{device.name}", counter_files(device))
+        self.tree.update(f"sys/class/infiniband/{device.name}", counter_files(self.counters[device]))

@@ -2,12 +2,17 @@
 
 import fcntl
 import os
+from collections.abc import Callable
 from errno import EFAULT, ENOMEM, EPERM
 from mmap import PAGESIZE
 from pathlib import Path
 
+from softhca.host.doorbells import AREA_SIZE, DoorbellRing
+from softhca.host.protocol import MapStep, Reply, StepKind
 from softhca.native import Buffer, ProcessSpace, Transfer, map_file
-from softhca.verbs.errors import VerbError
+from softhca.scheduler import Scheduler
+from softhca.verbs.doorbell import Doorbell
+from softhca.verbs.errors import VerbError, invalid
 from softhca.verbs.user import SharedMemory, UserProcess
 
 CHUNK_SIZE = 4 << 20  # queues share mappings, of which a process may have only 65,530
@@ -33,7 +38,7 @@ def why_unreachable() -> str:
 class Process(UserProcess):
     space: ProcessSpace
 
-    def __init__(self, pid: int, guard: int) -> None:
+    def __init__(self, pid: int, guard: int, scheduler: Scheduler) -> None:
         self.pid = pid
         self.guard = guard
         self.space = ProcessSpace(pid, guard)
@@ -43,6 +48,12 @@ class Process(UserProcess):
         self.chunk = Buffer(0)
         self.chunk_offset = 0
         self.chunk_used = 0
+        self.steps = Reply()
+        """What the shim must do next, whether the command succeeds or not."""
+        self.share(PAGESIZE)  # a provider maps its UAR at offset 0
+        area = self.share(AREA_SIZE)
+        self.doorbells = DoorbellRing(area.buffer, scheduler)
+        self.steps.add(StepKind.DOORBELLS, area.offset)
 
     def close(self) -> None:
         self.space.close()
@@ -63,6 +74,24 @@ class Process(UserProcess):
         start = self.chunk_used
         self.chunk_used += size
         return SharedMemory(self.chunk.part(start, size), self.chunk_offset + start)
+
+    def adopt(self, address: int, length: int) -> Buffer:
+        if address % PAGESIZE:
+            raise invalid(f"the provider's queue at {address:#x} does not begin a page")
+        transfer = Transfer()
+        transfer.add(self.space, address, length + -length % PAGESIZE)
+        contents = transfer.read()
+        if transfer.error:
+            raise VerbError(transfer.error, f"the provider's queue at {address:#x} cannot be read")
+        shared = self.share(contents.size)
+        shared.buffer.write(0, contents)
+        self.steps.add(StepKind.MAP, address, bytes(MapStep(offset=shared.offset, length=contents.size)))
+        return shared.buffer
+
+    def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:
+        self.doorbells.targets.update(doorbells)
+        self.steps.add(StepKind.WATCH_UAR_ON_POLL if rings_on_poll else StepKind.WATCH_UAR, 0)
+        return self.doorbells.drain
 
     def check_memory(self, address: int, length: int, writable: bool) -> None:
         probe = Transfer()

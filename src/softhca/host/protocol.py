@@ -27,6 +27,9 @@ class StepKind(IntEnum):
     DOORBELLS = 2
     HOOK_CONTEXT = 3
     HOOK_EXTENDED_CQ = 4
+    MAP = 5
+    WATCH_UAR = 6
+    WATCH_UAR_ON_POLL = 7
 
 
 class RequestHeader(Layout, size=8):
@@ -47,6 +50,11 @@ class StepHeader(Layout, size=16):
     kind = u32(0)
     length = u32(4)
     address = u64(8)
+
+
+class MapStep(Layout, size=16):
+    offset = u64(0)
+    length = u64(8)
 
 
 class DoorbellHeader(Layout, size=192):

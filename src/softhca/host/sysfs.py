@@ -1,11 +1,12 @@
 """A node's /sys and /dev, as a real folder. The shim shows it to programs at the usual paths."""
 
 import os
+import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from softhca.fabric.port import PhysicalState
+from softhca.fabric.port import Counters, PhysicalState
 from softhca.fabric.rates import describe_rate
 from softhca.verbs.device import Device
 
@@ -71,9 +72,8 @@ def port_files(device: Device, number: int) -> Files:
         yield f"gid_attrs/types/{index}", "IB/RoCE v1"
 
 
-def counter_files(device: Device) -> Files:
-    for port in range(1, device.attributes.phys_port_cnt + 1):
-        counters = device.port_counters(port)
+def counter_files(ports: Mapping[int, Counters]) -> Files:
+    for port, counters in ports.items():
         for name, counter in COUNTERS.items():
             yield f"ports/{port}/counters/{name}", getattr(counters, counter)
 
@@ -108,6 +108,15 @@ class Tree:
             file.truncate(file.write(text.encode()))
             os.chmod(file.fileno(), READ_ONLY)
         self.texts[name] = text
+
+    def remove(self, name: str) -> None:
+        path = self.root / name
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+        self.texts = {known: text for known, text in self.texts.items() if not known.startswith(f"{name}/")}
+        self.folders.clear()
 
     def link(self, name: str, target: str) -> None:
         os.symlink(target, self.prepare(name))

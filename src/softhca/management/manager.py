@@ -7,6 +7,8 @@ from softhca.fabric.port import Port, PortState
 from softhca.fabric.subnet import Subnet
 from softhca.management.routing import route_multicast, route_unicast
 
+SUBNET_TIMEOUT = 18
+
 
 class SubnetManager:
     def __init__(self, subnet: Subnet) -> None:
@@ -18,7 +20,12 @@ class SubnetManager:
     def sweep(self) -> None:
         """Gives LIDs to ports that have none, routes the subnet as it is cabled, and activates the ports."""
         subnet = self.subnet
-        end_ports = [port for adapter in subnet.adapters for port in adapter.ports.values() if port.link]
+        end_ports = [
+            port
+            for adapter in subnet.adapters
+            for port in adapter.ports.values()
+            if port.state is not PortState.DOWN
+        ]
         end_ports += [switch.ports[0] for switch in subnet.switches]
         if not end_ports:
             return
@@ -27,9 +34,9 @@ class SubnetManager:
         for mlid, members in self.groups.items():
             route_multicast(subnet.switches, mlid, members)
         for port in end_ports:
-            port.sm_lid = end_ports[-1].lid
+            port.sm_lid, port.subnet_timeout = end_ports[-1].lid, SUBNET_TIMEOUT
         for port in [*end_ports, *(port for link in subnet.links for port in (link.near, link.far))]:
-            if port.state is not PortState.ACTIVE and (port.link or port.number == 0):
+            if port.state is not PortState.ACTIVE and (port.state is not PortState.DOWN or port.number == 0):
                 port.set_state(PortState.ACTIVE)
 
     def assign_lids(self, ports: list[Port]) -> None:

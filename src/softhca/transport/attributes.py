@@ -63,5 +63,3 @@ class QpAttributes:
 
 
 ATTRIBUTE_NAMES = tuple(field.name for field in fields(QpAttributes))
-MTU_BY_CODE = {1: 256, 2: 512, 3: 1024, 4: 2048, 5: 4096}
-MTU_CODES = {size: code for code, size in MTU_BY_CODE.items()}

@@ -247,7 +247,7 @@ class Completer(Task):
     def finish(self, wqe: SendWqe) -> None:
         qp = self.qp
         self.requester.replies_due -= wqe.kind.needs_reply
-        qp.queues.send.retire()
+        qp.queues.send.retire(wqe)
         if wqe.status is Status.SUCCESS:
             if not (qp.signals_all or wqe.flags & SendFlags.SIGNALED):
                 return

@@ -14,6 +14,7 @@ from softhca.transport.keys import KeyTable
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
 from softhca.transport.work import Completion, Path
 from softhca.wire.burst import Burst
+from softhca.wire.headers import DEFAULT_PKEY, GSI_QPN, MANAGEMENT_VL, PERMISSIVE_LID, SMI_QPN
 from softhca.wire.opcodes import Service
 
 MIN_MTU: Final = 256
@@ -52,6 +53,7 @@ class QpContext(Task):
         self.keys: KeyTable = resources.keys
         self.scheduler: Scheduler = resources.scheduler
         self.number = number
+        self.wire_number = number  # differs for QP0 and QP1, which each port has
         self.service = service
         self.pd = pd
         self.queues = queues
@@ -104,7 +106,13 @@ class QpContext(Task):
             self.path.address(burst, self.port)
             burst.dest_qp = self.dest_qpn
         burst.mtu = self.mtu
-        burst.pkey = self.port.pkeys[self.pkey_index]
+        if self.wire_number == SMI_QPN:
+            burst.vl = MANAGEMENT_VL
+            burst.pkey = DEFAULT_PKEY
+            if burst.dlid == PERMISSIVE_LID:
+                burst.slid = PERMISSIVE_LID
+        elif self.wire_number != GSI_QPN:
+            burst.pkey = self.port.pkeys[self.pkey_index]
         burst.migrated = self.migration is MigrationState.MIGRATED
         self.adapter.send(burst, self.port)
 

@@ -9,17 +9,36 @@ from softhca.transport.codes import QpState
 from softhca.transport.context import Queues, Resources
 from softhca.transport.qp import QueuePair
 from softhca.wire.burst import Burst
-from softhca.wire.headers import FIRST_MULTICAST_LID, MULTICAST_QPN
+from softhca.wire.headers import GSI_QPN, MANAGEMENT_VL, MULTICAST_QPN, SMI_QPN
 from softhca.wire.opcodes import Service
+
+
+class MulticastTable:
+    """Which QPs are attached to each multicast GID."""
+
+    def __init__(self) -> None:
+        self.groups: dict[bytes, list[QueuePair]] = {}
+
+    def members(self, mgid: bytes) -> list[QueuePair]:
+        return self.groups.get(mgid, [])
+
+    def attach(self, qp: QueuePair, mgid: bytes) -> None:
+        self.groups.setdefault(mgid, []).append(qp)
+
+    def detach(self, qp: QueuePair, mgid: bytes) -> None:
+        self.groups[mgid].remove(qp)
+        if not self.groups[mgid]:
+            del self.groups[mgid]
 
 
 class Inbox(Task):
     """Packets wait here for the end of their sender's work, so that no QP is ever entered twice."""
 
-    def __init__(self, qps: dict[int, QueuePair], groups: dict[bytes, list[QueuePair]]) -> None:
+    def __init__(self, multicast: MulticastTable) -> None:
         Task.__init__(self)
-        self.qps = qps
-        self.groups = groups
+        self.multicast = multicast
+        self.qps: dict[int, QueuePair] = {}
+        self.special_qps: dict[tuple[int, int], QueuePair] = {}  # by port, and 0 or 1
         self.bursts: list[Burst] = []
         self.ports: list[Port] = []
 
@@ -33,15 +52,21 @@ class Inbox(Task):
 
     def deliver(self, burst: Burst, port: Port) -> None:
         qp: QueuePair | None
-        if burst.dlid >= FIRST_MULTICAST_LID:
+        if burst.is_multicast():
             if burst.grh is not None and burst.dest_qp == MULTICAST_QPN:
-                for qp in self.groups.get(burst.grh.dgid, ()):
+                for qp in self.multicast.members(burst.grh.dgid):
                     qp.receive(burst, port)
             return
         if burst.grh is not None and burst.grh.dgid not in port.gids:
             burst.lose(f"the GRH names GID {burst.grh.dgid.hex(':', 2)}, which {port} does not have")
             return
-        qp = self.qps.get(burst.dest_qp)
+        if (burst.dest_qp == SMI_QPN) != (burst.vl == MANAGEMENT_VL):
+            burst.lose("QP0 and VL15 go together")
+            return
+        if burst.dest_qp <= GSI_QPN:
+            qp = self.special_qps.get((port.number, burst.dest_qp))
+        else:
+            qp = self.qps.get(burst.dest_qp)
         if qp is None:
             burst.lose(f"{port.node.description} has no such QP")
         else:
@@ -49,11 +74,10 @@ class Inbox(Task):
 
 
 class Hca(Consumer):
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, multicast: MulticastTable) -> None:
         self.resources = resources
-        self.qps: dict[int, QueuePair] = {}
-        self.groups: dict[bytes, list[QueuePair]] = {}  # by multicast GID
-        self.inbox = Inbox(self.qps, self.groups)
+        self.multicast = multicast
+        self.inbox = Inbox(multicast)
         resources.adapter.consumer = self
 
     def accept(self, burst: Burst, port: Port) -> None:
@@ -63,18 +87,23 @@ class Hca(Consumer):
 
     def create_qp(self, number: int, service: Service, pd: int, queues: Queues) -> QueuePair:
         qp = QueuePair(self.resources, number, service, pd, queues)
-        self.qps[number] = qp
+        self.inbox.qps[number] = qp
+        return qp
+
+    def create_special_qp(
+        self, number: int, wire_number: int, port: int, pd: int, queues: Queues
+    ) -> QueuePair:
+        """QP0 or QP1 of a port. `number` is what the adapter calls it in completions."""
+        qp = QueuePair(self.resources, number, Service.UD, pd, queues)
+        qp.wire_number = wire_number
+        qp.port = self.resources.adapter.ports[port]
+        self.inbox.special_qps[port, wire_number] = qp
         return qp
 
     def destroy_qp(self, qp: QueuePair) -> None:
         qp.on_state = qp.on_event = None
         qp.set_state(QpState.RESET)
-        del self.qps[qp.number]
-
-    def attach(self, qp: QueuePair, mgid: bytes) -> None:
-        self.groups.setdefault(mgid, []).append(qp)
-
-    def detach(self, qp: QueuePair, mgid: bytes) -> None:
-        self.groups[mgid].remove(qp)
-        if not self.groups[mgid]:
-            del self.groups[mgid]
+        if qp.wire_number <= GSI_QPN:
+            del self.inbox.special_qps[qp.port.number, qp.wire_number]
+        else:
+            del self.inbox.qps[qp.number]

@@ -15,7 +15,7 @@ from softhca.transport.requester import Requester
 from softhca.transport.responder import DatagramResponder, Responder
 from softhca.transport.work import Path
 from softhca.wire.burst import Burst
-from softhca.wire.headers import PKEY_FULL_MEMBER, PKEY_PARTITION, PSN_MASK
+from softhca.wire.headers import GSI_QPN, PKEY_FULL_MEMBER, PKEY_PARTITION, PSN_MASK, SMI_QPN
 from softhca.wire.opcodes import Service
 
 # Attributes that the context keeps as they are given, by their name there.
@@ -39,6 +39,13 @@ def pkeys_match(one: int, other: int) -> bool:
     """Same partition, and at least one full member (IBA 10.9.3)."""
     partition = one & PKEY_PARTITION
     return partition != 0 and partition == other & PKEY_PARTITION and (one | other) & PKEY_FULL_MEMBER != 0
+
+
+def find_pkey(port: Port, pkey: int) -> int:
+    for index in range(len(port.pkeys)):
+        if pkeys_match(pkey, port.pkeys[index]):
+            return index
+    return 0
 
 
 class QueuePair(QpContext):
@@ -70,7 +77,7 @@ class QueuePair(QpContext):
         if change.port is not None:
             self.port = self.adapter.ports[change.port]
         if self.service is Service.UD:
-            self.mtu = self.port.mtu
+            self.mtu = self.port.mtu_cap
         if change.av is not None:
             self.path = Path(change.av)
         if change.rq_psn is not None:
@@ -171,6 +178,10 @@ class QueuePair(QpContext):
             self.raise_event(Event.PATH_MIG_ERR)
 
     def check_pkey(self, burst: Burst, port: Port) -> bool:
+        if self.wire_number == SMI_QPN:
+            return True
+        if self.wire_number == GSI_QPN:  # it is in every partition of its port, and its completion says which
+            self.pkey_index = find_pkey(port, burst.pkey)
         own: int = port.pkeys[self.pkey_index]
         if pkeys_match(burst.pkey, own):
             return True

@@ -20,7 +20,7 @@ class SendQueue:
         """Takes a private copy of the next posted request."""
         raise NotImplementedError
 
-    def retire(self) -> None:
+    def retire(self, wqe: SendWqe) -> None:
         """The oldest fetched request is finished, so its slot is free."""
 
     def reset(self) -> None:

@@ -199,7 +199,8 @@ class Requester(Task):
         if wqe.path is not None:
             wqe.path.address(burst, qp.port)
             burst.dest_qp = wqe.remote_qpn & QPN_MASK
-            burst.source_qp = qp.number
+            burst.source_qp = qp.wire_number
+            burst.pkey = wqe.pkey
             burst.qkey = qp.qkey if wqe.qkey & USE_OWN_QKEY else wqe.qkey
         return burst
 

@@ -13,7 +13,7 @@ from softhca.transport.keys import AccessError
 from softhca.transport.scatter import Placement, Scatter, describe_fault
 from softhca.transport.work import Completion, WorkError, Wqe
 from softhca.wire.burst import Burst
-from softhca.wire.headers import Grh
+from softhca.wire.headers import SMI_QPN, Grh
 from softhca.wire.opcodes import Operation
 from softhca.wire.packet import global_header
 
@@ -173,7 +173,7 @@ class DatagramResponder(Responder):
 
     def receive(self, burst: Burst) -> None:
         qp = self.qp
-        if burst.qkey != qp.qkey:
+        if burst.qkey != qp.qkey and qp.wire_number != SMI_QPN:
             qp.port.counters.qkey_violations += 1
             qp.explain(f"dropped a datagram with Q_Key {burst.qkey:#x}: the QP has {qp.qkey:#x}")
             return

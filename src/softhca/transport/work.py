@@ -162,6 +162,7 @@ class SendWqe(Wqe):
         self.path: Path | None = None
         self.remote_qpn = 0
         self.qkey = 0
+        self.pkey = 0  # QP1 chooses one for each datagram
         # Set by the requester. These PSNs do not wrap: only the wire cuts them to 24 bits.
         self.sequence: Sequence | None = None
         self.first_psn = 0

@@ -1,10 +1,14 @@
 """What devices and ports report. The names are those of libibverbs."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 
 from softhca.fabric.port import PhysicalState, PortState
 from softhca.fabric.rates import Speed, Width
+from softhca.wire.headers import MTU_BY_CODE
+from softhca.wire.mad import PortInfo
 
 
 class DeviceFlags(IntFlag):
@@ -20,6 +24,26 @@ class DeviceFlags(IntFlag):
     SRQ_RESIZE = 1 << 13
     MEM_WINDOW = 1 << 17
     MEM_WINDOW_TYPE_2B = 1 << 24
+
+
+class CoreCapability(IntFlag):
+    """What a port's protocol is, with Linux's values."""
+
+    MAD = 0x1
+    SMI = 0x2
+    CM = 0x4
+    SA = 0x10
+    AF_IB = 0x1000
+    PROTOCOL_IB = 0x100000
+    INFINIBAND = MAD | SMI | CM | SA | AF_IB | PROTOCOL_IB
+
+
+@dataclass(frozen=True)
+class PortImmutable:
+    pkey_tbl_len: int
+    gid_tbl_len: int
+    core_cap_flags: CoreCapability
+    max_mad_size: int
 
 
 class AtomicCap(IntEnum):
@@ -89,3 +113,26 @@ class PortAttributes:
     subnet_timeout: int
     active_width: Width
     active_speed: Speed
+
+    @classmethod
+    def from_port_info(cls, info: PortInfo, gids: int, pkeys: int, max_message: int) -> PortAttributes:
+        return cls(
+            state=PortState(info.state),
+            phys_state=PhysicalState(info.physical_state),
+            max_mtu=MTU_BY_CODE[info.mtu_cap],
+            active_mtu=MTU_BY_CODE[info.neighbor_mtu],
+            gid_tbl_len=gids,
+            pkey_tbl_len=pkeys,
+            port_cap_flags=info.capabilities,
+            max_msg_sz=max_message,
+            bad_pkey_cntr=info.pkey_violations,
+            qkey_viol_cntr=info.qkey_violations,
+            lid=info.lid,
+            lmc=info.lmc,
+            sm_lid=info.sm_lid,
+            sm_sl=info.sm_sl,
+            max_vl_num=info.vl_cap,
+            subnet_timeout=info.subnet_timeout,
+            active_width=Width(info.width_active),
+            active_speed=Speed(info.extended_speed_active * Speed.FDR or info.speed_active),
+        )

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from errno import ENOMEM
+from errno import EBUSY, ENOMEM
 from mmap import PAGESIZE
 from typing import TypeVar
 
-from softhca.fabric.port import NO_GID, Counters
+from softhca.fabric.port import NO_GID
 from softhca.native import AddressSpace
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Access, Event
 from softhca.transport.windows import WindowType
-from softhca.verbs.attributes import DeviceAttributes, PortAttributes
+from softhca.verbs.attributes import CoreCapability, DeviceAttributes, PortAttributes, PortImmutable
 from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
 from softhca.verbs.objects import (
     AddressHandle,
     CompletionQueue,
+    FastMemoryRegion,
     MemoryRegion,
     MemoryWindow,
     ProtectionDomain,
@@ -27,9 +28,20 @@ from softhca.verbs.objects import (
     SharedReceiveQueue,
     UserContext,
 )
-from softhca.verbs.qp import QpInit, QueuePair
+from softhca.verbs.qp import QpInit, QueuePair, SpecialQp
 from softhca.verbs.user import UserCall
-from softhca.wire.headers import Grh, Lrh
+from softhca.wire.headers import GSI_QPN, SMI_QPN, Grh, Lrh
+from softhca.wire.mad import (
+    MAD_SIZE,
+    SMP_CLASSES,
+    SMP_DATA_SIZE,
+    MadClass,
+    MadStatus,
+    Method,
+    PortInfo,
+    Smp,
+    SmpAttribute,
+)
 
 R = TypeVar("R", bound=Resource)
 WRITING_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
@@ -44,6 +56,7 @@ class UserInterface:
     """The provider library of rdma-core."""
     abi_version: int
     modalias: str
+    command_mask: int
     has_extended_cqs: bool = False
     sysfs: dict[str, str] = field(default_factory=dict)
     """The driver's own attributes."""
@@ -56,6 +69,20 @@ class Memory:
     space: AddressSpace
     address: int
     length: int
+
+
+def events_of_set(request: Smp, old_lid: int) -> Iterator[Event]:
+    """A card reports none of these: its driver sees them in the SMPs that it passes on."""
+    if request.attribute == SmpAttribute.PORT_INFO:
+        info = PortInfo.parse(request.payload)
+        if info.client_reregister:
+            yield Event.CLIENT_REREGISTER
+        if info.lid != old_lid:
+            yield Event.LID_CHANGE
+    elif request.attribute == SmpAttribute.PKEY_TABLE:
+        yield Event.PKEY_CHANGE
+    elif request.attribute == SmpAttribute.GUID_INFO:
+        yield Event.GID_CHANGE
 
 
 class Device(ABC):
@@ -71,6 +98,11 @@ class Device(ABC):
         """They hear the events of the device and its ports, with the port's number."""
         self.objects: Counter[str] = Counter()
         self.multicast_members: Counter[bytes] = Counter()
+        self.special_qps: set[SpecialQp | None] = set()
+        self.on_multicast: Callable[[int, int, bool], None] = lambda port, lid, is_attached: None
+
+    def close(self) -> None:  # noqa: B027
+        """Releases all that the driver holds. Objects that are left become useless."""
 
     def raise_event(self, event: Event, port: int = 0) -> None:
         for listener in list(self.listeners):
@@ -117,6 +149,43 @@ class Device(ABC):
         check_range("pkey_index", index, 0, self.attributes.max_pkeys - 1)
         return self._query_pkey(port, index)
 
+    def port_immutable(self, port: int) -> PortImmutable:
+        attributes = self.query_port(port)
+        return PortImmutable(
+            attributes.pkey_tbl_len, attributes.gid_tbl_len, CoreCapability.INFINIBAND, MAD_SIZE
+        )
+
+    def modify_device(self, description: str) -> None:
+        check_range("the description's length", len(description.encode()), 0, SMP_DATA_SIZE)
+        self.description = description
+
+    def modify_port(
+        self, port: int, set_flags: int = 0, clear_flags: int = 0, reset_qkey_counter: bool = False
+    ) -> None:
+        flags = (self.query_port(port).port_cap_flags | set_flags) & ~clear_flags
+        self._modify_port(port, flags, reset_qkey_counter)
+
+    def process_mad(self, port: int, mad: bytes, slid: int | None = None) -> bytes | None:
+        """Lets the device's own agents answer a MAD. `slid` is the sender's, or None if it is local."""
+        self.check_port(port)
+        check_range("the MAD's length", len(mad), MAD_SIZE, MAD_SIZE)
+        request = Smp.parse(mad)
+        if request.mad_class not in SMP_CLASSES:
+            return self._process_mad(port, mad, slid)
+        if request.attribute == SmpAttribute.SM_INFO:  # that is for a subnet manager
+            return None
+        old_lid = self.query_port(port).lid if request.method == Method.SET else 0
+        if (answer := self._process_mad(port, mad, slid)) is None:
+            return None
+        response = Smp.parse(answer)
+        if response.status == MadStatus.OK and request.method == Method.SET:
+            for event in events_of_set(request, old_lid):
+                self.raise_event(event, port)
+        elif response.status == MadStatus.OK and request.attribute == SmpAttribute.NODE_DESCRIPTION:
+            response.payload = self.description.encode()
+        response.is_returning = request.mad_class == MadClass.SUBNET_DIRECTED_ROUTE
+        return bytes(response)
+
     def open_context(self, user: UserCall) -> UserContext:
         return self.create(UserContext.KIND, None, lambda: self._open_context(user))
 
@@ -147,6 +216,17 @@ class Device(ABC):
             self.attributes.max_mr,
             lambda: self._register_memory(pd, memory, access, start, user),
             pd,
+        )
+
+    def get_dma_mr(self, pd: ProtectionDomain, access: int) -> MemoryRegion:
+        """A region whose addresses are those of the device's bus."""
+        return self.create(
+            MemoryRegion.KIND, self.attributes.max_mr, lambda: self._get_dma_mr(pd, access), pd
+        )
+
+    def alloc_fmr(self, pd: ProtectionDomain, access: int, max_pages: int) -> FastMemoryRegion:
+        return self.create(
+            MemoryRegion.KIND, self.attributes.max_mr, lambda: self._alloc_fmr(pd, access, max_pages), pd
         )
 
     def alloc_mw(self, pd: ProtectionDomain, kind: WindowType) -> MemoryWindow:
@@ -187,11 +267,22 @@ class Device(ABC):
         if init.srq is None:
             check_range("max_recv_wr", asked.max_recv_wr, 0, limits.max_qp_wr)
             check_range("max_recv_sge", asked.max_recv_sge, 0, limits.max_sge)
+        if init.special is not None:
+            self.check_port(init.special.port)
+            check_range("a special QP's number", init.special.number, SMI_QPN, GSI_QPN)
+            if init.special in self.special_qps:
+                raise VerbError(EBUSY, f"port {init.special.port} has its QP{init.special.number} already")
         uses = (pd, init.send_cq, init.recv_cq, init.srq)
-        return self.create(QueuePair.KIND, limits.max_qp, lambda: self._create_qp(pd, init, user), *uses)
+        qp = self.create(QueuePair.KIND, limits.max_qp, lambda: self._create_qp(pd, init, user), *uses)
+        if init.special is not None:
+            self.special_qps.add(init.special)
+        return qp
 
     @abstractmethod
-    def port_counters(self, port: int) -> Counters: ...
+    def _modify_port(self, port: int, flags: int, reset_qkey_counter: bool) -> None: ...
+
+    @abstractmethod
+    def _process_mad(self, port: int, mad: bytes, slid: int | None) -> bytes | None: ...
 
     @abstractmethod
     def _query_port(self, port: int) -> PortAttributes: ...
@@ -212,6 +303,12 @@ class Device(ABC):
     def _register_memory(
         self, pd: ProtectionDomain, memory: Memory, access: int, iova: int, user: UserCall | None
     ) -> MemoryRegion: ...
+
+    def _get_dma_mr(self, pd: ProtectionDomain, access: int) -> MemoryRegion:
+        raise unsupported("DMA regions")
+
+    def _alloc_fmr(self, pd: ProtectionDomain, access: int, max_pages: int) -> FastMemoryRegion:
+        raise unsupported("FMRs")
 
     def _alloc_mw(self, pd: ProtectionDomain, kind: WindowType) -> MemoryWindow:
         raise unsupported("memory windows")

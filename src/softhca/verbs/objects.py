@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from errno import EBUSY
 from typing import TYPE_CHECKING, ClassVar
 
@@ -68,6 +68,17 @@ class MemoryRegion(Resource):
 
     def __str__(self) -> str:
         return f"MR {self.lkey:#x}"
+
+
+class FastMemoryRegion(MemoryRegion):
+    """A region whose pages are replaced without a command. Each mapping has new keys."""
+
+    @abstractmethod
+    def map(self, pages: Sequence[int], iova: int) -> None:
+        """`pages` are bus addresses."""
+
+    @abstractmethod
+    def unmap(self) -> None: ...
 
 
 class MemoryWindow(Resource):

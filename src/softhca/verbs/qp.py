@@ -6,9 +6,9 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from errno import EBUSY, ENOMEM
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from softhca.transport.attributes import MTU_CODES, QpAttributes
+from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import QpState
 from softhca.transport.states import check_transition
 from softhca.verbs.doorbell import Doorbell
@@ -17,6 +17,7 @@ from softhca.verbs.objects import CompletionQueue, Resource, SharedReceiveQueue
 from softhca.verbs.requests import ReceiveRequest, SendRequest
 from softhca.wire.headers import (
     FIRST_MULTICAST_LID,
+    MTU_CODES,
     MULTICAST_GID_PREFIX,
     PERMISSIVE_LID,
     PSN_MASK,
@@ -43,6 +44,13 @@ class QpCapacity:
     max_inline_data: int = 0
 
 
+class SpecialQp(NamedTuple):
+    """QP0 or QP1 of a port. Its service is UD, and its port cannot change."""
+
+    number: int
+    port: int
+
+
 @dataclass(frozen=True)
 class QpInit:
     service: Service
@@ -51,6 +59,7 @@ class QpInit:
     capacity: QpCapacity = QpCapacity()
     srq: SharedReceiveQueue | None = None
     signals_all: bool = False
+    special: SpecialQp | None = None
 
 
 class QueuePair(Resource):
@@ -62,7 +71,7 @@ class QueuePair(Resource):
     def __init__(self, device: Device, init: QpInit) -> None:
         super().__init__(device)
         self.init = init
-        self.groups: set[tuple[bytes, int]] = set()
+        self.groups: dict[tuple[bytes, int], int] = {}  # the port that joined, by GID and LID
         # For a driver whose provider rings by QP handle: the doorbell, and who must hear of each new state.
         self.doorbell: Doorbell | None = None
         self.on_state: Callable[[QpState], None] | None = None
@@ -76,8 +85,12 @@ class QueuePair(Resource):
         if change.cur_state not in (None, present.state):
             raise invalid(f"cur_qp_state does not match: the QP is in {present.state.name}")
         target = present.state if change.state is None else change.state
+        given = change.given()
+        if self.init.special is not None and target is QpState.INIT:
+            check_range("port_num", change.port, self.init.special.port, self.init.special.port)
+            given.add("port")
         try:
-            check_transition(self.init.service, present.state, target, change.given())
+            check_transition(self.init.service, present.state, target, given)
         except ValueError as error:
             raise invalid(str(error)) from None
         if self.is_draining() and target in (QpState.RTS, QpState.SQD) and change.given() - {"state"}:
@@ -119,14 +132,15 @@ class QueuePair(Resource):
         if members[gid] >= limits.max_mcast_qp_attach or len(members.keys() | {gid}) > limits.max_mcast_grp:
             raise VerbError(ENOMEM, "the device's multicast table is full")
         self._attach_multicast(gid, lid)
-        self.groups.add((gid, lid))
+        port = self.groups[gid, lid] = self.query().port or 1
+        self.device.on_multicast(port, lid, True)
         members[gid] += 1
 
     def detach_multicast(self, gid: bytes, lid: int) -> None:
         if (gid, lid) not in self.groups:
             raise invalid("the QP is not attached to that multicast group")
         self._detach_multicast(gid, lid)
-        self.groups.remove((gid, lid))
+        self.device.on_multicast(self.groups.pop((gid, lid)), lid, False)
         self.device.multicast_members[gid] -= 1
         if not self.device.multicast_members[gid]:
             del self.device.multicast_members[gid]
@@ -135,6 +149,7 @@ class QueuePair(Resource):
         if self.groups:
             raise VerbError(EBUSY, "the QP is still attached to a multicast group")
         super().destroy()
+        self.device.special_qps.discard(self.init.special)
 
     @abstractmethod
     def query(self) -> QpAttributes: ...

@@ -42,3 +42,5 @@ class SendRequest:
     ah: AddressHandle | None = None
     remote_qpn: int = 0
     qkey: int = 0
+    pkey_index: int = 0
+    """For QP1 only."""

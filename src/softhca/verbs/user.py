@@ -1,12 +1,19 @@
 """What a driver sees of a user-space program."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from softhca.native import AddressSpace, Buffer
+from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import invalid
 from softhca.wire.layout import Layout
+
+if TYPE_CHECKING:
+    from softhca.verbs.objects import UserContext
 
 L = TypeVar("L", bound=Layout)
 
@@ -30,12 +37,24 @@ class UserProcess(ABC):
     def share(self, size: int) -> SharedMemory:
         """New memory, zeroed. The driver discards its buffer when it is done."""
 
+    @abstractmethod
+    def adopt(self, address: int, length: int) -> Buffer:
+        """Turns whole pages of the program's own into shared memory. Only for what a provider allocated."""
+
+    @abstractmethod
+    def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:
+        """Makes stores to the first page of the device ring these doorbells, by offset.
+
+        Some stores wait in a ring. The function that is returned delivers them at once.
+        """
+
 
 @dataclass
 class UserCall:
     """The part of a command that is private to a driver and its provider library."""
 
     process: UserProcess
+    context: UserContext | None = None
     request: bytes = b""
     response: bytes = b""
     copies: list[tuple[int, bytes]] = field(default_factory=list)

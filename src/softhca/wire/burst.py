@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import Final, final
 
 from softhca.native import U64, Buffer
-from softhca.wire.headers import ICRC_SIZE, PSN_HALF_RANGE, PSN_MASK, WORD_SIZE, Bth, Grh, Lrh
+from softhca.wire.headers import (
+    FIRST_MULTICAST_LID,
+    ICRC_SIZE,
+    PERMISSIVE_LID,
+    PSN_HALF_RANGE,
+    PSN_MASK,
+    WORD_SIZE,
+    Bth,
+    Grh,
+    Lrh,
+)
 from softhca.wire.opcodes import SEQUENCES, Opcode, Sequence
 
 MAX_BURST_BYTES: Final = 256 * 1024  # for fairness, and to stay in the processor's cache
@@ -81,6 +91,9 @@ class Burst:
         if self.count > 1:
             size += self.tail.header_size
         return (size + WORD_SIZE - 1) // WORD_SIZE
+
+    def is_multicast(self) -> bool:
+        return FIRST_MULTICAST_LID <= self.dlid < PERMISSIVE_LID
 
     def lose(self, reason: str) -> None:
         if self.witness is not None:

@@ -23,6 +23,14 @@ DEFAULT_PKEY: Final = 0xFFFF
 PKEY_FULL_MEMBER: Final = 0x8000
 PKEY_PARTITION: Final = 0x7FFF
 
+MTU_BY_CODE: Final[dict[int, int]] = {1: 256, 2: 512, 3: 1024, 4: 2048, 5: 4096}
+MTU_CODES: Final[dict[int, int]] = {size: code for code, size in MTU_BY_CODE.items()}
+
+SMI_QPN: Final = 0  # subnet management
+GSI_QPN: Final = 1  # all other management
+GSI_QKEY: Final = 0x80010000
+MANAGEMENT_VL: Final = 15
+
 GRH_IP_VERSION: Final = 6
 GRH_NEXT_IS_BTH: Final = 0x1B
 NO_CREDIT_COUNT: Final = 0x1F

@@ -8,23 +8,26 @@ from softhca.adapters.soft.memory import SoftAh, SoftMr, SoftMw, SoftPd
 from softhca.adapters.soft.qp import SoftQp
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
 from softhca.fabric.nodes import ChannelAdapter
-from softhca.fabric.port import MAX_MTU, Counters, Port, PortState
-from softhca.fabric.rates import Speed, Width
+from softhca.fabric.port import Port, PortState
+from softhca.management.agents import answer_mad, change_port
+from softhca.management.sma import get_port_info
 from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event
 from softhca.transport.context import Resources
-from softhca.transport.hca import Hca
+from softhca.transport.hca import Hca, MulticastTable
 from softhca.transport.keys import KEY_TAG_BITS, KeyTable, Region
 from softhca.transport.windows import TAG_MASK, WindowType
 from softhca.transport.work import MAX_MESSAGE, Path
 from softhca.verbs.attributes import AtomicCap, DeviceAttributes, DeviceFlags, PortAttributes
+from softhca.verbs.commands import mask_without
 from softhca.verbs.device import Device, Memory, UserInterface
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain
 from softhca.verbs.qp import QpInit
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import MULTICAST_QPN
+from softhca.wire.mad import PortCapability, PortInfo
 
 PKEYS = 16
 GIDS = 8
@@ -37,8 +40,9 @@ MAX_QUEUE_DEPTH = 32767  # one less than a power of two, as rings are
 MAX_SGE = 32
 MAX_GROUPS = 8192
 MAX_GROUP_MEMBERS = 256
-SUBNET_TIMEOUT = 18
-ONE_DATA_VL = 1
+PORT_CAPABILITIES = (
+    PortCapability.AUTOMATIC_MIGRATION | PortCapability.SYSTEM_IMAGE_GUID | PortCapability.EXTENDED_SPEEDS
+)
 CAPABILITIES = (
     DeviceFlags.BAD_PKEY_CNTR
     | DeviceFlags.BAD_QKEY_CNTR
@@ -53,15 +57,23 @@ CAPABILITIES = (
 )
 
 
+def equip(adapter: ChannelAdapter) -> None:
+    """Gives an adapter of the subnet what its hardware would show before any driver runs."""
+    adapter.vendor_id = adapter.vendor_id or NO_VENDOR
+    for port in adapter.ports.values():
+        port.size_tables(PKEYS, GIDS)
+        port.capabilities = PORT_CAPABILITIES
+
+
 def describe(adapter: ChannelAdapter) -> DeviceAttributes:
     return DeviceAttributes(
         fw_ver=1 << 32,
         node_guid=adapter.guid,
-        sys_image_guid=adapter.guid,
+        sys_image_guid=adapter.system_guid,
         max_mr_size=(1 << 64) - 1,
         page_size_cap=(1 << 32) - PAGESIZE,
-        vendor_id=NO_VENDOR,
-        vendor_part_id=0,
+        vendor_id=adapter.vendor_id,
+        vendor_part_id=adapter.device_id,
         hw_ver=0,
         max_qp=MAX_QPS,
         max_qp_wr=MAX_QUEUE_DEPTH,
@@ -96,6 +108,7 @@ class SoftDevice(Device):
         provider="rxe",
         abi_version=ABI_VERSION,
         modalias="rdma_device:Nrxe",
+        command_mask=mask_without(),
         has_extended_cqs=True,
         sysfs={"hca_type": "softhca", "hw_rev": "0", "board_id": "softhca"},
     )
@@ -107,7 +120,7 @@ class SoftDevice(Device):
         self.attributes = describe(adapter)
         self.explain = explain
         self.keys = KeyTable()
-        self.hca = Hca(Resources(adapter, self.keys, scheduler, explain))
+        self.hca = Hca(Resources(adapter, self.keys, scheduler, explain), MulticastTable())
         self.paths: dict[int, dict[int, Path]] = {}  # by protection domain, then by AH number
         # Numbers differ between adapters, so a program that mixes up its own and its peer's fails here too.
         skip = adapter.guid % 0x1000 * 0x10
@@ -116,8 +129,6 @@ class SoftDevice(Device):
         self.pd_numbers = NumberPool(1, NUMBER_LIMIT)
         self.ah_numbers = NumberPool(1, NUMBER_LIMIT)
         self.active_ports = {port for port in adapter.ports.values() if port.state is PortState.ACTIVE}
-        for port in adapter.ports.values():
-            port.size_tables(PKEYS, GIDS)
         adapter.port_listeners.append(self.port_changed)
 
     def port_changed(self, port: Port) -> None:
@@ -133,31 +144,15 @@ class SoftDevice(Device):
         self.keys.remove(region)
         self.key_slots.give_back(region.key >> KEY_TAG_BITS)
 
-    def port_counters(self, port: int) -> Counters:
-        return self.adapter.ports[port].counters
-
     def _query_port(self, port: int) -> PortAttributes:
-        own = self.adapter.ports[port]
-        return PortAttributes(
-            state=own.state,
-            phys_state=own.physical_state,
-            max_mtu=MAX_MTU,
-            active_mtu=own.mtu,
-            gid_tbl_len=GIDS,
-            pkey_tbl_len=PKEYS,
-            port_cap_flags=0,
-            max_msg_sz=MAX_MESSAGE,
-            bad_pkey_cntr=min(own.counters.pkey_violations, 0xFFFF),
-            qkey_viol_cntr=min(own.counters.qkey_violations, 0xFFFF),
-            lid=own.lid,
-            lmc=own.lmc,
-            sm_lid=own.sm_lid,
-            sm_sl=0,
-            max_vl_num=ONE_DATA_VL,
-            subnet_timeout=SUBNET_TIMEOUT,
-            active_width=own.link.width if own.link else Width.X4,
-            active_speed=own.link.speed if own.link else Speed.SDR,
-        )
+        info = PortInfo.parse(get_port_info(self.adapter.ports[port], port))
+        return PortAttributes.from_port_info(info, GIDS, PKEYS, MAX_MESSAGE)
+
+    def _modify_port(self, port: int, flags: int, reset_qkey_counter: bool) -> None:
+        change_port(self.adapter.ports[port], flags, reset_qkey_counter)
+
+    def _process_mad(self, port: int, mad: bytes, slid: int | None) -> bytes | None:
+        return answer_mad(self.adapter.ports[port], mad, slid)
 
     def _query_gid(self, port: int, index: int) -> bytes:
         return self.adapter.ports[port].gids[index]

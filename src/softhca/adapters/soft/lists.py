@@ -31,7 +31,7 @@ class SendList(SendQueue):
     def fetch(self) -> SendWqe | None:
         return self.wqes.popleft() if self.wqes else None
 
-    def retire(self) -> None:
+    def retire(self, wqe: SendWqe) -> None:
         self.outstanding -= 1
 
     def reset(self) -> None:

@@ -10,7 +10,6 @@ from softhca.adapters.soft.lists import ReceiveList, SendList, add_segments
 from softhca.adapters.soft.memory import SoftAh
 from softhca.adapters.soft.queues import SoftCq, SoftSrq, share_receive_ring, share_ring
 from softhca.adapters.soft.rings import QpDoorbell, ReceiveRing, Ring, SendRing
-from softhca.fabric.port import Port
 from softhca.native import Buffer
 from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import QpState
@@ -45,13 +44,16 @@ class SoftQp(QueuePair):
         assert isinstance(init.recv_cq, SoftCq)
         self.capacity = init.capacity
         self.rings: list[Ring] = []
-        self.joined: dict[bytes, Port] = {}
         response = CreateQpResponse()
         send = self.make_send_queue(pd, user, response)
         receive = self.make_receive_queue(pd, user, response)
-        self.number = device.qp_numbers.take()
         queues = Queues(send, receive, init.send_cq.queue, init.recv_cq.queue)
-        self.engine = device.hca.create_qp(self.number, init.service, pd.number, queues)
+        if init.special is None:
+            self.number = device.qp_numbers.take()
+            self.engine = device.hca.create_qp(self.number, init.service, pd.number, queues)
+        else:
+            self.number, port = init.special
+            self.engine = device.hca.create_special_qp(self.number, self.number, port, pd.number, queues)
         self.engine.signals_all = init.signals_all
         self.engine.on_event = self.raise_event
         self.engine.on_state = self.state_changed
@@ -123,6 +125,8 @@ class SoftQp(QueuePair):
             if not isinstance(request.ah, SoftAh):
                 raise invalid("a datagram needs an address handle")
             wqe.path = request.ah.path
+            if self.init.special is not None:
+                wqe.pkey = self.device.query_pkey(self.init.special.port, request.pkey_index)
         return wqe
 
     def post_receive(self, *requests: ReceiveRequest) -> None:
@@ -138,17 +142,15 @@ class SoftQp(QueuePair):
         self.engine.modify(change)
 
     def _attach_multicast(self, gid: bytes, lid: int) -> None:
-        self.device.hca.attach(self.engine, gid)
-        self.joined[gid] = self.engine.port
-        self.device.adapter.listen_to_multicast(self.engine.port, lid, True)
+        self.device.hca.multicast.attach(self.engine, gid)
 
     def _detach_multicast(self, gid: bytes, lid: int) -> None:
-        self.device.hca.detach(self.engine, gid)
-        self.device.adapter.listen_to_multicast(self.joined.pop(gid), lid, False)
+        self.device.hca.multicast.detach(self.engine, gid)
 
     def _destroy(self) -> None:
         self.device.hca.destroy_qp(self.engine)
-        self.device.qp_numbers.give_back(self.number)
+        if self.init.special is None:
+            self.device.qp_numbers.give_back(self.number)
         if self.device.objects["MW"]:
             for region in self.device.keys.regions.values():
                 if isinstance(region, Window) and region.only_qpn == self.number:

@@ -158,7 +158,7 @@ class SendRing(SendQueue):
         wqe.inline = allocate(length)
         wqe.inline.copy(0, memory, at + SendEntry.SIZE, length)
 
-    def retire(self) -> None:
+    def retire(self, wqe: SendWqe) -> None:
         self.fetched -= 1
         self.ring.consume(1)
 

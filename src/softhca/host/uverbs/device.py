@@ -1,10 +1,10 @@
 """Commands on the device itself."""
 
 from softhca.host.uverbs import abi
-from softhca.host.uverbs.abi import Opcode
 from softhca.host.uverbs.table import Call, command
-from softhca.transport.attributes import MTU_CODES
+from softhca.verbs.commands import Opcode
 from softhca.verbs.errors import invalid
+from softhca.wire.headers import MTU_CODES
 
 COMPLETION_VECTORS = 1
 

@@ -4,9 +4,10 @@ from errno import EINVAL, ENOSPC, EOPNOTSUPP
 from importlib import import_module
 
 from softhca.host.protocol import Reply, StepKind
-from softhca.host.uverbs.abi import EXTENDED, ExtendedHeader, Header, Opcode, ResponseAddress
+from softhca.host.uverbs.abi import ExtendedHeader, Header, ResponseAddress
 from softhca.host.uverbs.file import VerbsFile
 from softhca.host.uverbs.table import COMMANDS, Call, Command
+from softhca.verbs.commands import EXTENDED, Opcode
 from softhca.verbs.errors import VerbError, invalid
 from softhca.verbs.user import UserCall
 
@@ -71,10 +72,10 @@ def execute(file: VerbsFile, data: bytes, reply: Reply) -> None:
         raise invalid("the command has no header")
     header = Header.parse(data)
     command = COMMANDS.get(header.command)
-    call = Call(file, UserCall(file.process), reply)
+    call = Call(file, UserCall(file.process, file.context), reply)
     try:
-        if command is None:
-            raise VerbError(EOPNOTSUPP, "it is not supported")
+        if command is None or not file.device.user_interface.command_mask >> (header.command & ~EXTENDED) & 1:
+            raise VerbError(EOPNOTSUPP, "this device does not support it")
         run(call, header, command, data)
     except VerbError as error:
         verb = f"verbs command {header.command:#x}" if command is None else command.verb

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from softhca.host.doorbells import DoorbellRing
 from softhca.host.events import EventChannel, EventSource
 from softhca.host.node import Host
 from softhca.host.process import Process
@@ -67,14 +66,12 @@ class Table(Generic[R]):
 
 
 class VerbsFile:
-    def __init__(
-        self, loop: Loop, host: Host, device: Device, process: Process, doorbells: DoorbellRing
-    ) -> None:
+    def __init__(self, loop: Loop, host: Host, device: Device, process: Process) -> None:
         self.loop = loop
         self.host = host
         self.device = device
         self.process = process
-        self.doorbells = doorbells
+        self.doorbells = process.doorbells
         self.context: UserContext | None = None
         self.async_channel: EventChannel | None = None
         self.channels: set[EventChannel] = set()

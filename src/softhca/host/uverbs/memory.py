@@ -1,11 +1,11 @@
 """Commands on protection domains, memory regions, memory windows and address handles."""
 
 from softhca.host.uverbs import abi
-from softhca.host.uverbs.abi import Opcode
 from softhca.host.uverbs.addresses import read_address
 from softhca.host.uverbs.table import Call, command
 from softhca.transport.codes import Access
 from softhca.transport.windows import WindowType
+from softhca.verbs.commands import Opcode
 from softhca.verbs.device import Memory
 from softhca.verbs.errors import check_range, invalid, unsupported
 

@@ -6,15 +6,16 @@ from typing import Any, TypeVar
 
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
-from softhca.host.uverbs.abi import Opcode
 from softhca.host.uverbs.addresses import read_address, write_address
 from softhca.host.uverbs.file import Entry, VerbsFile
 from softhca.host.uverbs.table import Call, command, events_read
-from softhca.transport.attributes import ATTRIBUTE_NAMES, MTU_BY_CODE, MTU_CODES, AlternatePath, QpAttributes
+from softhca.transport.attributes import ATTRIBUTE_NAMES, AlternatePath, QpAttributes
 from softhca.transport.codes import MigrationState, QpState
+from softhca.verbs.commands import Opcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 from softhca.verbs.errors import check_range, invalid, unsupported
 from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit, QueuePair
+from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
 from softhca.wire.opcodes import Service
 
 E = TypeVar("E", bound=IntEnum)

@@ -3,9 +3,9 @@
 from softhca.host.events import EventSource
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
-from softhca.host.uverbs.abi import Opcode
 from softhca.host.uverbs.device import COMPLETION_VECTORS
 from softhca.host.uverbs.table import Call, command, events_read
+from softhca.verbs.commands import Opcode
 from softhca.verbs.errors import check_range, invalid, unsupported
 
 SRQ_MAX_WR = 1
@@ -70,6 +70,7 @@ def create_srq(call: Call, request: abi.CreateSrq, response: abi.SrqResponse) ->
     entry = file.srqs.add(srq, request.user_handle)
     file.report_events(entry)
     response.handle, response.max_wr, response.max_sge = entry.handle, srq.max_wr, srq.max_sge
+    call.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
 
 
 @command(Opcode.MODIFY_SRQ, abi.ModifySrq)

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from softhca.host.events import EventChannel, EventSource
 from softhca.host.protocol import Reply
-from softhca.host.uverbs.abi import Opcode
 from softhca.host.uverbs.file import VerbsFile
+from softhca.verbs.commands import Opcode
 from softhca.verbs.user import UserCall
 from softhca.wire.layout import Layout
 

@@ -1,0 +1,35 @@
+"""The kinds of adapter that a node can have."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from softhca.adapters.soft import device as soft
+from softhca.fabric.nodes import ChannelAdapter
+from softhca.scheduler import Scheduler
+from softhca.verbs.device import Device
+
+Log = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Kind:
+    name_pattern: str
+    ports: int
+    """How many a generated node's adapter has."""
+    equip: Callable[[ChannelAdapter], None]
+    """Sets what the adapter shows the fabric before a driver runs. Call it before cabling."""
+    make_device: Callable[[ChannelAdapter, Scheduler, Log, Log | None], Device]
+
+    def boot(
+        self, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log, trace: Log | None = None
+    ) -> Device:
+        device = self.make_device(adapter, scheduler, explain, trace)
+        device.on_multicast = lambda port, lid, on: adapter.listen_to_multicast(adapter.ports[port], lid, on)
+        return device
+
+
+def make_soft(adapter: ChannelAdapter, scheduler: Scheduler, explain: Log, trace: Log | None) -> Device:
+    return soft.SoftDevice(adapter, scheduler, explain)
+
+
+KINDS = {"soft": Kind(soft.SoftDevice.name_pattern, 1, soft.equip, make_soft)}
