@@ -13,7 +13,7 @@ SHARED = ROOT.parent / "shared"
 SOFTHCA = str(Path(sys.executable).with_name("softhca"))
 SYSTEM_PYTHON = "/usr/bin/python3"  # the one that has the distribution's pyverbs
 PATIENCE = 100
-ADAPTERS = ["soft"]
+ADAPTERS = ["soft", "infinihost", "infinihost-tavor"]
 
 
 def run(*command, status=0, timeout=PATIENCE, **options):

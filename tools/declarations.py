@@ -108,7 +108,17 @@ class Translation:
         parameters = {argument.arg: argument.annotation for argument in function.args.args}
         return self.c_type(parameters.get(ast.unparse(value)))
 
-    def attributes(self, constructor: ast.FunctionDef) -> Iterator[str]:
+    def inherited(self, name: str) -> set[str]:
+        """Declared again, such an attribute would be a second one that the base class does not see."""
+        bases = (self.module.define(ancestor)[1] for ancestor in self.module.ancestors(name))
+        nodes = (node for base in bases if base is not None for node in ast.walk(base))
+        return {
+            ast.unparse(node)
+            for node in nodes
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        }
+
+    def attributes(self, constructor: ast.FunctionDef, inherited: set[str]) -> Iterator[str]:
         for node in constructor.body:
             if isinstance(node, ast.AnnAssign):
                 target, c_type = node.target, self.c_type(node.annotation)
@@ -116,7 +126,11 @@ class Translation:
                 target, c_type = node.targets[0], self.value_type(node.value, constructor)
             else:
                 continue
-            if isinstance(target, ast.Attribute) and ast.unparse(target.value) == "self":
+            if (
+                isinstance(target, ast.Attribute)
+                and ast.unparse(target.value) == "self"
+                and ast.unparse(target) not in inherited
+            ):
                 yield f"cdef public {c_type} {target.attr}"
 
     def signature(self, function: ast.FunctionDef) -> Iterator[str]:
@@ -140,7 +154,7 @@ class Translation:
         yield "pass"
         for member in node.body:
             if isinstance(member, ast.FunctionDef) and member.name == "__init__":
-                yield from self.attributes(member)
+                yield from self.attributes(member, self.inherited(node.name))
             elif isinstance(member, ast.FunctionDef) and is_c_callable(member):
                 yield from self.signature(member)
 

@@ -29,6 +29,12 @@ cdef class AddressSpace:
     cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1
 
 
+cdef class LocalSpace(AddressSpace):
+    cdef readonly Buffer buffer
+    cdef readonly ulonglong base
+    cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1
+
+
 @cython.final
 cdef class Transfer:
     cdef iovec *local

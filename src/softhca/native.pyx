@@ -180,9 +180,6 @@ cdef class AddressSpace:
 
 
 cdef class LocalSpace(AddressSpace):
-    cdef readonly Buffer buffer
-    cdef readonly ulonglong base
-
     def __init__(self, Buffer buffer not None, ulonglong base):
         self.buffer, self.base = buffer, base
 

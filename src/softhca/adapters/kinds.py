@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+from softhca.adapters.infinihost.profile import ARBEL, TAVOR, Profile
 from softhca.adapters.soft import device as soft
 from softhca.fabric.nodes import ChannelAdapter
 from softhca.scheduler import Scheduler
@@ -32,4 +34,18 @@ def make_soft(adapter: ChannelAdapter, scheduler: Scheduler, explain: Log, trace
     return soft.SoftDevice(adapter, scheduler, explain)
 
 
-KINDS = {"soft": Kind(soft.SoftDevice.name_pattern, 1, soft.equip, make_soft)}
+def make_mthca(
+    profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log, trace: Log | None
+) -> Device:
+    # Imported late: a fabric of soft adapters starts sooner without them.
+    from softhca.adapters.infinihost.card import Card
+    from softhca.adapters.mthca.device import MthcaDevice
+
+    return MthcaDevice(Card(profile, adapter, scheduler, explain, trace), scheduler)
+
+
+PROFILES = {"infinihost": ARBEL, "infinihost-tavor": TAVOR}
+KINDS = {"soft": Kind(soft.SoftDevice.name_pattern, 1, soft.equip, make_soft)} | {
+    name: Kind("mthca%d", profile.limits.num_ports, profile.equip, partial(make_mthca, profile))
+    for name, profile in PROFILES.items()
+}

@@ -68,7 +68,7 @@ class Inbox(Task):
         else:
             qp = self.qps.get(burst.dest_qp)
         if qp is None:
-            burst.lose(f"{port.node.description} has no such QP")
+            burst.lose(f"{port.node.description} has no such QP, or it is in the RESET state")
         else:
             qp.receive(burst, port)
 

@@ -1,5 +1,9 @@
 """Allocation of handles, QP numbers and the like."""
 
+from errno import ENOMEM
+
+from softhca.verbs.errors import VerbError
+
 
 class NumberPool:
     """Numbers from `first` to `limit` - 1. It goes round, so that a stale number rarely finds a new owner."""
@@ -15,7 +19,7 @@ class NumberPool:
 
     def take(self) -> int:
         if self.is_empty():
-            raise MemoryError(f"all {self.size} numbers are in use")
+            raise VerbError(ENOMEM, f"the device has given out all {self.size} of these")
         while (number := self.first + self.turns % self.size) in self.taken:
             self.turns += 1
         self.turns += 1

@@ -69,6 +69,16 @@ class Nested(Generic[L]):
         instance.copy(self.offset, value, 0, self.size)
 
 
+def is_zero(value: int | bytes | Layout) -> bool:
+    return not (value if isinstance(value, int) else any(bytes(value)))
+
+
+def show(value: int | bytes | Layout) -> str:
+    if isinstance(value, bytes):
+        return value.rstrip(b"\0").hex()
+    return hex(value) if isinstance(value, int) else repr(value)
+
+
 class Layout(Buffer):
     SIZE: ClassVar[int]
     FIELDS: ClassVar[dict[str, Field | Octets | Nested[Any]]] = {}
@@ -108,6 +118,7 @@ class Layout(Buffer):
     __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
+        """Leaves out the fields that are zero."""
         values = ((name, getattr(self, name)) for name in self.FIELDS)
-        shown = (f"{name}={hex(value) if isinstance(value, int) else value}" for name, value in values)
+        shown = (f"{name}={show(value)}" for name, value in values if not is_zero(value))
         return f"{type(self).__name__}({', '.join(shown)})"

@@ -1,0 +1,110 @@
+"""The bus, as a card's DMA sees it: windows onto a process, a guest's RAM or a driver's own memory."""
+
+from __future__ import annotations
+
+from typing import Final, final
+
+from softhca.native import U64, AddressSpace, Buffer, LocalSpace, Transfer
+
+PAGE_SHIFT: Final = 12
+PAGE_SIZE: Final = 1 << PAGE_SHIFT
+PAGE_MASK: Final = PAGE_SIZE - 1
+SLOT_SHIFT: Final = 40  # no window crosses a multiple of 1 TiB, so one look-up finds it
+SLOT_SIZE: Final = 1 << SLOT_SHIFT
+SLOTS: Final = 1 << 22
+NOWHERE: Final[AddressSpace] = AddressSpace()
+
+
+class BusError(Exception):
+    """Nothing that the card may reach is at an address."""
+
+
+@final
+class Window:
+    """`size` bytes from bus address `start` lead to `base` of an address space."""
+
+    def __init__(self, start: U64, size: U64, space: AddressSpace, base: U64) -> None:
+        self.start = start
+        self.size = size
+        self.space = space
+        self.base = base
+        self.buffer: Buffer | None = None  # set where this process has the memory itself
+
+    def back_with(self, buffer: Buffer) -> None:
+        self.space = LocalSpace(buffer, 0)
+        self.base = 0
+        self.buffer = buffer
+
+
+@final
+class Bus:
+    def __init__(self) -> None:
+        self.slots: dict[int, list[Window]] = {}
+        self.next_slot = 1
+        self.epoch = 0  # changes whenever a view that was handed out may be out of date
+
+    def attach(self, start: U64, buffer: Buffer) -> Window:
+        """Shows a buffer at a fixed address."""
+        window = Window(start, buffer.size, NOWHERE, 0)
+        window.back_with(buffer)
+        self.slots.setdefault(start >> SLOT_SHIFT, []).append(window)
+        return window
+
+    def grant(self, space: AddressSpace, address: U64, size: U64, offset: U64 = 0) -> Window:
+        """Opens a range to the card, `offset` bytes into a slot of its own."""
+        if size > SLOT_SIZE - offset:
+            raise BusError("a region may have at most 1 TiB")
+        while self.next_slot in self.slots:
+            self.next_slot = self.next_slot % SLOTS + 1
+        window = Window((self.next_slot << SLOT_SHIFT) + offset, size, space, address)
+        self.slots[self.next_slot] = [window]
+        return window
+
+    def allocate(self, size: int) -> Window:
+        """Zeroed memory for a driver and its card to share, in whole pages."""
+        return self.grant_buffer(Buffer(size + -size % PAGE_SIZE))
+
+    def grant_buffer(self, buffer: Buffer) -> Window:
+        window = self.grant(NOWHERE, 0, buffer.size)
+        window.back_with(buffer)
+        return window
+
+    def revoke(self, window: Window) -> None:
+        slot = window.start >> SLOT_SHIFT
+        self.slots[slot].remove(window)
+        if not self.slots[slot]:
+            del self.slots[slot]
+        self.epoch += 1
+
+    def revoke_all(self) -> None:
+        self.slots.clear()
+        self.epoch += 1
+
+    def find(self, address: U64) -> Window | None:
+        window: Window
+        windows: list[Window] | None = self.slots.get(address >> SLOT_SHIFT)
+        if windows is not None:
+            for window in windows:
+                if address >= window.start and address - window.start < window.size:
+                    return window
+        return None
+
+    def view(self, address: U64, size: U64) -> Buffer:
+        """For mailboxes, contexts and queues, which the card reads and writes in place."""
+        window = self.find(address)
+        if window is None or window.buffer is None or size > window.size - (address - window.start):
+            raise BusError(f"{size} bytes at bus address {address:#x} are out of the card's reach")
+        return window.buffer.part(address - window.start, size)
+
+    def map(self, transfer: Transfer, address: U64, length: U64) -> None:
+        """For payload. What no window covers will fault."""
+        while length:
+            window = self.find(address)
+            if window is None:
+                transfer.add(NOWHERE, 0, length)
+                return
+            offset: U64 = address - window.start
+            part: U64 = min(length, window.size - offset)
+            transfer.add(window.space, window.base + offset, part)
+            address += part
+            length -= part

@@ -1,0 +1,126 @@
+"""A completion queue of the card."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final
+
+from softhca.adapters.bus import PAGE_MASK, BusError
+from softhca.adapters.infinihost.formats.entries import (
+    CQE_OPCODES,
+    RECEIVE_ERROR,
+    SEND_ERROR,
+    SYNDROMES,
+    Cqe,
+    ErrorCqe,
+)
+from softhca.adapters.infinihost.icm import Record
+from softhca.adapters.infinihost.translation import QueueMemory
+from softhca.native import U64, Buffer, order
+from softhca.transport.codes import CompletionFlags, CompletionOpcode, Status
+from softhca.transport.queues import CompletionQueue, is_solicited
+from softhca.transport.work import Completion
+
+INDEX_MASK: Final = 0xFFFFFFFF
+# The engine's wr_id is the WQE's address. This bit above it means that the driver makes the CQE itself.
+IMPLIED: Final[U64] = 1 << 32
+
+
+class CardCq(CompletionQueue):
+    """Arbel's indexes run freely, and the consumer's is in `record`. Tavor's wrap with the queue."""
+
+    def __init__(self, uar: int, record: Record | None, deliver_doorbells: Callable[[], object]) -> None:
+        CompletionQueue.__init__(self)
+        self.uar = uar
+        self.record = record
+        self.deliver_doorbells = deliver_doorbells
+        self.memory: QueueMemory | None = None
+        self.start: U64 = 0
+        self.size = 0
+        self.index_mask = 0
+        self.producer = 0
+        self.consumer = 0
+        self.ignores_overrun = False
+        self.fault = ""
+        self.written = 0  # these three count entries, and do not wrap
+        self.solicited = 0
+        self.notified = 0
+
+    def use_buffer(self, memory: QueueMemory, start: U64, size: int) -> None:
+        unpolled = self.unpolled()
+        self.producer &= self.index_mask
+        self.consumer = self.producer - unpolled
+        self.memory = memory
+        self.start = start
+        self.size = size
+        self.index_mask = size - 1 if self.record is None else INDEX_MASK
+
+    def unpolled(self) -> int:
+        return (self.producer - self.consumer) & self.index_mask
+
+    def catch_up(self) -> int:
+        """Learns how far the driver has polled. Returns how many entries are left."""
+        if self.record is None:
+            self.deliver_doorbells()
+        else:
+            self.consumer = self.record.read()
+        return self.unpolled()
+
+    def request_event(self, solicited_only: bool) -> None:
+        """A doorbell takes time. An entry that the driver cannot have seen raises the event at once."""
+        self.arm(solicited_only)
+        newest = self.solicited if solicited_only else self.written
+        if newest > max(self.written - self.unpolled(), self.notified):
+            self.notify()
+
+    def notify(self) -> None:
+        self.notified = self.written
+        CompletionQueue.notify(self)
+
+    def store(self, completion: Completion) -> bool:
+        if completion.wr_id & IMPLIED:
+            return True
+        capacity: int = min(self.size, self.index_mask)
+        if self.unpolled() >= capacity and self.catch_up() >= capacity and not self.ignores_overrun:
+            return False
+        address: U64 = self.start + (self.producer & (self.size - 1)) * Cqe.SIZE
+        assert self.memory is not None
+        try:
+            page = self.memory.page(address, Cqe.SIZE)
+        except BusError as error:
+            self.fault = str(error)
+            return False
+        write_entry(page, address & PAGE_MASK, completion)
+        self.producer = (self.producer + 1) & INDEX_MASK
+        self.written += 1
+        if is_solicited(completion):
+            self.solicited = self.written
+        return True
+
+
+def write_entry(page: Buffer, at: int, completion: Completion) -> None:
+    opcode = completion.opcode
+    is_send = opcode is not CompletionOpcode.RECV and opcode is not CompletionOpcode.RECV_RDMA_WITH_IMM
+    has_immediate = completion.flags & CompletionFlags.WITH_IMM != 0
+    page.clear(at, Cqe.hardware_owns.offset)
+    page.put(at, Cqe.qpn, completion.qpn)
+    page.put(at, Cqe.wqe_address, completion.wr_id)
+    if completion.status is Status.SUCCESS:
+        page.put(at, Cqe.byte_count, completion.byte_len)
+        page.put(at, Cqe.opcode, CQE_OPCODES[opcode][has_immediate])
+    else:
+        page.put(at, ErrorCqe.syndrome, SYNDROMES[completion.status])
+        page.put(at, Cqe.opcode, SEND_ERROR if is_send else RECEIVE_ERROR)
+    if completion.status is Status.SUCCESS and not is_send:
+        page.put(at, Cqe.source_qp, completion.source_qp)
+        page.put(at, Cqe.sl, completion.sl)
+        page.put(at, Cqe.has_grh, completion.flags & CompletionFlags.GRH != 0)
+        page.put(at, Cqe.dlid_path_bits, completion.dlid_path_bits)
+        page.put(at, Cqe.slid, completion.slid)
+        if has_immediate:
+            page.put(at, Cqe.immediate, completion.immediate)
+        else:
+            page.put(at, Cqe.pkey_index, completion.pkey_index)
+    page.put(at, Cqe.is_send, is_send)
+    order()
+    page.put(at, Cqe.hardware_owns, 0)

@@ -1,0 +1,93 @@
+"""Where a datagram goes: from an address vector or, on QP0 and QP1, from headers that the driver built."""
+
+from softhca.adapters.infinihost.formats.addresses import read_address
+from softhca.adapters.infinihost.formats.entries import AddressVectorEntry, DatagramSegment
+from softhca.fabric.port import Port
+from softhca.native import Buffer, Transfer
+from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.transport.codes import Access, Status, WorkOpcode
+from softhca.transport.context import QpContext
+from softhca.transport.keys import AccessError
+from softhca.transport.scatter import describe_fault
+from softhca.transport.work import WORK_KINDS, Path, SendWqe, WorkError, Wqe
+from softhca.wire.headers import ICRC_SIZE
+from softhca.wire.opcodes import Service
+from softhca.wire.packet import decode
+
+MAX_KNOWN_PATHS = 256
+MAX_HEADERS = 128
+
+
+def gather(qp: QpContext, wqe: Wqe) -> bytes:
+    transfer = Transfer()
+    try:
+        qp.keys.map_list(transfer, wqe, qp.pd, Access.LOCAL_READ, 0, wqe.length)
+    except AccessError as error:
+        raise WorkError(Status.LOC_PROT_ERR, str(error)) from None
+    data = transfer.read()
+    if transfer.error:
+        raise WorkError(Status.LOC_PROT_ERR, describe_fault(transfer.error))
+    return data.read(0, data.size)
+
+
+class AddressReader:
+    def __init__(self, is_memfree: bool, checks_port: bool) -> None:
+        self.is_memfree = is_memfree
+        self.checks_port = checks_port
+        self.known: dict[bytes, tuple[int, Path]] = {}
+
+    def read(self, qp: QpContext, page: Buffer, at: int) -> Path:
+        if self.is_memfree:
+            vector = page.read(at, AddressVectorEntry.SIZE)
+        else:
+            segment, pointer = DatagramSegment.at(page, at), Wqe()
+            pointer.add_sge(segment.av_address, AddressVectorEntry.SIZE, segment.av_lkey)
+            vector = gather(qp, pointer)
+        if vector not in self.known:
+            if len(self.known) >= MAX_KNOWN_PATHS:
+                self.known.clear()
+            entry = AddressVectorEntry.parse(vector)
+            self.known[vector] = entry.pd, Path(read_address(entry, len(qp.port.gids)))
+        pd, path = self.known[vector]
+        if pd != qp.pd:
+            raise WorkError(Status.LOC_QP_OP_ERR, "its address handle is of another protection domain")
+        if self.checks_port and path.av.port != qp.port.number:
+            reason = f"its address handle is for port {path.av.port}, and the QP is on port {qp.port.number}"
+            raise WorkError(Status.LOC_QP_OP_ERR, reason)
+        return path
+
+
+def flatten(qp: QpContext, wqe: SendWqe, inline: bytes) -> None:
+    """Inline data may stand between pointers. Then the whole payload is read at once."""
+    if wqe.length + len(inline) > qp.port.mtu_cap + MAX_HEADERS:
+        raise WorkError(Status.LOC_LEN_ERR, "an MLX send, or inline data among pointers, must fit one packet")
+    before = b"" if wqe.inline is None else wqe.inline.read(0, wqe.inline.size)
+    wqe.length -= len(before)
+    data = before + gather(qp, wqe) + inline
+    wqe.sges, wqe.length, wqe.inline = [], len(data), Buffer(len(data))
+    wqe.inline.write(0, data)
+
+
+def read_packet(qp: QpContext, wqe: SendWqe) -> None:
+    """Turns an MLX send, which gathers a whole packet up to the place of its ICRC, into a datagram."""
+    flatten(qp, wqe, b"")
+    assert wqe.inline is not None
+    try:
+        packet = decode(wqe.inline.read(0, wqe.length)[:-ICRC_SIZE])
+    except ValueError as error:
+        raise WorkError(Status.LOC_QP_OP_ERR, f"the MLX send is no packet: {error}") from None
+    if packet.head.service is not Service.UD:
+        raise WorkError(Status.LOC_QP_OP_ERR, f"the MLX send is {packet.head.name}, expected a datagram")
+    route = None
+    if (grh := packet.grh) is not None:
+        route = GlobalRoute(
+            grh.dgid, gid_index(qp.port, grh.sgid), grh.flow_label, grh.hop_limit, grh.traffic_class
+        )
+    wqe.path = Path(AddressVector(packet.dlid, qp.port.number, packet.sl, packet.slid, route=route))
+    wqe.kind = WORK_KINDS[WorkOpcode.SEND_WITH_IMM if packet.head.has_immediate else WorkOpcode.SEND]
+    wqe.inline, wqe.length, wqe.immediate = packet.payload, packet.length, packet.immediate
+    wqe.remote_qpn, wqe.qkey, wqe.pkey = packet.dest_qp, packet.qkey, packet.pkey
+
+
+def gid_index(port: Port, gid: bytes) -> int:
+    return port.gids.index(gid) if gid in port.gids else 0

@@ -1,0 +1,154 @@
+"""The doorbells of a UAR page. Each queue belongs to one page, so a process rings only for its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final, final
+
+from softhca.adapters.infinihost.cq import CardCq
+from softhca.adapters.infinihost.formats.entries import WQE_SHIFT
+from softhca.adapters.infinihost.formats.registers import (
+    DOORBELL_SIZE,
+    ArbelCqCommand,
+    ArbelSendDoorbell,
+    CqDoorbell,
+    ReceiveDoorbell,
+    SendDoorbell,
+    TavorCqCommand,
+    TavorSendDoorbell,
+)
+from softhca.adapters.infinihost.receive_queues import ADDRESS_MASK, CardReceiveQueue, ChainedReceives
+from softhca.adapters.infinihost.send_queue import Chain, SendChains
+from softhca.native import U64, Buffer, Field
+from softhca.transport.codes import QpState
+from softhca.transport.qp import QueuePair
+from softhca.verbs.doorbell import Doorbell
+from softhca.wire.layout import bits
+
+WHOLE: Final[Field] = bits(0, 0, 64)
+FULL_COUNT: Final = 256
+
+
+@final
+class CardQp:
+    """What doorbells need of a QP. The ring's geometry is for Arbel only."""
+
+    def __init__(self, engine: QueuePair, uar: int, send: SendChains) -> None:
+        self.engine = engine
+        self.uar = uar
+        self.send = send
+        self.ring_start = 0
+        self.ring_mask = 0
+        self.ring_stride = 0
+
+
+@final
+class Queues:
+    """The queues that the card owns, by their index in its tables."""
+
+    def __init__(self, is_memfree: bool, complain: Callable[[str], None]) -> None:
+        self.is_memfree = is_memfree
+        self.complain = complain
+        self.qps: dict[int, CardQp] = {}
+        self.cqs: dict[int, CardCq] = {}
+        self.srqs: dict[int, CardReceiveQueue] = {}
+        self.qp_mask = 0  # a driver may use the higher bits of a number as it likes
+        self.cq_mask = 0
+        self.srq_mask = 0
+
+
+class Register(Doorbell):
+    def __init__(self, queues: Queues, uar: int) -> None:
+        self.queues = queues
+        self.uar = uar
+        self.word: Buffer = Buffer(DOORBELL_SIZE)
+
+    def find_qp(self, number: int) -> CardQp | None:
+        qp: CardQp | None = self.queues.qps.get(number & self.queues.qp_mask)
+        if qp is None or qp.uar != self.uar:
+            self.queues.complain(f"ignored a doorbell: QP {number:#x} is in RESET, or not of UAR {self.uar}")
+            return None
+        return qp
+
+
+class SendRegister(Register):
+    def ring(self, value: U64) -> None:
+        word = self.word
+        word.put(0, WHOLE, value)
+        qp = self.find_qp(word.get(0, SendDoorbell.qpn))
+        if qp is None:
+            return
+        chain = Chain()
+        chain.opcode = word.get(0, SendDoorbell.opcode)
+        chain.fence = word.get(0, SendDoorbell.fence)
+        chain.size = word.get(0, SendDoorbell.wqe_size)
+        if self.queues.is_memfree:
+            index = word.get(0, ArbelSendDoorbell.counter) & qp.ring_mask
+            chain.address = (qp.ring_start + index * qp.ring_stride) & ADDRESS_MASK
+            chain.count = word.get(0, ArbelSendDoorbell.count) or FULL_COUNT
+        else:
+            chain.address = word.get(0, TavorSendDoorbell.wqe) << WQE_SHIFT
+            chain.count = qp.send.depth  # so that links in a circle end too
+        if qp.engine.state is QpState.INIT or qp.engine.state is QpState.RTR:
+            qp.engine.explain(
+                f"ignored a send: it needs the RTS state, and the QP is in {qp.engine.state.name}"
+            )
+        elif qp.send.add(chain):
+            qp.engine.ring_send_doorbell()
+        else:
+            qp.engine.explain("ignored a send: there are more doorbells than the queue has WQEs")
+
+
+class ReceiveRegister(Register):
+    def ring(self, value: U64) -> None:
+        word = self.word
+        word.put(0, WHOLE, value)
+        number = word.get(0, ReceiveDoorbell.number)
+        chain = Chain()
+        chain.address = word.get(0, ReceiveDoorbell.wqe) << WQE_SHIFT
+        chain.size = word.get(0, ReceiveDoorbell.wqe_size)
+        chain.count = word.get(0, ReceiveDoorbell.count) or FULL_COUNT
+        if chain.size:
+            qp = self.find_qp(number)
+            if qp is not None and not qp.engine.queues.receive.is_shared:
+                self.post(qp.engine.queues.receive, number, chain)
+                qp.engine.ring_receive_doorbell()
+        else:
+            self.post(self.queues.srqs.get(number & self.queues.srq_mask), number, chain)
+
+    def post(self, queue: object, number: int, chain: Chain) -> None:
+        receives: ChainedReceives | None = queue if isinstance(queue, ChainedReceives) else None
+        if receives is None or receives.uar != self.uar or not receives.add(chain):
+            self.queues.complain(
+                f"ignored a receive doorbell: queue {number:#x} is full, or not of UAR {self.uar}"
+            )
+
+
+class CqRegister(Register):
+    def ring(self, value: U64) -> None:
+        word = self.word
+        word.put(0, WHOLE, value)
+        number = word.get(0, CqDoorbell.cqn)
+        command = word.get(0, CqDoorbell.command)
+        parameter = word.get(0, CqDoorbell.parameter)
+        cq: CardCq | None = self.queues.cqs.get(number & self.queues.cq_mask)
+        if cq is None or cq.uar != self.uar:
+            self.queues.complain(
+                f"ignored a doorbell: CQ {number:#x} does not exist, or is not of UAR {self.uar}"
+            )
+        elif self.queues.is_memfree and command in (ArbelCqCommand.ARM, ArbelCqCommand.ARM_SOLICITED):
+            cq.consumer = parameter
+            cq.request_event(command == ArbelCqCommand.ARM_SOLICITED)
+        elif self.queues.is_memfree or not self.obey_tavor(cq, command, parameter):
+            self.queues.complain(f"ignored a doorbell of CQ {number:#x}: command {command} is not supported")
+
+    def obey_tavor(self, cq: CardCq, command: int, parameter: int) -> bool:
+        if command == TavorCqCommand.INCREMENT_CI:
+            cq.consumer = (cq.consumer + parameter + 1) & cq.index_mask
+        elif command == TavorCqCommand.SET_CI:
+            cq.consumer = parameter
+        elif command in (TavorCqCommand.ARM, TavorCqCommand.ARM_SOLICITED):
+            cq.request_event(command == TavorCqCommand.ARM_SOLICITED)
+        else:
+            return False
+        return True

@@ -1,0 +1,105 @@
+"""Event queues, and the interrupts that they raise."""
+
+from collections.abc import Callable
+
+from softhca.adapters.bus import PAGE_MASK, BusError
+from softhca.adapters.infinihost.formats.contexts import EqContext, EqState, QueueStatus
+from softhca.adapters.infinihost.formats.entries import Eqe, EventType
+from softhca.adapters.infinihost.formats.registers import FIRST_MSIX_INTERRUPT, EqCommand, EqDoorbell
+from softhca.adapters.infinihost.translation import QueueMemory
+from softhca.adapters.pci import PciFunction
+
+INDEX_MASK = 0xFFFFFFFF
+INTA_PIN = 8
+
+
+class EventQueue:
+    """Its indexes and state live in `context`."""
+
+    def __init__(self, context: EqContext, memory: QueueMemory, is_memfree: bool) -> None:
+        self.context = context
+        self.memory = memory
+        self.size = 1 << context.log_size
+        self.index_mask = INDEX_MASK if is_memfree else self.size - 1
+
+    def unread(self) -> int:
+        return (self.context.producer - self.context.consumer) & self.index_mask
+
+    def write(self, entry: Eqe) -> None:
+        """Raises BusError, and is useless from then on, if the entry cannot be written."""
+        context = self.context
+        if self.unread() >= min(self.size, self.index_mask) and not context.ignores_overrun:
+            context.status = QueueStatus.OVERFLOW
+            raise BusError("it is full")
+        address = (context.start + context.producer % self.size * Eqe.SIZE) % (1 << 64)
+        context.status = QueueStatus.WRITE_FAILED
+        page, last_word = self.memory.page(address, Eqe.SIZE), Eqe.hardware_owns.offset
+        page.copy(address & PAGE_MASK, entry, 0, last_word)
+        page.put(address & PAGE_MASK, Eqe.hardware_owns, 0)
+        context.status, context.producer = QueueStatus.OK, (context.producer + 1) & INDEX_MASK
+
+
+class Events:
+    def __init__(
+        self, pci: PciFunction, trace: Callable[[str, Eqe], None], fail: Callable[[str], None]
+    ) -> None:
+        self.pci = pci
+        self.trace = trace
+        self.fail = fail
+        self.queues: dict[int, EventQueue] = {}
+        self.routes: dict[EventType, int] = {}
+        """The EQ for each type of event. The other types are dropped."""
+        self.causes = 0
+        """The ECR: one bit for each EQ that has fired."""
+
+    def post(self, entry: Eqe, eqn: int | None = None) -> None:
+        kind = EventType(entry.kind)
+        eqn = self.routes.get(kind) if eqn is None else eqn
+        if eqn is None or eqn not in self.queues or self.queues[eqn].context.status != QueueStatus.OK:
+            return
+        self.trace(f"event {kind.name} to EQ {eqn}", entry)
+        try:
+            self.queues[eqn].write(entry)
+        except BusError as error:
+            self.fail(f"EQ {eqn} cannot take an event: {error}")
+        else:
+            self.fire(eqn)
+
+    def fire(self, eqn: int) -> None:
+        context = self.queues[eqn].context
+        if context.state not in (EqState.ARMED, EqState.ALWAYS_ARMED) or not self.queues[eqn].unread():
+            return
+        if context.state == EqState.ARMED:
+            context.state = EqState.FIRED
+        self.causes |= 1 << eqn
+        if context.interrupt >= FIRST_MSIX_INTERRUPT:
+            self.pci.send_msix(context.interrupt - FIRST_MSIX_INTERRUPT)
+        else:
+            self.pci.set_intx(True)
+
+    def arm(self, eqn: int, state: EqState = EqState.ARMED) -> None:
+        if eqn in self.queues:
+            self.queues[eqn].context.state = state
+            self.fire(eqn)
+
+    def set_consumer(self, eqn: int, index: int) -> None:
+        if eqn in self.queues:
+            self.queues[eqn].context.consumer = index & INDEX_MASK
+
+    def ring(self, uar: int, doorbell: EqDoorbell) -> bool:
+        """Tavor's doorbell. Returns whether it makes sense."""
+        queue = self.queues.get(doorbell.eqn)
+        if queue is None or queue.context.uar != uar:
+            return False
+        match doorbell.command:
+            case EqCommand.INCREMENT_CI:
+                self.set_consumer(doorbell.eqn, queue.context.consumer + 1)
+            case EqCommand.SET_CI:
+                self.set_consumer(doorbell.eqn, doorbell.parameter)
+            case EqCommand.ARM:
+                self.arm(doorbell.eqn)
+            case EqCommand.ALWAYS_ARM:
+                self.arm(doorbell.eqn, EqState.ALWAYS_ARMED)
+            case command:
+                return command == EqCommand.DISARM_CQ  # a CQ is disarmed by its own event already
+        return True

@@ -1,0 +1,1 @@
+"""The firmware: one small function for each command, found through a table."""

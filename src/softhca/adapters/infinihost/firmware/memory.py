@@ -1,0 +1,59 @@
+"""The translation and protection tables."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from softhca.adapters.infinihost.firmware.table import Request, command, require
+from softhca.adapters.infinihost.formats.commands import MAILBOX_SIZE, NO_OUTPUT, MttHeader, Opcode
+from softhca.adapters.infinihost.formats.contexts import SOFTWARE_OWNS, Mpt, Mtt
+
+if TYPE_CHECKING:
+    from softhca.adapters.infinihost.card import Card
+
+
+@command(Opcode.SW2HW_MPT)
+def accept_region(card: Card, request: Request) -> None:
+    index = card.tables.mpts.claim(request.modifier, card.keys.owned)
+    entry = request.read(Mpt)
+    require(entry.is_region, "the card has no memory windows")
+    require(
+        entry.key & card.keys.index_mask == index, f"key {entry.key:#x} does not belong to entry {index:#x}"
+    )
+    entry.owner = 0
+    card.tables.mpts.store(index, entry)
+    card.keys.owned[index] = True
+
+
+@command(Opcode.QUERY_MPT)
+def query_region(card: Card, request: Request) -> None:
+    request.reply(Mpt.at(card.tables.mpts.entry(card.tables.mpts.find(request.modifier, card.keys.owned))))
+
+
+@command(Opcode.HW2SW_MPT)
+def release_region(card: Card, request: Request) -> None:
+    index = card.tables.mpts.find(request.modifier, card.keys.owned)
+    entry = Mpt.at(card.tables.mpts.entry(index))
+    entry.owner = SOFTWARE_OWNS
+    del card.keys.owned[index]
+    forget_translations(card, request)
+    if not request.op_modifier & NO_OUTPUT:
+        request.reply(entry)
+
+
+@command(Opcode.WRITE_MTT)
+def write_translations(card: Card, request: Request) -> None:
+    size = MttHeader.SIZE + request.modifier * Mtt.SIZE
+    require(size <= MAILBOX_SIZE, f"{request.modifier} entries exceed a mailbox")
+    address, mailbox = request.read(MttHeader).address, request.mailbox(request.in_param, size)
+    require(
+        address % Mtt.SIZE == 0 and address + size < 1 << 64, f"{address:#x} is no address of an MTT entry"
+    )
+    for offset in range(0, size - MttHeader.SIZE, Mtt.SIZE):
+        card.memory.entry(address + offset, Mtt.SIZE).copy(0, mailbox, MttHeader.SIZE + offset, Mtt.SIZE)
+    forget_translations(card, request)
+
+
+@command(Opcode.SYNC_TPT)
+def forget_translations(card: Card, request: Request) -> None:
+    card.bus.epoch += 1

@@ -1,0 +1,217 @@
+"""Starting and stopping the card, and asking what it is."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, SLOT_SHIFT
+from softhca.adapters.infinihost import control
+from softhca.adapters.infinihost.events import INTA_PIN
+from softhca.adapters.infinihost.firmware.table import (
+    ANY_STAGE,
+    WITH_FIRMWARE,
+    CommandError,
+    Request,
+    Stage,
+    command,
+    require,
+)
+from softhca.adapters.infinihost.formats.commands import (
+    MAILBOX_SIZE,
+    AdapterInfo,
+    ArbelFirmware,
+    CommandStatus,
+    Ddr,
+    InitHca,
+    Opcode,
+    PageMapping,
+    TavorFirmware,
+    swap_words,
+)
+from softhca.adapters.infinihost.formats.contexts import MgmHeader, MgmMember, Mpt
+from softhca.adapters.infinihost.formats.limits import DeviceLimits
+from softhca.adapters.infinihost.formats.registers import CLEAR_INTERRUPT, CONTROL_BAR, DDR_BAR
+from softhca.adapters.infinihost.profile import BOARD_ID
+
+if TYPE_CHECKING:
+    from softhca.adapters.infinihost.card import Card
+
+FIRMWARE_PAGES = 16
+FIRMWARE_DDR = 2 << 20
+LOG_MAX_COMMANDS = 4
+ICM_PER_AUX_PAGE = 64 << 20
+MAX_TABLE_BASE = 1 << 62
+BOOT, FIRMWARE_RUNS = (Stage.BOOT,), (Stage.FIRMWARE_RUNS,)
+
+
+@command(Opcode.NOP, stages=ANY_STAGE)
+def do_nothing(card: Card, request: Request) -> None:
+    """Drivers use it to see that interrupts arrive."""
+
+
+@command(Opcode.QUERY_FW, stages=ANY_STAGE)
+def query_firmware(card: Card, request: Request) -> None:
+    bar = card.bar_address(CONTROL_BAR)
+    reply: ArbelFirmware | TavorFirmware
+    if card.profile.is_memfree:
+        reply = ArbelFirmware(pages=FIRMWARE_PAGES, clear_interrupt=bar + CLEAR_INTERRUPT)
+        reply.eq_arm, reply.eq_set_ci = bar + control.EQ_ARM, bar + control.EQ_SET_CI
+    else:
+        end = card.bar_address(DDR_BAR) + card.bars[DDR_BAR].size
+        reply = TavorFirmware(start=end - FIRMWARE_DDR, end=end - 1)
+    reply.major, reply.minor, reply.subminor = card.profile.firmware
+    reply.log_max_commands = LOG_MAX_COMMANDS
+    reply.error_buffer, reply.error_words = bar + control.ERROR_BUFFER, control.ERROR_WORDS
+    request.reply(reply)
+
+
+@command(Opcode.QUERY_DEV_LIM, stages=WITH_FIRMWARE)
+def query_limits(card: Card, request: Request) -> None:
+    limits = DeviceLimits.parse(bytes(card.profile.limits))
+    limits.num_ports = len(card.adapter.ports)
+    request.reply(limits)
+
+
+@command(Opcode.QUERY_ADAPTER, stages=WITH_FIRMWARE)
+def query_adapter(card: Card, request: Request) -> None:
+    node = card.adapter
+    reply = AdapterInfo(inta_pin=INTA_PIN, board_id=swap_words(BOARD_ID))
+    reply.vendor_id, reply.device_id, reply.revision = node.vendor_id, node.device_id, node.revision
+    request.reply(reply)
+
+
+@command(Opcode.SYS_EN, stages=BOOT, memfree=False)
+def enable_system(card: Card, request: Request) -> None:
+    start = card.bar_address(DDR_BAR)
+    require(0 < start < MAX_TABLE_BASE, "BAR 4 has no address", CommandStatus.BAD_SYS_STATE)
+    card.enable_ddr(start)
+    card.stage, request.out_param = Stage.FIRMWARE_RUNS, 0
+
+
+@command(Opcode.QUERY_DDR, stages=WITH_FIRMWARE, memfree=False)
+def query_ddr(card: Card, request: Request) -> None:
+    request.reply(Ddr(start=card.memory.ddr_start, end=card.memory.ddr_start + card.memory.ddr_size - 1))
+
+
+@command(Opcode.SYS_DIS, stages=FIRMWARE_RUNS, memfree=False)
+def disable_system(card: Card, request: Request) -> None:
+    card.stop_firmware()
+
+
+@command(Opcode.ENABLE_LAM, Opcode.DISABLE_LAM, stages=ANY_STAGE, memfree=True)
+def use_local_memory(card: Card, request: Request) -> None:
+    raise CommandError(CommandStatus.LAM_NOT_PRESENT, "a mem-free card has no memory of its own")
+
+
+def read_mappings(card: Card, request: Request) -> list[PageMapping]:
+    require(
+        request.modifier * PageMapping.SIZE <= MAILBOX_SIZE, f"{request.modifier} entries exceed a mailbox"
+    )
+    mappings = [request.read(PageMapping, index * PageMapping.SIZE) for index in range(request.modifier)]
+    for mapping in mappings:
+        require(PAGE_SHIFT + mapping.log_pages < SLOT_SHIFT, f"2 ** {mapping.log_pages} pages are too many")
+        require(mapping.bus_page % (1 << mapping.log_pages) == 0, "a block is not aligned to its size")
+        card.bus.view(mapping.bus_page << PAGE_SHIFT, PAGE_SIZE << mapping.log_pages)
+    return mappings
+
+
+def count_pages(card: Card, request: Request) -> int:
+    return sum(1 << mapping.log_pages for mapping in read_mappings(card, request))
+
+
+@command(Opcode.MAP_FA, stages=BOOT, memfree=True)
+def map_firmware_area(card: Card, request: Request) -> None:
+    card.firmware_pages += count_pages(card, request)
+
+
+@command(Opcode.RUN_FW, stages=BOOT, memfree=True)
+def run_firmware(card: Card, request: Request) -> None:
+    reason = f"MAP_FA has given {card.firmware_pages} of {FIRMWARE_PAGES} pages"
+    require(card.firmware_pages >= FIRMWARE_PAGES, reason, CommandStatus.BAD_SYS_STATE)
+    card.stage = Stage.FIRMWARE_RUNS
+
+
+@command(Opcode.UNMAP_FA, stages=BOOT + FIRMWARE_RUNS, memfree=True)
+def unmap_firmware_area(card: Card, request: Request) -> None:
+    card.stop_firmware()
+
+
+@command(Opcode.SET_ICM_SIZE, stages=FIRMWARE_RUNS, memfree=True)
+def set_icm_size(card: Card, request: Request) -> None:
+    limit = card.profile.limits.max_icm_size
+    require(request.in_param <= limit, f"{request.in_param} bytes exceed {limit}", CommandStatus.EXCEED_LIM)
+    card.aux_pages_needed = request.out_param = request.in_param // ICM_PER_AUX_PAGE + 1
+
+
+@command(Opcode.MAP_ICM_AUX, stages=FIRMWARE_RUNS, memfree=True)
+def map_aux(card: Card, request: Request) -> None:
+    require(card.aux_pages_needed, "SET_ICM_SIZE must come first", CommandStatus.BAD_SYS_STATE)
+    card.aux_pages += count_pages(card, request)
+
+
+@command(Opcode.UNMAP_ICM_AUX, stages=FIRMWARE_RUNS, memfree=True)
+def unmap_aux(card: Card, request: Request) -> None:
+    card.aux_pages = 0
+
+
+def require_aux(card: Card) -> None:
+    is_ready = 0 < card.aux_pages_needed <= card.aux_pages or not card.profile.is_memfree
+    require(is_ready, "SET_ICM_SIZE and MAP_ICM_AUX must come first", CommandStatus.BAD_SYS_STATE)
+
+
+@command(Opcode.MAP_ICM, stages=WITH_FIRMWARE, memfree=True)
+def map_icm(card: Card, request: Request) -> None:
+    """The limit is the largest ICM, not the size that was set: iPXE maps its doorbell records beyond that."""
+    require_aux(card)
+    mappings = read_mappings(card, request)
+    for mapping in mappings:
+        end = (mapping.icm_page + (1 << mapping.log_pages)) << PAGE_SHIFT
+        require(
+            end <= card.profile.limits.max_icm_size, f"ICM ends before {end:#x}", CommandStatus.EXCEED_LIM
+        )
+    for mapping in mappings:
+        card.memory.map(mapping.icm_page, mapping.bus_page, 1 << mapping.log_pages)
+
+
+@command(Opcode.UNMAP_ICM, stages=WITH_FIRMWARE, memfree=True)
+def unmap_icm(card: Card, request: Request) -> None:
+    card.memory.unmap(request.in_param >> PAGE_SHIFT, request.modifier)
+
+
+@command(Opcode.INIT_HCA, stages=FIRMWARE_RUNS)
+def initialise(card: Card, request: Request) -> None:
+    require_aux(card)
+    setup, limits = request.read(InitHca), card.profile.limits
+    for name, asked, most in (
+        ("QPs", setup.log_qps, limits.log_max_qp),
+        ("SRQs", setup.log_srqs, limits.log_max_srqs),
+        ("CQs", setup.log_cqs, limits.log_max_cq),
+        ("EQs", setup.log_eqs, limits.log_max_eq),
+        ("MPT entries", setup.log_mpts, limits.log_max_mpts),
+        ("multicast groups", setup.log_mc_entries, limits.log_max_mcg),
+        ("pages in a UAR context", setup.log_uarc_pages, PAGE_SHIFT),
+    ):
+        require(asked <= most, f"2 ** {asked} {name} exceed 2 ** {most}", CommandStatus.EXCEED_LIM)
+    largest_group = MgmHeader.SIZE + (MgmMember.SIZE << limits.log_max_qp_mcg)
+    require(
+        MgmHeader.SIZE <= 1 << setup.log_mc_entry_size <= largest_group, "multicast entries have a bad size"
+    )
+    require(setup.mc_hash_size <= 1 << setup.log_mc_entries, "the multicast hash is larger than its table")
+    require(
+        not setup.is_big_endian and not setup.log_uar_pages,
+        "the host must be little-endian, with 4 KiB pages",
+    )
+    bases = (getattr(setup, name) for name in setup.FIELDS if name.endswith("_base"))
+    require(max(bases) < MAX_TABLE_BASE, "a table lies outside context memory")
+    require(setup.mpt_base % Mpt.SIZE == setup.uarc_base % PAGE_SIZE == 0, "a table is not aligned")
+    card.initialise(setup)
+
+
+@command(Opcode.QUERY_HCA)
+def query_setup(card: Card, request: Request) -> None:
+    request.reply(card.setup)
+
+
+@command(Opcode.CLOSE_HCA)
+def close(card: Card, request: Request) -> None:
+    card.close()

@@ -1,0 +1,96 @@
+"""QP attributes to and from the card's QP context."""
+
+from softhca.adapters.infinihost.formats.addresses import read_address, write_address
+from softhca.adapters.infinihost.formats.contexts import (
+    DRAINING,
+    MIGRATION_CODES,
+    STATE_CODES,
+    Optional,
+    QpContext,
+)
+from softhca.transport.attributes import AlternatePath, QpAttributes
+from softhca.transport.codes import Access, MigrationState, QpState
+from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
+
+# Attributes that the context and its primary path hold as they are, by the field's name.
+CONTEXT_FIELDS = {
+    "qkey": "qkey",
+    "retry_cnt": "retry_count",
+    "rq_psn": "rq_psn",
+    "sq_psn": "sq_psn",
+    "min_rnr_timer": "min_rnr_timer",
+    "dest_qpn": "dest_qpn",
+}
+PATH_FIELDS = ("port", "pkey_index", "timeout", "rnr_retry")
+ACCESS_FIELDS = {
+    Access.REMOTE_READ: "allows_read",
+    Access.REMOTE_WRITE: "allows_write",
+    Access.REMOTE_ATOMIC: "allows_atomic",
+}
+OPTIONAL_BITS = {
+    "alt_path": Optional.ALTERNATE_PATH,
+    "access_flags": Optional.ACCESS,
+    "pkey_index": Optional.PKEY_INDEX,
+    "qkey": Optional.QKEY,
+    "min_rnr_timer": Optional.MIN_RNR_TIMER,
+    "av": Optional.PRIMARY_PATH,
+    "max_qp_rd_atomic": Optional.MAX_RD_ATOMIC,
+    "max_dest_rd_atomic": Optional.MAX_DEST_RD_ATOMIC,
+    "path_mig_state": Optional.MIGRATION,
+    "port": Optional.PORT,
+    "retry_cnt": Optional.RETRY_COUNT,
+    "timeout": Optional.TIMEOUT,
+    "rnr_retry": Optional.RNR_RETRY,
+}
+STATES = {code: state for state, code in STATE_CODES.items()} | {DRAINING: QpState.SQD}
+MIGRATIONS = {code: state for state, code in MIGRATION_CODES.items()}
+
+
+def log_ceiling(count: int) -> int:
+    return max(count - 1, 0).bit_length()
+
+
+def read_attributes(context: QpContext, gids: int) -> QpAttributes:
+    """All that the context holds. An MTU code that is not valid gives none."""
+    primary, alternate = context.primary, context.alternate
+    return QpAttributes(
+        state=STATES.get(context.state),
+        access_flags=sum(flag for flag, name in ACCESS_FIELDS.items() if getattr(context, name)),
+        av=read_address(primary, gids),
+        alt_path=AlternatePath(
+            read_address(alternate, gids), alternate.port, alternate.pkey_index, alternate.timeout
+        ),
+        path_mtu=MTU_BY_CODE.get(context.mtu),
+        max_qp_rd_atomic=1 << context.log_max_rd_atomic,
+        max_dest_rd_atomic=1 << context.log_max_dest_rd_atomic,
+        path_mig_state=MIGRATIONS.get(context.migration, MigrationState.MIGRATED),
+        **{name: getattr(primary, name) for name in PATH_FIELDS},
+        **{name: getattr(context, field) for name, field in CONTEXT_FIELDS.items()},
+    )
+
+
+def write_attributes(context: QpContext, attributes: QpAttributes) -> None:
+    """Writes those that are given."""
+    given = attributes.given()
+    if attributes.av is not None:
+        write_address(context.primary, attributes.av)
+    for name in given & CONTEXT_FIELDS.keys():
+        setattr(context, CONTEXT_FIELDS[name], getattr(attributes, name))
+    for name in given.intersection(PATH_FIELDS):
+        setattr(context.primary, name, getattr(attributes, name))
+    if attributes.state is not None:
+        context.state = STATE_CODES[attributes.state]
+    if attributes.access_flags is not None:
+        for flag, name in ACCESS_FIELDS.items():
+            setattr(context, name, bool(attributes.access_flags & flag))
+    if (alternate := attributes.alt_path) is not None:
+        write_address(context.alternate, alternate.av)
+        context.alternate.pkey_index, context.alternate.timeout = alternate.pkey_index, alternate.timeout
+    if attributes.path_mtu is not None:
+        context.mtu = MTU_CODES[attributes.path_mtu]
+    if attributes.max_qp_rd_atomic is not None:
+        context.log_max_rd_atomic = log_ceiling(attributes.max_qp_rd_atomic)
+    if attributes.max_dest_rd_atomic is not None:
+        context.log_max_dest_rd_atomic = log_ceiling(attributes.max_dest_rd_atomic)
+    if attributes.path_mig_state is not None:
+        context.migration = MIGRATION_CODES[attributes.path_mig_state]

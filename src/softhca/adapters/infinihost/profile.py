@@ -1,0 +1,113 @@
+"""Who the card is. QUERY_DEV_LIM returns `limits` as they stand, and the card enforces the same object."""
+
+from dataclasses import dataclass
+
+from softhca.adapters.infinihost.formats.contexts import CqContext, EqContext, Mpt, Mtt, QpContext
+from softhca.adapters.infinihost.formats.limits import DeviceLimits
+from softhca.adapters.infinihost.formats.registers import ARBEL_DEVICE, TAVOR_DEVICE
+from softhca.fabric.nodes import ChannelAdapter
+from softhca.fabric.rates import Speed, Width
+from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
+from softhca.wire.mad import PortCapability
+
+MELLANOX_OUI = 0x0002C9
+REVISION = 0xA0
+BOARD_ID = b"MT_0370130002"
+SYSTEM_GUID_OFFSET = 3
+FOUR_DATA_VLS = 3
+PORT_CAPABILITIES = (
+    PortCapability.AUTOMATIC_MIGRATION
+    | PortCapability.SYSTEM_IMAGE_GUID
+    | PortCapability.CLIENT_REREGISTRATION
+)
+
+COMMON = {
+    "log_max_qp": 24,
+    "log2_rsvd_qps": 10,
+    "log_max_srqs": 10,
+    "log2_rsvd_srqs": 6,
+    "log_max_cq": 24,
+    "log2_rsvd_cqs": 7,
+    "log_max_cq_sz": 17,
+    "log_max_eq": 6,
+    "num_rsvd_eqs": 1,
+    "log_max_eq_sz": 17,
+    "log_max_mpts": 24,
+    "log2_rsvd_mrws": 4,
+    "log_max_mrw_sz": 64,
+    "log_max_mtts": 24,
+    "log2_rsvd_mtts": 4,
+    "log_max_ra_res_qp": 7,
+    "log_max_ra_req_qp": 7,
+    "log_max_ra_res_global": 24,
+    "num_ports": 2,
+    "max_vl": FOUR_DATA_VLS,
+    "max_port_width": Width.X1 | Width.X4,
+    "max_mtu": MTU_CODES[2048],
+    "local_ca_ack_delay": 15,
+    "log_max_gid": 5,
+    "log_max_pkey": 6,
+    **dict.fromkeys(("rc", "uc", "ud", "srq", "pkv", "qkv", "apm", "atm", "avp", "udm"), 1),
+    "log_pg_sz": 12,
+    "uar_sz": 3,  # 8 MiB
+    "num_rsvd_uars": 1,
+    "log_max_mcg": 13,
+    "log_max_qp_mcg": 8,
+    "log_max_pd": 24,
+    "qpc_entry_sz": QpContext.SIZE,
+    "eqpc_entry_sz": 32,
+    "cqc_entry_sz": CqContext.SIZE,
+    "eqc_entry_sz": EqContext.SIZE,
+    "srq_entry_sz": 32,
+    "uar_scratch_entry_sz": 32,
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    is_memfree: bool
+    device_id: int
+    firmware: tuple[int, int, int]
+    limits: DeviceLimits
+
+    def equip(self, adapter: ChannelAdapter) -> None:
+        """Gives an adapter of the subnet what this card shows before any driver runs."""
+        if len(adapter.ports) > self.limits.num_ports:
+            raise ValueError(
+                f"{adapter.description} has {len(adapter.ports)} ports, and an InfiniHost at most 2"
+            )
+        adapter.vendor_id, adapter.device_id, adapter.revision = MELLANOX_OUI, self.device_id, REVISION
+        if adapter.system_guid == adapter.guid:
+            adapter.system_guid = adapter.guid + SYSTEM_GUID_OFFSET
+        for port in adapter.ports.values():
+            port.size_tables(1 << self.limits.log_max_pkey, 1 << self.limits.log_max_gid)
+            port.mtu = port.mtu_cap = MTU_BY_CODE[self.limits.max_mtu]
+            port.vl_cap, port.top_speed, port.capabilities = self.limits.max_vl, Speed.DDR, PORT_CAPABILITIES
+
+
+ARBEL = Profile(
+    is_memfree=True,
+    device_id=ARBEL_DEVICE,
+    firmware=(5, 3, 0),
+    limits=DeviceLimits(
+        **COMMON,
+        log_max_qp_sz=14,
+        log_max_srq_sz=14,
+        max_desc_sz_sq=496,
+        max_sg_sq=30,
+        max_desc_sz_rq=512,
+        max_sg_rq=30,
+        num_rsvd_pds=4,
+        mpt_entry_sz=Mpt.SIZE,
+        mtt_entry_sz=Mtt.SIZE,
+        max_icm_size=1 << 32,
+    ),
+)
+TAVOR = Profile(
+    is_memfree=False,
+    device_id=TAVOR_DEVICE,
+    firmware=(4, 8, 930),
+    limits=DeviceLimits(
+        **COMMON, log_max_qp_sz=16, log_max_srq_sz=16, log_max_av=17, max_desc_sz_sq=1008, max_sg_sq=60
+    ),
+)

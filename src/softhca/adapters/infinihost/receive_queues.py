@@ -1,0 +1,134 @@
+"""Receive queues and SRQs. Arbel finds new WQEs by a doorbell record, and Tavor hears a doorbell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final
+
+from softhca.adapters.bus import PAGE_MASK, BusError
+from softhca.adapters.infinihost.formats.contexts import STRIDE_SHIFT
+from softhca.adapters.infinihost.formats.entries import END_OF_LIST, WQE_SHIFT, Control, DataSegment
+from softhca.adapters.infinihost.icm import Record
+from softhca.adapters.infinihost.send_queue import Chain
+from softhca.adapters.infinihost.translation import QueueMemory
+from softhca.native import U64, order
+from softhca.transport.codes import Status
+from softhca.transport.queues import ReceiveQueue
+from softhca.transport.work import Wqe
+
+COUNTER_MASK: Final = 0xFFFF
+ADDRESS_MASK: Final = 0xFFFFFFFF
+
+
+class CardReceiveQueue(ReceiveQueue):
+    def __init__(self, is_shared: bool, memory: QueueMemory, base: U64, uar: int) -> None:
+        ReceiveQueue.__init__(self, memory.pd, is_shared)
+        self.memory = memory
+        self.base = base
+        self.uar = uar
+        self.next_address = 0  # as the link of the last WQE has them
+        self.next_size = 0
+
+    def read(self, address: int, size: int) -> Wqe:
+        wqe = Wqe()
+        wqe.wr_id = address
+        try:
+            page = self.memory.page(self.base + address, max(size, Control.SIZE))
+        except BusError as error:
+            wqe.fail(Status.LOC_PROT_ERR, f"the WQE cannot be read: {error}")
+            return wqe
+        at = address & PAGE_MASK
+        end = at + size
+        self.next_address = page.get(at, Control.next_wqe) << WQE_SHIFT
+        self.next_size = page.get(at, Control.next_size)
+        at += Control.SIZE
+        while at < end:
+            lkey = page.get(at, DataSegment.lkey)
+            if lkey == END_OF_LIST:
+                break
+            wqe.add_sge(page.get64(at, DataSegment.address), page.get(at, DataSegment.length), lkey)
+            at += DataSegment.SIZE
+        return wqe
+
+
+class CountedReceives(CardReceiveQueue):
+    """Arbel. A QP's WQEs lie in a ring. An SRQ's are linked, since they complete out of order."""
+
+    def __init__(
+        self,
+        is_shared: bool,
+        memory: QueueMemory,
+        base: U64,
+        uar: int,
+        record: Record,
+        first: int,
+        size: int,
+        stride: int,
+    ) -> None:
+        CardReceiveQueue.__init__(self, is_shared, memory, base, uar)
+        self.record = record
+        self.first = first
+        self.size = size
+        self.stride = stride
+        self.taken = 0
+        self.next_address = first
+
+    def posted(self) -> int:
+        count = (self.record.read() - self.taken) & COUNTER_MASK
+        order()
+        return count if count <= self.size else 0
+
+    def fetch(self) -> Wqe | None:
+        if not self.posted():
+            return None
+        in_ring = (self.first + (self.taken & (self.size - 1)) * self.stride) & ADDRESS_MASK
+        self.taken += 1
+        return self.read(self.next_address if self.is_shared else in_ring, self.stride)
+
+
+class ChainedReceives(CardReceiveQueue):
+    """Tavor. `fixed_size` is that of an SRQ's WQEs; a QP's are sized by their links."""
+
+    def __init__(
+        self,
+        memory: QueueMemory,
+        base: U64,
+        uar: int,
+        fixed_size: int,
+        depth: int,
+        deliver: Callable[[], object],
+    ) -> None:
+        CardReceiveQueue.__init__(self, fixed_size != 0, memory, base, uar)
+        self.fixed_size = fixed_size
+        self.depth = depth
+        self.deliver_doorbells = deliver
+        self.chains: list[Chain] = []
+        self.count = 0
+
+    def add(self, chain: Chain) -> bool:
+        if self.count + chain.count > self.depth:
+            return False
+        self.chains.append(chain)
+        self.count += chain.count
+        return True
+
+    def posted(self) -> int:
+        self.deliver_doorbells()
+        return self.count
+
+    def fetch(self) -> Wqe | None:
+        if not self.count and not self.posted():
+            return None
+        chain: Chain = self.chains[0]
+        wqe = self.read(chain.address, (self.fixed_size or chain.size) << STRIDE_SHIFT)
+        chain.address = self.next_address
+        chain.size = self.next_size
+        chain.count -= 1
+        self.count -= 1
+        if not chain.count:
+            del self.chains[0]
+        return wqe
+
+    def reset(self) -> None:
+        self.chains = []
+        self.count = 0

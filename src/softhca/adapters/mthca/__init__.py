@@ -1,0 +1,1 @@
+"""The mthca driver. It reaches its card only through registers and DMA, as the one in Linux does."""

@@ -1,0 +1,218 @@
+"""The mthca device: probing, queries through MAD_IFC, and events."""
+
+from __future__ import annotations
+
+from errno import EIO
+
+from softhca.adapters.infinihost.formats.commands import (
+    HAS_SENDER,
+    IGNORE_B_KEY,
+    IGNORE_M_KEY,
+    SENDER_SHIFT,
+    CommandStatus,
+    InitIb,
+    MadBox,
+    Opcode,
+    SetIb,
+)
+from softhca.adapters.infinihost.formats.entries import EVENT_TYPES, PORT_ACTIVE, EventType, PortEqe, QueueEqe
+from softhca.adapters.mthca.cq import MthcaCq, Number
+from softhca.adapters.mthca.events import EventQueue
+from softhca.adapters.mthca.hardware import Hardware, Slots
+from softhca.adapters.mthca.hcr import CommandFailed
+from softhca.adapters.mthca.identity import PDS, describe_device, describe_interface
+from softhca.adapters.mthca.memory import DmaMr, Entry, Fmr, MthcaMr, Regions, physical_entry
+from softhca.adapters.mthca.multicast import Groups
+from softhca.adapters.mthca.qp import MthcaQp
+from softhca.adapters.mthca.srq import MthcaSrq
+from softhca.adapters.mthca.uar import MthcaContext, Uar
+from softhca.adapters.mthca.wqes import MthcaAh
+from softhca.adapters.pci import PciFunction
+from softhca.fabric.port import GUID_SIZE, NO_GID
+from softhca.scheduler import Scheduler
+from softhca.transport.attributes import AddressVector
+from softhca.transport.codes import Access, Event
+from softhca.transport.work import MAX_MESSAGE
+from softhca.verbs.attributes import PortAttributes
+from softhca.verbs.device import Device, Memory
+from softhca.verbs.errors import VerbError
+from softhca.verbs.numbers import NumberPool
+from softhca.verbs.objects import ProtectionDomain, Resource
+from softhca.verbs.qp import QpInit, SpecialQp
+from softhca.verbs.user import UserCall
+from softhca.wire import mad
+from softhca.wire.headers import GSI_QPN, SMI_QPN
+from softhca.wire.mad import GUIDS_PER_BLOCK, PKEYS_PER_BLOCK, NodeInfo, PortInfo, Smp, SmpAttribute
+
+EVENTS = {kind: event for event, kind in EVENT_TYPES.items()}
+PORTS = 2  # each of QP0 and QP1 takes this many numbers, whatever the card has
+PKEY_SIZE = 2
+
+
+class MthcaPd(ProtectionDomain):
+    device: MthcaDevice
+
+    def __init__(self, device: MthcaDevice, user: UserCall | None) -> None:
+        super().__init__(device)
+        self.number = device.pd_numbers.take()
+        self.physical: Entry | None = None
+        if user is not None:
+            user.response = bytes(Number(value=self.number))
+
+    def physical_key(self) -> int:
+        """For address vectors. A program's domain must never have one: it would open the whole bus."""
+        if self.physical is None:
+            self.physical = physical_entry(self.device.regions, self.number, Access.LOCAL_READ)
+        return self.physical.key
+
+    def _destroy(self) -> None:
+        if self.physical is not None:
+            self.physical.free()
+        self.device.pd_numbers.give_back(self.number)
+
+
+class MthcaDevice(Device):
+    name_pattern = "mthca%d"
+
+    def __init__(self, pci: PciFunction, scheduler: Scheduler) -> None:
+        super().__init__()
+        hardware = self.hardware = Hardware(pci)
+        limits, plan, memory = hardware.limits, hardware.plan, hardware.memory
+        self.bus = pci.bus
+        self.mrs: dict[int, MthcaMr] = {}
+        self.cqs: dict[int, MthcaCq] = {}
+        self.srqs: dict[int, MthcaSrq] = {}
+        self.qps: dict[int, MthcaQp] = {}
+        self.pd_numbers = NumberPool(limits.num_rsvd_pds, PDS)
+        self.uar_numbers = NumberPool(limits.num_rsvd_uars, plan.uars.count)
+        self.first_special = 1 << limits.log2_rsvd_qps
+        self.qp_slots = Slots(memory, self.first_special + 2 * PORTS, plan.qps, plan.extended_qps, plan.rdbs)
+        self.cq_slots = Slots(memory, 1 << limits.log2_rsvd_cqs, plan.cqs)
+        self.srq_slots = Slots(memory, 1 << limits.log2_rsvd_srqs, plan.srqs)
+        self.regions, self.groups = Regions(hardware), Groups(hardware)
+        self.own_pd, self.uar = self.pd_numbers.take(), Uar(hardware, self.uar_numbers.take())
+        self.events = EventQueue(self.regions, self.own_pd, self.uar, scheduler, self.handle_event)
+        hardware.undo.callback(self.events.free)
+        for role in (SMI_QPN, GSI_QPN):
+            hardware.commands.run(Opcode.CONF_SPECIAL_QP, self.first_special + role * PORTS, op_modifier=role)
+        setup = InitIb(mtu_cap=limits.max_mtu, width_cap=limits.max_port_width, vl_cap=limits.max_vl)
+        setup.gids, setup.pkeys = 1 << limits.log_max_gid, 1 << limits.log_max_pkey
+        for port in range(1, limits.num_ports + 1):
+            hardware.commands.run(Opcode.INIT_IB, port, setup)
+        node = NodeInfo.parse(self.get(1, SmpAttribute.NODE_INFO))
+        self.description = self.get(1, SmpAttribute.NODE_DESCRIPTION).rstrip(b"\0").decode(errors="replace")
+        self.attributes, self.user_interface = (
+            describe_device(hardware, node),
+            describe_interface(hardware, node),
+        )
+
+    def close(self) -> None:
+        self.hardware.undo.close()
+        self.bus.revoke_all()
+
+    def handle_event(self, entry: QueueEqe) -> None:
+        kind = EventType(entry.kind)
+        if kind is EventType.PORT_CHANGE:
+            change = PortEqe.at(entry)
+            self.raise_event(
+                Event.PORT_ACTIVE if change.subtype == PORT_ACTIVE else Event.PORT_ERR, change.port
+            )
+        elif kind is EventType.LOCAL_CATASTROPHE:
+            self.raise_event(Event.DEVICE_FATAL)
+        elif kind is EventType.COMPLETION:
+            if entry.number in self.cqs:
+                self.cqs[entry.number].notify()
+        elif (subject := self.subject_of(kind, entry.number)) is not None:
+            subject.raise_event(EVENTS[kind])
+
+    def subject_of(self, kind: EventType, number: int) -> Resource | None:
+        if kind is EventType.CQ_ERROR:
+            return self.cqs.get(number)
+        return self.srqs.get(number) if kind is EventType.SRQ_LIMIT else self.qps.get(number)
+
+    def take_qp_index(self, special: SpecialQp | None) -> int:
+        if special is None:
+            return self.qp_slots.take()
+        index = self.first_special + special.number * PORTS + special.port - 1
+        self.qp_slots.hold(index)
+        return index
+
+    def give_back_qp_index(self, index: int, special: SpecialQp | None) -> None:
+        if special is None:
+            self.qp_slots.give_back(index)
+        else:
+            self.qp_slots.release(index)
+
+    def get(self, port: int, attribute: SmpAttribute, modifier: int = 0) -> bytes:
+        """Asks the card's own SMA."""
+        smp = Smp(base_version=mad.BASE_VERSION, class_version=mad.SMP_CLASS_VERSION, method=mad.Method.GET)
+        smp.mad_class, smp.attribute, smp.modifier = mad.MadClass.SUBNET_LID_ROUTED, attribute, modifier
+        answer = self._process_mad(port, bytes(smp), None)
+        if answer is None or (response := Smp.parse(answer)).status:
+            raise VerbError(EIO, f"the card does not give its {attribute.name}")
+        return response.payload
+
+    def _process_mad(self, port: int, mad: bytes, slid: int | None) -> bytes | None:
+        flags = IGNORE_M_KEY | IGNORE_B_KEY if slid is None else HAS_SENDER
+        try:
+            modifier = port | (slid or 0) << SENDER_SHIFT
+            return self.hardware.commands.ask(MadBox, Opcode.MAD_IFC, modifier, MadBox(mad=mad), flags).mad
+        except CommandFailed as failure:
+            if failure.status is CommandStatus.BAD_PKT:
+                return None
+            raise
+
+    def _query_port(self, port: int) -> PortAttributes:
+        info, limits = PortInfo.parse(self.get(port, SmpAttribute.PORT_INFO, port)), self.hardware.limits
+        return PortAttributes.from_port_info(
+            info, 1 << limits.log_max_gid, 1 << limits.log_max_pkey, MAX_MESSAGE
+        )
+
+    def _modify_port(self, port: int, flags: int, reset_qkey_counter: bool) -> None:
+        self.hardware.commands.run(
+            Opcode.SET_IB, port, SetIb(capabilities=flags, resets_qkey_counter=reset_qkey_counter)
+        )
+
+    def _query_gid(self, port: int, index: int) -> bytes:
+        block, place = divmod(index, GUIDS_PER_BLOCK)
+        guid = self.get(port, SmpAttribute.GUID_INFO, block)[place * GUID_SIZE :][:GUID_SIZE]
+        return (
+            PortInfo.parse(self.get(port, SmpAttribute.PORT_INFO, port)).gid_prefix + guid
+            if any(guid)
+            else NO_GID
+        )
+
+    def _query_pkey(self, port: int, index: int) -> int:
+        block, place = divmod(index, PKEYS_PER_BLOCK)
+        return int.from_bytes(self.get(port, SmpAttribute.PKEY_TABLE, block)[place * PKEY_SIZE :][:PKEY_SIZE])
+
+    def _open_context(self, user: UserCall) -> MthcaContext:
+        return MthcaContext(self, user)
+
+    def _alloc_pd(self, user: UserCall | None) -> MthcaPd:
+        return MthcaPd(self, user)
+
+    def _register_memory(
+        self, pd: ProtectionDomain, memory: Memory, access: int, iova: int, user: UserCall | None
+    ) -> MthcaMr:
+        return MthcaMr(self, pd.number, memory, access, iova, user)
+
+    def _get_dma_mr(self, pd: ProtectionDomain, access: int) -> DmaMr:
+        return DmaMr(self, pd.number, access)
+
+    def _alloc_fmr(self, pd: ProtectionDomain, access: int, max_pages: int) -> Fmr:
+        return Fmr(self, pd.number, access, max_pages)
+
+    def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> MthcaAh:
+        assert isinstance(pd, MthcaPd)
+        return MthcaAh(self, pd, av)
+
+    def _create_cq(self, entries: int, user: UserCall | None) -> MthcaCq:
+        return MthcaCq(self, entries, user)
+
+    def _create_srq(self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None) -> MthcaSrq:
+        return MthcaSrq(self, pd.number, max_wr, max_sge, user)
+
+    def _create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None) -> MthcaQp:
+        assert isinstance(pd, MthcaPd)
+        return MthcaQp(self, pd, init, user)

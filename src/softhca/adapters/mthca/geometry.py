@@ -1,0 +1,81 @@
+"""The shape of work queues. The provider library works out the same on its side, without telling us."""
+
+from dataclasses import dataclass
+
+from softhca.adapters.infinihost.formats.entries import (
+    WQE_SHIFT,
+    AtomicSegment,
+    Control,
+    DatagramSegment,
+    DataSegment,
+    InlineSegment,
+    RemoteSegment,
+)
+from softhca.adapters.infinihost.formats.limits import DeviceLimits
+from softhca.verbs.errors import check_range
+from softhca.verbs.qp import QpCapacity, QpInit
+from softhca.wire.opcodes import Service
+
+
+@dataclass(frozen=True)
+class Ring:
+    start: int
+    count: int
+    stride: int
+    max_sge: int
+
+    def address(self, position: int) -> int:
+        return self.start + position % self.count * self.stride
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count * self.stride
+
+
+def stride_for(size: int) -> int:
+    return 1 << max((size - 1).bit_length(), WQE_SHIFT)
+
+
+def round_count(count: int, is_memfree: bool) -> int:
+    return 1 << (count - 1).bit_length() if is_memfree and count else count
+
+
+def largest_wqe(limits: DeviceLimits) -> int:
+    return min(limits.max_desc_sz_sq, limits.max_desc_sz_rq or limits.max_desc_sz_sq)
+
+
+def most_sges(limits: DeviceLimits) -> int:
+    """A datagram has the most overhead."""
+    return min(
+        limits.max_sg_sq, (largest_wqe(limits) - Control.SIZE - DatagramSegment.SIZE) // DataSegment.SIZE
+    )
+
+
+def shape_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[Ring, Ring, QpCapacity]:
+    """Returns the receive ring, the send ring after it, and what they can hold."""
+    asked, largest = init.capacity, largest_wqe(limits)
+    if init.special is not None:
+        overhead = Control.SIZE + 2 * DataSegment.SIZE  # the packet's headers and its ICRC
+    else:
+        overhead = Control.SIZE + (DatagramSegment.SIZE if init.service is Service.UD else RemoteSegment.SIZE)
+    check_range("max_inline_data", asked.max_inline_data, 0, largest - overhead - InlineSegment.SIZE)
+    check_range("max_recv_sge", asked.max_recv_sge, 0, most_sges(limits))
+
+    stride = stride_for(Control.SIZE + asked.max_recv_sge * DataSegment.SIZE)
+    max_sge = min((min(stride, largest) - Control.SIZE) // DataSegment.SIZE, most_sges(limits))
+    receive = Ring(0, round_count(asked.max_recv_wr, is_memfree), stride, max_sge)
+
+    data = max(asked.max_send_sge * DataSegment.SIZE, asked.max_inline_data + InlineSegment.SIZE)
+    if init.service is Service.RC:
+        data = max(data, AtomicSegment.SIZE + DataSegment.SIZE)
+    stride = stride_for(overhead + data)
+    room = min(stride, largest) - overhead
+    max_sge = min(room // DataSegment.SIZE, most_sges(limits))
+    send = Ring(
+        receive.end + -receive.end % stride, round_count(asked.max_send_wr, is_memfree), stride, max_sge
+    )
+    return (
+        receive,
+        send,
+        QpCapacity(send.count, receive.count, send.max_sge, receive.max_sge, room - InlineSegment.SIZE),
+    )

@@ -1,0 +1,124 @@
+"""Brings the card from reset to the point where it takes queues, and back."""
+
+from contextlib import ExitStack, suppress
+from errno import ENODEV
+
+from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE
+from softhca.adapters.infinihost.formats import registers
+from softhca.adapters.infinihost.formats.commands import (
+    AdapterInfo,
+    ArbelFirmware,
+    Ddr,
+    Opcode,
+    PageMapping,
+    TavorFirmware,
+)
+from softhca.adapters.infinihost.formats.limits import DeviceLimits
+from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, DDR_BAR, UAR_BAR
+from softhca.adapters.mthca.hcr import CommandFailed, Commands
+from softhca.adapters.mthca.tables import CardMemory, Icm, Plan, Table
+from softhca.adapters.pci import Command, ConfigSpace, PciFunction, bar_register
+from softhca.verbs.errors import VerbError
+from softhca.verbs.numbers import NumberPool
+
+BAR_ADDRESSES = {CONTROL_BAR: 0xD000_0000, UAR_BAR: 0xD080_0000, DDR_BAR: 0xE000_0000}
+WORD = 4
+
+
+class Slots:
+    """The free entries of a table. One that is taken has memory behind it, in each of the tables."""
+
+    def __init__(self, memory: CardMemory, first: int, *tables: Table) -> None:
+        self.memory = memory
+        self.tables = tables
+        self.numbers = NumberPool(first, tables[0].count)
+
+    def take(self) -> int:
+        index = self.numbers.take()
+        self.hold(index)
+        return index
+
+    def give_back(self, index: int) -> None:
+        self.release(index)
+        self.numbers.give_back(index)
+
+    def hold(self, index: int) -> None:
+        for table in self.tables:
+            self.memory.hold(table.address(index), table.entry_size)
+
+    def release(self, index: int) -> None:
+        for table in self.tables:
+            self.memory.release(table.address(index), table.entry_size)
+
+
+class Hardware:
+    """`undo` has the steps that stop the card, to be taken in reverse."""
+
+    firmware: ArbelFirmware | TavorFirmware
+    memory: CardMemory
+
+    def __init__(self, pci: PciFunction) -> None:
+        self.pci, self.bus = pci, pci.bus
+        self.config = ConfigSpace.parse(pci.read_config(0, ConfigSpace.SIZE))
+        devices = (registers.ARBEL_DEVICE, registers.TAVOR_DEVICE)
+        if self.config.vendor != registers.MELLANOX_PCI_VENDOR or self.config.device not in devices:
+            raise VerbError(ENODEV, f"{self.config.vendor:04x}:{self.config.device:04x} is no InfiniHost III")
+        self.is_memfree = self.config.device == registers.ARBEL_DEVICE
+        self.undo = ExitStack()
+        self.enable()
+        self.commands = Commands(pci)
+        self.undo.callback(self.bus.revoke, self.commands.mailboxes)
+        if self.is_memfree:
+            self.start_arbel()
+        else:
+            self.start_tavor()
+        self.commands.run(Opcode.INIT_HCA, given=self.plan.describe())
+        self.undo.callback(self.commands.run, Opcode.CLOSE_HCA)
+        self.adapter_info = self.commands.ask(AdapterInfo, Opcode.QUERY_ADAPTER)
+
+    def enable(self) -> None:
+        for bar, address in BAR_ADDRESSES.items():  # in a real machine the boot firmware does this
+            self.pci.write_config(bar_register(bar), address.to_bytes(8, "little"))
+        self.pci.write_config(
+            ConfigSpace.command.offset, (Command.MEMORY | Command.BUS_MASTER).to_bytes(2, "little")
+        )
+        self.write_register(registers.RESET, registers.RESET_VALUE)
+
+    def write_register(self, address: int, value: int) -> None:
+        """Takes an offset in BAR 0, or a bus address as QUERY_FW gives them."""
+        self.pci.write(CONTROL_BAR, address % BAR_ADDRESSES[CONTROL_BAR], value.to_bytes(WORD))
+
+    def read_register(self, offset: int) -> int:
+        return int.from_bytes(self.pci.read(CONTROL_BAR, offset, WORD))
+
+    def start_tavor(self) -> None:
+        commands = self.commands
+        commands.run(Opcode.SYS_EN)
+        self.undo.callback(commands.run, Opcode.SYS_DIS)
+        self.firmware = commands.ask(TavorFirmware, Opcode.QUERY_FW)
+        start = commands.ask(Ddr, Opcode.QUERY_DDR).start
+        self.limits = commands.ask(DeviceLimits, Opcode.QUERY_DEV_LIM)
+        self.plan = Plan(self.limits, False, start, self.firmware.start - start)
+        self.memory = CardMemory(commands, start)
+
+    def start_arbel(self) -> None:
+        commands = self.commands
+        self.firmware = commands.ask(ArbelFirmware, Opcode.QUERY_FW)
+        with suppress(CommandFailed):  # we need no memory on the card
+            commands.run(Opcode.ENABLE_LAM)
+        self.lend(Opcode.MAP_FA, Opcode.UNMAP_FA, self.firmware.pages)
+        commands.run(Opcode.RUN_FW)
+        self.limits = commands.ask(DeviceLimits, Opcode.QUERY_DEV_LIM)
+        self.plan = Plan(self.limits, True, 0, self.limits.max_icm_size)
+        self.lend(
+            Opcode.MAP_ICM_AUX, Opcode.UNMAP_ICM_AUX, commands.run(Opcode.SET_ICM_SIZE, given=self.plan.size)
+        )
+        self.memory = Icm(commands)
+        self.undo.callback(self.memory.take_all_back)
+
+    def lend(self, opcode: Opcode, undo: Opcode, pages: int) -> None:
+        log_pages = (pages - 1).bit_length()
+        window = self.bus.allocate(PAGE_SIZE << log_pages)
+        self.undo.callback(self.bus.revoke, window)
+        self.commands.run(opcode, 1, PageMapping(bus_page=window.start >> PAGE_SHIFT, log_pages=log_pages))
+        self.undo.callback(self.commands.run, undo)

@@ -1,0 +1,97 @@
+"""What the driver reports about its card."""
+
+from softhca.adapters.infinihost.formats.commands import swap_words
+from softhca.adapters.infinihost.formats.entries import Control, DataSegment
+from softhca.adapters.mthca.geometry import largest_wqe, most_sges
+from softhca.adapters.mthca.hardware import Hardware
+from softhca.adapters.mthca.multicast import MAX_MEMBERS
+from softhca.adapters.mthca.tables import RDB_PER_QP
+from softhca.verbs.attributes import AtomicCap, DeviceAttributes, DeviceFlags
+from softhca.verbs.commands import Opcode, mask_without
+from softhca.verbs.device import UserInterface
+from softhca.wire.mad import NodeInfo
+
+ABI_VERSION = 1
+PDS = 1 << 15
+ALWAYS = (
+    DeviceFlags.CHANGE_PHY_PORT
+    | DeviceFlags.PORT_ACTIVE_EVENT
+    | DeviceFlags.SYS_IMAGE_GUID
+    | DeviceFlags.RC_RNR_NAK_GEN
+)
+# The provider does these by itself, or the card lacks them.
+NO_COMMANDS = (
+    *(Opcode.CREATE_AH, Opcode.DESTROY_AH, Opcode.POST_SEND, Opcode.REQ_NOTIFY_CQ),
+    *(Opcode.ALLOC_MW, Opcode.DEALLOC_MW),
+)
+SRQ_COMMANDS = (Opcode.CREATE_SRQ, Opcode.MODIFY_SRQ, Opcode.QUERY_SRQ, Opcode.DESTROY_SRQ)
+
+
+def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
+    limits, plan, firmware = hardware.limits, hardware.plan, hardware.firmware
+    spare = 0 if hardware.is_memfree else 1
+    qps = plan.qps.count - (1 << limits.log2_rsvd_qps)
+    largest_srq_wqe = 1 << largest_wqe(limits).bit_length() - 1  # Tavor's are a power of two
+    srq_sges = (
+        most_sges(limits) if hardware.is_memfree else (largest_srq_wqe - Control.SIZE) // DataSegment.SIZE
+    )
+    optional = {
+        DeviceFlags.BAD_PKEY_CNTR: limits.pkv,
+        DeviceFlags.BAD_QKEY_CNTR: limits.qkv,
+        DeviceFlags.AUTO_PATH_MIG: limits.apm,
+        DeviceFlags.UD_AV_PORT_ENFORCE: limits.avp,
+    }
+    return DeviceAttributes(
+        fw_ver=firmware.major << 32 | firmware.minor << 16 | firmware.subminor,
+        node_guid=node.node_guid,
+        sys_image_guid=node.system_guid,
+        max_mr_size=(1 << 64) - 1,
+        page_size_cap=(1 << 32) - (1 << limits.log_pg_sz),
+        vendor_id=node.vendor_id,
+        vendor_part_id=node.device_id,
+        hw_ver=node.revision,
+        max_qp=qps,
+        max_qp_wr=(1 << limits.log_max_qp_sz) - spare,
+        device_cap_flags=ALWAYS | sum(flag for flag, is_set in optional.items() if is_set),
+        max_sge=most_sges(limits),
+        max_sge_rd=most_sges(limits),
+        max_cq=plan.cqs.count - (1 << limits.log2_rsvd_cqs),
+        max_cqe=(1 << limits.log_max_cq_sz) - 1,
+        max_mr=plan.mpts.count - (1 << limits.log2_rsvd_mrws),
+        max_pd=PDS - limits.num_rsvd_pds,
+        max_qp_rd_atom=RDB_PER_QP,
+        max_res_rd_atom=RDB_PER_QP * qps,
+        max_qp_init_rd_atom=1 << limits.log_max_ra_req_qp,
+        atomic_cap=AtomicCap.HCA if limits.atm else AtomicCap.NONE,
+        max_mw=0,
+        max_mcast_grp=plan.groups.count,
+        max_mcast_qp_attach=MAX_MEMBERS,
+        max_total_mcast_qp_attach=plan.groups.count * MAX_MEMBERS,
+        max_ah=0,
+        max_srq=(plan.srqs.count - (1 << limits.log2_rsvd_srqs)) * limits.srq,
+        max_srq_wr=(1 << limits.log_max_srq_sz) - spare,
+        max_srq_sge=srq_sges,
+        max_pkeys=1 << limits.log_max_pkey,
+        local_ca_ack_delay=limits.local_ca_ack_delay,
+        phys_port_cnt=limits.num_ports,
+    )
+
+
+def describe_interface(hardware: Hardware, node: NodeInfo) -> UserInterface:
+    config = hardware.config
+    identity = (
+        f"v{config.vendor:08X}d{config.device:08X}sv{config.subsystem_vendor:08X}sd{config.subsystem:08X}"
+    )
+    return UserInterface(
+        provider="mthca",
+        abi_version=ABI_VERSION,
+        modalias=f"pci:{identity}bc0Csc06i00",
+        command_mask=mask_without(*NO_COMMANDS, *(() if hardware.limits.srq else SRQ_COMMANDS)),
+        sysfs={
+            "hw_rev": f"{node.revision:x}",
+            "hca_type": "MT25208" if hardware.is_memfree else "MT25208 (MT23108 compat mode)",
+            "board_id": swap_words(hardware.adapter_info.board_id).rstrip(b"\0").decode(),
+            "device/vendor": f"{config.vendor:#06x}",
+            "device/device": f"{config.device:#06x}",
+        },
+    )

@@ -1,0 +1,231 @@
+"""Memory regions: entries of the MPT, and of the MTT behind them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from errno import EBUSY, ENOMEM
+from typing import TYPE_CHECKING
+
+from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, BusError, Window
+from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, Opcode
+from softhca.adapters.infinihost.formats.contexts import SOFTWARE_OWNS, Mpt, Mtt
+from softhca.adapters.infinihost.formats.keys import KEY_MASK, KEY_ROTATION, rotate_left
+from softhca.adapters.mthca.hardware import Hardware, Slots
+from softhca.native import Buffer
+from softhca.transport.codes import Access
+from softhca.verbs.device import Memory
+from softhca.verbs.errors import VerbError, check_range, invalid
+from softhca.verbs.objects import FastMemoryRegion, MemoryRegion
+from softhca.verbs.user import UserCall
+
+if TYPE_CHECKING:
+    from softhca.adapters.mthca.device import MthcaDevice
+
+LOG_LARGE_PAGES = 9  # a window is contiguous on the bus, so 2 MiB pages serve any region
+LARGE_PAGE = PAGE_SIZE << LOG_LARGE_PAGES
+MTT_SEGMENT = 8
+WHOLE_BUS = (1 << 64) - 1
+MAX_FMR_PAGES = 512
+
+
+class Regions:
+    """Hands out MPT entries, and runs of MTT entries in powers of two."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.slots = Slots(hardware.memory, 1 << hardware.limits.log2_rsvd_mrws, hardware.plan.mpts)
+        self.unused_mtt = 1 << hardware.limits.log2_rsvd_mtts
+        self.free_runs: dict[int, list[int]] = defaultdict(list)
+        self.next_tags: dict[int, int] = defaultdict(int)
+
+    def take_mtts(self, count: int) -> tuple[int, int]:
+        """Returns the address and the size of a run."""
+        table, length = self.hardware.plan.mtts, max(1 << (count - 1).bit_length(), MTT_SEGMENT)
+        if not self.free_runs[length]:
+            if self.unused_mtt + length > table.count:
+                raise VerbError(ENOMEM, "the card's translation table is full")
+            self.free_runs[length].append(table.address(self.unused_mtt))
+            self.unused_mtt += length
+        address = self.free_runs[length].pop()
+        self.hardware.memory.hold(address, length * Mtt.SIZE)
+        return address, length * Mtt.SIZE
+
+    def give_back_mtts(self, address: int, size: int) -> None:
+        self.hardware.memory.release(address, size)
+        self.free_runs[size // Mtt.SIZE].append(address)
+
+    def new_key(self, index: int) -> int:
+        """In the index form. The bits above the index count how often the entry has been used."""
+        self.next_tags[index] += 1
+        return (index + (self.next_tags[index] - 1) * self.hardware.plan.mpts.count) & KEY_MASK
+
+    def as_key(self, indexed: int) -> int:
+        return rotate_left(indexed, KEY_ROTATION) if self.hardware.is_memfree else indexed
+
+
+class Entry:
+    """One MPT entry that the card owns, with room for `pages` translations; none means physical addresses."""
+
+    def __init__(self, regions: Regions, pd: int, access: int, pages: int) -> None:
+        self.regions, self.hardware = regions, regions.hardware
+        self.index = regions.slots.take()
+        try:
+            self.mtts = regions.take_mtts(pages) if pages else None
+        except VerbError:
+            regions.slots.give_back(self.index)
+            raise
+        self.mpt = Mpt(
+            pd=pd, is_region=1, local_read=1, is_physical=not pages, key=regions.new_key(self.index)
+        )
+        self.mpt.local_write, self.mpt.atomic = (
+            bool(access & Access.LOCAL_WRITE),
+            bool(access & Access.REMOTE_ATOMIC),
+        )
+        self.mpt.remote_read = bool(access & Access.REMOTE_READ)
+        self.mpt.remote_write = bool(access & Access.REMOTE_WRITE)
+        self.mpt.mtt_address = self.mtts[0] if self.mtts else 0
+
+    @property
+    def key(self) -> int:
+        return self.regions.as_key(self.mpt.key)
+
+    def write_mtts(self, pages: Sequence[int]) -> None:
+        entries = (bytes(Mtt(bus_page=page >> PAGE_SHIFT, is_present=1)) for page in pages)
+        self.hardware.memory.write(self.mpt.mtt_address, b"".join(entries))
+
+    def activate(self, start: int, length: int) -> None:
+        self.mpt.start, self.mpt.length = start, length
+        self.hardware.commands.run(Opcode.SW2HW_MPT, self.index, self.mpt)
+
+    def rewrite(self) -> None:
+        """Changes the entry in place, with no command."""
+        self.hardware.memory.write(self.hardware.plan.mpts.address(self.index), bytes(self.mpt))
+
+    def free(self) -> None:
+        self.hardware.commands.run(Opcode.HW2SW_MPT, self.index, op_modifier=NO_OUTPUT)
+        self.regions.slots.give_back(self.index)
+        if self.mtts is not None:
+            self.regions.give_back_mtts(*self.mtts)
+
+
+def register_window(regions: Regions, pd: int, access: int, window: Window, start: int, length: int) -> Entry:
+    """The window must lie in its large page where `start` does."""
+    first = window.start - window.start % LARGE_PAGE
+    pages = range(first, window.start + window.size, LARGE_PAGE)
+    try:
+        entry = Entry(regions, pd, access, len(pages))
+    except VerbError:
+        regions.hardware.bus.revoke(window)
+        raise
+    entry.mpt.log_pages = LOG_LARGE_PAGES
+    entry.write_mtts(pages)
+    entry.activate(start, length)
+    return entry
+
+
+class QueueBuffer:
+    """A queue of the driver's own, in a region that starts at 0."""
+
+    def __init__(self, regions: Regions, pd: int, size: int) -> None:
+        self.bus = regions.hardware.bus
+        self.window = self.bus.allocate(max(size, 1))
+        self.memory = self.bus.view(self.window.start, self.window.size)
+        self.entry = register_window(regions, pd, Access.LOCAL_WRITE, self.window, 0, self.window.size)
+
+    def free(self) -> None:
+        self.entry.free()
+        self.bus.revoke(self.window)
+
+
+class MthcaMr(MemoryRegion):
+    device: MthcaDevice
+
+    def __init__(
+        self, device: MthcaDevice, pd: int, memory: Memory, access: int, iova: int, user: UserCall | None
+    ) -> None:
+        super().__init__(device)
+        if access & Access.ZERO_BASED:
+            raise invalid("this device has no zero-based regions")
+        self.memory = memory
+        self.context = None if user is None else user.context
+        self.shared: Buffer | None = None
+        lead = memory.address % PAGE_SIZE
+        size = lead + memory.length + -(lead + memory.length) % PAGE_SIZE
+        try:
+            self.window = device.bus.grant(
+                memory.space, memory.address - lead, size, (iova - lead) % LARGE_PAGE
+            )
+        except BusError as error:
+            raise invalid(str(error)) from None
+        self.entry = register_window(device.regions, pd, access, self.window, iova, memory.length)
+        self.lkey = self.rkey = self.entry.key
+        device.mrs[self.lkey] = self
+
+    def share_with_card(self, user: UserCall) -> Buffer:
+        """The card reads a queue in place, so a provider's queue must be memory that we have too."""
+        if self.shared is None:
+            self.shared = user.process.adopt(self.memory.address, self.memory.length)
+            self.window.back_with(self.shared)
+        return self.shared
+
+    def _destroy(self) -> None:
+        del self.device.mrs[self.lkey]
+        self.entry.free()
+        self.device.bus.revoke(self.window)
+        if self.shared is not None:
+            self.shared.discard()
+
+
+class DmaMr(MemoryRegion):
+    def __init__(self, device: MthcaDevice, pd: int, access: int) -> None:
+        super().__init__(device)
+        self.entry = physical_entry(device.regions, pd, access)
+        self.lkey = self.rkey = self.entry.key
+
+    def _destroy(self) -> None:
+        self.entry.free()
+
+
+def physical_entry(regions: Regions, pd: int, access: int) -> Entry:
+    entry = Entry(regions, pd, access, 0)
+    entry.activate(0, WHOLE_BUS)
+    return entry
+
+
+class Fmr(FastMemoryRegion):
+    def __init__(self, device: MthcaDevice, pd: int, access: int, max_pages: int) -> None:
+        super().__init__(device)
+        check_range("max_pages", max_pages, 1, MAX_FMR_PAGES)
+        self.max_pages = max_pages
+        self.entry = Entry(device.regions, pd, access, max_pages)
+        self.entry.activate(0, 0)
+        self.lkey = self.rkey = self.entry.key
+        self.is_mapped = False
+
+    def withdraw(self) -> None:
+        self.entry.mpt.owner = SOFTWARE_OWNS
+        self.entry.rewrite()
+
+    def map(self, pages: Sequence[int], iova: int) -> None:
+        check_range("the number of pages", len(pages), 1, self.max_pages)
+        if any(address % PAGE_SIZE for address in (iova, *pages)):
+            raise invalid("an FMR's pages and address must be aligned to 4 KiB")
+        entry = self.entry
+        self.withdraw()
+        entry.write_mtts(pages)
+        entry.mpt.owner, entry.mpt.key = 0, entry.regions.new_key(entry.index)
+        entry.mpt.start, entry.mpt.length = iova, len(pages) * PAGE_SIZE
+        entry.rewrite()
+        self.lkey = self.rkey = entry.key
+        self.is_mapped = True
+
+    def unmap(self) -> None:
+        self.withdraw()
+        self.entry.hardware.commands.run(Opcode.SYNC_TPT)
+        self.is_mapped = False
+
+    def _destroy(self) -> None:
+        if self.is_mapped:
+            raise VerbError(EBUSY, "the FMR is still mapped")
+        self.entry.free()

@@ -1,0 +1,58 @@
+"""The driver's side of the multicast table. Its first half is hashed, and its second takes collisions."""
+
+from errno import ENOMEM
+
+from softhca.adapters.infinihost.formats.commands import Mgid, Opcode
+from softhca.adapters.infinihost.formats.contexts import MgmHeader, MgmMember
+from softhca.adapters.mthca.hardware import Hardware, Slots
+from softhca.adapters.mthca.tables import MGM_SIZE
+from softhca.verbs.errors import VerbError
+
+MAX_MEMBERS = (MGM_SIZE - MgmHeader.SIZE) // MgmMember.SIZE
+
+
+class Groups:
+    """We remember what the table holds, and write a whole chain again when it changes."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.commands = hardware.commands
+        self.slots = Slots(hardware.memory, hardware.plan.groups.count // 2, hardware.plan.groups)
+        self.chains: dict[int, dict[bytes, list[int]]] = {}
+        self.places: dict[int, list[int]] = {}
+
+    def attach(self, gid: bytes, qpn: int) -> None:
+        bucket = self.commands.run(Opcode.MGID_HASH, given=Mgid(gid=gid))
+        if bucket not in self.chains:
+            self.slots.hold(bucket)
+            self.chains[bucket], self.places[bucket] = {}, [bucket]
+        chain = self.chains[bucket]
+        if chain and gid not in chain:
+            if self.slots.numbers.is_empty():
+                raise VerbError(ENOMEM, "the card's multicast table is full")
+            self.places[bucket].append(self.slots.take())
+        chain.setdefault(gid, []).append(qpn)
+        self.write(bucket)
+
+    def detach(self, gid: bytes, qpn: int) -> None:
+        bucket = self.commands.run(Opcode.MGID_HASH, given=Mgid(gid=gid))
+        chain, places = self.chains[bucket], self.places[bucket]
+        chain[gid].remove(qpn)
+        if not chain[gid]:
+            del chain[gid]
+            self.commands.run(Opcode.WRITE_MGM, places[-1], bytes(MGM_SIZE))
+            if chain:
+                self.slots.give_back(places.pop())
+            else:
+                self.slots.release(bucket)
+                del self.chains[bucket], self.places[bucket]
+                return
+        self.write(bucket)
+
+    def write(self, bucket: int) -> None:
+        places = self.places[bucket]
+        for place, following, (gid, qpns) in zip(
+            places, [*places[1:], 0], self.chains[bucket].items(), strict=True
+        ):
+            members = b"".join(bytes(MgmMember(is_valid=1, qpn=qpn)) for qpn in qpns)
+            entry = bytes(MgmHeader(next_index=following, gid=gid)) + members
+            self.commands.run(Opcode.WRITE_MGM, place, entry.ljust(MGM_SIZE, b"\0"))

@@ -1,0 +1,234 @@
+"""Queue pairs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from softhca.adapters.infinihost.formats.attributes import OPTIONAL_BITS, read_attributes, write_attributes
+from softhca.adapters.infinihost.formats.commands import FROM_ANY_STATE, NO_OUTPUT, REPORT_DRAINED, Opcode
+from softhca.adapters.infinihost.formats.contexts import (
+    DRAINING,
+    MLX_SERVICE,
+    SERVICE_CODES,
+    STRIDE_SHIFT,
+    TRANSITIONS,
+    QpContext,
+    QpParameters,
+)
+from softhca.adapters.infinihost.formats.entries import WQE_OPCODES, Control, MlxControl
+from softhca.adapters.infinihost.formats.registers import DoorbellRecord, RecordKind, TavorCqCommand
+from softhca.adapters.mthca import wqes
+from softhca.adapters.mthca.cq import MthcaCq, is_send
+from softhca.adapters.mthca.geometry import Ring, shape_qp
+from softhca.adapters.mthca.memory import QueueBuffer
+from softhca.adapters.mthca.srq import MthcaSrq
+from softhca.adapters.mthca.uar import context_of
+from softhca.adapters.mthca.work_queues import Descriptor, ReceiveQueue, SendQueue
+from softhca.transport.attributes import QpAttributes
+from softhca.transport.codes import Access, QpState, SendFlags, Status
+from softhca.transport.work import Completion
+from softhca.verbs.errors import check_range, invalid, unsupported
+from softhca.verbs.qp import QpInit, QueuePair
+from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
+from softhca.verbs.user import UserCall
+from softhca.wire.headers import PERMISSIVE_LID, SMI_QPN
+from softhca.wire.layout import Layout, u32, u64
+
+if TYPE_CHECKING:
+    from softhca.adapters.mthca.device import MthcaDevice, MthcaPd
+
+COMMANDS = {step: opcode for opcode, step in TRANSITIONS.items()}
+HEADER_ROOM = 128  # for each MLX send
+LOG_MAX_MESSAGE = 31
+
+
+class CreateQp(Layout, size=32):
+    lkey = u32(0)
+    send_page = u64(8)
+    receive_page = u64(16)
+    send_record = u32(24)
+    receive_record = u32(28)
+
+
+def log2(value: int) -> int:
+    return max(value.bit_length() - 1, 0)
+
+
+class MthcaQp(QueuePair):
+    device: MthcaDevice
+
+    def __init__(self, device: MthcaDevice, pd: MthcaPd, init: QpInit, user: UserCall | None) -> None:
+        super().__init__(device, init)
+        hardware = device.hardware
+        self.commands, self.is_memfree = hardware.commands, hardware.is_memfree
+        assert isinstance(init.send_cq, MthcaCq)
+        assert isinstance(init.recv_cq, MthcaCq)
+        self.send_cq, self.recv_cq = init.send_cq, init.recv_cq
+        self.srq = init.srq if isinstance(init.srq, MthcaSrq) else None
+        receive, send, self.capacity = shape_qp(init, hardware.limits, self.is_memfree)
+        self.access = self.responder_depth = 0
+        self.own: QueueBuffer | None = None
+        self.records: list[int] = []
+        self.context = QpContext(pd=pd.number, signals_all=init.signals_all, log_max_message=LOG_MAX_MESSAGE)
+        if user is not None:
+            self.use_providers_queues(user)
+        self.index = device.take_qp_index(init.special)
+        self.number = self.index if init.special is None else init.special.number
+        if user is None:
+            self.make_own_queues(pd, receive, send)
+        self.describe(receive, send)
+        device.qps[self.index] = self
+
+    def use_providers_queues(self, user: UserCall) -> None:
+        request, owner, context = user.parse(CreateQp), context_of(user), self.context
+        owner.use_queue(user, request.lkey)
+        context.uar, context.wqe_lkey = owner.uar.index, request.lkey
+        context.sq_record = owner.use_record(user, request.send_record, request.send_page)
+        context.rq_record = owner.use_record(user, request.receive_record, request.receive_page)
+
+    def make_own_queues(self, pd: MthcaPd, receive: Ring, send: Ring) -> None:
+        uar, context = self.device.uar, self.context
+        self.headers_start = send.end
+        headers = send.count * HEADER_ROOM if self.init.special else 0
+        self.own = QueueBuffer(self.device.regions, pd.number, send.end + headers)
+        context.uar, context.wqe_lkey = uar.index, self.own.entry.key
+        send_record: DoorbellRecord | None = None
+        receive_record: DoorbellRecord | None = None
+        if self.is_memfree:
+            context.sq_record, send_record = uar.take_record(RecordKind.SQ, self.index)
+            context.rq_record, receive_record = uar.take_record(RecordKind.RQ, self.index)
+            self.records = [context.sq_record, context.rq_record]
+        self.sends = SendQueue(self.own.memory, send, uar, self.index, send_record)
+        self.receives = ReceiveQueue(self.own.memory, receive, uar, self.index, receive_record)
+
+    def describe(self, receive: Ring, send: Ring) -> None:
+        """Fills in the part of the context that never changes."""
+        context = self.context
+        context.service = MLX_SERVICE if self.init.special else SERVICE_CODES[self.init.service]
+        context.qpn, context.send_cqn, context.receive_cqn = (
+            self.index,
+            self.send_cq.number,
+            self.recv_cq.number,
+        )
+        if self.srq is not None:
+            context.has_srq, context.srqn = 1, self.srq.number
+        if self.is_memfree:
+            context.log_rq_size, context.log_rq_stride = (
+                log2(receive.count),
+                log2(receive.stride) - STRIDE_SHIFT,
+            )
+            context.log_sq_size, context.log_sq_stride = log2(send.count), log2(send.stride) - STRIDE_SHIFT
+            context.sq_base = send.start
+
+    def ask(self) -> QpContext:
+        return self.commands.ask(QpParameters, Opcode.QUERY_QP, self.index).context
+
+    def query(self) -> QpAttributes:
+        attributes = read_attributes(self.ask(), 1 << self.device.hardware.limits.log_max_gid)
+        if attributes.alt_path is not None and not attributes.alt_path.port:
+            attributes.alt_path = None
+        return attributes
+
+    def is_draining(self) -> bool:
+        return self.ask().state == DRAINING
+
+    def _modify(self, change: QpAttributes, current: QpState) -> None:
+        assert change.state is not None
+        if change.state is QpState.RESET:
+            self.reset()
+            return
+        if change.state is QpState.ERR:
+            self.commands.run(Opcode.TO_ERR_QP, self.index)
+            return
+        access = self.access if change.access_flags is None else change.access_flags
+        depth = self.responder_depth if change.max_dest_rd_atomic is None else change.max_dest_rd_atomic
+        if change.given() & {"access_flags", "max_dest_rd_atomic"}:  # the context cannot hold a depth of 0
+            change = replace(change, access_flags=access if depth else access & Access.REMOTE_WRITE)
+        parameters = QpParameters(context=self.context)
+        parameters.optional = sum(OPTIONAL_BITS.get(name, 0) for name in change.given())
+        write_attributes(parameters.context, change)
+        flags = REPORT_DRAINED if change.en_sqd_async_notify else 0
+        self.commands.run(COMMANDS[current, change.state or current], self.index | flags, parameters)
+        self.access, self.responder_depth = access, depth
+
+    def reset(self) -> None:
+        self.commands.run(Opcode.TO_RST_QP, self.index, op_modifier=FROM_ANY_STATE | NO_OUTPUT)
+        if self.own is None:
+            self.ring_for_provider()
+            return
+        for cqe in (cqe for cq in {self.send_cq, self.recv_cq} for cqe in cq.clean(self.index)):
+            if self.srq is not None and not is_send(cqe):
+                self.srq.queue.finish(cqe.wqe_address)
+        self.sends.reset()
+        self.receives.reset()
+
+    def ring_for_provider(self) -> None:
+        """A Tavor provider now cleans both CQs, and rings for each. The shim sees only its last store."""
+        if self.is_memfree or self.send_cq is self.recv_cq or not self.send_cq.count_entries_of(self.index):
+            return
+        if count := self.recv_cq.count_entries_of(self.index):
+            self.recv_cq.ring(TavorCqCommand.INCREMENT_CI, count - 1)
+
+    def finish(self, completion: Completion, is_send: bool, address: int) -> int | None:
+        """Adds what only the QP knows. Returns the WQE that the same CQE stands for next, if any."""
+        queue = self.sends if is_send else self.receives if self.srq is None else self.srq.queue
+        completion.qpn, completion.wr_id = self.number, queue.finish(address)
+        completion.port = self.init.special.port if self.init.special else 0
+        is_chain = is_send and completion.status is not Status.SUCCESS and not self.is_memfree
+        return self.sends.chained_after(address) if is_chain else None
+
+    def post_send(self, *requests: SendRequest) -> None:
+        self.sends.post(map(self.describe_send, requests))
+
+    def describe_send(self, request: SendRequest) -> Descriptor:
+        if request.opcode not in WQE_OPCODES:
+            raise unsupported(request.opcode.name)
+        control = Control(immediate=request.immediate, signaled=bool(request.flags & SendFlags.SIGNALED))
+        control.solicited = bool(request.flags & SendFlags.SOLICITED)
+        if request.inline is None:
+            data = wqes.pointers(request.segments, self.capacity.max_send_sge)
+        else:
+            check_range("the inline length", len(request.inline), 0, self.capacity.max_inline_data)
+            data = wqes.inline(request.inline)
+        if self.init.special is None:
+            data = wqes.operands(request, self.init.service) + data
+        else:
+            data = self.point_to_headers(request, MlxControl.at(control)) + data + wqes.ICRC_PLACE
+        fence = bool(request.flags & SendFlags.FENCE)
+        return Descriptor(request.wr_id, WQE_OPCODES[request.opcode], fence, bytes(control) + data)
+
+    def point_to_headers(self, request: SendRequest, control: MlxControl) -> bytes:
+        assert self.own is not None
+        assert self.init.special is not None
+        self.sends.check_room()
+        length = (
+            sum(part.length for part in request.segments) if request.inline is None else len(request.inline)
+        )
+        headers = wqes.packet_headers(self.device, self.init.special, request, length)
+        av = wqes.address_handle(request).av
+        control.is_vl15, control.keeps_slid = self.number == SMI_QPN, av.dlid == PERMISSIVE_LID
+        control.sl, control.dlid = av.sl, av.dlid
+        address = self.headers_start + self.sends.head % self.sends.ring.count * HEADER_ROOM
+        self.own.memory.write(address, headers)
+        return wqes.pointers([Segment(address, len(headers), self.own.entry.key)], 1)
+
+    def post_receive(self, *requests: ReceiveRequest) -> None:
+        if self.srq is not None:
+            raise invalid("a QP with an SRQ takes no receives")
+        self.receives.post(requests)
+
+    def _attach_multicast(self, gid: bytes, lid: int) -> None:
+        self.device.groups.attach(gid, self.index)
+
+    def _detach_multicast(self, gid: bytes, lid: int) -> None:
+        self.device.groups.detach(gid, self.index)
+
+    def _destroy(self) -> None:
+        self.reset()
+        del self.device.qps[self.index]
+        self.device.give_back_qp_index(self.index, self.init.special)
+        for record in self.records:
+            self.device.uar.records.give_back(record)
+        if self.own is not None:
+            self.own.free()

@@ -1,0 +1,89 @@
+"""Shared receive queues."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, Opcode
+from softhca.adapters.infinihost.formats.contexts import STRIDE_SHIFT, ArbelSrqContext, TavorSrqContext
+from softhca.adapters.infinihost.formats.entries import Control, DataSegment
+from softhca.adapters.infinihost.formats.registers import RecordKind
+from softhca.adapters.mthca.cq import Number
+from softhca.adapters.mthca.geometry import Ring, round_count, stride_for
+from softhca.adapters.mthca.memory import QueueBuffer
+from softhca.adapters.mthca.uar import context_of
+from softhca.adapters.mthca.work_queues import SharedQueue
+from softhca.verbs.objects import SharedReceiveQueue
+from softhca.verbs.requests import ReceiveRequest
+from softhca.verbs.user import UserCall
+from softhca.wire.layout import Layout, u32, u64
+
+if TYPE_CHECKING:
+    from softhca.adapters.mthca.device import MthcaDevice
+
+
+class CreateSrq(Layout, size=16):
+    lkey = u32(0)
+    record = u32(4)
+    record_page = u64(8)
+
+
+class MthcaSrq(SharedReceiveQueue):
+    device: MthcaDevice
+
+    def __init__(
+        self, device: MthcaDevice, pd: int, max_wr: int, max_sge: int, user: UserCall | None
+    ) -> None:
+        super().__init__(device)
+        self.commands, self.is_memfree = device.hardware.commands, device.hardware.is_memfree
+        stride = stride_for(Control.SIZE + max_sge * DataSegment.SIZE)
+        ring = Ring(0, round_count(max_wr + 1, self.is_memfree), stride, max_sge)
+        self.max_wr, self.max_sge = ring.count - 1, max_sge
+        self.own: QueueBuffer | None = None
+        self.record_index: int | None = None
+        if user is not None:
+            request, owner = user.parse(CreateSrq), context_of(user)
+            owner.use_queue(user, request.lkey)
+            uar, lkey, index = (
+                owner.uar,
+                request.lkey,
+                owner.use_record(user, request.record, request.record_page),
+            )
+            self.number = device.srq_slots.take()
+            user.response = bytes(Number(value=self.number))
+        else:
+            self.number, self.own = device.srq_slots.take(), QueueBuffer(device.regions, pd, ring.end)
+            uar, lkey, index, record = device.uar, self.own.entry.key, 0, None
+            if self.is_memfree:
+                index, record = uar.take_record(RecordKind.SRQ, self.number)
+                self.record_index = index
+            self.queue = SharedQueue(self.own.memory, ring, uar, self.number, record)
+        context: ArbelSrqContext | TavorSrqContext
+        if self.is_memfree:
+            context = ArbelSrqContext(log_size=ring.count.bit_length() - 1, srqn=self.number, record=index)
+            context.log_stride = (stride >> STRIDE_SHIFT).bit_length() - 1
+        else:
+            context = TavorSrqContext(wqe_size=stride >> STRIDE_SHIFT)
+        context.pd, context.lkey, context.uar = pd, lkey, uar.index
+        self.commands.run(Opcode.SW2HW_SRQ, self.number, context)
+        device.srqs[self.number] = self
+
+    def query_limit(self) -> int:
+        if self.is_memfree:
+            return self.commands.ask(ArbelSrqContext, Opcode.QUERY_SRQ, self.number).limit
+        return self.commands.ask(TavorSrqContext, Opcode.QUERY_SRQ, self.number).limit
+
+    def post_receive(self, *requests: ReceiveRequest) -> None:
+        self.queue.post(requests)
+
+    def _arm(self, limit: int) -> None:
+        self.commands.run(Opcode.ARM_SRQ, self.number, limit)
+
+    def _destroy(self) -> None:
+        self.commands.run(Opcode.HW2SW_SRQ, self.number, op_modifier=NO_OUTPUT)
+        del self.device.srqs[self.number]
+        self.device.srq_slots.give_back(self.number)
+        if self.record_index is not None:
+            self.device.uar.records.give_back(self.record_index)
+        if self.own is not None:
+            self.own.free()

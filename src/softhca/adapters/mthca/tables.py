@@ -1,0 +1,155 @@
+"""The card's tables: how large they are, where they lie, and the memory behind them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from errno import ENOMEM
+
+from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, Window
+from softhca.adapters.infinihost.formats.commands import InitHca, Opcode, PageMapping
+from softhca.adapters.infinihost.formats.contexts import Mpt, Mtt
+from softhca.adapters.infinihost.formats.limits import DeviceLimits
+from softhca.adapters.infinihost.formats.registers import DDR_BAR
+from softhca.adapters.mthca.hcr import Commands
+from softhca.native import Buffer
+from softhca.verbs.errors import VerbError
+
+RDB_PER_QP = 4  # READs and atomics that a responder can hold
+RDB_SIZE = 32
+MGM_SIZE = 256
+UARC_SIZE = 1 << 18
+LOG_UAR_BAR_UNIT = 20
+
+
+@dataclass
+class Table:
+    count: int
+    entry_size: int
+    base: int = 0
+
+    @property
+    def size(self) -> int:
+        return max(self.count * self.entry_size, PAGE_SIZE)
+
+    @property
+    def log_count(self) -> int:
+        return self.count.bit_length() - 1
+
+    def address(self, index: int) -> int:
+        return self.base + index * self.entry_size
+
+
+class Plan:
+    """Each table is as large as Linux makes it by default, unless the card allows less."""
+
+    def __init__(self, limits: DeviceLimits, is_memfree: bool, base: int, room: int) -> None:
+        def table(log_wanted: int, log_most: int, entry_size: int) -> Table:
+            return Table(1 << min(log_wanted, log_most), entry_size)
+
+        self.qps = table(16, limits.log_max_qp, limits.qpc_entry_sz)
+        self.extended_qps = Table(self.qps.count, limits.eqpc_entry_sz)
+        self.rdbs = Table(self.qps.count, RDB_PER_QP * RDB_SIZE)
+        self.srqs = Table(1 << limits.log_max_srqs, limits.srq_entry_sz)
+        self.cqs = table(16, limits.log_max_cq, limits.cqc_entry_sz)
+        self.eqs = table(5, limits.log_max_eq, limits.eqc_entry_sz)
+        self.groups = table(13, limits.log_max_mcg, MGM_SIZE)
+        self.mpts = table(17, limits.log_max_mpts, Mpt.SIZE)
+        self.mtts = table(23, limits.log_max_mtts, Mtt.SIZE)
+        self.uars = Table(1 << LOG_UAR_BAR_UNIT + limits.uar_sz - PAGE_SHIFT, limits.uar_scratch_entry_sz)
+        self.uar_contexts = Table(self.uars.count, UARC_SIZE if is_memfree else 0)
+        self.size = 0
+        # Largest first, so that each is aligned to its size.
+        for one in sorted(
+            (one for one in vars(self).values() if isinstance(one, Table)), key=lambda one: -one.size
+        ):
+            one.base = base + self.size
+            self.size += one.size
+        if self.size > room:
+            raise VerbError(ENOMEM, f"the tables need {self.size} bytes, and the card has {room}")
+
+    def describe(self) -> InitHca:
+        return InitHca(
+            checks_av_port=1,
+            qpc_base=self.qps.base,
+            log_qps=self.qps.log_count,
+            srqc_base=self.srqs.base,
+            log_srqs=self.srqs.log_count,
+            cqc_base=self.cqs.base,
+            log_cqs=self.cqs.log_count,
+            eqpc_base=self.extended_qps.base,
+            eqc_base=self.eqs.base,
+            log_eqs=self.eqs.log_count,
+            rdb_base=self.rdbs.base,
+            mc_base=self.groups.base,
+            log_mc_entry_size=MGM_SIZE.bit_length() - 1,
+            mc_hash_size=self.groups.count // 2,
+            log_mc_entries=self.groups.log_count,
+            mpt_base=self.mpts.base,
+            log_mpts=self.mpts.log_count,
+            mtt_base=self.mtts.base,
+            log_uarc_pages=(UARC_SIZE >> PAGE_SHIFT).bit_length() - 1,
+            log_uars=self.uars.log_count,
+            uar_scratch_base=self.uars.base,
+            uarc_base=self.uar_contexts.base,
+        )
+
+
+def pages_of(address: int, size: int) -> range:
+    return range(address >> PAGE_SHIFT, (address + size + PAGE_SIZE - 1) >> PAGE_SHIFT)
+
+
+class CardMemory:
+    """Tavor keeps its tables in its own memory, which is always there."""
+
+    def __init__(self, commands: Commands, start: int) -> None:
+        self.commands = commands
+        self.start = start
+
+    def hold(self, address: int, size: int) -> None:
+        """Makes sure that memory is behind a range, until `release`."""
+
+    def release(self, address: int, size: int) -> None:
+        pass
+
+    def write(self, address: int, data: bytes) -> None:
+        self.commands.pci.write(DDR_BAR, address - self.start, data)
+
+
+class Icm(CardMemory):
+    """Arbel borrows host memory, a page at a time."""
+
+    def __init__(self, commands: Commands) -> None:
+        super().__init__(commands, 0)
+        self.bus = commands.pci.bus
+        self.pages: dict[int, Window] = {}
+        self.holders: Counter[int] = Counter()
+
+    def lend(self, page: int, buffer: Buffer) -> None:
+        window = self.pages[page] = self.bus.grant_buffer(buffer)
+        self.commands.run(Opcode.MAP_ICM, 1, PageMapping(icm_page=page, bus_page=window.start >> PAGE_SHIFT))
+
+    def take_back(self, page: int) -> None:
+        self.commands.run(Opcode.UNMAP_ICM, 1, page << PAGE_SHIFT)
+        self.bus.revoke(self.pages.pop(page))
+
+    def take_all_back(self) -> None:
+        for page in list(self.pages):
+            self.take_back(page)
+
+    def hold(self, address: int, size: int) -> None:
+        for page in pages_of(address, size):
+            if page not in self.pages:
+                self.lend(page, Buffer(PAGE_SIZE))
+            self.holders[page] += 1
+
+    def release(self, address: int, size: int) -> None:
+        for page in pages_of(address, size):
+            self.holders[page] -= 1
+            if not self.holders[page]:
+                del self.holders[page]
+                self.take_back(page)
+
+    def write(self, address: int, data: bytes) -> None:
+        for page in pages_of(address, len(data)):
+            start, end = max(address, page << PAGE_SHIFT), min(address + len(data), page + 1 << PAGE_SHIFT)
+            view = self.bus.view(self.pages[page].start, PAGE_SIZE)
+            view.write(start % PAGE_SIZE, data[start - address : end - address])

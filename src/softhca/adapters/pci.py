@@ -1,0 +1,177 @@
+"""A PCI Express function: configuration space and interrupts. It is all that a driver sees of its card."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum, IntFlag
+
+from softhca.adapters.bus import Bus
+from softhca.native import Buffer
+from softhca.verbs.doorbell import Doorbell
+from softhca.wire.layout import Layout, u8, u16, u32, u64
+
+FIRST_BAR = 0x10
+BAR_64_BIT = 0x4
+BAR_PREFETCHABLE = 0x8
+BAR_FLAGS = 0xF
+ALL_ONES = (1 << 64) - 1
+HAS_CAPABILITIES = 0x10
+INTA = 1
+VECTOR_MASKED = 1
+
+
+class Command(IntFlag):
+    MEMORY = 0x2
+    BUS_MASTER = 0x4
+    PARITY_ERRORS = 0x40
+    SYSTEM_ERRORS = 0x100
+    INTX_DISABLED = 0x400
+
+
+class MsixControl(IntFlag):
+    MASKED = 0x4000
+    ENABLED = 0x8000
+
+
+class CapabilityId(IntEnum):
+    POWER_MANAGEMENT = 0x01
+    MSIX = 0x11
+    EXPRESS = 0x10
+
+
+class ConfigSpace(Layout, size=0x100):
+    """The capabilities lie where the InfiniHost has them."""
+
+    vendor = u16(0x00)
+    device = u16(0x02)
+    command = u16(0x04)
+    status = u16(0x06)
+    revision = u8(0x08)
+    class_code = u16(0x0A)
+    cache_line = u8(0x0C)
+    subsystem_vendor = u16(0x2C)
+    subsystem = u16(0x2E)
+    first_capability = u8(0x34)
+    interrupt_line = u8(0x3C)
+    interrupt_pin = u8(0x3D)
+    power_id = u8(0x40)
+    power_next = u8(0x41)
+    power_version = u16(0x42)
+    power_state = u16(0x44)
+    express_id = u8(0x60)
+    express_version = u16(0x62)
+    device_capabilities = u32(0x64)
+    device_control = u16(0x68)
+    link_capabilities = u32(0x6C)
+    link_control = u16(0x70)
+    link_status = u16(0x72)
+    msix_id = u8(0x84)
+    msix_next = u8(0x85)
+    msix_control = u16(0x86)
+    msix_table = u32(0x88)
+    msix_pending = u32(0x8C)
+
+
+class MsixEntry(Layout, size=16):
+    message_address = u64(0)
+    message_data = u32(8)
+    control = u32(12)
+
+
+@dataclass(frozen=True)
+class Bar:
+    size: int
+    is_prefetchable: bool
+
+
+def bar_register(bar: int) -> int:
+    return FIRST_BAR + bar * 4
+
+
+class PciFunction(ABC):
+    """The MSI-X table and its pending bits are in BAR 0."""
+
+    def __init__(self, bus: Bus, config: ConfigSpace, bars: dict[int, Bar], vectors: int) -> None:
+        self.bus = bus
+        self.config = config
+        self.bars = bars
+        self.vectors = vectors
+        self.msix_table = Buffer(vectors * MsixEntry.SIZE)
+        self.msix_pending = 0
+        self.intx = False
+        self.on_intx: Callable[[], None] = lambda: None
+        """Called when the line goes up. It stays up, in `intx`, until the driver clears the cause."""
+        self.on_msix: Callable[[int], None] = lambda vector: None
+        self.writable = ConfigSpace(
+            command=sum(Command),
+            cache_line=0xFF,
+            interrupt_line=0xFF,
+            power_state=0x3,
+            device_control=0x7FFF,
+            link_control=0xFF,
+            msix_control=sum(MsixControl),
+        )
+        config.status, config.interrupt_pin, config.msix_control = HAS_CAPABILITIES, INTA, vectors - 1
+        config.first_capability = ConfigSpace.power_id.offset
+        config.power_id, config.power_next = CapabilityId.POWER_MANAGEMENT, ConfigSpace.msix_id.offset
+        config.msix_id, config.msix_next = CapabilityId.MSIX, ConfigSpace.express_id.offset
+        config.express_id = CapabilityId.EXPRESS
+        for number, bar in bars.items():
+            config.put(bar_register(number), u64(0), BAR_64_BIT | BAR_PREFETCHABLE * bar.is_prefetchable)
+            self.writable.put(bar_register(number), u64(0), ALL_ONES & -bar.size)
+        for vector in range(vectors):
+            self.mask_vector(vector, True)
+
+    def read_config(self, offset: int, size: int) -> bytes:
+        return bytes(self.config)[offset : offset + size].ljust(size, b"\0")
+
+    def write_config(self, offset: int, data: bytes) -> None:
+        old, writable = self.read_config(offset, len(data)), bytes(self.writable)[offset:]
+        merged = (was & ~mask | new & mask for was, new, mask in zip(old, data, writable, strict=False))
+        self.config.write(offset, bytes(merged))
+        self.send_pending()
+
+    def bar_address(self, bar: int) -> int:
+        return self.config.get64(bar_register(bar), u64(0)) & ~BAR_FLAGS
+
+    def mask_vector(self, vector: int, is_masked: bool) -> None:
+        MsixEntry.at(self.msix_table, vector * MsixEntry.SIZE).control = VECTOR_MASKED * is_masked
+        self.send_pending()
+
+    def send_msix(self, vector: int) -> None:
+        self.msix_pending |= 1 << vector
+        self.send_pending()
+
+    def send_pending(self) -> None:
+        if self.config.msix_control & sum(MsixControl) != MsixControl.ENABLED:
+            return
+        for vector in range(self.msix_pending.bit_length()):
+            is_masked = self.msix_table.get(vector * MsixEntry.SIZE, MsixEntry.control) & VECTOR_MASKED
+            if self.msix_pending >> vector & 1 and not is_masked:
+                self.msix_pending &= ~(1 << vector)
+                self.on_msix(vector)
+
+    def set_intx(self, level: bool) -> None:
+        rises, self.intx = level and not self.intx, level
+        if rises and not self.config.command & Command.INTX_DISABLED:
+            self.on_intx()
+
+    @abstractmethod
+    def read(self, bar: int, offset: int, size: int) -> bytes: ...
+
+    @abstractmethod
+    def write(self, bar: int, offset: int, data: bytes) -> None: ...
+
+    @abstractmethod
+    def map_doorbell(self, offset: int) -> Doorbell:
+        """A register of BAR 2 as an object: ringing it is the 64-bit write, without the decoding."""
+
+    @abstractmethod
+    def expect_posted_writes(self, page: int, deliver: Callable[[], object] | None) -> None:
+        """Writes to this page of BAR 2 may be held up on their way. `deliver` makes them arrive.
+
+        On a real bus they would come before any DMA that depends on them.
+        """
+
+    @abstractmethod
+    def reset(self) -> None: ...
