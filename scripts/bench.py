@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from softhca import Fabric
+from softhca.adapters.kinds import KINDS
 
 ROUNDS = 5
 SOFTHCA = str(Path(sys.executable).with_name("softhca"))
@@ -68,6 +69,10 @@ def compare(title: str, unit: str, contenders: dict[str, Measure]) -> None:
         print(f"  {label:18}{median(values):8.2f} {unit:5} ({min(values):.2f} to {max(values):.2f})  {ratio}")
 
 
+def for_each_adapter(measure: Callable[[str], Measure]) -> dict[str, Measure]:
+    return {f"{adapter} / {'TCP' if adapter == 'soft' else 'soft'}": measure(adapter) for adapter in KINDS}
+
+
 def start_and_stop() -> float:
     start = time.perf_counter()
     output(SOFTHCA, "run", "--", "true")
@@ -95,12 +100,12 @@ def main() -> None:
         compare(
             "64-byte ib_send_lat",
             "us",
-            {"TCP": qperf(port, "tcp_lat", 64, 1e3), "soft / TCP": latency("soft")},
+            {"TCP": qperf(port, "tcp_lat", 64, 1e3)} | for_each_adapter(latency),
         )
         compare(
             "1 MiB ib_write_bw",
             "GB/s",
-            {"TCP": qperf(port, "tcp_bw", MIB, 1e9), "soft / TCP": bandwidth("soft")},
+            {"TCP": qperf(port, "tcp_bw", MIB, 1e9)} | for_each_adapter(bandwidth),
         )
     compare("softhca run -- true", "s", {"soft": start_and_stop})
     idle()

@@ -52,10 +52,10 @@ def measured_sizes(adapter, *command):
 @pytest.mark.parametrize("operation", ["send", "write", "read"])
 def test_perftest_from_one_byte_to_8_mib(adapter, operation, kind):
     program = f"ib_{operation}_{kind}"
-    sizes = measured_sizes(adapter, program, "-s", "1", "-n", "100") | measured_sizes(
-        adapter, program, "-a", "-n", "20"
-    )
-    assert sizes == {1 << power for power in range(24)}
+    if adapter == "soft":  # -a is slow, as perftest measures the clock for each size
+        assert measured_sizes(adapter, program, "-a", "-n", "20") == {1 << power for power in range(1, 24)}
+    for size in (1, 8 << 20):
+        assert measured_sizes(adapter, program, "-s", size, "-n", "20") == {size}
 
 
 @pytest.mark.parametrize("atomic", ["FETCH_AND_ADD", "CMP_AND_SWAP"])
@@ -71,10 +71,9 @@ def test_perftest_with_64_qps(adapter, operation):
     }
 
 
-@pytest.mark.parametrize("mtu", [256, 512, 1024, 2048, 4096])
-def test_verified_data_around_every_mtu(fabric, tmp_path, mtu):
-    first, second = fabric.nodes
-    verified = verify(first, second, tmp_path, "--mtu", mtu)
+def test_verified_data_around_every_mtu(fabric, adapter, tmp_path):
+    mtus = [256, 512, 1024, 2048] + [4096] * (adapter == "soft")
+    verified = sum(verify(*fabric.nodes, tmp_path / str(mtu), "--mtu", mtu) for mtu in mtus)
     for node in fabric.status()["nodes"]:
         assert node["devices"][0]["ports"][0]["counters"]["rcv_data"] * 4 > verified
 

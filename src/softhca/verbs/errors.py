@@ -11,6 +11,10 @@ class VerbError(Exception):
         self.errno = errno
 
 
+class RoutineRefusal(VerbError):
+    """A provider brings it about by itself and ignores it, so it needs no explanation."""
+
+
 def invalid(reason: str) -> VerbError:
     return VerbError(EINVAL, reason)
 

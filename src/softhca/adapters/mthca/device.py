@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from errno import EIO
+from errno import EBUSY, EIO
 
 from softhca.adapters.infinihost.formats.commands import (
     HAS_SENDER,
@@ -25,7 +25,7 @@ from softhca.adapters.mthca.memory import DmaMr, Entry, Fmr, MthcaMr, Regions, p
 from softhca.adapters.mthca.multicast import Groups
 from softhca.adapters.mthca.qp import MthcaQp
 from softhca.adapters.mthca.srq import MthcaSrq
-from softhca.adapters.mthca.uar import MthcaContext, Uar
+from softhca.adapters.mthca.uar import MthcaContext, Uar, context_of
 from softhca.adapters.mthca.wqes import MthcaAh
 from softhca.adapters.pci import PciFunction
 from softhca.fabric.port import GUID_SIZE, NO_GID
@@ -35,7 +35,7 @@ from softhca.transport.codes import Access, Event
 from softhca.transport.work import MAX_MESSAGE
 from softhca.verbs.attributes import PortAttributes
 from softhca.verbs.device import Device, Memory
-from softhca.verbs.errors import VerbError
+from softhca.verbs.errors import RoutineRefusal, VerbError
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain, Resource
 from softhca.verbs.qp import QpInit, SpecialQp
@@ -56,8 +56,15 @@ class MthcaPd(ProtectionDomain):
         super().__init__(device)
         self.number = device.pd_numbers.take()
         self.physical: Entry | None = None
+        self.is_providers = user is not None and not context_of(user).has_pd
         if user is not None:
+            context_of(user).has_pd = True
             user.response = bytes(Number(value=self.number))
+
+    def destroy(self) -> None:
+        if self.is_providers and self.users:  # libmthca keeps its CQs in a PD of its own
+            raise RoutineRefusal(EBUSY, "the program closes the device with a CQ left")
+        super().destroy()
 
     def physical_key(self) -> int:
         """For address vectors. A program's domain must never have one: it would open the whole bus."""

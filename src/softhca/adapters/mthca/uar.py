@@ -72,6 +72,7 @@ class MthcaContext(UserContext):
     def __init__(self, device: MthcaDevice, user: UserCall) -> None:
         super().__init__(device)
         hardware = device.hardware
+        self.has_pd = False
         self.uar = Uar(hardware, device.uar_numbers.take())
         page = self.uar.index * PAGE_SIZE
         doorbells = {

@@ -8,7 +8,7 @@ from softhca.host.uverbs.abi import ExtendedHeader, Header, ResponseAddress
 from softhca.host.uverbs.file import VerbsFile
 from softhca.host.uverbs.table import COMMANDS, Call, Command
 from softhca.verbs.commands import EXTENDED, Opcode
-from softhca.verbs.errors import VerbError, invalid
+from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
 from softhca.verbs.user import UserCall
 
 CLASSIC_WORD = 4
@@ -77,6 +77,8 @@ def execute(file: VerbsFile, data: bytes, reply: Reply) -> None:
         if command is None or not file.device.user_interface.command_mask >> (header.command & ~EXTENDED) & 1:
             raise VerbError(EOPNOTSUPP, "this device does not support it")
         run(call, header, command, data)
+    except RoutineRefusal:
+        raise
     except VerbError as error:
         verb = f"verbs command {header.command:#x}" if command is None else command.verb
         subject = "" if call.subject is None else f"{call.subject}: "
