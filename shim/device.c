@@ -9,7 +9,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-enum { SHELF = 256, SHELVES = 4096, FIRST_HIDDEN_FD = 512 };
+enum { SHELF = 256, SHELVES = 4096, FIRST_HIDDEN_FD = 512, BUSY_PAUSE_US = 50000 };
 
 /* Devices by descriptor. Entries never move and are never freed, so a look-up needs no lock. */
 static struct device *_Atomic shelves[SHELVES];
@@ -23,7 +23,7 @@ struct device *device_at(int fd)
 	return shelf ? &shelf[fd % SHELF] : NULL;
 }
 
-static ino_t inode_of(int fd)
+ino_t inode_of(int fd)
 {
 	struct stat status;
 
@@ -152,6 +152,9 @@ static int take_step(struct device *device, const struct step *step, const int *
 	case STEP_WATCH_UAR:
 	case STEP_WATCH_UAR_ON_POLL:
 		return watch_uar(device, step->kind == STEP_WATCH_UAR_ON_POLL) ? 0 : errno;
+	case STEP_STREAM:
+		device->is_stream = true;
+		break;
 	case STEP_HOOK_CONTEXT:
 		hook_context(device, address);
 		break;
@@ -209,6 +212,11 @@ int drain_doorbells(struct device *device)
 	return call(device, REQUEST_DRAIN, NULL, 0);
 }
 
+int forward_ioctl(struct device *device, const void *request, size_t size)
+{
+	return call(device, REQUEST_IOCTL, request, size);
+}
+
 static bool enter(int fd, const struct device *device)
 {
 	pthread_mutex_lock(&table_lock);
@@ -223,12 +231,13 @@ static bool enter(int fd, const struct device *device)
 	return device_at(fd) != NULL;
 }
 
-int open_device(const char *name, dev_t number, int flags)
+static int try_open(const char *name, dev_t number, int flags)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	struct device device = { .state = DEVICE_OPEN, .owner = getpid(), .number = number,
 				 .call_lock = PTHREAD_MUTEX_INITIALIZER, .ring_lock = PTHREAD_MUTEX_INITIALIZER,
-				 .uar_lock = PTHREAD_MUTEX_INITIALIZER };
+				 .uar_lock = PTHREAD_MUTEX_INITIALIZER, .read_lock = PTHREAD_MUTEX_INITIALIZER,
+				 .write_lock = PTHREAD_MUTEX_INITIALIZER };
 	struct {
 		void *guard;
 		char path[2 * NAME_MAX + 2];
@@ -252,6 +261,8 @@ int open_device(const char *name, dev_t number, int flags)
 	device.socket_inode = inode_of(device.socket);
 	if (!error && enter(fds[0], &device)) {
 		fcntl(fds[0], F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
+		if (device.is_stream)
+			fcntl(fds[0], F_SETFL, flags & O_NONBLOCK);
 		return fds[0];
 	}
 	disconnect(&device, DEVICE_CLOSED);
@@ -259,6 +270,17 @@ int open_device(const char *name, dev_t number, int flags)
 	LIBC(close)(fds[0]);
 	errno = error ? error : ENOMEM;
 	return -1;
+}
+
+/* A device that has room for one user, such as issm, makes the next one wait. A signal ends the wait. */
+int open_device(const char *name, dev_t number, int flags)
+{
+	int fd;
+
+	while ((fd = try_open(name, number, flags)) < 0 && errno == EAGAIN && !(flags & O_NONBLOCK))
+		if (usleep(BUSY_PAUSE_US))
+			break;
+	return fd;
 }
 
 WRAP(ssize_t, write, int fd, const void *data, size_t size)
@@ -269,6 +291,8 @@ WRAP(ssize_t, write, int fd, const void *data, size_t size)
 
 	if (!device || device->state == DEVICE_CLOSED)
 		return NEXT(write)(fd, data, size);
+	if (device->is_stream)
+		return stream_at(fd) ? write_record(device, data, size) : NEXT(write)(fd, data, size);
 	if (device->state == DEVICE_OPEN && ring_instead_of(device, data, size))
 		return size;
 	if (inode_of(fd) != device->inode)

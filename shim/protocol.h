@@ -10,6 +10,7 @@ enum request_kind {
 	REQUEST_WRITE,	   /* then the bytes that the program wrote */
 	REQUEST_INSTALLED, /* value: the number that a descriptor got; has no reply */
 	REQUEST_DRAIN,	   /* the doorbell ring is full */
+	REQUEST_IOCTL,	   /* then a struct ioctl_request */
 };
 
 struct request {
@@ -30,6 +31,7 @@ enum step_kind {
 	STEP_MAP,	       /* a struct map_step: that part of the device replaces the pages at `address` */
 	STEP_WATCH_UAR,	       /* the provider rings by storing to the device's first page */
 	STEP_WATCH_UAR_ON_POLL, /* the same, and also when it polls or posts a receive */
+	STEP_STREAM,	       /* the device's descriptor is a socket that carries records */
 };
 
 struct step {
@@ -39,6 +41,17 @@ struct step {
 
 struct map_step {
 	uint64_t offset, length;
+};
+
+enum { MAX_RECORD = 64 << 20, MAX_IOCTL_ARGUMENT = 240 };
+
+struct ioctl_request {
+	uint64_t request, address;
+	char argument[MAX_IOCTL_ARGUMENT];
+};
+
+struct record {
+	uint32_t size; /* of what follows */
 };
 
 enum { RING_ENTRIES = 1024, GATES = 65536, CACHE_LINE = 64 };

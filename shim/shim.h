@@ -67,10 +67,10 @@ struct device {
 	dev_t number, file_system;
 	ino_t inode, socket_inode; /* to notice descriptors that were closed behind our back */
 	int fd, socket, kick;
-	pthread_mutex_t call_lock, ring_lock, uar_lock;
+	pthread_mutex_t call_lock, ring_lock, uar_lock, read_lock, write_lock;
 	struct doorbells *doorbells;
 	_Atomic uint64_t *uar;
-	bool rings_on_poll;
+	bool rings_on_poll, is_stream;
 	struct provider_ops provider;
 };
 
@@ -78,6 +78,8 @@ struct device *device_at(int fd);
 int open_device(const char *name, dev_t number, int flags);
 bool is_device(dev_t file_system, ino_t inode, dev_t *number);
 int drain_doorbells(struct device *device);
+int forward_ioctl(struct device *device, const void *request, size_t size);
+ino_t inode_of(int fd);
 
 bool map_doorbells(struct device *device, int fd, off_t offset);
 void unmap_doorbells(struct device *device);
@@ -89,3 +91,7 @@ void ring_for_receive(struct device *device, uint32_t qp_handle);
 
 void hook_context(struct device *device, void *object);
 void hook_extended_cq(struct device *device, void *cq);
+
+/* stream.c */
+struct device *stream_at(int fd);
+ssize_t write_record(struct device *device, const void *data, size_t size);

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, BinaryIO, Self
 
+from softhca import lasting
 from softhca.environment import FABRIC_VARIABLE, node_variables, without_node
 from softhca.folder import CONTROL_SOCKET, socket_path
 from softhca.options import FabricError, Options
+from softhca.progress import Progress
 
 ANSWER_TIMEOUT = 60
 STOP_TIMEOUT = 30
+STOP_INTERVAL = 0.01
+PROGRESS_INTERVAL_MS = 200
 Command = Sequence[str | os.PathLike[str]]
 
 
@@ -47,6 +54,27 @@ class Node:
         return subprocess.Popen(command, env=self.environment(options.pop("env", None)), **options)
 
 
+def open_topology(path: str) -> BinaryIO:
+    try:
+        return open(path, "rb")
+    except OSError as error:
+        raise FabricError(f"cannot read the topology {path!r}: {error.strerror}") from None
+
+
+def await_folder(announcements: IO[bytes], shows_progress: bool) -> Path:
+    poller = select.poll()
+    poller.register(announcements, select.POLLIN)
+    answer = {"progress": "reading the topology"}
+    with Progress(shows_progress) as progress:
+        while "progress" in answer:
+            progress.show(answer["progress"])
+            if poller.poll(PROGRESS_INTERVAL_MS):
+                answer = json.loads(announcements.readline() or '{"error": "the daemon ended at once"}')
+    if "error" in answer:
+        raise FabricError(answer["error"])
+    return Path(answer["folder"])
+
+
 class Fabric:
     """A fabric that lasts for a `with` block. The keywords are the options of `softhca run`."""
 
@@ -57,11 +85,24 @@ class Fabric:
 
     @classmethod
     def current(cls) -> Self | None:
-        """The fabric that this process was started in, if any. Leaving its `with` block does not stop it."""
+        """The fabric that this process was started in, or else the one that is up, if any.
+
+        Leaving its `with` block does not stop it.
+        """
         if not os.environ.get(FABRIC_VARIABLE):
-            return None
+            return cls.lasting()
         fabric = cls()
         fabric._folder = Path(os.environ[FABRIC_VARIABLE])
+        return fabric
+
+    @classmethod
+    def lasting(cls) -> Self | None:
+        fabric = cls()
+        fabric._folder = lasting.recorded_folder()
+        try:
+            fabric._ask("ping")
+        except FabricError:
+            return None
         return fabric
 
     @property
@@ -92,24 +133,57 @@ class Fabric:
             except subprocess.TimeoutExpired:
                 daemon.kill()
 
-    def _start(self) -> None:
-        # Its own process group keeps it out of reach of the terminal's Ctrl-C, so it outlives the programs.
-        self._daemon = subprocess.Popen(
-            [sys.executable, "-P", "-m", "softhca.daemon", json.dumps(asdict(self.options))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=without_node(os.environ),
-            process_group=0,
-        )
+    def _start(self, log: BinaryIO | None = None) -> None:
+        """With a log for its standard error, the daemon leaves our session too."""
+        with ExitStack() as stack:
+            # We open it, since a name such as /dev/stdin would mean something else to the daemon.
+            path = self.options.topology_file
+            descriptors = [] if path is None else [stack.enter_context(open_topology(path)).fileno()]
+            arguments = [json.dumps(asdict(self.options)), *map(str, descriptors)]
+            # Its own process group keeps the terminal's Ctrl-C from it, so it outlives the programs.
+            self._daemon = subprocess.Popen(
+                [sys.executable, "-P", "-m", "softhca.daemon", *arguments],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                pass_fds=descriptors,
+                env=without_node(os.environ),
+                process_group=0 if log is None else None,
+                start_new_session=log is not None,
+            )
         assert self._daemon.stdout is not None
         try:
-            answer = json.loads(self._daemon.stdout.readline() or '{"error": "the daemon ended at once"}')
-            if "error" in answer:
-                raise FabricError(answer["error"])
+            self._folder = await_folder(self._daemon.stdout, shows_progress=not self.options.quiet)
         except BaseException:
             self.__exit__()
             raise
-        self._folder = Path(answer["folder"])
+
+    def up(self) -> None:
+        """Starts the fabric as the one that lasts until `down`."""
+        with lasting.locked_state() as state:
+            if self.lasting() is not None:
+                raise FabricError("a fabric is up already: `softhca down` stops it")
+            with open(state / lasting.LOG, "wb") as log:
+                self._start(log)
+            (state / lasting.LINK).unlink(missing_ok=True)
+            (state / lasting.LINK).symlink_to(self.folder)
+            self._ask("detach")
+            self._daemon = None
+
+    @classmethod
+    def down(cls) -> None:
+        """Stops the fabric that `up` started, and waits until it is gone."""
+        with lasting.locked_state() as state:
+            if (fabric := cls.lasting()) is None:
+                raise FabricError("no fabric is up")
+            fabric._ask("stop")
+            deadline = time.monotonic() + STOP_TIMEOUT
+            while fabric.folder.exists():
+                if time.monotonic() > deadline:
+                    raise FabricError(f"the fabric at {fabric.folder} did not stop within {STOP_TIMEOUT} s")
+                time.sleep(STOP_INTERVAL)
+            (state / lasting.LINK).unlink()
 
     def _ask(self, request: str, **arguments: Any) -> Any:
         try:
@@ -139,4 +213,9 @@ class Fabric:
 
     @property
     def nodes(self) -> list[Node]:
-        return [self.node(node["name"]) for node in self.status()["nodes"]]
+        nodes: list[Node] = []
+        with Progress(not self.options.quiet) as progress:
+            for node in (found := self.status()["nodes"]):
+                progress.show(f"booting node {len(nodes) + 1} of {len(found)}")
+                nodes.append(self.node(node["name"]))
+        return nodes

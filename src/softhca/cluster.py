@@ -1,73 +1,74 @@
 """Builds a cluster: the subnet, its manager, and the nodes with their adapters."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
-from ipaddress import IPv4Address
-from itertools import cycle
 from pathlib import Path
+from typing import BinaryIO
 
 from softhca.adapters.kinds import KINDS
 from softhca.fabric.nodes import ChannelAdapter
-from softhca.fabric.subnet import Subnet
+from softhca.fabric.topology.builder import build
+from softhca.fabric.topology.plan import NodePlan, TopologyError
 from softhca.host.node import Host
-from softhca.management.manager import SubnetManager
+from softhca.machines import Machine, plan_cluster
+from softhca.management.builtin import BuiltinManager
+from softhca.management.firmware import Mailroom, NodeFirmware
 from softhca.options import FabricError, Options
 from softhca.scheduler import Scheduler
 
-FIRST_ADDRESS = IPv4Address("127.77.0.1")
 NodeLog = Callable[[str, str], None]  # takes a node's name and a line
-
-
-@dataclass
-class Machine:
-    """A node. It costs little until it is booted, which makes its devices and its sysfs."""
-
-    name: str
-    address: IPv4Address
-    kind: str
-    adapters: dict[str, ChannelAdapter] = field(default_factory=dict)
-    """By device name."""
-    host: Host | None = None
+NUMBERED = re.compile(r"node([1-9][0-9]{0,5})")
 
 
 class Cluster:
     def __init__(
-        self, options: Options, folder: Path, scheduler: Scheduler, explain: NodeLog, trace: NodeLog | None
+        self,
+        options: Options,
+        folder: Path,
+        scheduler: Scheduler,
+        explain: NodeLog,
+        trace: NodeLog | None,
+        topology: BinaryIO | None = None,
+        tell: Callable[[str], None] = lambda progress: None,
     ) -> None:
         self.folder = folder
         self.scheduler = scheduler
         self.explain = explain
         self.trace = trace
-        self.subnet = Subnet()
-        self.machines: dict[str, Machine] = {}
         self.hosts: list[Host] = []
-        for index, kind in zip(range(options.nodes), cycle(options.adapters), strict=False):
-            machine = self.machines[f"node{index + 1}"] = Machine(
-                f"node{index + 1}", FIRST_ADDRESS + index, kind
-            )
-            for name in (KINDS[kind].name_pattern % number for number in range(options.devices)):
-                machine.adapters[name] = self.subnet.add_adapter(f"{machine.name} {name}", KINDS[kind].ports)
-                KINDS[kind].equip(machine.adapters[name])
         try:
-            self.subnet.connect_to_one_switch()
-        except ValueError as error:
-            raise FabricError(str(error)) from None
-        self.manager = SubnetManager(self.subnet)
-        self.manager.sweep()
+            machines, plan = plan_cluster(options, topology)
+            tell(f"cabling {len(plan.adapters)} adapters and {len(plan.switches)} switches")
+            places = {one: (machine, name) for machine in machines for name, one in machine.plans.items()}
+            self.subnet = build(plan, partial(equip, places))
+        except TopologyError as error:
+            raise FabricError(f"{options.topology!r}: {error}" if options.topology else str(error)) from None
+        self.machines = {machine.name: machine for machine in machines}
+        mailroom = Mailroom(scheduler)
+        for node in self.subnet.nodes:
+            NodeFirmware(node, mailroom)
+        self.manager = BuiltinManager(self.subnet, mailroom) if options.sm == "builtin" else None
+        if self.manager is not None:
+            tell(f"routing {len(plan.switches)} switches")
+            self.manager.sweep()
 
     def find(self, name: str) -> Machine:
-        """Finds a node by its name, or by the GUID of one of its adapters or ports."""
+        """Finds a node by its name, as `nodeN` by its place, or by the GUID of an adapter or port."""
         if name in self.machines:
             return self.machines[name]
+        if (numbered := NUMBERED.fullmatch(name)) and int(numbered[1]) <= len(self.machines):
+            return list(self.machines.values())[int(numbered[1]) - 1]
         with suppress(ValueError):
             guid = int(name.replace(":", ""), 16)
             for machine in self.machines.values():
-                for adapter in machine.adapters.values():
-                    if guid == adapter.guid or any(guid == port.guid for port in adapter.ports.values()):
-                        return machine
-        first, *others = self.machines
+                if any(guid == adapter.guid for adapter in machine.adapters.values()):
+                    return machine
+            for machine in self.machines.values():
+                if any(guid == port.guid for one in machine.adapters.values() for port in one.ports.values()):
+                    return machine
+        first, *others = self.machines or ["only switches"]
         raise FabricError(f"there is no node {name!r}: this fabric has {' to '.join([first, *others[-1:]])}")
 
     def root(self, machine: Machine) -> Path:
@@ -75,20 +76,26 @@ class Cluster:
 
     def boot(self, machine: Machine) -> Host:
         if machine.host is None:
-            machine.host = Host(
-                machine.name, machine.address, self.root(machine), partial(self.explain, machine.name)
+            explain_host = partial(self.explain, machine.name)
+            host = machine.host = Host(
+                machine.name, machine.address, self.root(machine), self.scheduler, explain_host
             )
-            self.hosts.append(machine.host)
+            self.hosts.append(host)
             for name, adapter in machine.adapters.items():
                 explain = partial(say_for_device, self.explain, machine.name, name)
                 trace = (
                     None if self.trace is None else partial(say_for_device, self.trace, machine.name, name)
                 )
                 device = KINDS[machine.kind].boot(adapter, self.scheduler, explain, trace)
-                machine.host.register(
-                    device, {number: port.counters for number, port in adapter.ports.items()}
-                )
+                host.register(device, {number: port.counters for number, port in adapter.ports.items()}, name)
+                adapter.port_listeners.append(lambda port: host.publish_soon())
         return machine.host
+
+
+def equip(places: dict[NodePlan, tuple[Machine, str]], plan: NodePlan, adapter: ChannelAdapter) -> None:
+    machine, device = places[plan]
+    machine.adapters[device] = adapter
+    KINDS[machine.kind].equip(adapter)
 
 
 def say_for_device(log: NodeLog, node: str, device: str, text: str) -> None:

@@ -10,6 +10,7 @@ from softhca.options import FabricError
 FABRIC_VARIABLE = "SOFTHCA_FABRIC"
 NODE_VARIABLE = "SOFTHCA_NODE"
 SHIM = Path(__file__).with_name("libsofthca_shim.so")
+SYSTEM_PATH = "/usr/local/sbin:/usr/sbin:/sbin"  # where management tools are, and a user's PATH may not lead
 PRELOAD_SEPARATOR = re.compile(r"[ :]")
 # AddressSanitizer stops a program if any library is loaded before its own.
 ASAN_OPTION = "verify_asan_link_order=0"

@@ -1,10 +1,14 @@
 """What a user can choose about a fabric."""
 
+import os
 from dataclasses import dataclass
 
 MAX_NODES = 254  # generated nodes share one switch
 MAX_DEVICES = 32
 ADAPTERS = ("soft", "infinihost", "infinihost-tavor")
+MANAGERS = ("builtin", "opensm", "none")
+FAT_TREE = "fat-tree:"
+FAT_TREE_RADIXES = {str(radix): radix for radix in range(2, 49, 2)}
 
 
 class FabricError(Exception):
@@ -18,6 +22,9 @@ class Options:
     """Adapters on each node."""
     adapter: str = "soft"
     """Kinds of adapter, separated by commas. They are dealt out to the nodes in turn."""
+    topology: str | None = None
+    """A file, or "fat-tree:K". It takes the place of `nodes`."""
+    sm: str = "builtin"
     quiet: bool = False
     trace: bool = False
 
@@ -28,6 +35,29 @@ class Options:
         for kind in self.adapters:
             if kind not in ADAPTERS:
                 raise FabricError(f"--adapter has {kind!r}, expected {' or '.join(ADAPTERS)}")
+        if self.sm not in MANAGERS:
+            raise FabricError(f"--sm is {self.sm!r}, expected {' or '.join(MANAGERS)}")
+        if self.topology is not None:
+            object.__setattr__(self, "topology", os.fspath(self.topology))
+            if self.nodes != Options.nodes or (
+                self.topology_file is not None and self.devices != Options.devices
+            ):
+                raise FabricError(
+                    "--topology says which nodes there are: leave out --nodes, and with a file --devices"
+                )
+            if self.topology_file is None and not self.fat_tree:
+                highest = max(FAT_TREE_RADIXES.values())
+                raise FabricError(f"--topology is {self.topology!r}, expected an even K from 2 to {highest}")
+
+    @property
+    def topology_file(self) -> str | None:
+        return None if self.topology is None or self.topology.startswith(FAT_TREE) else self.topology
+
+    @property
+    def fat_tree(self) -> int:
+        """The number of ports of its switches, or 0."""
+        is_generated = self.topology is not None and self.topology_file is None
+        return FAT_TREE_RADIXES.get(str(self.topology).removeprefix(FAT_TREE), 0) if is_generated else 0
 
     @property
     def adapters(self) -> list[str]:

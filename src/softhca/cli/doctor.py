@@ -9,11 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from softhca.client import Fabric
-from softhca.environment import SHIM
+from softhca.environment import SHIM, SYSTEM_PATH
 from softhca.options import FabricError
 
 OLDEST_MINOR = 39  # older rxe providers resolve Ethernet addresses themselves
 PROBE_TIMEOUT = 30
+OPTIONAL_PROGRAMS = {
+    "ibv_devinfo": "ibverbs-utils",
+    "ib_write_bw": "perftest",
+    "ibnetdiscover": "infiniband-diags",
+    "opensm": "opensm",
+    "dot": "graphviz",
+}
 
 # Runs on a node. It prints the library that it loaded, then does what every RDMA program does first.
 PROBE = """
@@ -74,8 +81,8 @@ def examine() -> Iterator[Finding]:
         yield from examine_libraries()
     except (FabricError, subprocess.TimeoutExpired) as error:
         yield Finding("fabric", False, str(error))
-    for program, package in (("ibv_devinfo", "ibverbs-utils"), ("ib_write_bw", "perftest")):
-        path = shutil.which(program)
+    for program, package in OPTIONAL_PROGRAMS.items():
+        path = shutil.which(program) or shutil.which(program, path=SYSTEM_PATH)
         yield Finding(package, path is not None, path or install(package), is_required=False)
 
 

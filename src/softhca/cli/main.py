@@ -6,15 +6,17 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
+from softhca import lasting
 from softhca.cli.processes import is_listening
 from softhca.cli.programs import CannotRun, say, warn_if_static
 from softhca.cli.supervisor import KILLED_BY_SIGNAL, POLL_INTERVAL, Supervisor
 from softhca.client import Fabric
-from softhca.options import ADAPTERS, FabricError
+from softhca.options import ADAPTERS, MANAGERS, FabricError
 
 OWN_FAILURE = 125
 LISTEN_TIMEOUT = 60
@@ -34,6 +36,10 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
         click.option(
             "--adapter", metavar="KIND[,...]", help=f"{', '.join(ADAPTERS)}; dealt out to the nodes in turn."
         ),
+        click.option("--sm", metavar="|".join(MANAGERS), help="The subnet manager (default builtin)."),
+        click.option(
+            "--topology", metavar="FILE|fat-tree:K", help="Saved output of ibnetdiscover, or a fat tree."
+        ),
         click.option("--devices", type=int, metavar="N", help="Adapters on each node (default 1)."),
         click.option("--nodes", type=int, metavar="N", help="Nodes behind one switch (default 2)."),
     ):
@@ -48,7 +54,9 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def current_fabric() -> Fabric:
     fabric = Fabric.current()
     if fabric is None:
-        raise FabricError("no fabric is running here: use this command inside `softhca run -- CMD`")
+        raise FabricError(
+            "no fabric is running here: start one with `softhca up`, or use this inside `softhca run -- CMD`"
+        )
     return fabric
 
 
@@ -83,6 +91,8 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
     current = None if given(options).keys() - {"quiet"} else Fabric.current()
     with current or Fabric(**given(options)) as fabric, Supervisor(fabric) as supervisor:
         first, second = fabric.node("node1"), fabric.node("node2")
+        if first == second:  # a file has a host of one of these names in the other's place
+            first, second = (fabric.node(node["name"]) for node in fabric.status()["nodes"][:2])
         server = supervisor.start(first, command)
         if not supervisor.wait_until(
             lambda: not supervisor.running() or is_listening(server.pid), LISTEN_TIMEOUT, POLL_INTERVAL
@@ -95,6 +105,38 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
                 f"{command[0]!r} ended without listening for a client: use `softhca run` for it"
             )
         return supervisor.finish()
+
+
+@softhca.command()
+@fabric_options
+def up(**options: Any) -> int:
+    """Start a fabric that lasts until `softhca down`."""
+    from softhca.cli.status import totals
+
+    fabric = Fabric(**given(options))
+    fabric.up()
+    if not fabric.options.quiet:
+        say(f"up: {totals(fabric.status())}; explanations go to {lasting.state_folder() / lasting.LOG}")
+    return 0
+
+
+@softhca.command()
+def down() -> None:
+    """Stop the fabric that `softhca up` started."""
+    Fabric.down()
+
+
+@softhca.command()
+@fabric_options
+@click.argument("file", type=click.Path(path_type=Path))
+def draw(file: Path, **options: Any) -> int:
+    """Draw the current fabric, or the one that options describe, into a .svg, .png or .dot FILE."""
+    from softhca.cli import draw as drawing
+
+    drawing.check_target(file)
+    with Fabric(**given(options)) if given(options).keys() - {"quiet"} else current_fabric() as fabric:
+        drawing.draw(fabric.status(), file)
+    return 0
 
 
 @softhca.command("exec", context_settings=TAKES_COMMAND)

@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 
+def printable(text: str) -> str:
+    """A name from a file must not steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
 def table(rows: Sequence[Sequence[object]]) -> str:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     lines = ("  ".join(f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True)) for row in rows)
@@ -22,10 +27,18 @@ def render(status: dict[str, Any]) -> str:
             for port in device["ports"]:
                 place = (node["name"], node["address"], device["name"], port["port"])
                 rows.append((*place, port["state"], port["lid"], port["guid"], objects))
-    totals = (
+    switches: list[Sequence[object]] = [("SWITCH", "PORTS", "LID", "GUID")]
+    switches += [
+        (printable(one["name"]), one["ports"], one["lid"], one["guid"]) for one in status["switches"]
+    ]
+    return "\n\n".join([totals(status), *(table(part) for part in (rows, switches) if part[1:])])
+
+
+def totals(status: dict[str, Any]) -> str:
+    counts = (
         count(len(status["nodes"]), "node", "nodes"),
         count(len(status["switches"]), "switch", "switches"),
         count(sum(len(node["devices"]) for node in status["nodes"]), "adapter", "adapters"),
         count(len(status["links"]), "link", "links"),
     )
-    return f"{', '.join(totals)}\n\n{table(rows)}"
+    return ", ".join(counts)

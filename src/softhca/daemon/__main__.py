@@ -1,7 +1,8 @@
 """Runs a fabric until standard input ends, which it does when its owner is gone, however that happened.
 
-The one argument is the options, as JSON. One line of JSON on standard output says where the fabric is,
-or why it could not start.
+The first argument is the options, as JSON. The second is the descriptor of the topology file, if there
+is one. Lines of JSON on standard output tell of progress, and the last says where the fabric is, or why
+it could not start.
 """
 
 import gc
@@ -11,6 +12,7 @@ import resource
 import signal
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from softhca.daemon.server import Server
@@ -22,12 +24,28 @@ def announce(**answer: str) -> None:
 
 
 def serve(options: Options, folder: Path, signals: int) -> None:
-    server = Server(options, folder)
-    for ending in (sys.stdin.fileno(), signals):
-        server.loop.watch(ending, server.loop.stop)
+    def tell(text: str) -> None:
+        announce(progress=text)
+
+    gc.disable()  # all that is built now stays
+    with ExitStack() as stack:
+        topology = stack.enter_context(open(int(sys.argv[2]), "rb")) if sys.argv[2:] else None
+        server = Server(options, folder, topology, tell)
     gc.freeze()
-    announce(folder=str(folder))
-    server.loop.run()
+    gc.enable()
+    for ending in (sys.stdin.fileno(), signals):
+        server.loop.watch(ending, server.stop)
+    with ExitStack() as stack:
+        if options.sm == "opensm":
+            from softhca.daemon.opensm import Managers
+
+            managers = Managers(server.cluster)
+            stack.callback(managers.stop)
+            managers.start()
+            managers.wait(server.run_until, tell)
+        if not server.is_stopped:
+            announce(folder=str(folder))
+            server.loop.run()
     server.explainer.report_withheld()
 
 

@@ -2,9 +2,11 @@
 
 import gc
 import socket
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from softhca.cluster import Cluster
 from softhca.daemon.control import ControlConnection
@@ -19,6 +21,7 @@ from softhca.options import Options
 from softhca.scheduler import MILLISECOND, Scheduler, Timer
 
 COUNTER_INTERVAL = 100 * MILLISECOND
+LOOK_INTERVAL = 20 * MILLISECOND
 COLLECTION_DELAY = 1000 * MILLISECOND
 
 
@@ -31,23 +34,58 @@ def report_bug(error: Exception) -> None:
 
 
 class Server:
-    def __init__(self, options: Options, folder: Path) -> None:
+    def __init__(
+        self, options: Options, folder: Path, topology: BinaryIO | None, tell: Callable[[str], None]
+    ) -> None:
+        self.is_stopped = False
         scheduler = Scheduler()
         scheduler.on_bug = report_bug
         self.loop = Loop(scheduler)
         self.explainer = Explainer(scheduler, options.quiet)
         self.cluster = Cluster(
-            options, folder, scheduler, self.explainer.explain, write_trace if options.trace else None
+            options,
+            folder,
+            scheduler,
+            self.explainer.explain,
+            write_trace if options.trace else None,
+            topology,
+            tell,
         )
         self.loop.after_work = Timer(scheduler, self.publish_counters)
         self.loop.after_work_delay = COUNTER_INTERVAL
         # A QP's parts refer to each other, and an idle daemon allocates too little to set off the collector.
         self.collector = Timer(scheduler, collect_garbage)
-        self.requests: dict[str, Callable[..., Json]] = {"status": self.status, "boot": self.boot}
+        self.requests: dict[str, Callable[..., Json]] = {
+            "ping": dict,
+            "status": self.status,
+            "boot": self.boot,
+            "detach": self.detach,
+            "stop": self.stop_on_request,
+        }
         self.listeners = [
             Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller),
             Listener(self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, self.admit_program),
         ]
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self.loop.stop()
+
+    def run_until(self, is_done: Callable[[], bool]) -> None:
+        pause = Timer(self.loop.scheduler, self.loop.stop)
+        while not self.is_stopped and not is_done():
+            pause.start(LOOK_INTERVAL)
+            self.loop.run()
+        pause.cancel()
+
+    def detach(self) -> Json:
+        """From now on the fabric outlives its owner."""
+        self.loop.unwatch(sys.stdin.fileno())
+        return {}
+
+    def stop_on_request(self) -> Json:
+        Timer(self.loop.scheduler, self.stop).start(LOOK_INTERVAL)  # the answer leaves first
+        return {}
 
     def admit_controller(self, client: socket.socket, pid: int) -> None:
         ControlConnection(self.loop, client, self.requests)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from softhca.cluster import Cluster, Machine
+from softhca.cluster import Cluster
 from softhca.fabric.port import Counters, Link, Port
+from softhca.machines import Machine
 
 Json = dict[str, Any]
 COUNTER_NAMES = [name for name in dir(Counters()) if not name.startswith("_")]
@@ -28,8 +29,9 @@ def describe_port(port: Port) -> Json:
 
 
 def describe_node(cluster: Cluster, machine: Machine) -> Json:
-    devices = (
-        {} if machine.host is None else {device.name: device for device in machine.host.devices.values()}
+    host = machine.host
+    objects = (
+        {} if host is None else {one.name: host.objects_of_programs(one) for one in host.devices.values()}
     )
     return {
         "name": machine.name,
@@ -40,8 +42,9 @@ def describe_node(cluster: Cluster, machine: Machine) -> Json:
                 "name": name,
                 "adapter": machine.kind,
                 "guid": guid_text(adapter.guid),
+                "description": adapter.description,
                 "ports": [describe_port(port) for port in adapter.ports.values()],
-                "objects": dict(+devices[name].objects) if name in devices else {},
+                "objects": dict(objects.get(name, {})),
             }
             for name, adapter in machine.adapters.items()
         ],

@@ -5,13 +5,22 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Final, final
 
-from softhca.fabric.rates import Speed, Width
+from softhca.fabric.rates import Speed, Width, fastest, speeds_up_to, widest, widths_up_to
 from softhca.native import U64
 from softhca.wire.burst import Burst
-from softhca.wire.headers import DEFAULT_GID_PREFIX, DEFAULT_PKEY, GID_SIZE, MANAGEMENT_VL
+from softhca.wire.headers import (
+    DEFAULT_GID_PREFIX,
+    DEFAULT_PKEY,
+    GID_SIZE,
+    MANAGEMENT_VL,
+    PKEY_FULL_MEMBER,
+    PKEY_PARTITION,
+)
 
 MAX_MTU: Final = 4096
 ONE_DATA_VL: Final = 1
+EIGHT_DATA_VLS: Final = 4  # as PortInfo encodes it
+EVERY_RATE: Final = 0xFF
 GUID_SIZE: Final = 8
 NO_GID: Final[bytes] = bytes(GID_SIZE)
 
@@ -27,6 +36,12 @@ class PhysicalState(IntEnum):
     POLLING = 2
     DISABLED = 3
     LINK_UP = 5
+
+
+def pkeys_match(one: int, other: int) -> bool:
+    """Same partition, and at least one full member (IBA 10.9.3)."""
+    partition = one & PKEY_PARTITION
+    return partition != 0 and partition == other & PKEY_PARTITION and (one | other) & PKEY_FULL_MEMBER != 0
 
 
 class Counters:
@@ -45,6 +60,17 @@ class Counters:
         self.link_downed = 0
         self.pkey_violations = 0
         self.qkey_violations = 0
+        self.mkey_violations = 0
+        # Errors of real cables and buffers, which a sound link never has
+        self.symbol_errors = 0
+        self.link_error_recovery = 0
+        self.rcv_remote_physical_errors = 0
+        self.xmit_constraint_errors = 0
+        self.rcv_constraint_errors = 0
+        self.local_link_integrity_errors = 0
+        self.excessive_buffer_overrun_errors = 0
+        self.vl15_dropped = 0
+        self.xmit_wait = 0
 
     @property
     def xmit_packets(self) -> int:
@@ -53,6 +79,31 @@ class Counters:
     @property
     def rcv_packets(self) -> int:
         return self.unicast_rcv_packets + self.multicast_rcv_packets
+
+
+class Firmware:
+    """What runs on a node's own processor. management/ has the real one; with this, a node is mute."""
+
+    def take(self, burst: Burst, port: Port) -> bool:
+        """Is offered each packet for QP0 or QP1 before a driver is. Returns whether it took it."""
+        return False
+
+    def retrain(self, port: Port) -> None:
+        """A manager has asked for it."""
+        if port.link is not None:
+            port.link.retrain()
+
+    def link_changed(self, port: Port) -> None:
+        """The port went down, or came up."""
+
+    def capabilities_changed(self, port: Port) -> None:
+        """A driver changed the port's capability mask."""
+
+    def key_checked(self, port: Port, is_right: bool) -> None:
+        """An SMP came to a port that has an M_Key."""
+
+
+NO_FIRMWARE: Final[Firmware] = Firmware()
 
 
 class Node:
@@ -66,6 +117,7 @@ class Node:
         self.device_id = 0
         self.revision = 0
         self.ports: dict[int, Port] = {}
+        self.firmware: Firmware = NO_FIRMWARE
 
     def receive(self, burst: Burst, port: Port) -> None:
         raise NotImplementedError
@@ -95,6 +147,17 @@ class Port:
         self.pkeys: list[int] = [DEFAULT_PKEY]
         self.gids: list[bytes] = [DEFAULT_GID_PREFIX + guid.to_bytes(GUID_SIZE)]
         self.counters = Counters()
+        self.is_disabled = False
+        self.widths_enabled: int = EVERY_RATE
+        self.speeds_enabled: int = EVERY_RATE
+        self.m_key: U64 = 0
+        self.m_key_protection = 0
+        self.m_key_lease = 0
+        self.sl_to_vl: dict[int, bytes] = {}  # by the port that a packet came in through; 0 on an adapter
+        self.drops_levels = False  # whether any of those tables names VL15
+        # Links here have no queues, so what tunes queues is only kept, to be read back.
+        self.tuning: tuple[int, ...] = ()
+        self.vl_arbitration: dict[int, bytes] = {}
 
     def __str__(self) -> str:
         return f"port {self.number} of {self.node.description}"
@@ -103,8 +166,13 @@ class Port:
     def guid(self) -> int:
         return int.from_bytes(self.gids[0][-GUID_SIZE:])
 
+    def set_guid(self, guid: U64) -> None:
+        self.gids[0] = self.gids[0][:-GUID_SIZE] + int(guid).to_bytes(GUID_SIZE, "big")
+
     @property
     def physical_state(self) -> PhysicalState:
+        if self.is_disabled:
+            return PhysicalState.DISABLED
         return PhysicalState.POLLING if self.state is PortState.DOWN else PhysicalState.LINK_UP
 
     def peer(self) -> Port | None:
@@ -125,6 +193,25 @@ class Port:
             self.is_powered = is_powered
             if self.link is not None:
                 self.link.retrain()
+
+    def find_pkey(self, pkey: int) -> int:
+        """The index of the first entry that admits a packet with this P_Key, or -1."""
+        for index in range(len(self.pkeys)):
+            if pkeys_match(pkey, self.pkeys[index]):
+                return index
+        return -1
+
+    def can_train(self) -> bool:
+        return self.is_powered and not self.is_disabled
+
+    def refuses_level(self, burst: Burst, entry: int) -> bool:
+        """A manager closes a service level by mapping it to VL15 (IBA 7.6.6)."""
+        table = self.sl_to_vl.get(entry)
+        if table is None or burst.vl == MANAGEMENT_VL or table[burst.sl] != MANAGEMENT_VL:
+            return False
+        self.counters.xmit_discards += burst.count
+        burst.lose(f"the SL-to-VL table of {self} drops SL {burst.sl}")
+        return True
 
     def has_lid(self, lid: int) -> bool:
         return self.lid != 0 and lid >> self.lmc == self.lid >> self.lmc
@@ -168,6 +255,8 @@ class Link:
         self.far = far
         self.width = width
         self.speed = speed
+        self.top_width = width
+        self.top_speed = speed
 
     def across(self, port: Port) -> Port:
         return self.far if port is self.near else self.near
@@ -190,7 +279,12 @@ class Link:
             if port.state is not PortState.DOWN:
                 port.counters.link_downed += 1
                 port.set_state(PortState.DOWN)
-        if self.near.link is self and self.near.is_powered and self.far.is_powered:
+                port.node.firmware.link_changed(port)
+        widths = widths_up_to(self.top_width) & self.near.widths_enabled & self.far.widths_enabled
+        speeds = speeds_up_to(self.top_speed) & self.near.speeds_enabled & self.far.speeds_enabled
+        if self.near.link is self and self.near.can_train() and self.far.can_train() and widths and speeds:
+            self.width, self.speed = widest(widths), fastest(speeds)
             for port in ports:
                 port.mtu = min(self.near.mtu_cap, self.far.mtu_cap)
                 port.set_state(PortState.INIT)
+                port.node.firmware.link_changed(port)

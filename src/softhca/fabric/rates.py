@@ -1,6 +1,7 @@
 """Link widths and speeds. The values are the codes that verbs report."""
 
 from enum import IntEnum
+from functools import cache
 
 
 class Width(IntEnum):
@@ -32,6 +33,29 @@ class Speed(IntEnum):
 
 
 _GIGABITS = dict(zip(Speed, (2.5, 5, 10, 10, 14, 25, 50, 100), strict=True))
+
+
+def narrower(one: Width, other: Width) -> Width:
+    return one if one.lanes <= other.lanes else other
+
+
+@cache
+def widths_up_to(top: Width) -> int:
+    """The widths that a cable can fall back to, as a mask."""
+    return top | Width.X1 | (Width.X4 if top.lanes > Width.X4.lanes else 0)
+
+
+def speeds_up_to(top: Speed) -> int:
+    return top * 2 - 1
+
+
+@cache
+def widest(mask: int) -> Width:
+    return max((width for width in Width if width & mask), key=lambda width: width.lanes)
+
+
+def fastest(mask: int) -> Speed:
+    return Speed(1 << mask.bit_length() - 1)
 
 
 def describe_rate(width: Width, speed: Speed) -> str:

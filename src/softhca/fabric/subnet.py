@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from softhca.fabric.nodes import MAX_SWITCH_PORTS, ChannelAdapter, Switch
-from softhca.fabric.port import Link, Port
+from softhca.fabric.port import Link, Node, Port
 from softhca.fabric.rates import Speed, Width
 
 # The locally administered bit is set, so these are no vendor's GUIDs.
@@ -11,6 +11,11 @@ FIRST_ADAPTER_GUID = 0x0200_5348_0000_0000
 FIRST_SWITCH_GUID = 0x0200_5348_8000_0000
 GUIDS_PER_NODE = 0x10
 USUAL_SWITCH_PORTS = 36
+
+
+def end_port(port: Port) -> Port:
+    """The port that holds the LID, GUID and keys: on a switch, port 0 does so for all."""
+    return port.node.ports.get(0, port)
 
 
 @dataclass
@@ -34,6 +39,29 @@ class Subnet:
         self.links.append(link)
         link.plug()
         return link
+
+    def islands(self) -> list[list[Port]]:
+        """The ports that take a LID, in groups that can reach each other. An adapter joins no two."""
+        starts = [switch.ports[0] for switch in self.switches]
+        starts += [port for adapter in self.adapters for port in adapter.ports.values() if port.peer()]
+        seen: set[Port] = set()
+        islands = []
+        for start in starts:
+            if start in seen:
+                continue
+            seen.add(start)
+            island = [start]
+            for member in island:
+                for port in member.node.ports.values() if member.number == 0 else (member,):
+                    if (peer := port.peer()) is not None and (found := end_port(peer)) not in seen:
+                        seen.add(found)
+                        island.append(found)
+            islands.append(island)
+        return islands
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.adapters, *self.switches]
 
     def connect_to_one_switch(self) -> None:
         """Cables every adapter port to a new switch."""

@@ -5,7 +5,7 @@ import select
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from errno import EIO, ENODEV, ENOMEM, EPROTO
+from errno import EIO, ENODEV, ENOMEM, ENOTTY, EPROTO, errorcode
 
 from softhca.host.node import Host
 from softhca.host.process import Process
@@ -13,11 +13,14 @@ from softhca.host.protocol import (
     MAX_MESSAGE,
     PROTOCOL_VERSION,
     Greeting,
+    IoctlRequest,
     Reply,
     ReplyHeader,
     RequestHeader,
     RequestKind,
+    StepKind,
 )
+from softhca.host.stream import StreamFile
 from softhca.host.uverbs.dispatch import execute
 from softhca.host.uverbs.file import VerbsFile
 from softhca.loop import Loop
@@ -41,6 +44,8 @@ class Connection:
         self.find_host = find_host
         self.on_close = on_close
         self.file: VerbsFile | None = None
+        self.stream: StreamFile | None = None
+        self.host: Host | None = None
         self.descriptors: list[int] = []
         loop.watch(client.fileno(), self.receive)
 
@@ -69,6 +74,9 @@ class Connection:
         self.send(reply, error)
 
     def serve(self, request: RequestHeader, data: bytes, reply: Reply) -> None:
+        if self.stream is not None:
+            self.control(self.stream, request, data, reply)
+            return
         if self.file is None:
             self.open(request, data, reply)
             return
@@ -78,12 +86,40 @@ class Connection:
         if request.kind == RequestKind.WRITE:
             execute(self.file, data, reply)
 
+    def control(self, stream: StreamFile, request: RequestHeader, data: bytes, reply: Reply) -> None:
+        if (request.kind, len(data)) != (RequestKind.IOCTL, IoctlRequest.SIZE):
+            raise VerbError(EPROTO, "the shim is of another version")
+        call = IoctlRequest.parse(data)
+        stream.drain()
+        try:
+            reply.add(StepKind.COPY, call.address, stream.ioctl(call.request, call.argument))
+        except VerbError as error:
+            if self.host is not None and error.errno != ENOTTY:
+                self.host.explain(f"process {self.pid}: {errorcode[error.errno]}: {error}")
+            raise
+
+    def open_stream(self, host: Host, name: str, reply: Reply) -> None:
+        device, open_file = host.streams[name]
+        try:
+            self.stream = open_file(self.loop)
+        except OSError as error:
+            host.explain(f"process {self.pid} cannot open {name}: {error.strerror}")
+            raise VerbError(ENOMEM, str(error)) from None
+        self.host, host.connections[self] = host, device
+        self.watch_exit()
+        reply.add(StepKind.STREAM, 0)
+        reply.gifts.append(self.stream.programs_end.detach())
+        reply.descriptors += reply.gifts
+
     def open(self, request: RequestHeader, data: bytes, reply: Reply) -> None:
         if (request.kind, request.value, len(data)) != (RequestKind.OPEN, PROTOCOL_VERSION, Greeting.SIZE):
             raise VerbError(EPROTO, "the shim is of another version")
         greeting = Greeting.parse(data)
         node, _, name = os.fsdecode(greeting.path.rstrip(b"\0")).rpartition("/")
         host = self.find_host(node)
+        if host is not None and name in host.streams:
+            self.open_stream(host, name, reply)
+            return
         if host is None or name not in host.devices:
             raise VerbError(ENODEV, "no such device")
         try:
@@ -94,7 +130,7 @@ class Connection:
             host.explain(f"process {self.pid} cannot open {name}: {error.strerror}")
             raise VerbError(ENOMEM, str(error)) from None
         self.file = VerbsFile(self.loop, host, host.devices[name], process)
-        host.connections[self] = self.file.device
+        self.host, host.connections[self] = host, self.file.device
         # Edge-triggered, so that the counter never has to be read.
         self.loop.watch(kick, process.doorbells.run, select.EPOLLIN | select.EPOLLET)
         reply.descriptors += [process.memfd, kick]
@@ -127,9 +163,10 @@ class Connection:
         for descriptor in (self.client.fileno(), *self.descriptors):
             self.loop.unwatch(descriptor)
         try:
-            if self.file is not None:
-                del self.file.host.connections[self]
-                self.file.close()
+            if self.host is not None:
+                del self.host.connections[self]
+            if file := self.file or self.stream:
+                file.close()
             self.on_close()
         finally:
             for descriptor in self.descriptors:

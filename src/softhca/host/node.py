@@ -1,83 +1,162 @@
 """A node: a host with its registered devices."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from ipaddress import IPv4Address
 from itertools import count
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from softhca.fabric.port import Counters
-from softhca.host.sysfs import Tree, counter_files, device_files
+from softhca.host.mad import abi as umad_abi
+from softhca.host.mad.issm import IssmFile
+from softhca.host.mad.port import MadPort
+from softhca.host.mad.umad import UmadFile
+from softhca.host.stream import StreamFile
+from softhca.host.sysfs import Tree, counter_files, device_files, read_counters
+from softhca.loop import Loop
+from softhca.scheduler import Scheduler, Task
 from softhca.transport.codes import Event
 from softhca.verbs.device import Device
 
 UVERBS_ABI_VERSION = 6
 INFINIBAND_MAJOR = 231
-FIRST_UVERBS_MINOR = 192
+FIRST_MINORS = {"umad": 0, "issm": 64, "uverbs": 192}
 VERBS_CLASS = "sys/class/infiniband_verbs"
+MAD_CLASS = "sys/class/infiniband_mad"
 
 
 class Closable(Protocol):
     def close(self) -> None: ...
 
 
+class StreamDevice(NamedTuple):
+    device: Device | None
+    """The adapter whose removal ends it."""
+    open: Callable[[Loop], StreamFile]
+
+
+@dataclass
+class Registration:
+    counters: Mapping[int, Counters]
+    published: object = None
+    mad_ports: dict[int, MadPort] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """Its names in /dev/infiniband, with their classes in sysfs."""
+
+
+class Refresh(Task):
+    def __init__(self, publish: Callable[[], None]) -> None:
+        super().__init__()
+        self.publish = publish
+
+    def run(self) -> None:
+        self.publish()
+
+
 class Host:
-    def __init__(self, name: str, address: IPv4Address, root: Path, explain: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        address: IPv4Address,
+        root: Path,
+        scheduler: Scheduler,
+        explain: Callable[[str], None],
+    ) -> None:
         self.name = name
         self.address = address
         self.root = root
+        self.scheduler = scheduler
         self.explain = explain
         self.tree = Tree(root)
         self.devices: dict[str, Device] = {}
-        """By the name of their file in /dev/infiniband."""
-        self.counters: dict[Device, Mapping[int, Counters]] = {}
-        self.connections: dict[Closable, Device] = {}
+        self.streams: dict[str, StreamDevice] = {}
+        """Both by the name of their file in /dev/infiniband."""
+        self.registrations: dict[Device, Registration] = {}
+        self.connections: dict[Closable, Device | None] = {}
+        self.refresh = Refresh(self.publish_all)
 
-    def register(self, device: Device, counters: Mapping[int, Counters]) -> None:
+    def register(self, device: Device, counters: Mapping[int, Counters], name: str | None = None) -> None:
         """`counters` are those of its ports, by number."""
-        self.counters[device] = counters
         names = {known.name for known in self.devices.values()}
-        device.name = next(name for n in count() if (name := device.name_pattern % n) not in names)
-        index = next(n for n in count() if f"uverbs{n}" not in self.devices)
-        file_name, minor = f"uverbs{index}", FIRST_UVERBS_MINOR + index
-        self.devices[file_name] = device
-        self.publish(device)
-        self.tree.update(VERBS_CLASS, {"abi_version": UVERBS_ABI_VERSION})
-        self.tree.update(
-            f"{VERBS_CLASS}/{file_name}",
-            {
-                "ibdev": device.name,
-                "abi_version": device.user_interface.abi_version,
-                "dev": f"{INFINIBAND_MAJOR}:{minor}",
-            },
+        device.name = name or next(free for n in count() if (free := device.name_pattern % n) not in names)
+        self.registrations[device] = Registration(counters)
+        file_name = self.add_file(
+            device, "uverbs", VERBS_CLASS, abi_version=device.user_interface.abi_version
         )
+        self.devices[file_name] = device
+        self.tree.update(VERBS_CLASS, {"abi_version": UVERBS_ABI_VERSION})
         self.tree.link(f"{VERBS_CLASS}/{file_name}/device", f"../../infiniband/{device.name}/device")
-        self.tree.add_device_node(file_name, os.makedev(INFINIBAND_MAJOR, minor))
         providers = {known.user_interface.provider for known in self.devices.values()}
         self.tree.write("providers", "\n".join(sorted(providers)))
+        self.tree.update(MAD_CLASS, {"abi_version": umad_abi.ABI_VERSION})
+        for number in counters:
+            self.add_mad_port(device, number)
+        self.publish(device)
         # First, so that a program which hears of a change finds it in sysfs.
         device.listeners.insert(0, lambda event, port: self.publish(device))
+
+    def add_file(self, device: Device, stem: str, sysfs_class: str, **attributes: object) -> str:
+        index = next(n for n in count() if f"{stem}{n}" not in self.devices.keys() | self.streams.keys())
+        name, minor = f"{stem}{index}", FIRST_MINORS[stem] + index
+        self.tree.update(
+            f"{sysfs_class}/{name}",
+            {"ibdev": device.name, "dev": f"{INFINIBAND_MAJOR}:{minor}", **attributes},
+        )
+        self.tree.add_device_node(name, os.makedev(INFINIBAND_MAJOR, minor))
+        self.registrations[device].files[name] = sysfs_class
+        return name
+
+    def add_mad_port(self, device: Device, number: int) -> None:
+        port = self.registrations[device].mad_ports[number] = MadPort(device, number, self.scheduler)
+        openers: dict[str, Callable[[Loop], StreamFile]] = {
+            "umad": lambda loop: UmadFile(loop, port, lambda text: self.explain(f"{device.name}: {text}")),
+            "issm": partial(IssmFile, port=port, on_change=self.publish_all),
+        }
+        for stem, opener in openers.items():
+            self.streams[self.add_file(device, stem, MAD_CLASS, port=number)] = StreamDevice(device, opener)
 
     def unregister(self, device: Device) -> None:
         """Programs that have the device open get a fatal event, and lose all that they made on it."""
         device.raise_event(Event.DEVICE_FATAL)
         for connection in [connection for connection, used in self.connections.items() if used is device]:
             connection.close()
-        (file_name,) = (name for name, known in self.devices.items() if known is device)
-        del self.devices[file_name], self.counters[device]
-        for path in (
-            f"sys/class/infiniband/{device.name}",
-            f"{VERBS_CLASS}/{file_name}",
-            f"dev/infiniband/{file_name}",
-        ):
-            self.tree.remove(path)
+        registration = self.registrations.pop(device)
         device.listeners.clear()
+        for port in registration.mad_ports.values():
+            port.close()
+        self.tree.remove(f"sys/class/infiniband/{device.name}")
+        for name, sysfs_class in registration.files.items():
+            self.devices.pop(name, None)
+            self.streams.pop(name, None)
+            self.tree.remove(f"{sysfs_class}/{name}")
+            self.tree.remove(f"dev/infiniband/{name}")
         device.close()
+
+    def objects_of_programs(self, device: Device) -> Counter[str]:
+        channels = (
+            one for port in self.registrations[device].mad_ports.values() for one in (port.smi, port.gsi)
+        )
+        return device.objects - Counter(resource.KIND for one in channels for resource in one.resources())
+
+    def publish_soon(self) -> None:
+        """Linux asks the card at each read. We must hear of every change, with an event or without."""
+        self.scheduler.soon(self.refresh)
+
+    def publish_all(self) -> None:
+        for device in self.registrations:
+            self.publish(device)
 
     def publish(self, device: Device) -> None:
         self.tree.update(f"sys/class/infiniband/{device.name}", device_files(device))
         self.publish_counters(device)
 
     def publish_counters(self, device: Device) -> None:
-        self.tree.update(f"sys/class/infiniband/{device.name}", counter_files(self.counters[device]))
+        registration = self.registrations[device]
+        values = [read_counters(counters) for counters in registration.counters.values()]
+        if values != registration.published:
+            registration.published = values
+            self.tree.update(f"sys/class/infiniband/{device.name}", counter_files(registration.counters))

@@ -19,6 +19,7 @@ class RequestKind(IntEnum):
     WRITE = 1
     INSTALLED = 2
     DRAIN = 3
+    IOCTL = 4
 
 
 class StepKind(IntEnum):
@@ -30,6 +31,7 @@ class StepKind(IntEnum):
     MAP = 5
     WATCH_UAR = 6
     WATCH_UAR_ON_POLL = 7
+    STREAM = 8
 
 
 class RequestHeader(Layout, size=8):
@@ -40,6 +42,16 @@ class RequestHeader(Layout, size=8):
 class Greeting(Layout, size=520):
     guard = u64(0)
     path = Octets(8, 512)
+
+
+class IoctlRequest(Layout, size=256):
+    request = u64(0)
+    address = u64(8)
+    argument = Octets(16, 240)
+
+
+class RecordHeader(Layout, size=4):
+    length = u32(0)
 
 
 class ReplyHeader(Layout, size=8):

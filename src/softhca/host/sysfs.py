@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 
 from softhca.fabric.port import Counters, PhysicalState
@@ -31,7 +32,17 @@ COUNTERS = {
     "port_rcv_errors": "rcv_errors",
     "port_rcv_switch_relay_errors": "rcv_switch_relay_errors",
     "link_downed": "link_downed",
+    "symbol_error": "symbol_errors",
+    "link_error_recovery": "link_error_recovery",
+    "port_rcv_remote_physical_errors": "rcv_remote_physical_errors",
+    "port_xmit_constraint_errors": "xmit_constraint_errors",
+    "port_rcv_constraint_errors": "rcv_constraint_errors",
+    "local_link_integrity_errors": "local_link_integrity_errors",
+    "excessive_buffer_overrun_errors": "excessive_buffer_overrun_errors",
+    "VL15_dropped": "vl15_dropped",
+    "port_xmit_wait": "xmit_wait",
 }
+read_counters = attrgetter(*COUNTERS.values())
 
 Files = Iterator[tuple[str, object]]
 

@@ -1,1 +1,1 @@
-"""What manages a subnet."""
+"""What answers and what manages on the fabric: agents, the subnet manager and its administrator."""

@@ -1,21 +1,51 @@
-"""The agents inside an adapter: what its firmware answers when its driver hands it a MAD."""
+"""The agents inside a node: what its firmware answers, by itself or when a driver hands it a MAD."""
+
+from __future__ import annotations
 
 from softhca.fabric.port import Port
+from softhca.management.pma import answer_pma
 from softhca.management.sma import answer_smp
-from softhca.wire.mad import SMP_CLASSES, Method, Smp
+from softhca.native import Buffer
+from softhca.wire.mad import MAD_SIZE, Mad, MadClass, Method, SmpAttribute
+from softhca.wire.performance import PmaMad
+
+
+def is_smp(mad: Buffer) -> bool:
+    mad_class = mad.get(0, Mad.mad_class)
+    return mad_class in (MadClass.SUBNET_LID_ROUTED, MadClass.SUBNET_DIRECTED_ROUTE)
+
+
+def is_query(mad: Buffer) -> bool:
+    method = mad.get(0, Mad.method)
+    return method in (Method.GET, Method.SET)
+
+
+def is_for_firmware(mad: Buffer) -> bool:
+    if is_smp(mad):
+        return is_query(mad) and mad.get(0, Mad.attribute) != SmpAttribute.SM_INFO
+    return is_query(mad) and mad.get(0, Mad.mad_class) == MadClass.PERFORMANCE
+
+
+def answer_in_place(port: Port, mad: Buffer, is_trusted: bool) -> bool:
+    """Turns a MAD that is for the firmware into its response. Returns whether there is one."""
+    if is_smp(mad):
+        return answer_smp(port, mad, is_trusted)
+    answer_pma(port, PmaMad.at(mad))
+    return True
 
 
 def answer_mad(port: Port, mad: bytes, slid: int | None) -> bytes | None:
     """Returns the response, if there is one. `slid` is the sender's, or None for a trusted local query."""
-    smp = Smp.parse(mad)
-    if smp.mad_class not in SMP_CLASSES or smp.method not in (Method.GET, Method.SET):
-        return None
-    answer_smp(port, smp)
-    return bytes(smp)
+    message = Mad.parse(mad)
+    if is_for_firmware(message) and answer_in_place(port, message, slid is None):
+        return message.read(0, MAD_SIZE)
+    return None
 
 
 def change_port(port: Port, capabilities: int, reset_qkey_counter: bool) -> None:
     """What a driver, rather than a manager, may set."""
-    port.capabilities = capabilities
     if reset_qkey_counter:
         port.counters.qkey_violations = 0
+    if capabilities != port.capabilities:
+        port.capabilities = capabilities
+        port.node.firmware.capabilities_changed(port)

@@ -1,63 +1,114 @@
 """Computes the switches' forwarding tables."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from __future__ import annotations
+
+from typing import Final
 
 from softhca.fabric.nodes import NO_ROUTE, Switch
 from softhca.fabric.port import Port
 
-
-def neighbours(switch: Switch) -> Iterator[tuple[Switch, Port]]:
-    """Each switch one hop away, with its port that leads back here."""
-    for port in switch.ports.values():
-        peer = port.peer()
-        if peer is not None and isinstance(peer.node, Switch):
-            yield peer.node, peer
+UNREACHED: Final = -1
 
 
-def ways_to(goal: Switch) -> dict[Switch, list[Port]]:
-    """For each switch that reaches `goal`, nearest first: its ports that lie on a shortest path."""
-    ways: dict[Switch, list[Port]] = {goal: []}
-    frontier = [goal]
-    while frontier:
-        found: dict[Switch, list[Port]] = {}
-        for switch in frontier:
-            for neighbour, port in neighbours(switch):
-                if neighbour not in ways:
-                    found.setdefault(neighbour, []).append(port)
-        ways.update(found)
-        frontier = list(found)
+class Vertex:
+    """A switch, in the graph of the links that are up."""
+
+    def __init__(self, switch: Switch) -> None:
+        self.switch = switch
+        self.edges: list[Edge] = []
+        self.distance: int = UNREACHED
+
+
+class Edge:
+    def __init__(self, port: Port, far: Vertex) -> None:
+        self.port = port
+        self.far = far
+
+
+def build_graph(switches: list[Switch]) -> dict[Switch, Vertex]:
+    graph = {switch: Vertex(switch) for switch in switches}
+    for switch, vertex in graph.items():
+        for port in switch.by_number:
+            peer = port.peer()
+            if peer is not None and isinstance(peer.node, Switch):
+                vertex.edges.append(Edge(port, graph[peer.node]))
+    return graph
+
+
+def measure_from(goal: Vertex) -> list[Vertex]:
+    """Notes each switch's distance from `goal`. Returns those that reach it, nearest first."""
+    vertex: Vertex
+    edge: Edge
+    goal.distance = 0
+    reached = [goal]
+    for vertex in reached:
+        for edge in vertex.edges:
+            if edge.far.distance == UNREACHED:
+                edge.far.distance = vertex.distance + 1
+                reached.append(edge.far)
+    return reached
+
+
+def ways_nearer(vertex: Vertex) -> list[Edge]:
+    edge: Edge
+    ways = []
+    for edge in vertex.edges:
+        if edge.far.distance < vertex.distance:
+            ways.append(edge)
     return ways
 
 
-def destinations(switch: Switch) -> Iterator[tuple[int, int]]:
+def destinations(switch: Switch, lids: dict[Port, range]) -> dict[int, int]:
     """The LIDs that end at this switch or at its adapters, each with the port that leads there."""
-    yield switch.ports[0].lid, 0
-    for port in switch.ports.values():
-        peer = port.peer()
-        if peer is not None and not isinstance(peer.node, Switch):
-            for lid in range(peer.lid, peer.lid + (1 << peer.lmc)):
-                yield lid, port.number
+    found = {}
+    for port in switch.by_number:
+        end = port if port.number == 0 else port.peer()
+        if end is not None and end in lids:
+            found.update(dict.fromkeys(lids[end], port.number))
+    return found
 
 
-def route_unicast(switches: list[Switch], top_lid: int) -> None:
-    """Minimum-hop routing. Among equal paths, a LID takes the port that has the fewest LIDs so far."""
-    load: Counter[Port] = Counter()
+def spread(vertex: Vertex, lids: list[int], first_turn: int) -> None:
+    """Deals LIDs out to the shortest paths.
+
+    The deal shifts with the distance. Otherwise all LIDs that took one way up a tree would again take
+    one and the same way at the next level.
+    """
+    lid: int
+    table: bytearray = vertex.switch.unicast_table
+    ways = ways_nearer(vertex)
+    count: int = len(ways)
+    turn: int = first_turn
+    for lid in lids:
+        edge: Edge = ways[(turn + turn // count * vertex.distance) % count]
+        table[lid] = edge.port.number
+        turn += 1
+
+
+def route_unicast(switches: list[Switch], lids: dict[Port, range]) -> None:
+    """Minimum-hop routing to the LIDs of each end port."""
+    vertex: Vertex
+    top = max([block[-1] for block in lids.values()])
     for switch in switches:
-        switch.unicast_table = bytearray([NO_ROUTE]) * (top_lid + 1)
-    for goal in switches:
-        ways = ways_to(goal)
-        del ways[goal]
-        for lid, last_hop in destinations(goal):
-            goal.unicast_table[lid] = last_hop
-            for switch, ports in ways.items():
-                port = min(ports, key=load.__getitem__)
-                load[port] += 1
-                switch.unicast_table[lid] = port.number
+        switch.unicast_table = bytearray([NO_ROUTE]) * (top + 1)
+        switch.unicast_top = top
+    turn = 0
+    for switch, goal in build_graph(switches).items():
+        last_hops = destinations(switch, lids)
+        for lid, number in last_hops.items():
+            switch.unicast_table[lid] = number
+        reached = measure_from(goal)
+        own_lids = list(last_hops)
+        for vertex in reached[1:]:
+            spread(vertex, own_lids, turn)
+        for vertex in reached:
+            vertex.distance = UNREACHED
+        turn += len(own_lids) - 1  # the switch's own LID carries no load
 
 
-def route_multicast(switches: list[Switch], mlid: int, members: Iterable[Port]) -> None:
+def route_multicast(switches: list[Switch], mlid: int, members: list[Port]) -> None:
     """Builds a tree that reaches every member. All switches lead to it, since anyone may send to a group."""
+    graph = build_graph(switches)
     exits: dict[Switch, set[int]] = {}
     uplinks: dict[Switch, Port] = {}
     for member in members:
@@ -65,10 +116,10 @@ def route_multicast(switches: list[Switch], mlid: int, members: Iterable[Port]) 
         if edge is None or not isinstance(edge.node, Switch):
             continue
         if edge.node not in exits:  # the first member on this island: its switch becomes the root
-            tree = {switch: ports[0] for switch, ports in ways_to(edge.node).items() if ports}
             exits[edge.node] = set()
-            exits.update((switch, {uplink.number}) for switch, uplink in tree.items())
-            uplinks.update(tree)
+            for vertex in measure_from(graph[edge.node])[1:]:
+                uplinks[vertex.switch] = ways_nearer(vertex)[0].port
+                exits[vertex.switch] = {uplinks[vertex.switch].number}
         open_branch(edge, exits, uplinks)
     for switch in switches:
         switch.multicast_table.pop(mlid, None)
@@ -82,3 +133,23 @@ def open_branch(edge: Port, exits: dict[Switch, set[int]], uplinks: dict[Switch,
     while port is not None and isinstance(port.node, Switch):
         exits[port.node].add(port.number)
         port = uplinks[port.node].peer() if port.node in uplinks else None
+
+
+def trace(source: Port, lid: int) -> list[Port] | None:
+    """The ports through which the tables send a packet from an end port to a LID, or None if it is lost."""
+    exits: list[Port] = []
+    port: Port | None = source
+    while port is not None and port not in exits:
+        node = port.node
+        if isinstance(node, Switch):
+            number = node.route(lid)
+            if number == 0:
+                return exits
+            port = node.ports.get(number)
+            if port is None or port in exits:
+                return None
+        elif exits or port.has_lid(lid):
+            return exits
+        exits.append(port)
+        port = port.peer()
+    return None

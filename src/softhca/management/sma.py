@@ -1,182 +1,128 @@
-"""The subnet management agent of an adapter: what a subnet manager reads and sets (IBA 14.2.5)."""
+"""The subnet management agent of a switch or an adapter: what a subnet manager reads and sets (IBA 14.2)."""
 
-import struct
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import Final
 
-from softhca.fabric.port import GUID_SIZE, NO_GID, PhysicalState, Port, PortState
-from softhca.fabric.rates import Speed, Width
-from softhca.wire.headers import FIRST_MULTICAST_LID, MTU_BY_CODE, MTU_CODES
+import softhca.management.ports as ports  # imported by name, a compiled function is no object
+from softhca.fabric.nodes import Switch
+from softhca.fabric.port import Port
+from softhca.management.tables import (
+    get_guids,
+    get_multicast_routes,
+    get_pkeys,
+    get_sl_to_vl,
+    get_switch_info,
+    get_unicast_routes,
+    get_vl_arbitration,
+    set_guids,
+    set_multicast_routes,
+    set_pkeys,
+    set_sl_to_vl,
+    set_switch_info,
+    set_unicast_routes,
+    set_vl_arbitration,
+)
+from softhca.native import Buffer
 from softhca.wire.mad import (
     BASE_VERSION,
-    GUIDS_PER_BLOCK,
-    PKEYS_PER_BLOCK,
     SMP_CLASS_VERSION,
+    SMP_DATA_OFFSET,
     SMP_DATA_SIZE,
+    MadClass,
     MadStatus,
     Method,
     NodeInfo,
     NodeType,
     PortInfo,
+    Refused,
     Smp,
     SmpAttribute,
 )
 
-PKEY_BLOCK = struct.Struct(f">{PKEYS_PER_BLOCK}H")
-MAX_VIOLATIONS = 0xFFFF
-RESPONSE_TIME = 16
-NO_CHANGE = 0
-# The state that a port must be in before a manager may ask for each other one.
-PREDECESSORS = {PortState.ARMED: PortState.INIT, PortState.ACTIVE: PortState.ARMED}
+# What a Get with the wrong M_Key meets, by the port's level of protection (IBA 14.2.4.1)
+HIDES_KEY: Final = 1
+REFUSES_GET: Final = 2
+Getter = Callable[[Port, int], bytes]
+Setter = Callable[[Port, int, bytes], None]
 
 
-class Refused(Exception):
-    def __init__(self, status: MadStatus = MadStatus.INVALID_VALUE) -> None:
-        self.status = status
+def get_node_description(arrival: Port, modifier: int) -> bytes:
+    return arrival.node.description.encode()[:SMP_DATA_SIZE]
 
 
-def get_node_description(port: Port, modifier: int) -> bytes:
-    return port.node.description.encode()[:SMP_DATA_SIZE]
+def get_node_info(arrival: Port, modifier: int) -> bytes:
+    node = arrival.node
+    port: Port = node.ports.get(0, arrival)
+    is_switch: bool = isinstance(node, Switch)
+    info = Buffer(NodeInfo.SIZE)
+    info.put(0, NodeInfo.base_version, BASE_VERSION)
+    info.put(0, NodeInfo.class_version, SMP_CLASS_VERSION)
+    info.put(0, NodeInfo.node_type, NodeType.SWITCH if is_switch else NodeType.CHANNEL_ADAPTER)
+    info.put(0, NodeInfo.port_count, len(node.ports) - is_switch)
+    info.put(0, NodeInfo.system_guid, node.system_guid)
+    info.put(0, NodeInfo.node_guid, node.guid)
+    info.put(0, NodeInfo.port_guid, port.guid)
+    info.put(0, NodeInfo.partition_cap, len(port.pkeys))
+    info.put(0, NodeInfo.device_id, node.device_id)
+    info.put(0, NodeInfo.revision, node.revision)
+    info.put(0, NodeInfo.local_port, arrival.number)
+    info.put(0, NodeInfo.vendor_id, node.vendor_id)
+    return info.read(0, info.size)
 
 
-def get_node_info(port: Port, modifier: int) -> bytes:
-    node = port.node
-    info = NodeInfo(
-        base_version=BASE_VERSION,
-        class_version=SMP_CLASS_VERSION,
-        node_type=NodeType.CHANNEL_ADAPTER,
-        port_count=len(node.ports),
-        system_guid=node.system_guid,
-        node_guid=node.guid,
-        port_guid=port.guid,
-        partition_cap=len(port.pkeys),
-        device_id=node.device_id,
-        revision=node.revision,
-        local_port=port.number,
-        vendor_id=node.vendor_id,
-    )
-    return bytes(info)
-
-
-def addressed_port(port: Port, modifier: int) -> Port:
-    """Port 0 means the one that the SMP came through."""
-    if modifier and modifier not in port.node.ports:
-        raise Refused
-    return port.node.ports[modifier] if modifier else port
-
-
-def get_port_info(arrival: Port, modifier: int) -> bytes:
-    port = addressed_port(arrival, modifier)
-    width, speed = (port.link.width, port.link.speed) if port.link else (Width.X4, Speed.SDR)
-    extended = speed // Speed.FDR  # FDR and faster have fields of their own
-    speed = min(speed, Speed.QDR)
-    info = PortInfo(
-        gid_prefix=port.gids[0][:-GUID_SIZE],
-        lid=port.lid,
-        sm_lid=port.sm_lid,
-        capabilities=port.capabilities,
-        local_port=arrival.number,
-        width_enabled=width | Width.X1,
-        width_supported=width | Width.X1,
-        width_active=width,
-        speed_supported=speed * 2 - 1,
-        speed_enabled=speed * 2 - 1,
-        speed_active=speed,
-        extended_speed_supported=max(extended * 2 - 1, 0),
-        extended_speed_enabled=max(extended * 2 - 1, 0),
-        extended_speed_active=extended,
-        state=port.state,
-        physical_state=port.physical_state,
-        link_down_default=PhysicalState.POLLING,
-        lmc=port.lmc,
-        neighbor_mtu=MTU_CODES[port.mtu],
-        mtu_cap=MTU_CODES[port.mtu_cap],
-        sm_sl=port.sm_sl,
-        vl_cap=port.vl_cap,
-        operational_vls=port.vl_cap,
-        pkey_violations=min(port.counters.pkey_violations, MAX_VIOLATIONS),
-        qkey_violations=min(port.counters.qkey_violations, MAX_VIOLATIONS),
-        guid_cap=len(port.gids),
-        subnet_timeout=port.subnet_timeout,
-        response_time=RESPONSE_TIME,
-    )
-    return bytes(info)
-
-
-def set_port_info(arrival: Port, modifier: int, data: bytes) -> None:
-    port, info = addressed_port(arrival, modifier), PortInfo.parse(data)
-    if (
-        max(info.lid, info.sm_lid) >= FIRST_MULTICAST_LID
-        or not 0 < info.neighbor_mtu <= MTU_CODES[port.mtu_cap]
-    ):
-        raise Refused
-    if info.state not in (NO_CHANGE, PortState.DOWN) and not any(
-        (info.state, port.state) == step for step in PREDECESSORS.items()
-    ):
-        raise Refused
-    port.lid, port.lmc, port.sm_lid, port.sm_sl = info.lid, info.lmc, info.sm_lid, info.sm_sl
-    port.mtu, port.subnet_timeout = MTU_BY_CODE[info.neighbor_mtu], info.subnet_timeout
-    port.gids = [gid if gid == NO_GID else info.gid_prefix + gid[-GUID_SIZE:] for gid in port.gids]
-    if info.state == PortState.DOWN and port.link is not None:
-        port.link.retrain()
-    elif info.state in PREDECESSORS:
-        port.set_state(PortState(info.state))
-
-
-def block(length: int, size: int, number: int) -> range:
-    if number * size >= length:
-        raise Refused
-    return range(number * size, min(number * size + size, length))
-
-
-def get_pkeys(port: Port, modifier: int) -> bytes:
-    return b"".join(
-        port.pkeys[index].to_bytes(2) for index in block(len(port.pkeys), PKEYS_PER_BLOCK, modifier)
-    )
-
-
-def set_pkeys(port: Port, modifier: int, data: bytes) -> None:
-    for index, pkey in zip(
-        block(len(port.pkeys), PKEYS_PER_BLOCK, modifier), PKEY_BLOCK.unpack(data), strict=False
-    ):
-        port.pkeys[index] = pkey
-
-
-def get_guids(port: Port, modifier: int) -> bytes:
-    return b"".join(
-        port.gids[index][-GUID_SIZE:] for index in block(len(port.gids), GUIDS_PER_BLOCK, modifier)
-    )
-
-
-def set_guids(port: Port, modifier: int, data: bytes) -> None:
-    """The first GUID is the manufacturer's, and stays."""
-    for place, index in enumerate(block(len(port.gids), GUIDS_PER_BLOCK, modifier)):
-        guid = data[place * GUID_SIZE : (place + 1) * GUID_SIZE]
-        if index:
-            port.gids[index] = port.gids[0][:-GUID_SIZE] + guid if any(guid) else NO_GID
-
-
-ATTRIBUTES: dict[int, tuple[Callable[[Port, int], bytes], Callable[[Port, int, bytes], None] | None]] = {
+ATTRIBUTES: Final[dict[int, tuple[Getter, Setter | None]]] = {
     SmpAttribute.NODE_DESCRIPTION: (get_node_description, None),
     SmpAttribute.NODE_INFO: (get_node_info, None),
-    SmpAttribute.PORT_INFO: (get_port_info, set_port_info),
+    SmpAttribute.PORT_INFO: (ports.get_port_info, ports.set_port_info),
+    SmpAttribute.MELLANOX_PORT_INFO: (ports.get_mellanox_port_info, ports.set_mellanox_port_info),
     SmpAttribute.PKEY_TABLE: (get_pkeys, set_pkeys),
     SmpAttribute.GUID_INFO: (get_guids, set_guids),
+    SmpAttribute.SL_TO_VL_TABLE: (get_sl_to_vl, set_sl_to_vl),
+    SmpAttribute.VL_ARBITRATION_TABLE: (get_vl_arbitration, set_vl_arbitration),
+    SmpAttribute.SWITCH_INFO: (get_switch_info, set_switch_info),
+    SmpAttribute.LINEAR_FORWARDING_TABLE: (get_unicast_routes, set_unicast_routes),
+    SmpAttribute.MULTICAST_FORWARDING_TABLE: (get_multicast_routes, set_multicast_routes),
 }
 
 
-def answer_smp(port: Port, smp: Smp) -> None:
-    """Turns a Get or a Set into its response."""
-    is_set, smp.method = smp.method == Method.SET, Method.GET_RESPONSE
+def answer_smp(arrival: Port, smp: Buffer, is_trusted: bool) -> bool:
+    """Turns a Get or a Set into its response. Returns False if its M_Key earns it none."""
+    port: Port = arrival.node.ports.get(0, arrival)
+    is_set: bool = smp.get(0, Smp.method) == Method.SET
+    has_key: bool = is_trusted or port.m_key in (0, smp.get64(0, Smp.m_key))
+    if not has_key and (is_set or port.m_key_protection >= REFUSES_GET):
+        port.counters.mkey_violations += 1
+        port.node.firmware.key_checked(port, False)
+        return False
+    if has_key and port.m_key and not is_trusted:
+        port.node.firmware.key_checked(port, True)
+    smp.put(0, Smp.method, Method.GET_RESPONSE)
+    smp.put(0, Smp.is_returning, smp.get(0, Smp.mad_class) == MadClass.SUBNET_DIRECTED_ROUTE)
     try:
-        if (smp.base_version, smp.class_version) != (BASE_VERSION, SMP_CLASS_VERSION):
-            raise Refused(MadStatus.BAD_VERSION)
-        if smp.attribute not in ATTRIBUTES:
-            raise Refused(MadStatus.UNSUPPORTED_ATTRIBUTE)
-        get, put = ATTRIBUTES[smp.attribute]
-        if is_set:
-            if put is None:
-                raise Refused(MadStatus.UNSUPPORTED_ATTRIBUTE)
-            put(port, smp.modifier, smp.payload)
-        smp.payload = get(port, smp.modifier)
+        access(arrival, smp, is_set)
     except Refused as refusal:
-        smp.status = refusal.status
+        smp.put(0, Smp.status, refusal.status)
+    is_port_info: bool = smp.get(0, Smp.attribute) == SmpAttribute.PORT_INFO
+    if is_port_info and not has_key and port.m_key_protection == HIDES_KEY:
+        smp.put(SMP_DATA_OFFSET, PortInfo.m_key, 0)
+    return True
+
+
+def access(arrival: Port, smp: Buffer, is_set: bool) -> None:
+    if smp.get(0, Smp.base_version) != BASE_VERSION or smp.get(0, Smp.class_version) != SMP_CLASS_VERSION:
+        raise Refused(MadStatus.BAD_VERSION)
+    handlers = ATTRIBUTES.get(smp.get(0, Smp.attribute))
+    if handlers is None:
+        raise Refused(MadStatus.UNSUPPORTED_ATTRIBUTE)
+    get, put = handlers
+    modifier = smp.get(0, Smp.modifier)
+    if is_set:
+        if put is None:
+            raise Refused(MadStatus.UNSUPPORTED_ATTRIBUTE)
+        put(arrival, modifier, smp.read(SMP_DATA_OFFSET, SMP_DATA_SIZE))
+    value = get(arrival, modifier)
+    smp.clear(SMP_DATA_OFFSET, SMP_DATA_SIZE)
+    smp.write(SMP_DATA_OFFSET, value)
+    smp.put(0, Smp.status, MadStatus.OK)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from softhca.fabric.port import Port
+from softhca.fabric.port import Port, pkeys_match
 from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import Event, MigrationState, QpState
 from softhca.transport.completer import Completer
@@ -15,7 +15,7 @@ from softhca.transport.requester import Requester
 from softhca.transport.responder import DatagramResponder, Responder
 from softhca.transport.work import Path
 from softhca.wire.burst import Burst
-from softhca.wire.headers import GSI_QPN, PKEY_FULL_MEMBER, PKEY_PARTITION, PSN_MASK, SMI_QPN
+from softhca.wire.headers import GSI_QPN, PSN_MASK, SMI_QPN
 from softhca.wire.opcodes import Service
 
 # Attributes that the context keeps as they are given, by their name there.
@@ -33,19 +33,6 @@ PLAIN_ATTRIBUTES: Final[dict[str, str]] = {
     "max_dest_rd_atomic": "max_dest_rd_atomic",
     "dest_qpn": "dest_qpn",
 }
-
-
-def pkeys_match(one: int, other: int) -> bool:
-    """Same partition, and at least one full member (IBA 10.9.3)."""
-    partition = one & PKEY_PARTITION
-    return partition != 0 and partition == other & PKEY_PARTITION and (one | other) & PKEY_FULL_MEMBER != 0
-
-
-def find_pkey(port: Port, pkey: int) -> int:
-    for index in range(len(port.pkeys)):
-        if pkeys_match(pkey, port.pkeys[index]):
-            return index
-    return 0
 
 
 class QueuePair(QpContext):
@@ -181,7 +168,7 @@ class QueuePair(QpContext):
         if self.wire_number == SMI_QPN:
             return True
         if self.wire_number == GSI_QPN:  # it is in every partition of its port, and its completion says which
-            self.pkey_index = find_pkey(port, burst.pkey)
+            self.pkey_index = max(port.find_pkey(burst.pkey), 0)
         own: int = port.pkeys[self.pkey_index]
         if pkeys_match(burst.pkey, own):
             return True

@@ -11,7 +11,7 @@ from mmap import PAGESIZE
 from typing import TypeVar
 
 from softhca.fabric.port import NO_GID
-from softhca.native import AddressSpace
+from softhca.native import AddressSpace, Buffer, LocalSpace
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Access, Event
 from softhca.transport.windows import WindowType
@@ -69,6 +69,11 @@ class Memory:
     space: AddressSpace
     address: int
     length: int
+
+    @classmethod
+    def local(cls, buffer: Buffer, address: int) -> Memory:
+        """A buffer of this process, seen at `address`."""
+        return cls(LocalSpace(buffer, address), address, buffer.size)
 
 
 def events_of_set(request: Smp, old_lid: int) -> Iterator[Event]:

@@ -1,9 +1,9 @@
-"""Management datagrams (IBA 13.4), and the subnet management attributes of an adapter (IBA 14.2.5)."""
+"""Management datagrams (IBA 13.4), and the attributes of subnet management (IBA 14.2.5)."""
 
 from enum import IntEnum, IntFlag
 from typing import Final
 
-from softhca.wire.layout import Layout, Octets, bits
+from softhca.wire.layout import Layout, Octets, bits, u8
 
 MAD_SIZE: Final = 256
 BASE_VERSION: Final = 1
@@ -12,19 +12,35 @@ SMP_DATA_OFFSET: Final = 64
 SMP_DATA_SIZE: Final = 64
 PKEYS_PER_BLOCK: Final = 32
 GUIDS_PER_BLOCK: Final = 8
+MAD_HEADER_SIZE: Final = 24
+RESPONSE_BIT: Final = 0x80
+MAX_HOPS: Final = 63
+INITIAL_PATH: Final = 128  # where the two lists of a directed route's ports begin
+RETURN_PATH: Final = 192
+FIRST_OUI_CLASS: Final = 0x30  # these vendor classes name their vendor, and may use RMPP
+LAST_OUI_CLASS: Final = 0x4F
 
 
 class MadClass(IntEnum):
     SUBNET_LID_ROUTED = 0x01
+    SUBNET_ADMINISTRATION = 0x03
+    PERFORMANCE = 0x04
+    DEVICE_MANAGEMENT = 0x06
+    DEVICE_ADMINISTRATION = 0x10
+    BOOT_INFORMATION = 0x12
     SUBNET_DIRECTED_ROUTE = 0x81
 
 
-SMP_CLASSES: Final = (MadClass.SUBNET_LID_ROUTED, MadClass.SUBNET_DIRECTED_ROUTE)
+SMP_CLASSES: Final[tuple[int, ...]] = (MadClass.SUBNET_LID_ROUTED, MadClass.SUBNET_DIRECTED_ROUTE)
 
 
 class Method(IntEnum):
     GET = 0x01
     SET = 0x02
+    TRAP = 0x05
+    TRAP_REPRESS = 0x07
+    GET_TABLE = 0x12
+    DELETE = 0x15
     GET_RESPONSE = 0x81
 
 
@@ -36,13 +52,27 @@ class MadStatus(IntEnum):
     INVALID_VALUE = 7 << 2
 
 
+class Refused(Exception):
+    """An agent answers a request with this status."""
+
+    def __init__(self, status: int = MadStatus.INVALID_VALUE) -> None:
+        self.status = status
+
+
 class SmpAttribute(IntEnum):
+    NOTICE = 0x02
     NODE_DESCRIPTION = 0x10
     NODE_INFO = 0x11
+    SWITCH_INFO = 0x12
     GUID_INFO = 0x14
     PORT_INFO = 0x15
     PKEY_TABLE = 0x16
+    SL_TO_VL_TABLE = 0x17
+    VL_ARBITRATION_TABLE = 0x18
+    LINEAR_FORWARDING_TABLE = 0x19
+    MULTICAST_FORWARDING_TABLE = 0x1B
     SM_INFO = 0x20
+    MELLANOX_PORT_INFO = 0xFF90
 
 
 class NodeType(IntEnum):
@@ -59,10 +89,24 @@ class PortCapability(IntFlag):
     SM_DISABLED = 1 << 10
     SYSTEM_IMAGE_GUID = 1 << 11
     EXTENDED_SPEEDS = 1 << 14
+    MORE_CAPABILITIES = 1 << 15
     COMMUNICATION_MANAGEMENT = 1 << 16
     VENDOR_CLASS = 1 << 20
     CAPABILITY_MASK_NOTICE = 1 << 22
     CLIENT_REREGISTRATION = 1 << 25
+
+
+class MoreCapability(IntFlag):
+    """PortInfo's CapabilityMask2."""
+
+    WIDTH_2X = 1 << 4
+    SPEED_HDR = 1 << 5
+    SPEED_NDR = 1 << 10
+
+
+class Trap(IntEnum):
+    LINK_STATE_CHANGED = 128
+    CAPABILITIES_CHANGED = 144
 
 
 class Mad(Layout, size=MAD_SIZE):
@@ -78,8 +122,63 @@ class Mad(Layout, size=MAD_SIZE):
 
 
 class Smp(Mad, size=MAD_SIZE):
+    hop_pointer = bits(4, 8, 8)
+    hop_count = bits(4, 0, 8)
     m_key = bits(24, 0, 64)
+    route_slid = bits(32, 16, 16)
+    route_dlid = bits(32, 0, 16)
     payload = Octets(SMP_DATA_OFFSET, SMP_DATA_SIZE)
+    initial_path = Octets(INITIAL_PATH, MAX_HOPS + 1)
+
+
+def new_smp(method: Method, attribute: SmpAttribute, payload: bytes = b"") -> Smp:
+    return Smp(
+        base_version=BASE_VERSION,
+        mad_class=MadClass.SUBNET_LID_ROUTED,
+        class_version=SMP_CLASS_VERSION,
+        method=method,
+        attribute=attribute,
+        payload=payload,
+    )
+
+
+class Hop(Layout, size=1):
+    port = u8(0)
+
+
+class RmppType(IntEnum):
+    DATA = 1
+    ACK = 2
+    STOP = 3
+    ABORT = 4
+
+
+class Rmpp(Mad, size=MAD_SIZE):
+    """A MAD of a class whose messages may take many packets (IBA 13.6.2)."""
+
+    rmpp_version = bits(24, 24, 8)
+    rmpp_type = bits(24, 16, 8)
+    rmpp_time = bits(24, 11, 5)
+    is_last = bits(24, 10, 1)
+    is_first = bits(24, 9, 1)
+    is_active = bits(24, 8, 1)
+    rmpp_status = bits(24, 0, 8)
+    segment = bits(28, 0, 32)
+    extent = bits(32, 0, 32)  # in data, the payload's length; in an ACK, the window's last segment
+
+
+class VendorMad(Rmpp, size=MAD_SIZE):
+    oui = bits(36, 0, 24)
+
+
+CLASS_PORT_INFO: Final = 0x01  # an attribute of every class but subnet management
+
+
+class ClassPortInfo(Layout, size=72):
+    base_version = bits(0, 24, 8)
+    class_version = bits(0, 16, 8)
+    capabilities = bits(0, 0, 16)
+    response_time = bits(4, 0, 5)
 
 
 class NodeInfo(Layout, size=40):
@@ -135,6 +234,44 @@ class PortInfo(Layout, size=64):
     response_time = bits(52, 24, 5)
     local_physical_errors = bits(52, 20, 4)
     overrun_errors = bits(52, 16, 4)
+    more_capabilities = bits(60, 16, 16)
     extended_speed_active = bits(60, 12, 4)
     extended_speed_supported = bits(60, 8, 4)
     extended_speed_enabled = bits(60, 0, 5)
+
+
+class MellanoxPortInfo(Layout, size=16):
+    """The only place where FDR10 shows. To PortInfo it is QDR."""
+
+    fdr10_supported = bits(4, 0, 8)
+    fdr10_enabled = bits(8, 0, 8)
+    fdr10_active = bits(12, 0, 8)
+
+
+class SwitchInfo(Layout, size=20):
+    unicast_cap = bits(0, 16, 16)
+    multicast_cap = bits(4, 16, 16)
+    unicast_top = bits(4, 0, 16)
+    lifetime = bits(8, 3, 5)
+    port_state_changed = bits(8, 2, 1)
+    has_enhanced_port = bits(16, 27, 1)
+    multicast_top = bits(16, 0, 16)
+
+
+class SmInfo(Layout, size=24):
+    guid = bits(0, 0, 64)
+    sm_key = bits(8, 0, 64)
+    activity = bits(16, 0, 32)
+    priority = bits(20, 28, 4)
+    state = bits(20, 24, 4)
+
+
+class Notice(Layout, size=64):
+    is_generic = bits(0, 31, 1)
+    severity = bits(0, 24, 7)
+    producer = bits(0, 0, 24)
+    trap = bits(4, 16, 16)
+    issuer_lid = bits(4, 0, 16)
+    switch_lid = bits(8, 0, 16)  # in trap 128
+    port_lid = bits(12, 16, 16)  # in trap 144, like the next
+    capabilities = bits(16, 0, 32)

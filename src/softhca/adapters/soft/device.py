@@ -1,6 +1,7 @@
 """The soft adapter as a device. It has no registers: each verb acts on the transport layer directly."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from mmap import PAGESIZE
 
 from softhca.adapters.soft.abi import ABI_VERSION
@@ -8,9 +9,9 @@ from softhca.adapters.soft.memory import SoftAh, SoftMr, SoftMw, SoftPd
 from softhca.adapters.soft.qp import SoftQp
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
 from softhca.fabric.nodes import ChannelAdapter
-from softhca.fabric.port import Port, PortState
+from softhca.fabric.port import EIGHT_DATA_VLS, Port, PortState
 from softhca.management.agents import answer_mad, change_port
-from softhca.management.sma import get_port_info
+from softhca.management.ports import COMMON_CAPABILITIES, get_port_info
 from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event
@@ -41,7 +42,10 @@ MAX_SGE = 32
 MAX_GROUPS = 8192
 MAX_GROUP_MEMBERS = 256
 PORT_CAPABILITIES = (
-    PortCapability.AUTOMATIC_MIGRATION | PortCapability.SYSTEM_IMAGE_GUID | PortCapability.EXTENDED_SPEEDS
+    COMMON_CAPABILITIES
+    | PortCapability.AUTOMATIC_MIGRATION
+    | PortCapability.CAPABILITY_MASK_NOTICE
+    | PortCapability.CLIENT_REREGISTRATION
 )
 CAPABILITIES = (
     DeviceFlags.BAD_PKEY_CNTR
@@ -63,6 +67,7 @@ def equip(adapter: ChannelAdapter) -> None:
     for port in adapter.ports.values():
         port.size_tables(PKEYS, GIDS)
         port.capabilities = PORT_CAPABILITIES
+        port.vl_cap = EIGHT_DATA_VLS
 
 
 def describe(adapter: ChannelAdapter) -> DeviceAttributes:
@@ -145,8 +150,11 @@ class SoftDevice(Device):
         self.key_slots.give_back(region.key >> KEY_TAG_BITS)
 
     def _query_port(self, port: int) -> PortAttributes:
-        info = PortInfo.parse(get_port_info(self.adapter.ports[port], port))
-        return PortAttributes.from_port_info(info, GIDS, PKEYS, MAX_MESSAGE)
+        own = self.adapter.ports[port]
+        info = PortInfo.parse(get_port_info(own, port))
+        attributes = PortAttributes.from_port_info(info, GIDS, PKEYS, MAX_MESSAGE)
+        # PortInfo cannot tell FDR10 from QDR.
+        return attributes if own.link is None else replace(attributes, active_speed=own.link.speed)
 
     def _modify_port(self, port: int, flags: int, reset_qkey_counter: bool) -> None:
         change_port(self.adapter.ports[port], flags, reset_qkey_counter)

@@ -1,0 +1,120 @@
+"""Runs stock OpenSM on the fabric, for `--sm opensm`."""
+
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from softhca.cluster import Cluster
+from softhca.environment import SYSTEM_PATH, node_variables
+from softhca.fabric.port import Port, PortState
+from softhca.native import signal_when_orphaned
+from softhca.options import FabricError
+from softhca.scheduler import MILLISECOND, SECOND
+
+MAX_ISLANDS = 16
+PATIENCE_PER_PORT = 20 * MILLISECOND
+LEAST_PATIENCE = 30 * SECOND
+# Each of these names a file that OpenSM would otherwise take from the machine's own configuration.
+OWN_FILES = {
+    "partition_config_file": "partitions.conf",
+    "qos_policy_file": "qos-policy.conf",
+    "prefix_routes_file": "prefix-routes.conf",
+    "log_file": "opensm.log",
+}
+
+
+def find_opensm() -> str | None:
+    return shutil.which("opensm") or shutil.which("opensm", path=SYSTEM_PATH)
+
+
+class OpenSm:
+    """One process, which manages the island of its port."""
+
+    def __init__(self, program: str, cluster: Cluster, port: Port) -> None:
+        machine = cluster.find(hex(port.node.guid))
+        cluster.boot(machine)
+        self.folder = cluster.folder / "opensm" / f"{port.guid:#018x}"
+        self.folder.mkdir(parents=True)
+        settings = {**OWN_FILES, "dump_files_dir": "./", "force_log_flush": "TRUE", "guid": hex(port.guid)}
+        (self.folder / "opensm.conf").write_text(
+            "".join(f"{key} {value}\n" for key, value in settings.items())
+        )
+        variables = node_variables(cluster.folder, machine.name, os.environ)
+        with open(self.folder / "output", "wb") as output:
+            self.process = subprocess.Popen(
+                [program, "--config", "opensm.conf"],
+                cwd=self.folder,
+                env={**os.environ, **variables, "OSM_CACHE_DIR": ".", "OSM_TMP_DIR": "."},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                preexec_fn=lambda: signal_when_orphaned(signal.SIGKILL),  # noqa: PLW1509
+            )
+
+    def is_up(self) -> bool:
+        if self.process.poll() is not None:
+            raise FabricError(
+                f"OpenSM ended with status {self.process.returncode}: {last_line(self.folder / 'output')}"
+            )
+        log = self.folder / OWN_FILES["log_file"]
+        return log.exists() and b"SUBNET UP" in log.read_bytes()
+
+    def stop(self) -> None:
+        """Asked politely, it would take ten seconds to clean up a fabric that is about to vanish."""
+        self.process.kill()
+        self.process.wait()
+
+
+def last_line(path: Path) -> str:
+    text = path.read_text(errors="replace") if path.exists() else ""
+    return text.strip().rpartition("\n")[2].strip()
+
+
+class Managers:
+    """An OpenSM on the first adapter of each island."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.running: list[OpenSm] = []
+        self.ports: list[Port] = []
+
+    def start(self) -> None:
+        if (program := find_opensm()) is None:
+            raise FabricError("--sm opensm needs OpenSM: sudo apt-get install opensm")
+        subnet = self.cluster.subnet
+        islands = {port: number for number, island in enumerate(subnet.islands()) for port in island}
+        homes: dict[int, Port] = {}
+        for port in (
+            port for adapter in subnet.adapters for port in adapter.ports.values() if port in islands
+        ):
+            homes.setdefault(islands[port], port)
+        if len(homes) > MAX_ISLANDS:
+            raise FabricError(
+                f"the topology falls into {len(homes)} islands, and --sm opensm takes {MAX_ISLANDS}"
+            )
+        self.ports = [port for port, island in islands.items() if island in homes and port.number]
+        for port in homes.values():
+            self.running.append(OpenSm(program, self.cluster, port))
+
+    def wait(self, run_until: Callable[[Callable[[], bool]], None], tell: Callable[[str], None]) -> None:
+        scheduler = self.cluster.scheduler
+        patience = LEAST_PATIENCE + PATIENCE_PER_PORT * len(self.ports)
+        deadline = scheduler.now + patience
+
+        def is_up() -> bool:
+            active = sum(port.state is PortState.ACTIVE for port in self.ports)
+            tell(f"waiting for OpenSM: {active} of {len(self.ports)} ports are active")
+            waiting = [manager for manager in self.running if not manager.is_up()]
+            if waiting and scheduler.now > deadline:
+                log = last_line(waiting[0].folder / OWN_FILES["log_file"])
+                raise FabricError(f"OpenSM did not bring the subnet up in {patience // SECOND} s: {log}")
+            return not waiting
+
+        run_until(is_up)
+
+    def stop(self) -> None:
+        for manager in self.running:
+            manager.stop()

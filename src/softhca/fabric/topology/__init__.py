@@ -1,0 +1,1 @@
+"""Topologies: read from a file or generated as a plan, from which a subnet is built."""

@@ -1,0 +1,120 @@
+"""A plan: nodes and cables as a source describes them. It refuses what contradicts an earlier line."""
+
+from dataclasses import dataclass, field
+
+from softhca.fabric.nodes import MAX_SWITCH_PORTS
+from softhca.fabric.rates import Speed, Width, narrower
+
+MAX_SWITCHES = 4096
+MAX_ADAPTERS = 32768
+
+
+class TopologyError(Exception):
+    def __init__(self, line: int, problem: str) -> None:
+        """`line` is 0 if the problem lies in no one line."""
+        super().__init__(f"line {line}: {problem}" if line else problem)
+
+
+@dataclass(slots=True)
+class PortPlan:
+    guid: int = 0
+    lid: int = 0
+    lmc: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class NodePlan:
+    """Zero stands for what the source does not say."""
+
+    name: str
+    """What the source calls it."""
+    is_switch: bool
+    description: str
+    port_count: int = 0
+    line: int = 0
+    guid: int = 0
+    system_guid: int = 0
+    vendor_id: int = 0
+    device_id: int = 0
+    has_enhanced_port: bool = False
+    ports: dict[int, PortPlan] = field(default_factory=dict)
+
+    def port(self, number: int) -> PortPlan:
+        return self.ports.setdefault(number, PortPlan())
+
+
+End = tuple[NodePlan, int]
+
+
+@dataclass(slots=True)
+class Cable:
+    near: End
+    far: End
+    width: Width | None
+    speed: Speed | None
+    line: int
+
+
+def describe(end: End) -> str:
+    return f"port {end[1]} of {end[0].name!r}"
+
+
+class Plan:
+    def __init__(self) -> None:
+        self.switches: list[NodePlan] = []
+        self.adapters: list[NodePlan] = []
+        self.cables: list[Cable] = []
+        self.plugged: dict[End, Cable] = {}
+
+    def add(self, node: NodePlan) -> NodePlan:
+        nodes, limit = (self.switches, MAX_SWITCHES) if node.is_switch else (self.adapters, MAX_ADAPTERS)
+        if len(nodes) == limit:
+            raise TopologyError(
+                node.line, f"a fabric has at most {limit} {'switches' if node.is_switch else 'adapters'}"
+            )
+        nodes.append(node)
+        return node
+
+    def connect(
+        self, near: End, far: End, width: Width | None = None, speed: Speed | None = None, line: int = 0
+    ) -> None:
+        """A cable may be told from both ends. Where they disagree on width or speed, the lower counts."""
+        if near == far:
+            raise TopologyError(line, f"{describe(near)} is cabled to itself")
+        for end, other in ((near, far), (far, near)):
+            node, number = end
+            if not 1 <= number <= (node.port_count or MAX_SWITCH_PORTS):
+                highest = node.port_count or MAX_SWITCH_PORTS
+                raise TopologyError(line, f"there is no {describe(end)}, whose ports are 1 to {highest}")
+            known = self.plugged.get(end)
+            if known is not None and other not in (known.near, known.far):
+                taken_by = describe(known.far if known.near == end else known.near)
+                raise TopologyError(
+                    line,
+                    f"{describe(end)} leads to {describe(other)} here, "
+                    f"but to {taken_by} in line {known.line}",
+                )
+        if (cable := self.plugged.get(near)) is None:
+            self.plugged[near] = self.plugged[far] = Cable(near, far, width, speed, line)
+            self.cables.append(self.plugged[near])
+        else:
+            cable.width = narrower(width, cable.width) if width and cable.width else width or cable.width
+            cable.speed = min(speed, cable.speed) if speed and cable.speed else speed or cable.speed
+
+    def finish(self) -> None:
+        """A node whose number of ports is not told has as many as its cables need."""
+        for node, number in self.plugged:
+            node.port_count = max(node.port_count, number)
+        owners: dict[int, NodePlan] = {}
+        port_owners: dict[int, NodePlan] = {}
+        for node in (*self.switches, *self.adapters):
+            node.port_count = max(node.port_count, 1, *node.ports)
+            for known, guid in (
+                (owners, node.guid),
+                *((port_owners, port.guid) for port in node.ports.values()),
+            ):
+                if guid and known.setdefault(guid, node) is not node:
+                    other = known[guid]
+                    raise TopologyError(
+                        node.line, f"GUID {guid:#018x} is also that of {other.name!r} in line {other.line}"
+                    )

@@ -1,0 +1,195 @@
+"""QP0 or QP1 of a port, driven through verbs as the kernel's MAD layer drives it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Final, final
+
+from softhca.management.messages import Address, Global, packet_of
+from softhca.native import Buffer
+from softhca.scheduler import Scheduler, Task
+from softhca.transport.attributes import AddressVector, GlobalRoute, QpAttributes
+from softhca.transport.codes import Access, CompletionFlags, QpState, Status, WorkOpcode
+from softhca.transport.work import Completion
+from softhca.verbs.device import Device, Memory
+from softhca.verbs.objects import AddressHandle, Resource
+from softhca.verbs.qp import QpCapacity, QpInit, SpecialQp
+from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
+from softhca.wire.headers import GSI_QKEY, GSI_QPN, Grh
+from softhca.wire.mad import MAD_SIZE
+from softhca.wire.opcodes import Service
+
+SENDS: Final = 32
+RECEIVES: Final = 128  # room for several peers' RMPP windows at once
+SLOT_SIZE: Final = 512  # a GRH and a MAD, within one page
+BASE: Final = 0x10000
+MAX_BACKLOG: Final = 65536
+MAX_DESTINATIONS: Final = 64
+
+
+@final
+class Destination:
+    """An address handle. It is kept, with its work requests, since most MADs go where the last one went."""
+
+    def __init__(self, ah: AddressHandle) -> None:
+        self.ah = ah
+        self.requests: dict[int, SendRequest] = {}  # by slot
+        self.unfinished = 0
+
+
+class Channel(Task):
+    def __init__(
+        self,
+        device: Device,
+        special: SpecialQp,
+        scheduler: Scheduler,
+        deliver: Callable[[Buffer, Address], None],
+    ) -> None:
+        Task.__init__(self)
+        self.device = device
+        self.port: int = special.port
+        self.scheduler = scheduler
+        self.deliver = deliver
+        self.memory = Buffer((SENDS + RECEIVES) * SLOT_SIZE)
+        self.pd = device.alloc_pd()
+        self.mr = device.register_memory(self.pd, Memory.local(self.memory, BASE), Access.LOCAL_WRITE)
+        self.cq = device.create_cq(SENDS + RECEIVES)
+        self.qp = device.create_qp(
+            self.pd, QpInit(Service.UD, self.cq, self.cq, QpCapacity(SENDS, RECEIVES), special=special)
+        )
+        self.destinations: dict[tuple[object, ...], Destination] = {}
+        self.free_slots: list[int] = list(range(SENDS))
+        self.sending: dict[int, Destination] = {}
+        self.backlog: deque[tuple[Buffer, Address]] = deque()
+        self.receives: list[ReceiveRequest] = [
+            ReceiveRequest([self.segment(slot, Grh.SIZE + MAD_SIZE)], slot)
+            for slot in range(SENDS, SENDS + RECEIVES)
+        ]
+        self.cq.on_completion = self.wake
+        self.start()
+
+    def segment(self, slot: int, length: int) -> Segment:
+        return Segment(BASE + slot * SLOT_SIZE, length, self.mr.lkey)
+
+    def start(self) -> None:
+        qkey = GSI_QKEY if self.qp.init.special == (GSI_QPN, self.port) else 0
+        self.qp.modify(QpAttributes(state=QpState.INIT, pkey_index=0, qkey=qkey))
+        self.qp.post_receive(*self.receives)
+        self.qp.modify(QpAttributes(state=QpState.RTR))
+        self.qp.modify(QpAttributes(state=QpState.RTS, sq_psn=0))
+        self.cq.request_notification()
+
+    def resources(self) -> list[Resource]:
+        """In the order in which they can be destroyed."""
+        handles = [destination.ah for destination in self.destinations.values()]
+        return [self.qp, *handles, self.cq, self.mr, self.pd]
+
+    def close(self) -> None:
+        self.scheduler.forget((self,))
+        self.cq.on_completion = None
+        for resource in self.resources():
+            resource.destroy()
+
+    def wake(self) -> None:
+        self.scheduler.soon(self)
+
+    def send(self, mad: Buffer, peer: Address) -> None:
+        if not self.free_slots:
+            if len(self.backlog) < MAX_BACKLOG:
+                self.backlog.append((mad, peer))
+            return
+        destination = self.find_destination(peer)
+        slot: int = self.free_slots[-1]
+        request = destination.requests.get(slot)
+        if request is None:
+            request = destination.requests[slot] = SendRequest(
+                WorkOpcode.SEND,
+                [self.segment(slot, MAD_SIZE)],
+                slot,
+                ah=destination.ah,
+                remote_qpn=peer.qpn,
+                qkey=peer.qkey,
+                pkey_index=peer.pkey_index,
+            )
+        self.memory.copy(slot * SLOT_SIZE, mad, 0, MAD_SIZE)
+        self.qp.post_send(request)
+        self.sending[self.free_slots.pop()] = destination
+        destination.unfinished += 1
+
+    def find_destination(self, peer: Address) -> Destination:
+        key = (peer.lid, peer.qpn, peer.qkey, peer.sl, peer.path_bits, peer.pkey_index, peer.route)
+        destination: Destination | None = self.destinations.get(key)
+        if destination is None:
+            if len(self.destinations) >= MAX_DESTINATIONS:
+                self.evict_destination()
+            destination = Destination(self.device.create_ah(self.pd, address_vector(peer, self.port)))
+            self.destinations[key] = destination
+        return destination
+
+    def evict_destination(self) -> None:
+        """The oldest that is idle. There is one, as there are fewer slots than destinations."""
+        for key, destination in self.destinations.items():
+            if not destination.unfinished:
+                self.destinations.pop(key).ah.destroy()
+                return
+
+    def run(self) -> None:
+        completion: Completion
+        self.cq.request_notification()
+        arrivals = []
+        emptied = []
+        for completion in self.cq.poll(SENDS + RECEIVES):
+            slot: int = completion.wr_id
+            if slot < SENDS:
+                destination: Destination = self.sending.pop(slot)
+                destination.unfinished -= 1
+                self.free_slots.append(slot)
+            elif completion.status is not Status.WR_FLUSH_ERR:
+                emptied.append(self.receives[slot - SENDS])
+                if completion.status is Status.SUCCESS and completion.byte_len == Grh.SIZE + MAD_SIZE:
+                    mad = packet_of(self.memory, slot * SLOT_SIZE + Grh.SIZE, MAD_SIZE)
+                    arrivals.append((mad, self.sender_of(completion)))
+            if completion.status is not Status.SUCCESS:
+                self.restart()
+                emptied = []
+                break
+        if emptied:
+            self.qp.post_receive(*emptied)
+        while self.free_slots and self.backlog:
+            self.send(*self.backlog.popleft())
+        for mad, peer in arrivals:
+            self.deliver(mad, peer)
+
+    def restart(self) -> None:
+        """Anyone can break the QP, with a datagram that is longer than a MAD."""
+        self.qp.modify(QpAttributes(state=QpState.RESET))
+        self.cq.poll(SENDS + RECEIVES)
+        for destination in self.destinations.values():
+            destination.unfinished = 0
+        self.sending = {}
+        self.free_slots = list(range(SENDS))
+        self.start()
+
+    def sender_of(self, completion: Completion) -> Address:
+        peer = Address(completion.slid, completion.source_qp)
+        peer.sl = completion.sl
+        peer.path_bits = completion.dlid_path_bits
+        peer.pkey_index = completion.pkey_index
+        if completion.flags & CompletionFlags.GRH:
+            grh = Grh.at(self.memory, completion.wr_id * SLOT_SIZE)
+            peer.route = Global(
+                grh.sgid, self.gid_index(grh.dgid), grh.flow_label, grh.hop_limit, grh.traffic_class
+            )
+        return peer
+
+    def gid_index(self, gid: bytes) -> int:
+        for index in range(self.device.query_port(self.port).gid_tbl_len):
+            if self.device.query_gid(self.port, index) == gid:
+                return index
+        return 0
+
+
+def address_vector(peer: Address, port: int) -> AddressVector:
+    route = None if peer.route is None else GlobalRoute(*peer.route)
+    return AddressVector(peer.lid, port, peer.sl, peer.path_bits, route=route)

@@ -1,0 +1,55 @@
+"""The fabric that `softhca up` starts. Each user has at most one, which a link in a private folder names."""
+
+import fcntl
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from softhca.options import FabricError
+
+LINK = "fabric"
+LOG = "log"
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir(), f"softhca-up-{os.geteuid()}")
+
+
+def check_private(folder: Path) -> None:
+    """Whoever could write there could choose the library that our programs preload."""
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & stat.S_IRWXO:
+        raise FabricError(f"{folder} is not a private folder of yours: remove it, or set XDG_RUNTIME_DIR")
+
+
+def recorded_folder() -> Path | None:
+    """The fabric may have been killed since."""
+    link = state_folder() / LINK
+    if not os.path.islink(link):
+        return None
+    check_private(link.parent)
+    folder = link.readlink()
+    if not folder.exists():
+        return None
+    check_private(folder)
+    return folder
+
+
+@contextmanager
+def locked_state() -> Iterator[Path]:
+    """So that `up` and `down` take turns."""
+    folder = state_folder()
+    try:
+        folder.mkdir(stat.S_IRWXU, exist_ok=True)
+    except OSError as error:
+        raise FabricError(f"cannot make {folder}: {error.strerror}") from None
+    check_private(folder)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield folder
+    finally:
+        os.close(descriptor)

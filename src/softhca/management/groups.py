@@ -1,0 +1,133 @@
+"""Multicast groups: ports create, join and leave them through the subnet administrator (IBA 15.2.5.17)."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from ipaddress import IPv6Address
+
+from softhca.fabric.port import NO_GID, Port
+from softhca.management.queries import PACKET_LIFETIME, Query, rate_of
+from softhca.management.tables import MULTICAST_CAP
+from softhca.wire.headers import DEFAULT_PKEY, FIRST_MULTICAST_LID, MTU_CODES, MULTICAST_GID_PREFIX
+from softhca.wire.mad import Refused
+from softhca.wire.sa import RATE_CODES, JoinState, McMemberRecord, SaStatus, Selector
+
+BROADCAST_MGID = IPv6Address("ff12:401b:ffff::ffff:ffff").packed  # IPoIB's, in the default partition
+ASSIGNED_MGIDS = IPv6Address("ff12:a01b:fe80::")
+BROADCAST_QKEY = 0x0B1B
+USUAL_MTU = MTU_CODES[2048]
+USUAL_RATE = RATE_CODES[10]
+SCOPE_MASK = 0x0F
+RECEIVING = JoinState.FULL | JoinState.NON_MEMBER
+KEEPING = JoinState.FULL | JoinState.SEND_ONLY_FULL  # a group lasts while it has such a member
+NEEDED_TO_JOIN = {"port_gid", "join_state"}
+NEEDED_TO_CREATE = {"qkey", "pkey", "sl", "flow_label", "traffic_class"}
+OF_THE_MEMBER = ("port_gid", "join_state", "is_proxy")
+
+
+@dataclass
+class Group:
+    record: McMemberRecord
+    members: dict[Port, int] = field(default_factory=dict)
+    """With their join states."""
+
+    def record_of(self, port: Port, join_state: int) -> McMemberRecord:
+        record = McMemberRecord.parse(bytes(self.record))
+        record.port_gid, record.join_state = port.gids[0], join_state
+        return record
+
+
+def group_record(mgid: bytes, mlid: int, **values: int) -> McMemberRecord:
+    selectors = dict.fromkeys(("mtu_selector", "rate_selector", "lifetime_selector"), Selector.EXACTLY)
+    return McMemberRecord(mgid=mgid, mlid=mlid, scope=mgid[1] & SCOPE_MASK, **selectors, **values)
+
+
+class Groups:
+    def __init__(self, route: Callable[[Port, int, bool], None]) -> None:
+        """`route` hears when a port begins or ceases to receive an MLID."""
+        self.route = route
+        broadcast = group_record(
+            BROADCAST_MGID,
+            FIRST_MULTICAST_LID,
+            qkey=BROADCAST_QKEY,
+            pkey=DEFAULT_PKEY,
+            mtu=USUAL_MTU,
+            rate=USUAL_RATE,
+            lifetime=PACKET_LIFETIME,
+        )
+        self.by_mgid = {BROADCAST_MGID: Group(broadcast)}
+
+    def records(self) -> Iterator[McMemberRecord]:
+        for group in self.by_mgid.values():
+            yield from (group.record_of(port, state) for port, state in group.members.items())
+            if not group.members:
+                yield group.record
+
+    def check_member(self, query: Query[McMemberRecord], port: Port) -> None:
+        if not query.given >= NEEDED_TO_JOIN:
+            raise Refused(SaStatus.INSUFFICIENT_COMPONENTS)
+        if query.template.port_gid == NO_GID or query.template.port_gid not in port.gids:
+            raise Refused(SaStatus.INVALID_GID)
+        if not query.template.join_state:
+            raise Refused(SaStatus.REQUEST_INVALID)
+
+    def join(self, query: Query[McMemberRecord], port: Port) -> McMemberRecord:
+        self.check_member(query, port)
+        group = self.by_mgid.get(query.template.mgid)
+        if group is None:
+            group = self.create(query, port)
+        elif not query.matches(group.record, *OF_THE_MEMBER):
+            raise Refused(SaStatus.REQUEST_INVALID)
+        if group.record.mtu > MTU_CODES[port.mtu] or port.find_pkey(group.record.pkey) < 0:
+            raise Refused(SaStatus.REQUEST_INVALID)
+        self.by_mgid[group.record.mgid] = group
+        self.change(group, port, group.members.get(port, 0) | query.template.join_state)
+        return group.record_of(port, group.members[port])
+
+    def create(self, query: Query[McMemberRecord], port: Port) -> Group:
+        asked = query.template
+        if not asked.join_state & KEEPING:
+            raise Refused(SaStatus.REQUEST_INVALID)
+        if not query.given >= NEEDED_TO_CREATE:
+            raise Refused(SaStatus.INSUFFICIENT_COMPONENTS)
+        mtu = USUAL_MTU if query.accepts("mtu", USUAL_MTU) else query.best("mtu", MTU_CODES[port.mtu])
+        rate = USUAL_RATE if query.accepts("rate", USUAL_RATE) else query.best("rate", rate_of([port]))
+        lifetime = query.best("lifetime", PACKET_LIFETIME) or asked.lifetime
+        if mtu is None or rate is None or (asked.mgid != NO_GID and asked.mgid[0] != MULTICAST_GID_PREFIX):
+            raise Refused(SaStatus.REQUEST_INVALID)
+        taken = {group.record.mlid for group in self.by_mgid.values()}
+        free = set(range(FIRST_MULTICAST_LID, FIRST_MULTICAST_LID + MULTICAST_CAP)) - taken
+        if not free:
+            raise Refused(SaStatus.NO_RESOURCES)
+        mlid = min(free)
+        mgid = (ASSIGNED_MGIDS + mlid).packed if asked.mgid == NO_GID else asked.mgid
+        copied = {name: getattr(asked, name) for name in (*NEEDED_TO_CREATE, "hop_limit")}
+        return Group(group_record(mgid, mlid, mtu=mtu, rate=rate, lifetime=lifetime, **copied))
+
+    def leave(self, query: Query[McMemberRecord], port: Port) -> McMemberRecord:
+        self.check_member(query, port)
+        group = self.by_mgid.get(query.template.mgid)
+        if group is None or not (left := group.members.get(port, 0) & query.template.join_state):
+            raise Refused(SaStatus.REQUEST_INVALID)
+        self.change(group, port, group.members[port] & ~left)
+        return group.record_of(port, left)
+
+    def drop(self, port: Port) -> None:
+        """A port that goes down leaves all its groups."""
+        for group in [group for group in self.by_mgid.values() if port in group.members]:
+            self.change(group, port, 0)
+
+    def change(self, group: Group, port: Port, join_state: int) -> None:
+        self.set_state(group, port, join_state)
+        if group.record.mgid != BROADCAST_MGID and not any(
+            state & KEEPING for state in group.members.values()
+        ):
+            for member in list(group.members):
+                self.set_state(group, member, 0)
+            del self.by_mgid[group.record.mgid]
+
+    def set_state(self, group: Group, port: Port, join_state: int) -> None:
+        was_receiving = bool(group.members.pop(port, 0) & RECEIVING)
+        if join_state:
+            group.members[port] = join_state
+        if was_receiving != bool(join_state & RECEIVING):
+            self.route(port, group.record.mlid, not was_receiving)

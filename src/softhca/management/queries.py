@@ -1,0 +1,74 @@
+"""A query to the subnet administrator, and which records it selects (IBA 15.4.4)."""
+
+import operator
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from softhca.fabric.port import Port
+from softhca.wire.headers import PKEY_PARTITION
+from softhca.wire.mad import Refused
+from softhca.wire.sa import RATE_CODES, Record, SaStatus, Selector
+
+R = TypeVar("R", bound=Record)
+GIGABITS = {code: rate for rate, code in RATE_CODES.items()}
+PACKET_LIFETIME = 18  # 4.096 µs times two to this power: about a second
+SELECTED = ("mtu", "rate", "lifetime")
+COMPARISONS: dict[int, Callable[[float, float], bool]] = {
+    Selector.GREATER: operator.gt,
+    Selector.LESS: operator.lt,
+    Selector.EXACTLY: operator.eq,
+    Selector.BEST: lambda value, asked: True,
+}
+
+
+def magnitude(name: str, code: int) -> float:
+    """The codes of rates are in the order of their invention."""
+    return GIGABITS.get(code, 0) if name == "rate" else code
+
+
+def rate_of(ports: list[Port]) -> int:
+    """The code of the slowest of their links."""
+    rates = [port.link.width.lanes * port.link.speed.gigabits for port in ports if port.link is not None]
+    return RATE_CODES[min(rates, default=min(RATE_CODES))]
+
+
+class Query(Generic[R]):
+    def __init__(self, template: R, mask: int) -> None:
+        self.template = template
+        names = template.COMPONENTS
+        self.given = {name for bit, name in enumerate(names) if mask >> bit & 1 and name}
+        if mask >> len(names):
+            raise Refused(SaStatus.REQUEST_INVALID)
+
+    def accepts(self, name: str, value: int) -> bool:
+        """For an MTU, a rate or a lifetime, which each come with a selector."""
+        if name not in self.given:
+            return True
+        selector = f"{name}_selector"
+        compare = COMPARISONS[
+            getattr(self.template, selector) if selector in self.given else Selector.EXACTLY
+        ]
+        return compare(magnitude(name, value), magnitude(name, getattr(self.template, name)))
+
+    def best(self, name: str, limit: int) -> int | None:
+        """The highest value that the query accepts and that is not above `limit`."""
+        if self.accepts(name, limit):
+            return limit
+        codes = sorted(GIGABITS, key=GIGABITS.__getitem__) if name == "rate" else list(range(1, limit + 1))
+        return next(
+            (code for code in reversed(codes[: codes.index(limit)]) if self.accepts(name, code)), None
+        )
+
+    def matches(self, record: R, *ignored: str) -> bool:
+        return all(self.matches_in(record, name) for name in self.given if name not in ignored)
+
+    def matches_in(self, record: R, name: str) -> bool:
+        read = operator.attrgetter(name)
+        value, asked = read(record), read(self.template)
+        if name in SELECTED:
+            return self.accepts(name, value)
+        if name == "pkey":
+            return not (value ^ asked) & PKEY_PARTITION
+        if name in ("info.capabilities", "join_state"):
+            return bool(value & asked == asked)
+        return name.endswith("_selector") or value == asked

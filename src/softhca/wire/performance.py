@@ -1,0 +1,62 @@
+"""The attributes of performance management (IBA 16.1). Counters stand in the order of their select bits."""
+
+from enum import IntEnum, IntFlag
+from typing import Final
+
+from softhca.wire.layout import Layout, Octets, bits
+from softhca.wire.mad import MAD_SIZE, Mad
+
+PMA_CLASS_VERSION: Final = 1
+ALL_PORTS: Final = 0xFF
+
+
+class PmaAttribute(IntEnum):
+    PORT_COUNTERS = 0x12
+    PORT_COUNTERS_EXTENDED = 0x1D
+
+
+class PmaCapability(IntFlag):
+    ALL_PORT_SELECT = 1 << 8
+    EXTENDED_WIDTH = 1 << 9
+    XMIT_WAIT = 1 << 12
+
+
+class PmaMad(Mad, size=MAD_SIZE):
+    payload = Octets(64, 192)
+
+
+class CounterSelection(Layout, size=4):
+    port_select = bits(0, 16, 8)
+    counter_select = bits(0, 0, 16)
+
+
+class PortCounters(CounterSelection, size=44):
+    symbol_errors = bits(4, 16, 16)
+    link_error_recovery = bits(4, 8, 8)
+    link_downed = bits(4, 0, 8)
+    rcv_errors = bits(8, 16, 16)
+    rcv_remote_physical_errors = bits(8, 0, 16)
+    rcv_switch_relay_errors = bits(12, 16, 16)
+    xmit_discards = bits(12, 0, 16)
+    xmit_constraint_errors = bits(16, 24, 8)
+    rcv_constraint_errors = bits(16, 16, 8)
+    local_link_integrity_errors = bits(16, 4, 4)
+    excessive_buffer_overrun_errors = bits(16, 0, 4)
+    vl15_dropped = bits(20, 0, 16)
+    xmit_data = bits(24, 0, 32)
+    rcv_data = bits(28, 0, 32)
+    xmit_packets = bits(32, 0, 32)
+    rcv_packets = bits(36, 0, 32)
+    xmit_wait = bits(40, 0, 32)
+    more_select = bits(16, 8, 8)  # continues counter_select
+
+
+class PortCountersExtended(CounterSelection, size=72):
+    xmit_data = bits(8, 0, 64)
+    rcv_data = bits(16, 0, 64)
+    xmit_packets = bits(24, 0, 64)
+    rcv_packets = bits(32, 0, 64)
+    unicast_xmit_packets = bits(40, 0, 64)
+    unicast_rcv_packets = bits(48, 0, 64)
+    multicast_xmit_packets = bits(56, 0, 64)
+    multicast_rcv_packets = bits(64, 0, 64)
