@@ -4,9 +4,9 @@ BIN := .venv/bin
 SOURCES := $(shell find src shim tools -type f ! -name '*.pyc' ! -path '*.egg-info/*') setup.py pyproject.toml
 
 RUN_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs1 ibverbs-providers ibverbs-utils perftest
-BENCH_PACKAGES := $(RUN_PACKAGES) qperf
-TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git infiniband-diags iproute2 libibverbs-dev \
-	python3-pyverbs valgrind
+BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags opensm qperf
+TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iproute2 libibverbs-dev \
+	prometheus-node-exporter python3-pyverbs valgrind
 
 .PHONY: demo test bench lint check measure clean
 
@@ -34,6 +34,7 @@ check: $(BIN)/pytest build/rdma-core
 
 measure: $(BIN)/softhca
 	PATH="$$PATH:/usr/sbin" $(BIN)/python scripts/bench.py
+	PATH="$$PATH:/usr/sbin" $(BIN)/python scripts/bench_management.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -10,6 +10,7 @@
 
 enum { GLIMPSE = 4096 }; /* how much of a record a buffer that is too short for it may get */
 
+/* Checks the inode, since the descriptor may have been replaced behind our back. */
 struct device *stream_at(int fd)
 {
 	struct device *device = device_at(fd);

@@ -28,7 +28,7 @@ def node():
     ("script", "expected"),
     [
         ("ls /sys/class/infiniband", "softhca0 softhca1"),
-        ("ls /sys/class | grep infiniband", "infiniband infiniband_verbs"),
+        ("ls /sys/class | grep infiniband", "infiniband infiniband_mad infiniband_verbs"),
         ("echo /sys/class/infiniband/*/ports/*/state", f"{PORT}/state {PORT.replace('a0', 'a1')}/state"),
         ("echo /dev/infini*/uverbs*", "/dev/infiniband/uverbs0 /dev/infiniband/uverbs1"),
         ("find /sys/class/infiniband/softhca0 -name lid", f"{PORT}/lid"),

@@ -57,6 +57,7 @@ def describe_link(link: Link) -> Json:
             "node": port.node.description,
             "guid": guid_text(port.node.guid),
             "port": port.number,
+            "state": port.state.name,
             "counters": describe_counters(port),
         }
         for port in (link.near, link.far)

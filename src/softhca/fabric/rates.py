@@ -45,6 +45,7 @@ def widths_up_to(top: Width) -> int:
     return top | Width.X1 | (Width.X4 if top.lanes > Width.X4.lanes else 0)
 
 
+@cache
 def speeds_up_to(top: Speed) -> int:
     return top * 2 - 1
 
@@ -54,6 +55,7 @@ def widest(mask: int) -> Width:
     return max((width for width in Width if width & mask), key=lambda width: width.lanes)
 
 
+@cache
 def fastest(mask: int) -> Speed:
     return Speed(1 << mask.bit_length() - 1)
 

@@ -6,13 +6,13 @@ from softhca.fabric.port import Port
 from softhca.management.pma import answer_pma
 from softhca.management.sma import answer_smp
 from softhca.native import Buffer
-from softhca.wire.mad import MAD_SIZE, Mad, MadClass, Method, SmpAttribute
+from softhca.wire.mad import DIRECTED_CLASS, LID_ROUTED_CLASS, MAD_SIZE, Mad, MadClass, Method, SmpAttribute
 from softhca.wire.performance import PmaMad
 
 
 def is_smp(mad: Buffer) -> bool:
     mad_class = mad.get(0, Mad.mad_class)
-    return mad_class in (MadClass.SUBNET_LID_ROUTED, MadClass.SUBNET_DIRECTED_ROUTE)
+    return mad_class in (LID_ROUTED_CLASS, DIRECTED_CLASS)
 
 
 def is_query(mad: Buffer) -> bool:

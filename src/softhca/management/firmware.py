@@ -29,7 +29,7 @@ from softhca.wire.headers import (
     PERMISSIVE_LID,
     SMI_QPN,
 )
-from softhca.wire.mad import MAD_SIZE, Mad, MadClass, Method, PortCapability, SmpAttribute, Trap
+from softhca.wire.mad import DIRECTED_CLASS, MAD_SIZE, Mad, Method, PortCapability, SmpAttribute, Trap
 from softhca.wire.opcodes import SEQUENCES, Opcode, Operation, Service
 
 DATAGRAM: Final[Opcode] = SEQUENCES[Service.UD, Operation.SEND, None].opcode(True, True)
@@ -70,6 +70,7 @@ class NodeFirmware(Firmware):
         self.node = node
         self.mailroom = mailroom
         self.is_switch: bool = isinstance(node, Switch)
+        self.adapter: ChannelAdapter | None = node if isinstance(node, ChannelAdapter) else None
         self.managers: dict[Port, Dispatcher] = {}  # the built-in manager's, where it lives on this node
         self.traps: Traps | None = None
         self.leases: dict[Port, Timer] = {}
@@ -84,16 +85,15 @@ class NodeFirmware(Firmware):
         mad = packet_of(burst.payload, burst.offset, MAD_SIZE)
         if not self.is_switch and not self.answers_for_adapter(mad, port):
             return False
-        if is_smp(mad) != (burst.dest_qp == SMI_QPN) or is_smp(mad) != (burst.vl == MANAGEMENT_VL):
+        is_for_qp0: bool = burst.dest_qp == SMI_QPN
+        if is_for_qp0 != is_smp(mad) or is_for_qp0 != (burst.vl == MANAGEMENT_VL):
             burst.lose("SMPs, QP0 and VL15 go together")
         elif not is_directed(mad) or self.follow_route(mad, port):
             self.admit(mad, burst, port)
         return True
 
     def answers_for_adapter(self, mad: Buffer, port: Port) -> bool:
-        adapter = self.node
-        assert isinstance(adapter, ChannelAdapter)
-        if not adapter.has_driver():
+        if self.adapter is not None and not self.adapter.has_driver():
             return True
         return port in self.managers and not is_for_firmware(mad) and self.managers[port].is_addressed(mad)
 
@@ -123,9 +123,10 @@ class NodeFirmware(Firmware):
     def leave(self, smp: Buffer, step: int, port: Port) -> None:
         if step == GO_BY_LID:  # not at once: the switch may be in the middle of forwarding this SMP
             self.mailroom.scheduler.later(Departure(self, smp, Address(final_lid(smp), SMI_QPN), port))
-        elif step > 0 and step in self.node.ports:
-            exit_port: Port = self.node.ports[step]
-            exit_port.send(datagram(smp, PERMISSIVE_LID, PERMISSIVE_LID))
+        elif step > 0:
+            exit_port: Port | None = self.node.ports.get(step)
+            if exit_port is not None:
+                exit_port.send(datagram(smp, PERMISSIVE_LID, PERMISSIVE_LID))
 
     def handle(self, mad: Buffer, peer: Address, port: Port) -> None:
         own: Port = self.node.ports.get(0, port)
@@ -158,8 +159,8 @@ class NodeFirmware(Firmware):
             burst.dest_qp = peer.qpn
             burst.qkey = peer.qkey
             burst.pkey = own.pkeys[peer.pkey_index]
-        if isinstance(node, ChannelAdapter):
-            node.send(burst, own)
+        if self.adapter is not None:
+            self.adapter.send(burst, own)
         else:
             node.receive(burst, own)
 
@@ -214,7 +215,7 @@ def end_lease(port: Port) -> None:
 
 
 def is_directed(mad: Buffer) -> bool:
-    return mad.get(0, Mad.mad_class) == MadClass.SUBNET_DIRECTED_ROUTE
+    return mad.get(0, Mad.mad_class) == DIRECTED_CLASS
 
 
 def datagram(mad: Buffer, slid: int, dlid: int) -> Burst:

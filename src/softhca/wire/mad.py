@@ -31,6 +31,9 @@ class MadClass(IntEnum):
     SUBNET_DIRECTED_ROUTE = 0x81
 
 
+# The same as plain numbers, which compiled code compares without making an object at each hop
+LID_ROUTED_CLASS: Final = MadClass.SUBNET_LID_ROUTED.value
+DIRECTED_CLASS: Final = MadClass.SUBNET_DIRECTED_ROUTE.value
 SMP_CLASSES: Final[tuple[int, ...]] = (MadClass.SUBNET_LID_ROUTED, MadClass.SUBNET_DIRECTED_ROUTE)
 
 

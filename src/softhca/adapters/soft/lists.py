@@ -1,19 +1,47 @@
 """The queues of users inside this process, who need no shared memory."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Sequence
 from errno import ENOMEM
 
+from softhca.native import Buffer
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
-from softhca.transport.work import Completion, SendWqe, Wqe
-from softhca.verbs.errors import VerbError, check_range
-from softhca.verbs.requests import ReceiveRequest, Segment
+from softhca.transport.work import WORK_KINDS, Completion, SendWqe, Wqe
+from softhca.verbs.errors import VerbError, check_range, invalid
+from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
 
 
 def add_segments(wqe: Wqe, segments: Sequence[Segment], max_sge: int) -> None:
-    check_range("num_sge", len(segments), 0, max_sge)
-    for segment in segments:
-        wqe.add_sge(*segment)
+    if len(segments) > max_sge:
+        raise invalid(f"num_sge is {len(segments)}, expected 0 to {max_sge}")
+    for address, length, lkey in segments:
+        wqe.add_sge(address, length, lkey)
+
+
+def wqe_of(request: SendRequest, max_sge: int, max_inline: int) -> SendWqe:
+    wqe = SendWqe()
+    wqe.kind = WORK_KINDS[request.opcode]
+    wqe.wr_id = request.wr_id
+    wqe.flags = request.flags
+    wqe.immediate = request.immediate
+    wqe.invalidate_rkey = request.invalidate_rkey
+    wqe.remote_address = request.remote_address
+    wqe.rkey = request.rkey
+    wqe.swap_add = request.swap_add
+    wqe.compare = request.compare
+    wqe.binding = request.binding
+    wqe.remote_qpn = request.remote_qpn
+    wqe.qkey = request.qkey
+    if request.inline is None:
+        add_segments(wqe, request.segments, max_sge)
+    else:
+        check_range("the inline length", len(request.inline), 0, max_inline)
+        wqe.inline = Buffer(len(request.inline))
+        wqe.length = len(request.inline)
+        wqe.inline.write(0, request.inline)
+    return wqe
 
 
 class SendList(SendQueue):
@@ -41,7 +69,7 @@ class SendList(SendQueue):
 
 class ReceiveList(ReceiveQueue):
     def __init__(self, pd: int, is_shared: bool, capacity: int, max_sge: int) -> None:
-        super().__init__(pd, is_shared)
+        ReceiveQueue.__init__(self, pd, is_shared)
         self.capacity = capacity
         self.max_sge = max_sge
         self.wqes: deque[Wqe] = deque()
@@ -66,9 +94,12 @@ class ReceiveList(ReceiveQueue):
 
 class CompletionList(CompletionQueue):
     def __init__(self, capacity: int) -> None:
-        super().__init__()
+        CompletionQueue.__init__(self)
         self.capacity = capacity
         self.completions: deque[Completion] = deque()
+
+    def take(self, count: int) -> list[Completion]:
+        return [self.completions.popleft() for _ in range(min(count, len(self.completions)))]
 
     def store(self, completion: Completion) -> bool:
         has_room = len(self.completions) < self.capacity

@@ -6,17 +6,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from softhca.adapters.soft.abi import CreateQpResponse, SendEntry, SgeEntry
-from softhca.adapters.soft.lists import ReceiveList, SendList, add_segments
+from softhca.adapters.soft.lists import ReceiveList, SendList, wqe_of
 from softhca.adapters.soft.memory import SoftAh
 from softhca.adapters.soft.queues import SoftCq, SoftSrq, share_receive_ring, share_ring
 from softhca.adapters.soft.rings import QpDoorbell, ReceiveRing, Ring, SendRing
-from softhca.native import Buffer
 from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import QpState
 from softhca.transport.context import Queues
 from softhca.transport.queues import ReceiveQueue, SendQueue
 from softhca.transport.windows import Window
-from softhca.transport.work import WORK_KINDS, SendWqe
+from softhca.transport.work import SendWqe
 from softhca.verbs.errors import check_range, invalid
 from softhca.verbs.objects import ProtectionDomain
 from softhca.verbs.qp import SENDING_STATES, QpInit, QueuePair
@@ -28,10 +27,6 @@ if TYPE_CHECKING:
     from softhca.adapters.soft.device import SoftDevice
 
 MAX_INLINE = 1024
-COPIED_OPERANDS = (
-    *("wr_id", "flags", "immediate", "invalidate_rkey", "remote_address", "rkey"),
-    *("swap_add", "compare", "binding", "remote_qpn", "qkey"),
-)
 
 
 class SoftQp(QueuePair):
@@ -111,22 +106,15 @@ class SoftQp(QueuePair):
             queue.post(self.make_wqe(request))
 
     def make_wqe(self, request: SendRequest) -> SendWqe:
-        wqe = SendWqe()
-        wqe.kind = WORK_KINDS[request.opcode]
-        for name in COPIED_OPERANDS:
-            setattr(wqe, name, getattr(request, name))
-        if request.inline is None:
-            add_segments(wqe, request.segments, self.capacity.max_send_sge)
-        else:
-            check_range("the inline length", len(request.inline), 0, self.capacity.max_inline_data)
-            wqe.inline, wqe.length = Buffer(len(request.inline)), len(request.inline)
-            wqe.inline.write(0, request.inline)
+        wqe = wqe_of(request, self.capacity.max_send_sge, self.capacity.max_inline_data)
         if self.init.service is Service.UD:
             if not isinstance(request.ah, SoftAh):
                 raise invalid("a datagram needs an address handle")
             wqe.path = request.ah.path
             if self.init.special is not None:
-                wqe.pkey = self.device.query_pkey(self.init.special.port, request.pkey_index)
+                pkeys = self.engine.port.pkeys
+                check_range("pkey_index", request.pkey_index, 0, len(pkeys) - 1)
+                wqe.pkey = pkeys[request.pkey_index]
         return wqe
 
     def post_receive(self, *requests: ReceiveRequest) -> None:

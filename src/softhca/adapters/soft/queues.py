@@ -63,8 +63,7 @@ class SoftCq(CompletionQueue):
 
     def poll(self, count: int) -> list[Completion]:
         assert isinstance(self.queue, CompletionList)
-        completions = self.queue.completions
-        return [completions.popleft() for _ in range(min(count, len(completions)))]
+        return self.queue.take(count)
 
     def request_notification(self, solicited_only: bool = False) -> None:
         self.queue.arm(solicited_only)
