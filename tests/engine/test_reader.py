@@ -26,6 +26,8 @@ SAVED = {
     "indented": lambda text: "".join(f"  {line} \n" for line in text.splitlines()),
     "dense": lambda text: text.replace("\n\n", "\n").rstrip(),
     "warnings": lambda text: text.replace("\n", "\nibwarn: [77] _do_madrpc: recv failed\n[77] timed out\n"),
+    "coloured": lambda text: "".join(f"\x1b[1m{line}\x1b[0m\n" for line in text.splitlines()),
+    "web": lambda text: text.replace(" ", "\xa0"),
     "twice": lambda text: text + text,
 }
 

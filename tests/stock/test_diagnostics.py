@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from http.client import HTTPConnection
+from itertools import product
 
 import pytest
 from fabrics import ADAPTERS, TWIN, field, lid_of, port_of, tool, wait_until_active
@@ -12,7 +13,7 @@ from harness import ROOT, run, verified_bytes, verifier, verify, wait_for
 from softhca import Fabric
 
 
-@pytest.fixture(params=[(adapter, sm) for adapter in ADAPTERS[:2] for sm in ("builtin", "opensm")], ids="-".join)
+@pytest.fixture(params=list(product(ADAPTERS[:2], ("builtin", "opensm"))), ids="-".join)
 def twin(request, capfd):
     with Fabric(topology=TWIN, adapter=request.param[0], sm=request.param[1]) as fabric:
         yield fabric

@@ -11,6 +11,7 @@ import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from softhca.cli.status import printable, totals
@@ -47,66 +48,86 @@ def box(title: str, detail: str, entries: list[str]) -> str:
     )
 
 
-def levels(leaves: list[str], neighbours: dict[str, set[str]]) -> dict[str, int]:
-    found = dict.fromkeys(leaves, 0)
-    for guid in (queue := list(leaves)):
+def distances(starts: list[str], neighbours: dict[str, set[str]]) -> dict[str, int]:
+    found = dict.fromkeys(starts, 0)
+    for guid in (queue := list(starts)):
         for other in sorted(neighbours[guid] - found.keys()):
             found[other] = found[guid] + 1
             queue.append(other)
     return found
 
 
-def statements(status: Json) -> Iterator[str]:
-    switches = {switch["guid"]: switch for switch in status["switches"]}
-    adapters = {
-        device["guid"]: f"{node['name']} {device['name']}"
-        for node in status["nodes"]
-        for device in node["devices"]
-    }
-    listed: dict[str, list[tuple[int, str]]] = defaultdict(list)
-    bundles: Counter[tuple[str, str, str]] = Counter()
-    neighbours: dict[str, set[str]] = defaultdict(set)
-    usual = Counter(map(rate, status["links"])).most_common(1)[0][0] if status["links"] else ""
-    alone = dict(adapters)
-    for link in status["links"]:
-        near, far = sorted(link["ends"], key=lambda end: (end["guid"] not in switches, end["guid"]))
-        if near["guid"] in switches and far["guid"] in adapters:
+class Picture:
+    def __init__(self, status: Json) -> None:
+        self.totals = totals(status)
+        self.switches = {switch["guid"]: switch for switch in status["switches"]}
+        self.adapters = {
+            device["guid"]: f"{node['name']} {device['name']}"
+            for node in status["nodes"]
+            for device in node["devices"]
+        }
+        self.usual_rate = mode(map(rate, status["links"])) if status["links"] else ""
+        self.entries: dict[str, dict[int, str]] = defaultdict(dict)  # by switch and port
+        self.listed: set[str] = set()
+        self.bundles: Counter[tuple[str, str, str]] = Counter()
+        self.neighbours: dict[str, set[str]] = defaultdict(set)
+        for link in status["links"]:
+            self.add(link)
+        # A spine may have an adapter or two, such as its own aggregation node.
+        few = math.isqrt(max(map(len, self.entries.values()), default=0)) // 2
+        self.levels = distances(
+            [guid for guid, one in self.entries.items() if len(one) > few], self.neighbours
+        )
+        self.plain_cables = mode(self.bundles.values()) if len(self.bundles) > FEW_LINES else 0
+
+    def add(self, link: Json) -> None:
+        near, far = sorted(link["ends"], key=lambda end: (end["guid"] not in self.switches, end["guid"]))
+        if near["guid"] in self.switches and far["guid"] in self.adapters:
             colour = DOWN_COLOUR if rate(link) == "down" else LINE_COLOUR
-            note = "" if rate(link) == usual else f' <font color="{colour}">{rate(link)}</font>'
-            entry = f'<font color="{LINE_COLOUR}">{near["port"]}</font> {text(adapters[far["guid"]])}{note}'
-            listed[near["guid"]].append((near["port"], entry))
-            alone.pop(far["guid"], None)
+            note = "" if rate(link) == self.usual_rate else f' <font color="{colour}">{rate(link)}</font>'
+            number = f'<font color="{LINE_COLOUR}">{near["port"]}</font>'
+            self.entries[near["guid"]][near["port"]] = f"{number} {text(self.adapters[far['guid']])}{note}"
+            self.listed.add(far["guid"])
         else:
-            bundles[near["guid"], far["guid"], rate(link)] += 1
-            neighbours[near["guid"]].add(far["guid"])
-            neighbours[far["guid"]].add(near["guid"])
-    caption = totals(status) + (f". Links are {usual} unless marked." if usual else "")
-    yield f'graph [label="{caption}" labelloc=t fontname=Helvetica]'
-    yield "graph [rankdir=LR ranksep=2 nodesep=0.15 splines=line]"
-    yield "node [shape=plain fontname=Helvetica fontsize=11]"
-    yield f'edge [color="{LINE_COLOUR}" fontname=Helvetica fontsize=10]'
-    for guid, switch in switches.items():
-        entries = [entry for _, entry in sorted(listed.get(guid, []))]
-        detail = f"LID {switch['lid']}, {switch['ports']} ports"
-        yield f'"{guid}" [label={box(switch["name"], detail, entries)}]'
-    for guid, name in adapters.items():
-        if guid in alone or guid in neighbours:
-            yield f'"{guid}" [shape=box label=<{text(name)}>]'
-    # A spine may have an adapter or two, such as its own aggregation node.
-    most = max(map(len, listed.values()), default=0)
-    level = levels(
-        [guid for guid, entries in listed.items() if len(entries) > math.isqrt(most) // 2], neighbours
-    )
-    counts = Counter(bundles.values()).most_common(1)
-    if len(bundles) > FEW_LINES:
-        yield f'graph [label="{caption} A plain line is {counts[0][0]} of them."]'
-    for (one, other, speed), cables in bundles.items():
-        upper, lower = sorted((one, other), key=lambda guid: -level.get(guid, 0))
-        is_plain = len(bundles) > FEW_LINES and (speed, cables) == (usual, counts[0][0])
-        label = "" if is_plain else f' xlabel="{cables} x {speed}" penwidth=2'
-        colour = f' color="{DOWN_COLOUR}" style=dashed' if speed == "down" else ""
-        sides = "" if upper == lower else " tailport=e headport=w"
-        yield f'"{upper}" -- "{lower}" [{label}{colour}{sides}]'
+            self.bundles[near["guid"], far["guid"], rate(link)] += 1
+            self.neighbours[near["guid"]].add(far["guid"])
+            self.neighbours[far["guid"]].add(near["guid"])
+
+    def statements(self) -> Iterator[str]:
+        caption = self.totals + (f". Links are {self.usual_rate} unless marked." if self.usual_rate else "")
+        caption += f" Cables in a plain line: {self.plain_cables}." if self.plain_cables else ""
+        gap = max(math.isqrt(len(self.bundles)) // 3, 2)  # inches; many lines need room to be told apart
+        yield f'graph [label="{caption}" labelloc=t fontname=Helvetica]'
+        yield f"graph [rankdir=LR ranksep={gap} nodesep=0.15 splines=line]"
+        yield "node [shape=plain fontname=Helvetica fontsize=11]"
+        yield f'edge [color="{LINE_COLOUR}" fontname=Helvetica fontsize=10]'
+        for guid, switch in self.switches.items():
+            entries = [entry for _, entry in sorted(self.entries.get(guid, {}).items())]
+            detail = f"LID {switch['lid']}, {switch['ports']} ports"
+            yield f'"{guid}" [label={box(switch["name"], detail, entries)}]'
+        for guid, name in self.adapters.items():
+            if guid not in self.listed or guid in self.neighbours:
+                yield f'"{guid}" [shape=box label=<{text(name)}>]'
+        for number, pod in enumerate(self.pods()):
+            members = " ".join(f'"{guid}"' for guid in pod)
+            yield f'subgraph cluster{number} {{label="" color="{SWITCH_COLOUR}" {members}}}'
+        for (one, other, speed), cables in self.bundles.items():
+            upper, lower = sorted((one, other), key=lambda guid: -self.levels.get(guid, 0))
+            is_plain = (speed, cables) == (self.usual_rate, self.plain_cables)
+            label = "" if is_plain else f' xlabel="{cables} x {speed}" penwidth=2'
+            colour = f' color="{DOWN_COLOUR}" style=dashed' if speed == "down" else ""
+            sides = "" if upper == lower else " tailport=e headport=w"
+            yield f'"{upper}" -- "{lower}" [{label}{colour}{sides}]'
+
+    def pods(self) -> Iterator[list[str]]:
+        """In a tree of three levels, the switches that stay connected without the top one."""
+        top = max(self.levels.values(), default=0)
+        lower = {guid for guid, level in self.levels.items() if level < top} if top > 1 else set()
+        inside = {guid: self.neighbours[guid] & lower for guid in lower}
+        while lower:
+            pod = list(distances([min(lower)], inside))
+            lower.difference_update(pod)
+            yield pod
 
 
 def check_target(path: Path) -> None:
@@ -117,7 +138,9 @@ def check_target(path: Path) -> None:
 
 
 def draw(status: Json, path: Path) -> None:
-    picture = ("graph fabric {\n" + "".join(f"  {line}\n" for line in statements(status)) + "}\n").encode()
+    picture = (
+        "graph fabric {\n" + "".join(f"  {line}\n" for line in Picture(status).statements()) + "}\n"
+    ).encode()
     if kind := FORMATS[path.suffix.lower()]:
         if len(status["switches"]) > MAX_SWITCHES:
             raise FabricError(f"a picture holds at most {MAX_SWITCHES} switches: draw a .dot file instead")

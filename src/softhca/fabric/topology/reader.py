@@ -34,6 +34,8 @@ LONE_ROW = pattern(rf"{PORT_ROW}\s[^'-]*(?:'(.*)')?")
 BEGINS_LIKE_OURS = pattern(
     r"\[\s*\d{1,3}\s*\]\s*[^\w\s]|\[\d{0,3}\]?$|(Switch|Ca|Hca|Rt|SW)\s+(\d|\")|(vendid|devid|\w*guid)\s*=|include\s+\""
 )
+COLOUR = pattern(r"\x1b\[[0-9;]*[mK]")  # from a terminal, as the next is from a web page
+NO_BREAK_SPACE = "\xa0"
 GUID_NAME = pattern(r"([SHR])-([0-9a-f]{16})")
 ADDRESS = pattern(r"\blid\s+(\d+)(?:\s+lmc\s+(\d+))?")
 RATE = pattern(r"\b(\d+)x\s*(?:([a-z]DR(?:10)?)\b)?")
@@ -209,7 +211,7 @@ def read_topology(data: bytes) -> Plan:
         raise TopologyError(0, "it holds NUL bytes, so it is binary or UTF-16: save it as UTF-8 text")
     reader = Reader()
     for line, raw in enumerate(data.splitlines(), start=1):
-        if text := raw.decode("utf-8-sig", "replace").strip():
+        if text := COLOUR.sub("", raw.decode("utf-8-sig", "replace")).replace(NO_BREAK_SPACE, " ").strip():
             reader.read_line(line, text)
     for mention in reader.mentions:
         reader.read_cable(mention)
