@@ -91,6 +91,7 @@ def costs(radix: int) -> dict[str, float]:
             "built-in start, s": builtin,
             "OpenSM, s": bring_up(environment),
             "ibnetdiscover, s": discover(environment, radix)[0],
+            "daemon's CPU, s": int(Path(f"/proc/{fabric.pid}/schedstat").read_text().split()[0]) / 1e9,
             "daemon's peak, MB": peak_megabytes(fabric.pid),
         }
 

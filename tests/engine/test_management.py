@@ -14,7 +14,7 @@ from softhca.fabric.subnet import Subnet
 from softhca.host.mad.port import MadPort
 from softhca.management.builtin import BuiltinManager
 from softhca.management.dispatch import Agent, Dispatcher
-from softhca.management.firmware import Mailroom, NodeFirmware
+from softhca.management.firmware import Mailroom, NodeFirmware, datagram
 from softhca.management.groups import BROADCAST_MGID
 from softhca.management.messages import Address, message_of
 from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Timer
@@ -186,6 +186,14 @@ def test_rmpp_delivers_any_length_over_a_lossy_wire(length, seed):
     scheduler.run_for(100 * SECOND)
     assert {message[56:] for message in ends[1].heard} == {noise(length, seed)}
     assert ends[0].heard == []
+
+
+def test_a_datagram_longer_than_a_mad_does_not_end_management(lab):
+    burst = datagram(message_of(bytes(1024)), lab.ports[1].lid, lab.ports[0].lid)
+    burst.length = burst.mtu = 1024
+    lab.ports[1].send(burst)
+    lab.scheduler.run_for(MILLISECOND)
+    assert lab.smp(Method.GET, lab.ports[2].lid).lid == lab.ports[2].lid
 
 
 def test_random_mads_harm_nobody():

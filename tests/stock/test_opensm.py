@@ -120,7 +120,8 @@ def test_the_builtin_manager_makes_way_for_opensm_and_returns(tmp_path):
 def test_lmc_keys_and_service_levels_take_effect(tmp_path):
     levels = "0,15,2,3,4,5,6,7,0,1,2,3,4,5,6,7"
     (tmp_path / "conf").write_text(
-        f"qos TRUE\nqos_sl2vl {levels}\nqos_vlarb_low 0:7,1:9\nlmc 1\nm_key 0x1234\nm_key_protection_level 2\n"
+        f"qos TRUE\nqos_sl2vl {levels}\nqos_vlarb_low 0:7,1:9\n"
+        "lmc 1\nm_key 0x1234\nm_key_protection_level 2\n"
     )
     with Fabric(topology=TWIN, sm="none", quiet=True) as fabric:
         ann, bob, _ = fabric.nodes
@@ -140,6 +141,14 @@ def test_lmc_keys_and_service_levels_take_effect(tmp_path):
                     run(SOFTHCA, "pair", "--", *command, env=bob.environment(), status=None).returncode
                     == status
                 )
+
+
+def test_opensms_own_test_passes(tmp_path):
+    with Fabric(topology=TWIN, sm="opensm") as fabric:
+        bob = fabric.node("bob")
+        for flow in "cvm":  # take an inventory, validate it, and join and leave groups
+            command = ["osmtest", "-f", flow, "-l", tmp_path / "log", "-g", port_of(fabric, "bob")["guid"]]
+            assert "PASS" in tool(bob, *command, cwd=tmp_path)
 
 
 def test_an_opensm_that_cannot_start_gets_one_line(tmp_path):
