@@ -17,7 +17,6 @@ from softhca.options import MAX_DEVICES, Options
 FIRST_ADDRESS = IPv4Address("127.77.0.1")
 # Both words become folders, and libibumad has room for 19 characters of a device's name.
 HOST_AND_DEVICE = re.compile(r"\s*(\w[\w.-]{0,63})(?:\s+(\w[\w.-]{0,18}))?\s*", re.ASCII)
-MAX_CARD_PORTS = 2
 
 
 @dataclass(eq=False)
@@ -66,11 +65,6 @@ def group(options: Options, adapters: list[NodePlan]) -> list[Machine]:
                 machine.name, named[host] = host, machine
         if len(machine.plans) == MAX_DEVICES:
             raise TopologyError(adapter.line, f"{host!r} has more than {MAX_DEVICES} adapters")
-        if machine.kind != "soft" and adapter.port_count > MAX_CARD_PORTS:
-            problem = (
-                f"{adapter.name!r} has {adapter.port_count} ports, and an InfiniHost at most {MAX_CARD_PORTS}"
-            )
-            raise TopologyError(adapter.line, problem)
         machine.plans[device or KINDS[machine.kind].name_pattern % 0] = adapter
     for number, machine in enumerate(machines, start=1):
         if not machine.name:

@@ -133,6 +133,18 @@ def test_a_mistake_gets_one_line(arguments, words):
     assert words in line
 
 
+def test_an_infinihost_keeps_a_files_names_and_has_at_most_two_ports(tmp_path):
+    with Fabric(topology=LAB, adapter="infinihost") as fabric:
+        assert tool(fabric.node("alpha"), "ibstat", "-l").split() == ["mlx5_0", "mlx5_1"]
+        assert "2X DDR" in tool(fabric.node("alpha"), "cat", "/sys/class/infiniband/mlx5_0/ports/1/rate")
+        verify(fabric.node("alpha"), fabric.node("beta"), tmp_path)
+    (tmp_path / "net").write_text('\nHca 3 "wide"\n')
+    result = softhca(
+        "run", "--adapter", "infinihost", "--topology", tmp_path / "net", "--", "true", status=125
+    )
+    assert "line 2: wide has 3 ports" in result.stderr
+
+
 def test_a_fabric_lasts_from_up_to_down(tmp_path):
     options = {"env": {**os.environ, "XDG_RUNTIME_DIR": str(tmp_path)}}
     softhca("up", "--topology", TWIN, "--sm", "opensm", **options)

@@ -63,7 +63,7 @@ class OpenSm:
         return log.exists() and b"SUBNET UP" in log.read_bytes()
 
     def stop(self) -> None:
-        """Asked politely, it would take ten seconds to clean up a fabric that is about to vanish."""
+        """It has nothing to save, since its fabric and its folder are about to vanish."""
         self.process.kill()
         self.process.wait()
 

@@ -38,7 +38,7 @@ def furnish(node: Node, plan: NodePlan) -> None:
 
 
 def build(plan: Plan, equip: Callable[[NodePlan, ChannelAdapter], None]) -> Subnet:
-    """`equip` gives each adapter its kind. A link is no faster than that kind's ports."""
+    """`equip` gives each adapter its kind, or raises ValueError. A link is no faster than its ports."""
     lids = sum(1 << port.lmc for node in plan.adapters for port in node.ports.values() if port.lmc)
     lids += len(plan.switches) + sum(not node.is_switch and not node.port(n).lmc for node, n in plan.plugged)
     if lids >= FIRST_MULTICAST_LID:
@@ -57,7 +57,10 @@ def build(plan: Plan, equip: Callable[[NodePlan, ChannelAdapter], None]) -> Subn
     for node in plan.adapters:
         adapter = built[node] = ChannelAdapter(node.guid, node.description, node.port_count)
         furnish(adapter, node)
-        equip(node, adapter)
+        try:
+            equip(node, adapter)
+        except ValueError as error:
+            raise TopologyError(node.line, str(error)) from None
         subnet.adapters.append(adapter)
     for cable in plan.cables:
         near, far = (built[node].ports[number] for node, number in (cable.near, cable.far))

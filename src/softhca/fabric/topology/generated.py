@@ -1,9 +1,8 @@
 """Topologies that need no file."""
 
 from softhca.fabric.nodes import MAX_SWITCH_PORTS
+from softhca.fabric.subnet import USUAL_SWITCH_PORTS
 from softhca.fabric.topology.plan import NodePlan, Plan, TopologyError
-
-USUAL_SWITCH_PORTS = 36
 
 
 def one_switch(adapters: list[NodePlan]) -> Plan:
