@@ -4,9 +4,6 @@ import re
 
 from harness import ROOT, run, wait_for
 
-from softhca.adapters.kinds import KINDS
-
-ADAPTERS = list(KINDS)
 LAB, TWIN = (ROOT / "tests/topologies" / name for name in ("lab.topo", "twin.topo"))
 
 

@@ -7,8 +7,8 @@ from http.client import HTTPConnection
 from itertools import product
 
 import pytest
-from fabrics import ADAPTERS, TWIN, field, lid_of, port_of, tool, wait_until_active
-from harness import ROOT, run, verified_bytes, verifier, verify, wait_for
+from fabrics import TWIN, field, lid_of, port_of, tool, wait_until_active
+from harness import ADAPTERS, ROOT, run, verified_bytes, verifier, verify, wait_for
 
 from softhca import Fabric
 
@@ -120,11 +120,11 @@ def test_counters_reach_perfquery_and_node_exporter_and_can_be_cleared(adapter, 
             try:
                 (before,) = wait_for(scrape)
                 moved = verify(first, second, tmp_path)
-                wait_for(lambda: moved < scrape()[0] - before < moved * 1.2)
+                sent = port_of(fabric, "node1")["counters"]["xmit_data"] * 4
+                assert sent - before > moved
+                assert scrape() == [sent]
                 for flags in ((), ("-x",)):
-                    assert (
-                        moved < int(field(tool(first, "perfquery", *flags), "PortXmitData")) * 4 < moved * 1.2
-                    )
+                    assert int(field(tool(first, "perfquery", *flags), "PortXmitData")) * 4 == sent
                 tool(first, "perfquery", "-R")
                 wait_for(lambda: scrape()[0] < 4096)
             finally:

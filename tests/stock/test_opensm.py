@@ -1,8 +1,8 @@
 import re
 
 import pytest
-from fabrics import ADAPTERS, TWIN, OpenSm, field, lid_of, port_of, tool, wait_until_active
-from harness import SOFTHCA, run, together, verifier, verify, wait_for
+from fabrics import TWIN, OpenSm, field, lid_of, port_of, tool, wait_until_active
+from harness import ADAPTERS, SOFTHCA, run, together, verifier, verify, wait_for
 
 from softhca import Fabric
 
