@@ -5,8 +5,8 @@ SOURCES := $(shell find src shim tools -type f ! -name '*.pyc' ! -path '*.egg-in
 
 RUN_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs1 ibverbs-providers ibverbs-utils perftest
 BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags opensm qperf
-TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iproute2 libibverbs-dev \
-	prometheus-node-exporter python3-pyverbs valgrind
+TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iproute2 iputils-ping ipxe \
+	libibverbs-dev prometheus-node-exporter python3-pyverbs valgrind
 
 .PHONY: demo test bench lint check measure clean
 
@@ -30,6 +30,7 @@ lint: $(BIN)/pytest
 	$(BIN)/lint-imports
 
 check: $(BIN)/pytest build/rdma-core
+	$(BIN)/softhca vm --fetch
 	PATH="$$PATH:/usr/sbin" $(BIN)/pytest
 
 measure: $(BIN)/softhca

@@ -211,6 +211,15 @@ class Fabric:
         found = self._ask("boot", node=name)
         return Node(self, found["name"], found["address"], Path(found["sysfs"]))
 
+    def lend_cards(self, node: str, adapter: str | None = None) -> dict[str, Any]:
+        """Makes a node's adapters InfiniHosts, and serves each on one of the vfio-user `sockets`."""
+        loan: dict[str, Any] = self._ask("lend_cards", node=node, adapter=adapter, borrower=os.getpid())
+        return loan
+
+    def fail_cards(self, node: str) -> None:
+        """Raises a catastrophic error on the cards that a node has lent."""
+        self._ask("fail_cards", node=node)
+
     @property
     def nodes(self) -> list[Node]:
         nodes: list[Node] = []

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from softhca.adapters.kinds import KINDS
+from softhca.adapters.kinds import KINDS, Log
 from softhca.fabric.nodes import ChannelAdapter
 from softhca.fabric.topology.builder import build
 from softhca.fabric.topology.plan import NodePlan, TopologyError
@@ -76,20 +76,24 @@ class Cluster:
 
     def boot(self, machine: Machine) -> Host:
         if machine.host is None:
-            explain_host = partial(self.explain, machine.name)
-            host = machine.host = Host(
-                machine.name, machine.address, self.root(machine), self.scheduler, explain_host
-            )
-            self.hosts.append(host)
-            for name, adapter in machine.adapters.items():
-                explain = partial(say_for_device, self.explain, machine.name, name)
-                trace = (
-                    None if self.trace is None else partial(say_for_device, self.trace, machine.name, name)
-                )
-                device = KINDS[machine.kind].boot(adapter, self.scheduler, explain, trace)
-                host.register(device, {number: port.counters for number, port in adapter.ports.items()}, name)
-                adapter.port_listeners.append(lambda port: host.publish_soon())
+            explain = partial(self.explain, machine.name)
+            machine.host = Host(machine.name, machine.address, self.root(machine), self.scheduler, explain)
+            self.hosts.append(machine.host)
+            for adapter in machine.adapters.values():
+                adapter.port_listeners.append(lambda port: self.boot(machine).publish_soon())
+            if not machine.is_guest:
+                self.load_drivers(machine, machine.host)
         return machine.host
+
+    def load_drivers(self, machine: Machine, host: Host) -> None:
+        for name, adapter in machine.adapters.items():
+            device = KINDS[machine.kind].boot(adapter, self.scheduler, *self.logs(machine, name))
+            host.register(device, {number: port.counters for number, port in adapter.ports.items()}, name)
+
+    def logs(self, machine: Machine, device: str) -> tuple[Log, Log | None]:
+        """Where a device explains, and where it traces."""
+        trace = None if self.trace is None else partial(say_for_device, self.trace, machine.name, device)
+        return partial(say_for_device, self.explain, machine.name, device), trace
 
 
 def equip(places: dict[NodePlan, tuple[Machine, str]], plan: NodePlan, adapter: ChannelAdapter) -> None:

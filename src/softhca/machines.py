@@ -15,6 +15,7 @@ from softhca.host.node import Host
 from softhca.options import MAX_DEVICES, Options
 
 FIRST_ADDRESS = IPv4Address("127.77.0.1")
+FIRST_WIRE_ADDRESS = IPv4Address("198.18.0.1")
 # Both words become folders, and libibumad has room for 19 characters of a device's name.
 HOST_AND_DEVICE = re.compile(r"\s*(\w[\w.-]{0,63})(?:\s+(\w[\w.-]{0,18}))?\s*", re.ASCII)
 
@@ -30,6 +31,13 @@ class Machine:
     adapters: dict[str, ChannelAdapter] = field(default_factory=dict)
     """Both by device name."""
     host: Host | None = None
+    is_guest: bool = False
+    """Its cards are lent to a virtual machine, so its host has no devices."""
+
+    @property
+    def wire_address(self) -> IPv4Address:
+        """Linux takes all of the loopback range as itself, so inside the fabric a node has this address."""
+        return FIRST_WIRE_ADDRESS + (int(self.address) - int(FIRST_ADDRESS))
 
 
 def new_machine(options: Options, index: int, name: str) -> Machine:

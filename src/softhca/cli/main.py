@@ -107,6 +107,31 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
         return supervisor.finish()
 
 
+@softhca.command(context_settings=TAKES_COMMAND)
+@fabric_options
+@click.option("--node", default="node1", metavar="NAME", help="The node that the guest is (default node1).")
+@click.option("--qemu", metavar="PROGRAM", help="QEMU 10.1.1 or later.")
+@click.option(
+    "--kernel", type=click.Path(path_type=Path), help="A vmlinuz with its modules in ../lib/modules."
+)
+@click.option("--append", default="", metavar="TEXT", help="More for the kernel's command line.")
+@click.option("--emulate", is_flag=True, help="Do not use KVM.")
+@click.option("--fetch", is_flag=True, help="First get Debian's QEMU and kernel, if the cache lacks them.")
+@click.option(
+    "--socket", type=click.Path(path_type=Path), help="Only serve the card, for a QEMU of your own."
+)
+@click.argument("command", nargs=-1, metavar="[-- CMD...]")
+def vm(command: tuple[str, ...], **options: Any) -> int:
+    """Run CMD, or a shell, in a QEMU guest whose Linux driver has a node's InfiniHost.
+
+    It joins the current fabric, unless there is none or options describe another.
+    """
+    from softhca.cli.vm import Request, run_vm
+
+    request = Request(command, **{name: options.pop(name) for name in Request._fields[1:]})
+    return run_vm(request, given(options))
+
+
 @softhca.command()
 @fabric_options
 def up(**options: Any) -> int:

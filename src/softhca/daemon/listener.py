@@ -32,6 +32,11 @@ class Listener:
     def watch(self) -> None:
         self.loop.watch(self.socket.fileno(), self.accept)
 
+    def close(self) -> None:
+        self.pause.cancel()
+        self.loop.unwatch(self.socket.fileno())
+        self.socket.close()
+
     def accept(self) -> None:
         try:
             client, _ = self.socket.accept()

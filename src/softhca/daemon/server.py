@@ -11,6 +11,7 @@ from typing import BinaryIO
 from softhca.cluster import Cluster
 from softhca.daemon.control import ControlConnection
 from softhca.daemon.explainer import Explainer, write_line, write_trace
+from softhca.daemon.guests import Guests
 from softhca.daemon.listener import Listener
 from softhca.daemon.status import Json, describe, describe_node
 from softhca.folder import CONTROL_SOCKET, DEVICE_SOCKET
@@ -61,6 +62,7 @@ class Server:
             "boot": self.boot,
             "detach": self.detach,
             "stop": self.stop_on_request,
+            **Guests(self.loop, self.cluster).requests,
         }
         self.listeners = [
             Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller),

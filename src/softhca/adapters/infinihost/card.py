@@ -115,6 +115,10 @@ class Card(PciFunction):
         self.error_word = self.msix_pending = 0
         self.set_intx(False)
 
+    def unplug(self) -> None:
+        self.reset()
+        self.adapter.port_listeners.remove(self.port_changed)
+
     def enable_ddr(self, start: int) -> None:
         """A file in memory, so that only the pages in use cost anything."""
         with open(os.memfd_create("softhca-ddr"), "wb") as file:

@@ -1,0 +1,92 @@
+"""Lends a node's cards to a virtual machine, for as long as the borrower lives."""
+
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+
+from softhca.adapters.kinds import KINDS, PROFILES
+from softhca.cluster import Cluster
+from softhca.daemon.listener import Listener
+from softhca.daemon.status import Json
+from softhca.loop import Loop
+from softhca.machines import Machine
+from softhca.options import FabricError
+
+DEFAULT_CARD = "infinihost"
+
+
+class Loan:
+    def __init__(self, loop: Loop, cluster: Cluster, machine: Machine) -> None:
+        # Imported late: a fabric without guests starts sooner without them.
+        from softhca.adapters.infinihost.card import Card
+        from softhca.vm.server import CardServer
+
+        self.loop = loop
+        self.paths = [cluster.folder / f"{machine.name}-card{n}" for n in range(len(machine.adapters))]
+        self.servers: list[CardServer] = []
+        self.listeners: list[Listener] = []
+        for path, (name, adapter) in zip(self.paths, machine.adapters.items(), strict=True):
+            explain, trace = cluster.logs(machine, name)
+            for port in adapter.ports.values():
+                port.power(False)
+            KINDS[machine.kind].equip(adapter)
+            card = Card(PROFILES[machine.kind], adapter, cluster.scheduler, explain, trace)
+            self.servers.append(CardServer(loop, card, explain))
+            self.listeners.append(Listener(loop, path, socket.SOCK_STREAM, self.servers[-1].admit))
+
+    def end(self) -> None:
+        for path, listener, server in zip(self.paths, self.listeners, self.servers, strict=True):
+            listener.close()
+            path.unlink()
+            server.close()
+
+
+class Guests:
+    def __init__(self, loop: Loop, cluster: Cluster) -> None:
+        self.loop = loop
+        self.cluster = cluster
+        self.loans: dict[Machine, Loan] = {}
+        self.requests: dict[str, Callable[..., Json]] = {"lend_cards": self.lend, "fail_cards": self.fail}
+
+    def lend(self, node: str, adapter: str | None, borrower: int) -> Json:
+        machine = self.cluster.find(node)
+        kind = next(one for one in (adapter, machine.kind, DEFAULT_CARD) if one in PROFILES)
+        if machine.is_guest:
+            raise FabricError(f"{machine.name} is a guest already: choose another with --node")
+        if machine.host is not None and any(machine.host.connections.values()):
+            raise FabricError(f"programs use the adapter of {machine.name}: choose another node with --node")
+        if any(len(one.ports) > PROFILES[kind].limits.num_ports for one in machine.adapters.values()):
+            raise FabricError(f"an adapter of {machine.name} has more ports than an InfiniHost")
+        life = os.pidfd_open(borrower)
+        if machine.host is not None:
+            for device in list(machine.host.devices.values()):
+                machine.host.unregister(device)
+        self.loop.watch(life, partial(self.take_back, machine, machine.kind, life))
+        machine.is_guest, machine.kind = True, kind
+        loan = self.loans[machine] = Loan(self.loop, self.cluster, machine)
+        return {
+            "name": machine.name,
+            "address": str(machine.wire_address),
+            "sockets": list(map(str, loan.paths)),
+        }
+
+    def take_back(self, machine: Machine, kind: str, life: int) -> None:
+        self.loop.unwatch(life)
+        os.close(life)
+        self.loans.pop(machine).end()
+        machine.is_guest, machine.kind = False, kind
+        for adapter in machine.adapters.values():
+            KINDS[kind].equip(adapter)
+            for port in adapter.ports.values():
+                port.power(True)
+        if machine.host is not None:
+            self.cluster.load_drivers(machine, machine.host)
+
+    def fail(self, node: str) -> Json:
+        machine = self.cluster.find(node)
+        if machine not in self.loans:
+            raise FabricError(f"{machine.name} is no guest")
+        for server in self.loans[machine].servers:
+            server.card.fail("raised on request")
+        return {}

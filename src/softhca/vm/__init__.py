@@ -1,0 +1,1 @@
+"""Guests: the vfio-user server, and what boots a stock kernel under QEMU."""

@@ -1,0 +1,71 @@
+"""A card's interrupts, as event descriptors that QEMU gave us."""
+
+import os
+from contextlib import suppress
+from errno import EINVAL
+
+from softhca.adapters.pci import ConfigSpace, MsixControl, PciFunction
+from softhca.vm.protocol import InterruptKind, Refusal, SetFlags, SetInterrupts
+
+EVENTFD_NAME = "anon_inode:[eventfd]"
+
+
+class Interrupts:
+    """As under VFIO, INTx masks itself when it fires. QEMU keeps the MSI-X table, and masks vectors itself."""
+
+    def __init__(self, card: PciFunction) -> None:
+        self.card = card
+        self.counts: dict[int, int] = {InterruptKind.INTX: 1, InterruptKind.MSIX: card.vectors}
+        self.triggers: dict[tuple[int, int], int] = {}
+        self.is_intx_masked = False
+        card.on_intx = self.check_intx
+        card.on_msix = lambda vector: self.signal(InterruptKind.MSIX, vector)
+
+    def signal(self, kind: int, number: int) -> None:
+        if (kind, number) in self.triggers:
+            with suppress(BlockingIOError):
+                os.eventfd_write(self.triggers[kind, number], 1)
+
+    def check_intx(self) -> None:
+        if self.card.intx and not self.is_intx_masked and (InterruptKind.INTX, 0) in self.triggers:
+            self.is_intx_masked = True
+            self.signal(InterruptKind.INTX, 0)
+
+    def set(self, request: SetInterrupts, descriptors: list[int]) -> None:
+        kind, numbers = request.kind, range(request.start, request.start + request.count)
+        if numbers.stop > self.counts.get(kind, 0) or len(descriptors) not in (0, len(numbers)):
+            raise Refusal(
+                EINVAL, f"there are no interrupts {numbers.start} to {numbers.stop - 1} of kind {kind}"
+            )
+        if any(os.readlink(f"/proc/self/fd/{one}") != EVENTFD_NAME for one in descriptors):
+            raise Refusal(EINVAL, "an interrupt needs an eventfd")
+        if request.flags & SetFlags.TRIGGER:
+            self.forget(kind, numbers or range(self.counts.get(kind, 0)))
+            for number, descriptor in zip(numbers, descriptors, strict=False):
+                os.set_blocking(descriptor, False)
+                self.triggers[kind, number] = os.dup(descriptor)
+            self.follow_msix()
+            self.is_intx_masked &= kind != InterruptKind.INTX
+        elif kind != InterruptKind.INTX or descriptors:
+            raise Refusal(EINVAL, "only INTx can be masked, and only by a message")
+        else:
+            self.is_intx_masked = not request.flags & SetFlags.UNMASK
+        self.check_intx()
+
+    def follow_msix(self) -> None:
+        is_used = any(kind == InterruptKind.MSIX for kind, _ in self.triggers)
+        self.card.write_config(
+            ConfigSpace.msix_control.offset, (MsixControl.ENABLED * is_used).to_bytes(2, "little")
+        )
+        for vector in range(self.card.vectors):
+            self.card.mask_vector(vector, (InterruptKind.MSIX, vector) not in self.triggers)
+
+    def forget(self, kind: int, numbers: range) -> None:
+        for number in numbers:
+            if (kind, number) in self.triggers:
+                os.close(self.triggers.pop((kind, number)))
+
+    def close(self) -> None:
+        for kind, count in self.counts.items():
+            self.forget(kind, range(count))
+        self.follow_msix()

@@ -1,0 +1,61 @@
+"""A guest's RAM, on the card's bus."""
+
+import fcntl
+import os
+from errno import EEXIST, EINVAL, ENOSPC
+
+from softhca.adapters.bus import PAGE_SIZE, SLOT_SIZE, Bus, Window
+from softhca.native import map_file
+from softhca.vm.protocol import UNMAP_ALL, DmaMap, DmaUnmap, Permission, Refusal
+
+MAX_MAPPINGS = 256
+
+
+class GuestMemory:
+    def __init__(self, bus: Bus) -> None:
+        self.bus = bus
+        self.windows: list[Window] = []
+
+    def overlapping(self, address: int, length: int) -> list[Window]:
+        return [
+            one for one in self.windows if one.start < address + length and address < one.start + one.size
+        ]
+
+    def map(self, request: DmaMap, descriptors: list[int]) -> None:
+        """ROM comes with no descriptor or is read-only. The card does not reach it."""
+        address, length, offset = request.address, request.length, request.offset
+        if not descriptors or not request.flags & Permission.WRITE:
+            return
+        if not 0 < length <= SLOT_SIZE - address % SLOT_SIZE or (address | length | offset) % PAGE_SIZE:
+            raise Refusal(EINVAL, f"{length} bytes at {address:#x} are not whole pages within one TiB")
+        if self.overlapping(address, length):
+            raise Refusal(EEXIST, f"{address:#x} is mapped already")
+        if len(self.windows) == MAX_MAPPINGS:
+            raise Refusal(ENOSPC, f"a guest may have {MAX_MAPPINGS} mappings")
+        # A file that shrank under our mapping would end the whole fabric with SIGBUS.
+        if not is_sealed(descriptors[0]):
+            raise Refusal(
+                EINVAL, "guest RAM must be a sealed memfd: use -object memory-backend-memfd,share=on"
+            )
+        if offset + length > os.fstat(descriptors[0]).st_size:
+            raise Refusal(EINVAL, f"{length} bytes at offset {offset:#x} lie beyond their file")
+        self.windows.append(self.bus.attach(address, map_file(descriptors[0], offset, length)))
+
+    def unmap(self, request: DmaUnmap) -> None:
+        is_all = request.flags & UNMAP_ALL
+        self.revoke(self.windows[:] if is_all else self.overlapping(request.address, request.length))
+
+    def revoke(self, windows: list[Window]) -> None:
+        for window in windows:
+            self.windows.remove(window)
+            self.bus.revoke(window)
+
+    def close(self) -> None:
+        self.revoke(self.windows[:])
+
+
+def is_sealed(descriptor: int) -> bool:
+    try:
+        return bool(fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK)
+    except OSError:
+        return False

@@ -1,0 +1,138 @@
+"""The messages of vfio-user. Their structures are those of Linux's VFIO, in the host's byte order."""
+
+from enum import IntEnum, IntFlag
+
+from softhca.wire.layout import Layout, u16, u32, u64
+
+MAJOR, MINOR = 0, 0
+MAX_DESCRIPTORS = 16
+MAX_TRANSFER = 4096
+MAX_MESSAGE = 2 * MAX_TRANSFER
+TYPE_MASK = 0xF
+CONFIG_REGION = 7
+REGIONS = 9
+INTERRUPT_KINDS = 5
+
+
+class Command(IntEnum):
+    VERSION = 1
+    DMA_MAP = 2
+    DMA_UNMAP = 3
+    DEVICE_GET_INFO = 4
+    DEVICE_GET_REGION_INFO = 5
+    DEVICE_GET_IRQ_INFO = 7
+    DEVICE_SET_IRQS = 8
+    REGION_READ = 9
+    REGION_WRITE = 10
+    DEVICE_RESET = 13
+
+
+class HeaderFlags(IntFlag):
+    REPLY = 0x1
+    NO_REPLY = 0x10
+    ERROR = 0x20
+
+
+class Header(Layout, size=16):
+    identity = u16(0)
+    command = u16(2)
+    length = u32(4)
+    flags = u32(8)
+    error = u32(12)
+
+
+class Version(Layout, size=4):
+    """The capabilities follow, as JSON with a zero at its end."""
+
+    major = u16(0)
+    minor = u16(2)
+
+
+class Permission(IntFlag):
+    READ = 1
+    WRITE = 2
+
+
+class DmaMap(Layout, size=32):
+    room = u32(0)
+    flags = u32(4)
+    offset = u64(8)
+    address = u64(16)
+    length = u64(24)
+
+
+UNMAP_ALL = 2
+
+
+class DmaUnmap(Layout, size=24):
+    room = u32(0)
+    flags = u32(4)
+    address = u64(8)
+    length = u64(16)
+
+
+class DeviceFlags(IntFlag):
+    RESET = 1
+    PCI = 2
+
+
+class DeviceInfo(Layout, size=16):
+    room = u32(0)
+    flags = u32(4)
+    regions = u32(8)
+    interrupt_kinds = u32(12)
+
+
+class RegionInfo(Layout, size=32):
+    room = u32(0)
+    flags = u32(4)
+    index = u32(8)
+    length = u64(16)
+
+
+class InterruptKind(IntEnum):
+    INTX = 0
+    MSIX = 2
+
+
+class InterruptFlags(IntFlag):
+    EVENTFD = 1
+    MASKABLE = 2
+    AUTOMASKED = 4
+
+
+class InterruptInfo(Layout, size=16):
+    room = u32(0)
+    flags = u32(4)
+    kind = u32(8)
+    count = u32(12)
+
+
+class SetFlags(IntFlag):
+    NO_DATA = 0x1
+    EVENTFD = 0x4
+    MASK = 0x8
+    UNMASK = 0x10
+    TRIGGER = 0x20
+
+
+class SetInterrupts(Layout, size=20):
+    room = u32(0)
+    flags = u32(4)
+    kind = u32(8)
+    start = u32(12)
+    count = u32(16)
+
+
+class RegionAccess(Layout, size=16):
+    """The data follows."""
+
+    offset = u64(0)
+    region = u32(8)
+    count = u32(12)
+
+
+class Refusal(Exception):
+    def __init__(self, errno: int, reason: str) -> None:
+        super().__init__(reason)
+        self.errno = errno
