@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from softhca.cli.processes import family
 from softhca.cli.programs import CannotRun
@@ -30,7 +30,7 @@ class Supervisor:
         self.fabric = fabric
         self.children: list[subprocess.Popen[bytes]] = []
         self.failures: list[int] = []
-        self.was_interrupted = False
+        self.interruption: int | None = None
 
     def __enter__(self) -> Self:
         self.ignored = {number for number in WATCHED_SIGNALS if signal.getsignal(number) is signal.SIG_IGN}
@@ -40,7 +40,7 @@ class Supervisor:
 
     def __exit__(self, *exception: object) -> None:
         """After a normal end, what the programs left running in the background is their own affair."""
-        if self.was_interrupted or self.running():
+        if self.interruption or self.running():
             for number in (signal.SIGTERM, signal.SIGKILL):
                 for pid in self.descendants():
                     with suppress(OSError):
@@ -56,8 +56,11 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_SETMASK, self.mask)
 
     def start(self, node: Node, command: Sequence[str]) -> subprocess.Popen[bytes]:
+        return self.spawn(command, env=node.environment(), close_fds=False)
+
+    def spawn(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
         try:
-            self.children.append(node.popen(command, close_fds=False, preexec_fn=self.prepare_child))
+            self.children.append(subprocess.Popen(command, preexec_fn=self.prepare_child, **options))  # noqa: PLW1509
         except OSError as error:
             raise CannotRun(command[0], error) from None
         return self.children[-1]
@@ -78,7 +81,8 @@ class Supervisor:
     def pass_on(self, received: signal.struct_siginfo) -> None:
         if received.si_signo in self.ignored or received.si_signo == signal.SIGCHLD:
             return
-        self.was_interrupted |= received.si_signo in ENDING_SIGNALS
+        if received.si_signo in ENDING_SIGNALS:
+            self.interruption = received.si_signo
         # What is typed at the terminal has reached the whole process group already. A hang-up has not.
         if received.si_code != SI_KERNEL or received.si_signo not in (signal.SIGINT, signal.SIGQUIT):
             for child in self.running():

@@ -1,7 +1,30 @@
-"""`softhca vm`."""
+"""`softhca vm`: runs QEMU, and passes on the streams and the exit status of the guest's command."""
 
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from threading import Thread
 from typing import Any, NamedTuple
+
+from softhca.cli.programs import is_static, say
+from softhca.cli.supervisor import ENDING_SIGNALS, KILLED_BY_SIGNAL, Supervisor
+from softhca.client import Fabric
+from softhca.environment import FABRIC_VARIABLE, SYSTEM_PATH, without_node
+from softhca.options import FabricError, Options
+from softhca.vm import debian, qemu
+from softhca.vm.initramfs import Job, pack
+from softhca.vm.programs import Kernel, find_busybox, find_qemu
+
+STDIN, STDOUT, STDERR = STREAMS = range(3)
+CHANNELS = ("stdin", "stdout", "stderr", "status")
+PREFIX_LENGTH = 15
+CHUNK = 1 << 16
+PANIC = "Kernel panic"
 
 
 class Request(NamedTuple):
@@ -16,4 +39,121 @@ class Request(NamedTuple):
 
 
 def run_vm(request: Request, options: dict[str, Any]) -> int:
-    raise NotImplementedError
+    if request.socket is not None and request.command:
+        raise FabricError("--socket only serves the card, so it takes no command")
+    if request.fetch:
+        debian.fetch(say)
+        if not request.command and request.socket is None:
+            return 0
+    guest = None if request.socket else Guest(request)
+    kinds = Options(**options).adapters
+    is_new = len(kinds) > 1 or options.keys() - {"quiet", "adapter"}
+    with (None if is_new else Fabric.current()) or Fabric(**{"adapter": "infinihost"} | options) as fabric:
+        loan = fabric.lend_cards(request.node, kinds[0] if len(kinds) == 1 else None)
+        if guest is not None:
+            return guest.run(fabric, loan)
+        assert request.socket is not None
+        return serve(request.socket, loan["sockets"])
+
+
+def serve(path: Path, sockets: list[str]) -> int:
+    """A node's further cards get a number after the path."""
+    links = [f"{path.absolute()}{number or ''}" for number in range(len(sockets))]
+    signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
+    with ExitStack() as stack:
+        for link, target in zip(links, sockets, strict=True):
+            try:
+                os.symlink(target, link)
+            except OSError as error:
+                raise FabricError(f"cannot make the socket {link!r}: {error.strerror}") from None
+            stack.callback(Path(link).unlink, missing_ok=True)
+        print(shlex.join(qemu.card_arguments(links)), flush=True)
+        return KILLED_BY_SIGNAL + signal.sigwait(ENDING_SIGNALS)
+
+
+def copy(source: int, target: int, channel: socket.socket) -> None:
+    with suppress(OSError):
+        while data := os.read(source, CHUNK):
+            while data:
+                data = data[os.write(target, data) :]
+    with suppress(OSError):
+        channel.shutdown(socket.SHUT_RDWR)
+
+
+def last_words(log: str) -> str:
+    """What QEMU or the guest printed before it stopped, without the kernel's own farewell."""
+    before, panic, cause = log.partition(PANIC)
+    lines = [line for line in before.splitlines() if line and not line.startswith("[")]
+    reason = lines[-1] if lines else panic + cause.partition("\n")[0]
+    return repr(reason.strip()) if reason else "it gave no reason"
+
+
+class Guest:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.qemu, self.kernel, self.busybox = find_qemu(request.qemu), Kernel(request.kernel), find_busybox()
+        if not is_static(str(self.busybox)):
+            raise FabricError(f"{self.busybox} is not static: sudo apt-get install busybox-static")
+        self.has_terminal = all(map(os.isatty, STREAMS)) and os.tcgetpgrp(STDIN) == os.getpgrp()
+
+    def job(self, loan: dict[str, Any]) -> Job:
+        environment = without_node(os.environ)
+        environment.pop(FABRIC_VARIABLE, None)
+        environment["PATH"] = f"{environment.get('PATH', os.defpath)}:{SYSTEM_PATH}"
+        command = self.request.command or [os.environ.get("SHELL", "/bin/sh")]
+        terminal = os.get_terminal_size(STDIN) if self.has_terminal else None
+        address = f"{loan['address']}/{PREFIX_LENGTH}"
+        return Job(loan["name"], address, command, os.getcwd(), environment, loan["is_managed"], terminal)
+
+    def run(self, fabric: Fabric, loan: dict[str, Any]) -> int:
+        with ExitStack() as stack:
+            initramfs, log = (
+                stack.enter_context(open(os.memfd_create(name), "a+b", 0)) for name in ("initramfs", "log")
+            )
+            initramfs.write(pack(self.job(loan), self.kernel, self.busybox))
+            pairs = {name: socket.socketpair() for name in CHANNELS}
+            ours = {name: stack.enter_context(pair[0]) for name, pair in pairs.items()}
+            theirs = {name: pair[1].detach() for name, pair in pairs.items()}
+            command = [
+                *self.qemu,
+                *qemu.machine_arguments(not self.request.emulate),
+                *qemu.card_arguments([Path(path).name for path in loan["sockets"]]),
+                *qemu.linux_arguments(self.kernel.image, initramfs.fileno(), self.request.append),
+                *qemu.channel_arguments(theirs, log.fileno(), self.has_terminal),
+            ]
+            supervisor = stack.enter_context(Supervisor(fabric))
+            supervisor.spawn(
+                command,
+                cwd=fabric.folder,  # a socket's whole path may be too long
+                env=without_node(os.environ),
+                stdin=None if self.has_terminal else subprocess.DEVNULL,
+                stderr=log,
+                pass_fds=[initramfs.fileno(), log.fileno(), *theirs.values()],
+            )
+            for descriptor in theirs.values():
+                os.close(descriptor)
+            outputs = self.connect_streams(ours)
+            supervisor.finish()
+            for thread in outputs:
+                thread.join()
+            if status := ours["status"].recv(CHUNK).strip():
+                return int(status)
+            if supervisor.interruption is not None:
+                return KILLED_BY_SIGNAL + supervisor.interruption
+            log.seek(0)
+            raise FabricError(f"the guest stopped early: {last_words(log.read().decode(errors='replace'))}")
+
+    def connect_streams(self, channels: dict[str, socket.socket]) -> list[Thread]:
+        """Returns the threads that copy the output."""
+        source = channels["stdin"]
+        if sys.stdin is None or os.isatty(STDIN):
+            source.shutdown(socket.SHUT_RDWR)
+        else:
+            Thread(target=copy, args=(STDIN, source.fileno(), source), daemon=True).start()
+        outputs = [
+            Thread(target=copy, args=(channels[name].fileno(), stream, channels[name]))
+            for name, stream in (("stdout", STDOUT), ("stderr", STDERR))
+        ]
+        for thread in outputs:
+            thread.start()
+        return outputs

@@ -12,6 +12,7 @@ from softhca.daemon.status import Json
 from softhca.loop import Loop
 from softhca.machines import Machine
 from softhca.options import FabricError
+from softhca.wire.mad import PortCapability
 
 DEFAULT_CARD = "infinihost"
 
@@ -65,8 +66,13 @@ class Guests:
         self.loop.watch(life, partial(self.take_back, machine, machine.kind, life))
         machine.is_guest, machine.kind = True, kind
         loan = self.loans[machine] = Loan(self.loop, self.cluster, machine)
+        ports = (port for one in self.cluster.subnet.nodes for port in one.ports.values())
+        is_managed = self.cluster.manager is not None or any(
+            port.capabilities & PortCapability.IS_SM for port in ports
+        )
         return {
             "name": machine.name,
+            "is_managed": is_managed,
             "address": str(machine.wire_address),
             "sockets": list(map(str, loan.paths)),
         }

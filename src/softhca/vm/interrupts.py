@@ -11,7 +11,7 @@ EVENTFD_NAME = "anon_inode:[eventfd]"
 
 
 class Interrupts:
-    """As under VFIO, INTx masks itself when it fires. QEMU keeps the MSI-X table, and masks vectors itself."""
+    """As under VFIO, INTx masks itself when it fires. QEMU keeps the MSI-X table and its masks."""
 
     def __init__(self, card: PciFunction) -> None:
         self.card = card

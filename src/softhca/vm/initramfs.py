@@ -1,0 +1,58 @@
+"""Packs the guest's first files: busybox, the modules that reach the host's files, and the job."""
+
+import os
+import shlex
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from softhca.vm.programs import Kernel
+
+EARLY_MODULES = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"]
+EXECUTABLE = stat.S_IFREG | 0o755
+CPIO_ALIGNMENT = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    node: str
+    address: str
+    command: Sequence[str]
+    folder: str
+    environment: Mapping[str, str]
+    is_managed: bool
+    """Whether a subnet manager runs, so that it is worth waiting for the port."""
+    terminal: os.terminal_size | None
+
+
+def describe(job: Job, kernel: Kernel) -> str:
+    """As shell code for init.sh."""
+    settings = {
+        "node": job.node,
+        "address": job.address,
+        "folder": job.folder,
+        "modules": str(kernel.modules),
+        "is_managed": "yes" if job.is_managed else "",
+        "terminal": "" if job.terminal is None else f"rows {job.terminal.lines} cols {job.terminal.columns}",
+    }
+    variables = [f"{name}={value}" for name, value in job.environment.items()]
+    words = [*variables, "/bin/sh", "-c", 'exec "$@"', "softhca", *job.command]
+    lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
+    return "\n".join([*lines, shlex.join(["set", "--", *words]), ""])
+
+
+def cpio(files: Mapping[str, bytes]) -> Iterator[bytes]:
+    """The "newc" format, which is the only one that Linux reads."""
+    for inode, (name, data) in enumerate({**files, "TRAILER!!!": b""}.items(), start=1):
+        fields = (inode, EXECUTABLE, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(name) + 1, 0)
+        for part in (f"070701{''.join(f'{field:08x}' for field in fields)}{name}\0".encode(), data):
+            yield part + bytes(-len(part) % CPIO_ALIGNMENT)
+
+
+def pack(job: Job, kernel: Kernel, busybox: Path) -> bytes:
+    modules = enumerate(kernel.module_files(EARLY_MODULES))
+    files = {f"module-{index:02}-{path.name}": path.read_bytes() for index, path in modules}
+    files |= {"busybox": busybox.read_bytes(), "job": os.fsencode(describe(job, kernel))}
+    files |= {name: Path(__file__).with_name(f"{name}.sh").read_bytes() for name in ("init", "run")}
+    return b"".join(cpio(files))

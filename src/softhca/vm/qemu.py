@@ -1,0 +1,51 @@
+"""QEMU's command line."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+MEMORY = "1G"
+PROCESSORS = "2"
+KVM = "/dev/kvm"
+EMULATED_CPU = "Nehalem"  # what today's programs need; emulating more is slower
+KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"
+
+
+def card_arguments(sockets: Sequence[str]) -> list[str]:
+    """Writes are not posted: the driver gives up on an interrupt that takes over 100 ms after one."""
+    arguments = ["-m", MEMORY, "-object", f"memory-backend-memfd,id=ram,size={MEMORY},share=on"]
+    arguments += ["-machine", "q35,memory-backend=ram"]
+    for path in sockets:
+        device = {
+            "driver": "vfio-user-pci",
+            "socket": {"type": "unix", "path": path},
+            "x-no-posted-writes": True,
+        }
+        arguments += ["-device", json.dumps(device, separators=(",", ":"))]
+    return arguments
+
+
+def machine_arguments(may_use_kvm: bool) -> list[str]:
+    has_kvm = may_use_kvm and os.access(KVM, os.R_OK | os.W_OK)
+    accelerator = ["-accel", "kvm", "-cpu", "host"] if has_kvm else ["-accel", "tcg", "-cpu", EMULATED_CPU]
+    return [*accelerator, "-smp", PROCESSORS, "-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"]
+
+
+def linux_arguments(kernel: Path, initramfs: int, more: str) -> list[str]:
+    arguments = ["-kernel", str(kernel), "-initrd", f"/proc/self/fd/{initramfs}"]
+    arguments += ["-append", f"{KERNEL_ARGUMENTS} {more}"]
+    for tag, path in (("root", "/"), ("usr", "/usr")):
+        arguments += ["-virtfs", f"local,path={path},mount_tag={tag},security_model=none,multidevs=remap"]
+    return arguments
+
+
+def channel_arguments(sockets: Mapping[str, int], log: int, has_terminal: bool) -> list[str]:
+    arguments = ["-chardev", f"file,id=log,path=/proc/self/fd/{log},append=on", "-serial", "chardev:log"]
+    arguments += ["-device", "virtio-serial-pci"]
+    for name, descriptor in sockets.items():
+        arguments += ["-chardev", f"socket,id={name},fd={descriptor}"]
+        arguments += ["-device", f"virtserialport,chardev={name},name={name}"]
+    if has_terminal:
+        arguments += ["-chardev", "stdio,id=terminal,signal=off", "-device", "virtconsole,chardev=terminal"]
+    return arguments
