@@ -12,9 +12,11 @@ from softhca.daemon.status import Json
 from softhca.loop import Loop
 from softhca.machines import Machine
 from softhca.options import FabricError
+from softhca.scheduler import SECOND
 from softhca.wire.mad import PortCapability
 
 DEFAULT_CARD = "infinihost"
+TRAINING_TIME = SECOND  # Linux opens a port before it can answer SMPs, and counts on the link being slow
 
 
 class Loan:
@@ -33,6 +35,7 @@ class Loan:
                 port.power(False)
             KINDS[machine.kind].equip(adapter)
             card = Card(PROFILES[machine.kind], adapter, cluster.scheduler, explain, trace)
+            card.training_time = TRAINING_TIME
             self.servers.append(CardServer(loop, card, explain))
             self.listeners.append(Listener(loop, path, socket.SOCK_STREAM, self.servers[-1].admit))
 

@@ -1,7 +1,7 @@
 """The card: its state, and its face as a PCI function."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
 from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, Bus, Window
@@ -31,7 +31,7 @@ from softhca.adapters.pci import Bar, Command, ConfigSpace, PciFunction
 from softhca.fabric.nodes import ChannelAdapter
 from softhca.fabric.port import Port, PortState
 from softhca.native import map_file
-from softhca.scheduler import Scheduler
+from softhca.scheduler import Scheduler, Timer
 from softhca.transport.codes import QpState
 from softhca.transport.context import Resources
 from softhca.transport.hca import Hca
@@ -93,7 +93,9 @@ class Card(PciFunction):
         self.cq_contexts: dict[int, CqContext] = {}
         self.srq_contexts: dict[int, ArbelSrqContext | TavorSrqContext] = {}
         self.special_bases: dict[int, int] = {}
-        self.open_ports: set[Port] = set()
+        self.open_ports: dict[Port, Timer] = {}
+        self.training_time = 0
+        """How long a link takes to come up after INIT_IB."""
         self.active_ports = {port for port in adapter.ports.values() if port.state is PortState.ACTIVE}
         self.idle_consumer = adapter.consumer
         self.ddr: Window | None = None
@@ -156,12 +158,21 @@ class Card(PciFunction):
         ):
             table.clear()
         self.events = Events(self, self.trace, self.fail)
-        self.close_ports()
+        self.close_ports(self.open_ports)
         self.adapter.consumer, self.stage = self.idle_consumer, Stage.FIRMWARE_RUNS
 
-    def close_ports(self) -> None:
-        while self.open_ports:
-            self.open_ports.pop().power(False)
+    def open_port(self, port: Port) -> None:
+        training = self.open_ports[port] = Timer(self.scheduler, partial(port.power, True))
+        if self.training_time:
+            training.start(self.training_time)
+        else:
+            port.power(True)
+
+    def close_ports(self, ports: Iterable[Port]) -> None:
+        for port in list(ports):
+            if port in self.open_ports:
+                self.open_ports.pop(port).cancel()
+            port.power(False)
 
     def destroy_qp(self, index: int) -> None:
         engine = self.queues.qps.pop(index).engine
@@ -175,8 +186,7 @@ class Card(PciFunction):
             self.error_word = INTERNAL_ERROR
             self.explain(f"catastrophic error: {reason}")
             self.events.post(Eqe(kind=EventType.LOCAL_CATASTROPHE))
-            self.open_ports.update(self.adapter.ports.values())
-            self.close_ports()
+            self.close_ports(self.adapter.ports.values())
 
     def port_changed(self, port: Port) -> None:
         is_active = port.state is PortState.ACTIVE

@@ -47,15 +47,12 @@ def open_port(card: Card, request: Request) -> None:
         card.adapter.guid = setup.node_guid
     if setup.sets_system_guid:
         card.adapter.system_guid = setup.system_guid
-    card.open_ports.add(port)
-    port.power(True)
+    card.open_port(port)
 
 
 @command(Opcode.CLOSE_IB)
 def close_port(card: Card, request: Request) -> None:
-    port = find_port(card, request)
-    card.open_ports.discard(port)
-    port.power(False)
+    card.close_ports([find_port(card, request)])
 
 
 @command(Opcode.SET_IB)
