@@ -6,7 +6,9 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from threading import Thread
 from typing import Any, NamedTuple
@@ -71,13 +73,13 @@ def serve(path: Path, sockets: list[str]) -> int:
         return KILLED_BY_SIGNAL + signal.sigwait(ENDING_SIGNALS)
 
 
-def copy(source: int, target: int, channel: socket.socket) -> None:
+def copy(source: int, target: int, end: Callable[[], None]) -> None:
     with suppress(OSError):
         while data := os.read(source, CHUNK):
             while data:
                 data = data[os.write(target, data) :]
     with suppress(OSError):
-        channel.shutdown(socket.SHUT_RDWR)
+        end()
 
 
 def last_words(log: str) -> str:
@@ -145,13 +147,14 @@ class Guest:
 
     def connect_streams(self, channels: dict[str, socket.socket]) -> list[Thread]:
         """Returns the threads that copy the output."""
-        source = channels["stdin"]
+        # After a full shutdown QEMU would drop the input that it has not read yet.
+        end_input = partial(channels["stdin"].shutdown, socket.SHUT_WR)
         if sys.stdin is None or os.isatty(STDIN):
-            source.shutdown(socket.SHUT_RDWR)
+            end_input()
         else:
-            Thread(target=copy, args=(STDIN, source.fileno(), source), daemon=True).start()
+            Thread(target=copy, args=(STDIN, channels["stdin"].fileno(), end_input), daemon=True).start()
         outputs = [
-            Thread(target=copy, args=(channels[name].fileno(), stream, channels[name]))
+            Thread(target=copy, args=(channels[name].fileno(), stream, channels[name].close))
             for name, stream in (("stdout", STDOUT), ("stderr", STDERR))
         ]
         for thread in outputs:

@@ -93,6 +93,8 @@ class VfioDevice:
         return RegionInfo(room=RegionInfo.SIZE, flags=flags, index=index, length=self.sizes.get(index, 0))
 
     def describe_interrupts(self, kind: int) -> InterruptInfo:
+        if kind >= protocol.INTERRUPT_KINDS:  # QEMU asks for error reporting, and warns of a count of 0
+            raise Refusal(EINVAL, "")
         flags = InterruptFlags.EVENTFD
         if kind == InterruptKind.INTX:
             flags |= InterruptFlags.MASKABLE | InterruptFlags.AUTOMASKED

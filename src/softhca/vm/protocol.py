@@ -11,7 +11,7 @@ MAX_MESSAGE = 2 * MAX_TRANSFER
 TYPE_MASK = 0xF
 CONFIG_REGION = 7
 REGIONS = 9
-INTERRUPT_KINDS = 5
+INTERRUPT_KINDS = 3  # INTx, MSI and MSI-X
 
 
 class Command(IntEnum):
@@ -133,6 +133,8 @@ class RegionAccess(Layout, size=16):
 
 
 class Refusal(Exception):
+    """One with no reason is routine, and is not explained."""
+
     def __init__(self, errno: int, reason: str) -> None:
         super().__init__(reason)
         self.errno = errno

@@ -49,7 +49,8 @@ else
 fi 2>/dev/null
 status=$?
 exec 3>&- 4>&-
-killall5 -KILL -o $output -o $errors
+# What the job left running would keep the pipes open.
+kill -KILL $(ls /proc | grep -x '[0-9]*' | grep -vx -e $output -e $errors) 2>/dev/null
 wait $output $errors
 sync
 echo $status >"$(port status)"

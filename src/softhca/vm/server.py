@@ -65,9 +65,9 @@ class Client:
         try:
             body = self.device.answer(header.command, body, descriptors)
         except (Refusal, OSError) as error:
-            self.server.explain(
-                f"refused {COMMAND_NAMES.get(header.command, header.command)} from QEMU: {error}"
-            )
+            if str(error):
+                name = COMMAND_NAMES.get(header.command, f"command {header.command}")
+                self.server.explain(f"refused {name} from QEMU: {error}")
             body, reply.error, reply.flags = b"", error.errno or EINVAL, HeaderFlags.REPLY | HeaderFlags.ERROR
         finally:
             for descriptor in descriptors:

@@ -30,7 +30,7 @@ COMMON = {
     "log2_rsvd_cqs": 7,
     "log_max_cq_sz": 17,
     "log_max_eq": 6,
-    "num_rsvd_eqs": 1,
+    "num_rsvd_eqs": 0,  # iPXE asks for 64 more than this
     "log_max_eq_sz": 17,
     "log_max_mpts": 24,
     "log2_rsvd_mrws": 4,
@@ -56,6 +56,8 @@ COMMON = {
     "log_max_pd": 24,
     "qpc_entry_sz": QpContext.SIZE,
     "eqpc_entry_sz": 32,
+    "eec_entry_sz": QpContext.SIZE,  # the card has no EE contexts, but iPXE aligns its tables to these sizes
+    "eeec_entry_sz": 32,
     "cqc_entry_sz": CqContext.SIZE,
     "eqc_entry_sz": EqContext.SIZE,
     "srq_entry_sz": 32,

@@ -1,0 +1,142 @@
+"""`softhca vm` itself, subnet managers, and a guest that is not Linux."""
+
+import os
+import pty
+import re
+import select
+import shlex
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+from guests import joining, until
+from harness import PATIENCE, SOFTHCA, softhca, wait_for
+
+from softhca import Fabric
+from softhca.vm.programs import Kernel, find_qemu
+
+BROADCAST_GROUP = "ff12:401b:ffff::ffff:ffff"
+
+
+def test_streams_status_and_files_pass_and_the_port_comes_up_under_opensm(tmp_path):
+    folder = tmp_path / "it's a $folder"
+    folder.mkdir()
+    script = 'cat >"$1"; ibv_devinfo -i 1; echo "$WORD" >/dev/stderr; sleep 999 & exit 3'
+    result = softhca(
+        *(
+            "vm",
+            "--emulate",
+            "--sm",
+            "opensm",
+            "--node",
+            "node2",
+            "--",
+            "sh",
+            "-c",
+            script,
+            "sh",
+            "a; 'file'",
+        ),
+        input="typed\n",
+        cwd=folder,
+        env=os.environ | {"WORD": "two\nlines"},
+        status=3,
+    )
+    assert re.search(r"state:\s+PORT_ACTIVE", result.stdout)
+    assert (result.stderr, (folder / "a; 'file'").read_text()) == ("two\nlines\n", "typed\n")
+
+
+def test_opensm_in_a_guest_of_chosen_programs_brings_up_the_whole_fabric(tmp_path):
+    qemu = tmp_path / "qemu"
+    qemu.write_text(f'#!/bin/sh\necho "$@" >"$0.arguments"\nexec {shlex.join(find_qemu(None))} "$@"\n')
+    qemu.chmod(0o755)
+    options = ("--emulate", "--qemu", qemu, "--kernel", Kernel(None).image, "--append", "ib_mthca.msi_x=0")
+    with Fabric(topology="fat-tree:4", sm="none") as fabric:
+        assert {link["state"] for link in fabric.status()["links"]} == {"INIT"}
+        script = f"opensm -o -t 2000 && ({until('ibstat mthca0 1 | grep -q Active')}) && ibnetdiscover"
+        found = softhca("vm", *options, "--", "sh", "-c", script, env=joining(fabric), input="").stdout
+        assert len(re.findall(r"^Ca\t", found, re.MULTILINE)) == 16
+        others = fabric.status()["nodes"][1:]
+        assert {node["devices"][0]["ports"][0]["state"] for node in others} == {"ACTIVE"}
+    assert "ib_mthca.msi_x=0" in qemu.with_suffix(".arguments").read_text()
+
+
+def read_until(descriptor, pattern):
+    seen = b""
+    while not re.search(pattern, seen):
+        assert select.select([descriptor], [], [], PATIENCE)[0], seen.decode(errors="replace")
+        data = os.read(descriptor, 4096)
+        assert data, seen
+        seen += data
+    return seen.decode(errors="replace")
+
+
+def test_with_no_command_it_is_a_shell_on_a_terminal():
+    ours, theirs = pty.openpty()
+    command = ["setsid", "-c", SOFTHCA, "vm", "--emulate", "--adapter", "infinihost-tavor"]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen(command, env=os.environ | {"SHELL": "/bin/sh"}, **streams) as process:
+        try:
+            read_until(ours, rb"# $")
+            os.write(ours, b"cat /sys/class/infiniband/mthca0/hca_type; sleep 999\n")
+            read_until(ours, rb"compat mode")
+            os.write(ours, b"\x03")
+            read_until(ours, rb"# $")
+            os.write(ours, b"exit 7\n")
+            assert process.wait(PATIENCE) == 7
+        finally:
+            process.terminate()
+            os.close(ours)
+            os.close(theirs)
+
+
+def test_ipxe_opens_the_card_and_joins_the_broadcast_group(tmp_path):
+    (tmp_path / "script").write_text("#!ipxe\nifopen net0\n:again\nsleep 1\nifstat net0\ngoto again\n")
+    with ExitStack() as stack:
+
+        def start(command, **options):
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, **options))
+            stack.callback(process.terminate)
+            return process
+
+        fabric = stack.enter_context(Fabric(adapter="infinihost"))
+        server = start([SOFTHCA, "vm", "--socket", tmp_path / "card"], env=joining(fabric), text=True)
+        card = shlex.split(server.stdout.readline())
+        boot = [
+            "-accel",
+            "tcg",
+            "-nic",
+            "none",
+            "-nographic",
+            "-kernel",
+            "/boot/ipxe.lkrn",
+            "-initrd",
+            tmp_path / "script",
+        ]
+        for _ in range(2):  # the second guest finds the card as good as new
+            qemu = start([*find_qemu(None), *card, *boot], stdin=subprocess.DEVNULL)
+            assert "using mt25218" in read_until(qemu.stdout.fileno(), rb"Link:up")
+            members = (
+                fabric.node("node2").run(["saquery", "-m"], capture_output=True, text=True, check=True).stdout
+            )
+            assert BROADCAST_GROUP in members
+            assert "node1" in members
+            qemu.kill()
+            wait_for(lambda: fabric.status()["nodes"][0]["devices"][0]["ports"][0]["state"] == "DOWN")
+    assert not (tmp_path / "card").is_symlink()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--qemu", "true"], "has no vfio-user-pci device"),
+        (["--qemu", "no such"], "there is no program 'no such'"),
+        (["--kernel", "/etc/passwd"], "is no x86 Linux kernel"),
+        (["--kernel", "/missing"], "No such file or directory"),
+        (["--node", "node9"], "there is no node 'node9'"),
+        (["--socket", "card"], "takes no command"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, cause):
+    (line,) = softhca("vm", *arguments, "--", "true", status=125).stderr.splitlines()
+    assert cause in line

@@ -1,0 +1,150 @@
+"""Linux's ib_mthca on our card. One guest has it mem-free and one in Tavor mode; the tests share them."""
+
+import errno
+import os
+import re
+import signal
+
+import pytest
+import suite
+from guests import Guest, pair, until, watched_fabric
+from harness import verified_bytes, verifier, verify, wait_for
+
+from softhca.cli.processes import family
+
+EXPECTED_LOG = re.compile(r"InfiniBand HCA driver v|Initializing 0000|enabling connected mode|mtu > 2044")
+VERIFY = ("--mtu", 2048, "--timeout", 20)
+
+
+@pytest.fixture(scope="module")
+def fabric():
+    with watched_fabric(
+        nodes=5, adapter="infinihost,infinihost-tavor,infinihost,infinihost-tavor,soft"
+    ) as fabric:
+        yield fabric
+
+
+@pytest.fixture(scope="module")
+def guests(fabric):
+    with Guest(fabric, 1) as memfree, Guest(fabric, 2) as tavor:
+        yield memfree, tavor
+
+
+@pytest.fixture(params=[0, 1], ids=["memfree", "tavor"])
+def guest(request, guests):
+    return guests[request.param]
+
+
+def complaints(guest):
+    lines = guest.run("dmesg -c").splitlines()
+    lines = [line for line in lines if re.search(r"mthca|infiniband|\bib\d|ib_|WARNING: CPU|BUG", line)]
+    return [line for line in lines if not EXPECTED_LOG.search(line)]
+
+
+def test_it_probes_quietly_and_loads_again_without_msix(guests):
+    for option, interrupt in (("msi_x=0", "IO-APIC"), ("", "MSI")):
+        for guest in guests:
+            assert complaints(guest) == []
+            guest.start(f"rmmod ib_mthca && modprobe ib_mthca {option}")
+        for guest in guests:
+            guest.finish()
+            guest.await_ipoib()
+            assert interrupt in guest.run("grep mthca /proc/interrupts")
+        assert pair(*guests, "ibv_rc_pingpong -c -e -n 50").count("50 iters in") == 2
+    assert list(map(complaints, guests)) == [[], []]
+
+
+def test_ibv_devinfo_agrees_with_our_own_driver(fabric, guest):
+    def figures(report):
+        own = "node_guid|sys_image_guid|port_lid|GID"
+        return [line for line in report.splitlines() if not re.search(own, line)]
+
+    twin = fabric.node(f"node{int(guest.name[-1]) + 2}")
+    ours = twin.run(["ibv_devinfo", "-v"], capture_output=True, text=True, check=True).stdout
+    assert figures(guest.run("ibv_devinfo -v")) == figures(ours)
+
+
+@pytest.mark.parametrize("program", ["rc", "uc", "ud", "srq"])
+def test_pingpong(guests, program):
+    for option in ("", "-e"):
+        printed = pair(*guests, f"ibv_{program}_pingpong -c -n 100 {option}")
+        assert (printed.count("100 iters in"), "invalid data" in printed) == (2, False)
+
+
+@pytest.mark.parametrize("program", ["send_bw", "write_lat", "read_bw", "atomic_lat"])
+def test_perftest(guests, program):
+    ends = guests if program.endswith("bw") else reversed(guests)
+    assert re.search(r"^ \d+ +50 ", pair(*ends, f"ib_{program} -F -n 50"), re.MULTILINE)
+
+
+def test_verified_data_with_a_rootless_soft_node(fabric, guest, tmp_path):
+    guest.start(verifier("a", tmp_path, *VERIFY))
+    result = fabric.node("node5").run(
+        verifier("b", tmp_path, *VERIFY), capture_output=True, text=True, timeout=100
+    )
+    assert f"verified {verified_bytes(result)} bytes" in guest.finish()
+
+
+@pytest.mark.timeout(400)
+def test_rdma_cores_suite_has_no_failure_of_ours(guests, tmp_path):
+    command = suite.unpack(tmp_path)
+    for guest in guests:
+        guest.start(["sh", "-c", '"$@" || true', "sh", *command])
+    for guest in guests:
+        outcomes = suite.outcomes(log := guest.finish(300))
+        # Linux turns the card's BAD_SIZE into ENOMEM, and this test wants EINVAL.
+        assert outcomes["FAIL"] | outcomes["ERROR"] == {"tests.test_cq.CQTest.test_resize_cq"}, log
+        assert f"AssertionError: {errno.ENOMEM} != {errno.EINVAL}" in log
+        assert len(outcomes["ok"]) >= 48
+
+
+@pytest.mark.parametrize(("mode", "mtu"), [("connected", 65520), ("datagram", 2044)])
+def test_ipoib_carries_50_mb(guests, tmp_path, mode, mtu):
+    first, second = guests
+    for guest in guests:
+        guest.run(
+            f"ip link set ib0 down && echo {mode} >/sys/class/net/ib0/mode && ip link set ib0 mtu {mtu}"
+        )
+        guest.await_ipoib()
+    for one, other in (guests, reversed(guests)):
+        assert " 3 received" in one.run(f"ping -c 3 -i 0.2 -w 30 -s {mtu - 28} -M do {other.address}")
+    (tmp_path / "data").write_bytes(os.urandom(50_000_000))
+    first.start(
+        "/run/softhca/busybox nc -l -p 5001 -e sh -c 'cat >/run/copy' && cksum </run/copy && rm /run/copy"
+    )
+    send = f"/run/softhca/busybox nc {first.address} 5001 -e cat {tmp_path / 'data'}"
+    assert second.run(f"({until(send + ' 2>/dev/null')}) && cksum <{tmp_path / 'data'}") == (
+        copied := first.finish()
+    )
+    assert copied.split()[1] == "50000000"
+
+
+def test_linux_recovers_from_a_catastrophic_error(fabric, guests):
+    for guest in guests:
+        fabric.fail_cards(guest.name)
+    for guest in guests:
+        guest.run(until("dmesg | grep -A99 'Catastrophic error detected' | grep -q Initializing"))
+        guest.run(until("test -e /sys/class/net/ib1"))
+        guest.await_ipoib()
+    assert pair(*guests, "ibv_rc_pingpong -c -n 50").count("50 iters in") == 2
+
+
+def test_killing_qemu_in_mid_transfer_takes_only_its_links_down(fabric, guests, tmp_path):
+    def ports():
+        return fabric.status()["nodes"][0]["devices"][0]["ports"]
+
+    victim, peer = guests
+    command, before = "ib_write_bw -F -b -n 10000000", ports()[0]["counters"]["rcv_data"]
+    victim.start(command)
+    peer.start(f"sleep 2; {command} {victim.address} 2>&1 | grep -q 'Failed status 12'")
+    wait_for(lambda: ports()[0]["counters"]["rcv_data"] > before + 1_000_000, 60)
+    victim.process.send_signal(signal.SIGSTOP)  # or it would give the card back to the rootless driver
+    try:
+        os.kill(family(victim.process.pid)[1], signal.SIGKILL)
+        wait_for(lambda: [port["state"] for port in ports()] == ["DOWN", "DOWN"])
+        peer.finish()
+    finally:
+        victim.process.send_signal(signal.SIGCONT)
+    assert victim.process.wait(30) == 125
+    wait_for(lambda: ports()[0]["state"] == "ACTIVE")
+    verify(fabric.node("node1"), fabric.node("node5"), tmp_path, "--mtu", 2048)

@@ -1,0 +1,94 @@
+"""Guests that stay up, and take one shell command after another."""
+
+import os
+import select
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from subprocess import PIPE
+from tempfile import TemporaryFile
+
+from harness import PATIENCE, SOFTHCA
+
+from softhca import Fabric
+
+END = b"\nthe command ended with "
+
+
+@contextmanager
+def watched_fabric(**options):
+    """For fixtures: capfd does not follow a daemon from a test's set-up into the test."""
+    with TemporaryFile() as log, ExitStack() as stack:
+        own = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            fabric = stack.enter_context(Fabric(**options))
+        finally:
+            os.dup2(own, 2)
+            os.close(own)
+        fabric.log = lambda: os.pread(log.fileno(), 1 << 20, 0).decode(errors="replace")
+        yield fabric
+        stack.close()
+        print(fabric.log(), file=sys.stderr)
+        assert "internal error" not in fabric.log()
+
+
+def joining(fabric):
+    return os.environ | {"SOFTHCA_FABRIC": str(fabric.folder)}
+
+
+class Guest:
+    def __init__(self, fabric, number, *options):
+        self.name, self.address = f"node{number}", f"198.18.0.{number}"
+        command = [SOFTHCA, "vm", "--emulate", "--node", self.name, *options]
+        self.process = subprocess.Popen(
+            [*command, "--", "sh"], env=joining(fabric), stdin=PIPE, stdout=PIPE, bufsize=0
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        with self.process:
+            self.process.terminate()
+
+    def start(self, command):
+        command = command if isinstance(command, str) else shlex.join(map(str, command))
+        self.process.stdin.write(f"({command}) </dev/null 2>&1; echo '{END.decode()}'$?.\n".encode())
+
+    def finish(self, patience=PATIENCE):
+        output, deadline = b"", time.monotonic() + patience
+        while END not in output or not output.endswith(b".\n"):
+            assert select.select([self.process.stdout], [], [], max(deadline - time.monotonic(), 0))[0], (
+                output
+            )
+            data = self.process.stdout.read(1 << 16)
+            assert data, output
+            output += data
+        text, _, status = output.rpartition(END)
+        assert status == b"0.\n", text.decode()
+        return text.decode()
+
+    def run(self, command):
+        self.start(command)
+        return self.finish()
+
+    def await_ipoib(self):
+        self.run(f"ip address replace {self.address}/15 dev ib0 && ip link set ib0 up")
+        self.run(until("grep -q 1 /sys/class/net/ib0/carrier"))
+
+
+def until(condition):
+    return f"for _ in $(seq 600); do if {condition}; then exit 0; fi; sleep 0.1; done; exit 1"
+
+
+def pair(server, client, command, port=18515):
+    """Returns what both printed. Their TCP connection goes over IPoIB."""
+    wait = until(f"grep -qi ':{port:04X} 0*:0000 0A' /proc/net/tcp /proc/net/tcp6")
+    server.run(f"({command}; echo status $?) >/run/server 2>&1 & {wait}")
+    printed = client.run(f"{command} {server.address}")
+    printed += server.run(f"({until('grep -q ^status /run/server')}) && cat /run/server")
+    assert printed.endswith("status 0\n"), printed
+    return printed
