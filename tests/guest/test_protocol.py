@@ -10,11 +10,23 @@ from contextlib import suppress
 import pytest
 from guests import watched_fabric
 from harness import scenario, verify, wait_for
+from rig import Rig
 
 from softhca import FabricError
 from softhca.adapters.infinihost.formats.commands import ArbelFirmware, CommandStatus, Opcode
 from softhca.adapters.infinihost.formats.registers import HCR, Hcr
-from softhca.vm.protocol import CONFIG_REGION, Command, DmaMap, DmaUnmap, Header, RegionAccess, SetInterrupts
+from softhca.loop import Loop
+from softhca.vm.interrupts import Interrupts
+from softhca.vm.protocol import (
+    CONFIG_REGION,
+    Command,
+    DmaMap,
+    DmaUnmap,
+    Header,
+    RegionAccess,
+    SetFlags,
+    SetInterrupts,
+)
 
 PAGE = 4096
 RAM = 0x1_0000_0000
@@ -123,6 +135,21 @@ def test_a_card_is_lent_only_when_idle_and_then_leaves_its_node(fabric, tmp_path
     wait_for(lambda: not fabric.status()["nodes"][2]["devices"][0]["objects"])
     fabric.lend_cards("node3")
     assert [*node.sysfs.glob("class/infiniband/*"), *node.sysfs.glob("class/infiniband_*/u*")] == []
+
+
+def test_intx_masks_itself_and_fires_again_when_kvm_resamples_it():
+    rig = Rig("infinihost")
+    card, loop = rig.devices[0].hardware.pci, Loop(rig.scheduler)
+    interrupts, trigger, resampler = Interrupts(card, loop), os.eventfd(0), os.eventfd(0)
+    interrupts.set(SetInterrupts(flags=SetFlags.EVENTFD | SetFlags.TRIGGER, count=1), [trigger])
+    interrupts.set(SetInterrupts(flags=SetFlags.EVENTFD | SetFlags.UNMASK, count=1), [resampler])
+    for level in (True, False, True):
+        card.set_intx(level)
+    assert os.eventfd_read(trigger) == 1
+    os.eventfd_write(resampler, 1)
+    loop.poll(0)
+    assert os.eventfd_read(trigger) == 1
+    interrupts.close()
 
 
 def test_random_messages_leave_the_fabric_working(fabric, path, ram, tmp_path):

@@ -5,6 +5,7 @@ from errno import EINVAL, ENOTSUP
 from typing import TypeVar
 
 from softhca.adapters.pci import ConfigSpace, PciFunction
+from softhca.loop import Loop
 from softhca.vm import protocol
 from softhca.vm.interrupts import Interrupts
 from softhca.vm.memory import GuestMemory
@@ -41,10 +42,10 @@ def parse(layout: type[L], body: bytes) -> L:
 class VfioDevice:
     """No region can be mapped, so each access is a message, and QEMU posts the writes."""
 
-    def __init__(self, card: PciFunction) -> None:
+    def __init__(self, card: PciFunction, loop: Loop) -> None:
         self.card = card
         self.memory = GuestMemory(card.bus)
-        self.interrupts = Interrupts(card)
+        self.interrupts = Interrupts(card, loop)
         self.sizes = {number: bar.size for number, bar in card.bars.items()} | {
             CONFIG_REGION: EXPRESS_CONFIG_SIZE
         }

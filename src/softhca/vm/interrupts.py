@@ -3,8 +3,10 @@
 import os
 from contextlib import suppress
 from errno import EINVAL
+from functools import partial
 
 from softhca.adapters.pci import ConfigSpace, MsixControl, PciFunction
+from softhca.loop import Loop
 from softhca.vm.protocol import InterruptKind, Refusal, SetFlags, SetInterrupts
 
 EVENTFD_NAME = "anon_inode:[eventfd]"
@@ -13,8 +15,10 @@ EVENTFD_NAME = "anon_inode:[eventfd]"
 class Interrupts:
     """As under VFIO, INTx masks itself when it fires. QEMU keeps the MSI-X table and its masks."""
 
-    def __init__(self, card: PciFunction) -> None:
+    def __init__(self, card: PciFunction, loop: Loop) -> None:
         self.card = card
+        self.loop = loop
+        self.resampler: int | None = None
         self.counts: dict[int, int] = {InterruptKind.INTX: 1, InterruptKind.MSIX: card.vectors}
         self.triggers: dict[tuple[int, int], int] = {}
         self.is_intx_masked = False
@@ -39,17 +43,35 @@ class Interrupts:
             )
         if any(os.readlink(f"/proc/self/fd/{one}") != EVENTFD_NAME for one in descriptors):
             raise Refusal(EINVAL, "an interrupt needs an eventfd")
+        for descriptor in descriptors:
+            os.set_blocking(descriptor, False)
         if request.flags & SetFlags.TRIGGER:
             self.forget(kind, numbers or range(self.counts.get(kind, 0)))
             for number, descriptor in zip(numbers, descriptors, strict=False):
-                os.set_blocking(descriptor, False)
                 self.triggers[kind, number] = os.dup(descriptor)
             self.follow_msix()
             self.is_intx_masked &= kind != InterruptKind.INTX
-        elif kind != InterruptKind.INTX or descriptors:
-            raise Refusal(EINVAL, "only INTx can be masked, and only by a message")
+        elif kind != InterruptKind.INTX:
+            raise Refusal(EINVAL, "only INTx can be masked")
+        elif descriptors or request.flags & SetFlags.EVENTFD:
+            self.use_resampler(os.dup(descriptors[0]) if descriptors else None)
         else:
             self.is_intx_masked = not request.flags & SetFlags.UNMASK
+        self.check_intx()
+
+    def use_resampler(self, descriptor: int | None) -> None:
+        """KVM unmasks INTx through this eventfd, when the guest has ended the interrupt."""
+        if self.resampler is not None:
+            self.loop.unwatch(self.resampler)
+            os.close(self.resampler)
+        self.resampler = descriptor
+        if descriptor is not None:
+            self.loop.watch(descriptor, partial(self.resample, descriptor))
+
+    def resample(self, descriptor: int) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(descriptor)
+        self.is_intx_masked = False
         self.check_intx()
 
     def follow_msix(self) -> None:
@@ -66,6 +88,7 @@ class Interrupts:
                 os.close(self.triggers.pop((kind, number)))
 
     def close(self) -> None:
+        self.use_resampler(None)
         for kind, count in self.counts.items():
             self.forget(kind, range(count))
         self.follow_msix()

@@ -26,8 +26,15 @@ def card_arguments(sockets: Sequence[str]) -> list[str]:
     return arguments
 
 
+def is_kvm_usable() -> bool:
+    """Some cloud machines have a KVM with no hardware behind it, which cannot run a stock kernel."""
+    return os.access(KVM, os.R_OK | os.W_OK) and bool(
+        {"vmx", "svm"} & {*Path("/proc/cpuinfo").read_text().split()}
+    )
+
+
 def machine_arguments(may_use_kvm: bool) -> list[str]:
-    has_kvm = may_use_kvm and os.access(KVM, os.R_OK | os.W_OK)
+    has_kvm = may_use_kvm and is_kvm_usable()
     accelerator = ["-accel", "kvm", "-cpu", "host"] if has_kvm else ["-accel", "tcg", "-cpu", EMULATED_CPU]
     return [*accelerator, "-smp", PROCESSORS, "-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"]
 

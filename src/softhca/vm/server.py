@@ -29,7 +29,7 @@ class Client:
     def __init__(self, server: "CardServer", connection: socket.socket) -> None:
         self.server = server
         self.connection = connection
-        self.device = VfioDevice(server.card)
+        self.device = VfioDevice(server.card, server.loop)
         self.received = b""
         self.descriptors: list[int] = []
         server.loop.watch(connection.fileno(), self.receive)
