@@ -155,6 +155,9 @@ static int take_step(struct device *device, const struct step *step, const int *
 	case STEP_STREAM:
 		device->is_stream = true;
 		break;
+	case STEP_CHANNEL:
+		device->is_channel = true;
+		break;
 	case STEP_HOOK_CONTEXT:
 		hook_context(device, address);
 		break;
@@ -261,7 +264,7 @@ static int try_open(const char *name, dev_t number, int flags)
 	device.socket_inode = inode_of(device.socket);
 	if (!error && enter(fds[0], &device)) {
 		fcntl(fds[0], F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
-		if (device.is_stream)
+		if (device.is_stream || device.is_channel)
 			fcntl(fds[0], F_SETFL, flags & O_NONBLOCK);
 		return fds[0];
 	}
@@ -283,6 +286,29 @@ int open_device(const char *name, dev_t number, int flags)
 	return fd;
 }
 
+/* Waits in recv, with no lock held: as a driver's own wait would, it honours O_NONBLOCK, SA_RESTART and
+ * cancellation. In Linux such a wait outlasts a close by another thread, and programs count on that. */
+static int call_channel(struct device *device, const void *data, size_t size)
+{
+	const ino_t inode = device->inode;
+	const int fd = device->fd;
+	char flag;
+
+	for (bool has_waited = false;; has_waited = true) {
+		int error = call(device, REQUEST_WRITE, data, size);
+		bool must_wait = error == EAGAIN;
+
+		if (must_wait && !device->is_closing)
+			error = recv(fd, &flag, sizeof flag, MSG_PEEK) < 0 && errno != ECONNRESET ? errno : 0;
+		if ((must_wait || (has_waited && error)) && (device->is_closing || device->inode != inode)) {
+			pause();
+			return EINTR;
+		}
+		if (error || !must_wait)
+			return error;
+	}
+}
+
 WRAP(ssize_t, write, int fd, const void *data, size_t size)
 {
 	static atomic_flag told = ATOMIC_FLAG_INIT;
@@ -293,7 +319,7 @@ WRAP(ssize_t, write, int fd, const void *data, size_t size)
 		return NEXT(write)(fd, data, size);
 	if (device->is_stream)
 		return stream_at(fd) ? write_record(device, data, size) : NEXT(write)(fd, data, size);
-	if (device->state == DEVICE_OPEN && ring_instead_of(device, data, size))
+	if (device->state == DEVICE_OPEN && !device->is_channel && ring_instead_of(device, data, size))
 		return size;
 	if (inode_of(fd) != device->inode)
 		return NEXT(write)(fd, data, size);
@@ -302,9 +328,13 @@ WRAP(ssize_t, write, int fd, const void *data, size_t size)
 			complain("process %d uses a device that it inherited through fork: open the device in the "
 				 "process that uses it", getpid());
 		error = EACCES;
+	} else if (size > MAX_MESSAGE - sizeof(struct request)) {
+		error = EINVAL;
+	} else if (device->is_channel) {
+		error = call_channel(device, data, size);
 	} else {
 		collect_stray_doorbell(device);
-		error = size > MAX_MESSAGE - sizeof(struct request) ? EINVAL : call(device, REQUEST_WRITE, data, size);
+		error = call(device, REQUEST_WRITE, data, size);
 	}
 	if (!error)
 		return size;
@@ -319,6 +349,7 @@ WRAP(int, close, int fd)
 
 	/* The child of a vfork shares our table, and must leave it alone. */
 	if (device && device->state == DEVICE_OPEN && device->owner == getpid()) {
+		device->is_closing = true;
 		/* Wait for the daemon to hang up: from then on no DMA can reach this program. */
 		if (inode_of(device->socket) == device->socket_inode && !shutdown(device->socket, SHUT_WR))
 			TEMP_FAILURE_RETRY(recv(device->socket, &nothing, sizeof nothing, 0));

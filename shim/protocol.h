@@ -32,6 +32,7 @@ enum step_kind {
 	STEP_WATCH_UAR,	       /* the provider rings by storing to the device's first page */
 	STEP_WATCH_UAR_ON_POLL, /* the same, and also when it polls or posts a receive */
 	STEP_STREAM,	       /* the device's descriptor is a socket that carries records */
+	STEP_CHANNEL,	       /* it is a socket that is readable when a write would not fail with EAGAIN */
 };
 
 struct step {

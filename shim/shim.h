@@ -70,7 +70,8 @@ struct device {
 	pthread_mutex_t call_lock, ring_lock, uar_lock, read_lock, write_lock;
 	struct doorbells *doorbells;
 	_Atomic uint64_t *uar;
-	bool rings_on_poll, is_stream;
+	bool rings_on_poll, is_stream, is_channel;
+	_Atomic bool is_closing;
 	struct provider_ops provider;
 };
 

@@ -72,3 +72,24 @@ def wait_for(probe, patience=30):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+def serve_and_call(server, client, is_ready=None):
+    """Runs one (node, command) until it listens through rdma_cm, then the other. Both must succeed."""
+    node, command = server
+    with node.popen(command, stdout=PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            wait_for(lambda: process.poll() is not None or (is_ready or node.listeners)())
+            called = run(*client[1], env=client[0].environment())
+            served = process.communicate(timeout=PATIENCE)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 0, served
+    return served, called.stdout
+
+
+def counter(node, name):
+    node.fabric.status()  # brings sysfs up to date
+    return sum(
+        int(path.read_text()) for path in node.sysfs.glob(f"class/infiniband/*/ports/*/counters/{name}")
+    )

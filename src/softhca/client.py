@@ -44,6 +44,11 @@ class Node:
     def environment(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
         return {**(os.environ if base is None else base), **self.variables(base)}
 
+    def listeners(self) -> list[dict[str, int]]:
+        """The `port` and `pid` of each rdma_cm id that listens on this node."""
+        state = self.fabric._ask("boot", node=self.name)["rdma_cm"]
+        return [] if state is None else list(state["listeners"])
+
     def run(self, command: Command, **options: Any) -> subprocess.CompletedProcess[Any]:
         """subprocess.run, on this node."""
         env = self.environment(options.pop("env", None))

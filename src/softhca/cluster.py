@@ -8,15 +8,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 from softhca.adapters.kinds import KINDS, Log
+from softhca.fabric.ethernet import Ethernet
 from softhca.fabric.nodes import ChannelAdapter
+from softhca.fabric.port import NO_GID
+from softhca.fabric.subnet import Subnet
 from softhca.fabric.topology.builder import build
 from softhca.fabric.topology.plan import NodePlan, TopologyError
+from softhca.host.addresses import IpAddress, from_wire
 from softhca.host.node import Host
 from softhca.machines import Machine, plan_cluster
 from softhca.management.builtin import BuiltinManager
 from softhca.management.firmware import Mailroom, NodeFirmware
+from softhca.management.manager import SubnetManager
 from softhca.options import FabricError, Options
 from softhca.scheduler import Scheduler
+from softhca.wire.roce import IPV4_GID_INDEX, gid_of
 
 NodeLog = Callable[[str, str], None]  # takes a node's name and a line
 NUMBERED = re.compile(r"node([1-9][0-9]{0,5})")
@@ -49,7 +55,12 @@ class Cluster:
         mailroom = Mailroom(scheduler)
         for node in self.subnet.nodes:
             NodeFirmware(node, mailroom)
-        self.manager = BuiltinManager(self.subnet, mailroom) if options.sm == "builtin" else None
+        self.by_address: dict[IpAddress, Machine] = {machine.address: machine for machine in machines}
+        self.is_roce = options.is_roce
+        has_manager = options.sm == "builtin" and not self.is_roce
+        self.manager = BuiltinManager(self.subnet, mailroom) if has_manager else None
+        if self.is_roce:
+            make_ethernet(self.subnet, machines)
         if self.manager is not None:
             tell(f"routing {len(plan.switches)} switches")
             self.manager.sweep()
@@ -77,13 +88,20 @@ class Cluster:
     def boot(self, machine: Machine) -> Host:
         if machine.host is None:
             explain = partial(self.explain, machine.name)
-            machine.host = Host(machine.name, machine.address, self.root(machine), self.scheduler, explain)
+            machine.host = Host(
+                machine.name, machine.address, self.root(machine), self.scheduler, explain, self.wake
+            )
             self.hosts.append(machine.host)
             for adapter in machine.adapters.values():
                 adapter.port_listeners.append(lambda port: self.boot(machine).publish_soon())
             if not machine.is_guest:
                 self.load_drivers(machine, machine.host)
         return machine.host
+
+    def wake(self, address: IpAddress) -> None:
+        """A node that nobody has used must still answer ARP, and reject a connection."""
+        if (machine := self.by_address.get(from_wire(address))) is not None:
+            self.boot(machine).start_cm()
 
     def load_drivers(self, machine: Machine, host: Host) -> None:
         for name, adapter in machine.adapters.items():
@@ -100,6 +118,18 @@ def equip(places: dict[NodePlan, tuple[Machine, str]], plan: NodePlan, adapter: 
     machine, device = places[plan]
     machine.adapters[device] = adapter
     KINDS[machine.kind].equip(adapter)
+
+
+def make_ethernet(subnet: Subnet, machines: list[Machine]) -> None:
+    """One sweep stands in for what Ethernet switches would learn, and for ARP."""
+    ethernet = Ethernet()
+    SubnetManager(subnet).sweep()
+    for machine in machines:
+        if (first := machine.first_port) is not None:
+            first.gids[IPV4_GID_INDEX] = gid_of(machine.wire_address)
+        for port in (port for adapter in machine.adapters.values() for port in adapter.ports.values()):
+            port.ethernet, port.lmc = ethernet, 0
+            ethernet.neighbours |= {gid: port.lid for gid in port.gids if port.lid and gid != NO_GID}
 
 
 def say_for_device(log: NodeLog, node: str, device: str, text: str) -> None:

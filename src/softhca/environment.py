@@ -14,6 +14,15 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/sbin:/sbin"  # where management tools are, a
 PRELOAD_SEPARATOR = re.compile(r"[ :]")
 # AddressSanitizer stops a program if any library is loaded before its own.
 ASAN_OPTION = "verify_asan_link_order=0"
+# All ranks share one real host, so left alone these would use shared memory, and never touch the fabric.
+STACK_DEFAULTS = {
+    "UCX_TLS": "rc_verbs,ud_verbs,self",
+    "OMPI_MCA_pml": "ucx",
+    "OMPI_MCA_pml_ucx_tls": "any",
+    "OMPI_MCA_pml_ucx_devices": "any",
+    "OMPI_MCA_osc": "ucx",
+    "OMPI_MCA_btl": "^openib,ofi,uct",  # they would open the device too, and complain of its make
+}
 
 
 def other_preloads(base: Mapping[str, str]) -> list[str]:
@@ -36,6 +45,7 @@ def preloadable_shim(folder: Path) -> str:
 def node_variables(folder: Path, node: str, base: Mapping[str, str]) -> dict[str, str]:
     asan = base.get("ASAN_OPTIONS", "")
     return {
+        **{name: value for name, value in STACK_DEFAULTS.items() if name not in base},
         FABRIC_VARIABLE: str(folder),
         NODE_VARIABLE: node,
         "LD_PRELOAD": ":".join([*other_preloads(base), preloadable_shim(folder)]),

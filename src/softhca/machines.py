@@ -8,14 +8,14 @@ from typing import BinaryIO
 
 from softhca.adapters.kinds import KINDS
 from softhca.fabric.nodes import ChannelAdapter
+from softhca.fabric.port import Port
 from softhca.fabric.topology.generated import fat_tree, fat_tree_size, one_switch
 from softhca.fabric.topology.plan import NodePlan, Plan, TopologyError
 from softhca.fabric.topology.reader import MAX_FILE_SIZE, read_topology
+from softhca.host.addresses import NODE_NETWORK, to_wire
 from softhca.host.node import Host
 from softhca.options import MAX_DEVICES, Options
 
-FIRST_ADDRESS = IPv4Address("127.77.0.1")
-FIRST_WIRE_ADDRESS = IPv4Address("198.18.0.1")
 # Both words become folders, and libibumad has room for 19 characters of a device's name.
 HOST_AND_DEVICE = re.compile(r"\s*(\w[\w.-]{0,63})(?:\s+(\w[\w.-]{0,18}))?\s*", re.ASCII)
 
@@ -37,12 +37,19 @@ class Machine:
     @property
     def wire_address(self) -> IPv4Address:
         """Linux takes all of the loopback range as itself, so inside the fabric a node has this address."""
-        return FIRST_WIRE_ADDRESS + (int(self.address) - int(FIRST_ADDRESS))
+        return to_wire(self.address)
+
+    @property
+    def first_port(self) -> Port | None:
+        """The first that has a cable."""
+        ports = (port for adapter in self.adapters.values() for port in adapter.ports.values())
+        return next((port for port in ports if port.link is not None), None)
 
 
 def new_machine(options: Options, index: int, name: str) -> Machine:
     kinds = options.adapters
-    return Machine(name, FIRST_ADDRESS + index, kinds[index % len(kinds)])
+    address = IPv4Address(options.listen) if options.listen and not index else NODE_NETWORK[index + 1]
+    return Machine(name, address, kinds[index % len(kinds)])
 
 
 def generate(options: Options, adapter_count: int) -> list[Machine]:

@@ -7,12 +7,28 @@ MAX_NODES = 254  # generated nodes share one switch
 MAX_DEVICES = 32
 ADAPTERS = ("soft", "infinihost", "infinihost-tavor")
 MANAGERS = ("builtin", "opensm", "none")
+LINKS = ("ib", "roce")
 FAT_TREE = "fat-tree:"
 FAT_TREE_RADIXES = {str(radix): radix for radix in range(2, 49, 2)}
 
 
 class FabricError(Exception):
     """softhca itself cannot do what was asked. The text is one line that names the cause."""
+
+
+def check_real_address(text: str) -> None:
+    from ipaddress import IPv4Address
+
+    from softhca.host.addresses import LOCALHOST, is_outside
+
+    try:
+        address = IPv4Address(text)
+    except ValueError:
+        raise FabricError(f"--listen is {text!r}, expected an IPv4 address of this machine") from None
+    if address == LOCALHOST or not is_outside(address):
+        raise FabricError(
+            f"--listen is {text!r}, which names no one host to a fabric: try one like 127.0.0.2"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +40,9 @@ class Options:
     """Kinds of adapter, separated by commas. They are dealt out to the nodes in turn."""
     topology: str | None = None
     """A file, or "fat-tree:K". It takes the place of `nodes`."""
+    link: str = "ib"
+    listen: str | None = None
+    """A real IPv4 address for the first node, where it sends and receives RoCE v2."""
     sm: str = "builtin"
     quiet: bool = False
     trace: bool = False
@@ -37,6 +56,7 @@ class Options:
                 raise FabricError(f"--adapter has {kind!r}, expected {' or '.join(ADAPTERS)}")
         if self.sm not in MANAGERS:
             raise FabricError(f"--sm is {self.sm!r}, expected {' or '.join(MANAGERS)}")
+        self.check_link()
         if self.topology is not None:
             object.__setattr__(self, "topology", os.fspath(self.topology))
             if self.nodes != Options.nodes or (
@@ -48,6 +68,22 @@ class Options:
             if self.topology_file is None and not self.fat_tree:
                 highest = max(FAT_TREE_RADIXES.values())
                 raise FabricError(f"--topology is {self.topology!r}, expected an even K from 2 to {highest}")
+
+    def check_link(self) -> None:
+        if self.link not in LINKS:
+            raise FabricError(f"--link is {self.link!r}, expected {' or '.join(LINKS)}")
+        if self.is_roce and set(self.adapters) != {"soft"}:
+            raise FabricError("an InfiniHost is InfiniBand only: --link roce needs --adapter soft")
+        if self.is_roce and self.sm != Options.sm:
+            raise FabricError("RoCE has no subnet manager: with --link roce, leave out --sm")
+        if self.listen is not None:
+            if not self.is_roce:
+                raise FabricError("only RoCE crosses a real network: --listen needs --link roce")
+            check_real_address(self.listen)
+
+    @property
+    def is_roce(self) -> bool:
+        return self.link == "roce"
 
     @property
     def topology_file(self) -> str | None:

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pyverbs.enums as e
-from pyverbs.addr import AHAttr
+from pyverbs.addr import GID, AHAttr, GlobalRoute
 from pyverbs.cq import CQ
 from pyverbs.device import Context, get_device_list
 from pyverbs.mr import MR
@@ -17,6 +17,7 @@ from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
 
 PATIENCE = 60
+IPV4_GID = 1
 REMOTE = e.IBV_ACCESS_REMOTE_READ | e.IBV_ACCESS_REMOTE_WRITE | e.IBV_ACCESS_REMOTE_ATOMIC
 EVERYTHING = e.IBV_ACCESS_LOCAL_WRITE | REMOTE
 MTU_CODES = {
@@ -74,6 +75,9 @@ class Endpoint:
         mtu = next(size for size, code in MTU_CODES.items() if code == port.active_mtu)
         return {
             "lid": port.lid,
+            "gid": self.context.query_gid(1, IPV4_GID).gid
+            if port.link_layer == e.IBV_LINK_LAYER_ETHERNET
+            else None,
             "qpn": self.qp.qp_num,
             "rkey": self.mr.rkey,
             "address": self.address,
@@ -84,6 +88,9 @@ class Endpoint:
         self.peer = peer
         attributes = QPAttr(path_mtu=MTU_CODES[mtu])
         attributes.ah_attr = AHAttr(dlid=peer["lid"], port_num=1)
+        if peer.get("gid"):
+            route = GlobalRoute(GID(peer["gid"]), sgid_index=IPV4_GID, hop_limit=64)
+            attributes.ah_attr = AHAttr(port_num=1, is_global=1, gr=route)
         attributes.dest_qp_num, attributes.qp_access_flags = peer["qpn"], REMOTE
         attributes.rq_psn = attributes.sq_psn = 0xFFFF00
         attributes.max_rd_atomic = attributes.max_dest_rd_atomic = 4

@@ -13,6 +13,7 @@ import pyverbs.enums as e
 from endpoint import MTU_CODES, Endpoint, collect, open_device, publish
 
 MARGIN = 64  # bytes on both sides of a message, which must stay as they were
+WORD = 8
 FILLER = b"\xa5"
 
 
@@ -68,6 +69,28 @@ class Verifier:
             sys.exit(f"opcode {opcode}, {size} bytes: byte {first - MARGIN} differs")
         self.verified += size
 
+    def count_remotely(self):
+        """Each side works on the first word of the other's outbox, and fetches into its own inbox."""
+        memory, end = self.end.memory, self.end
+        memory[:WORD] = (5).to_bytes(WORD, sys.byteorder)
+        self.exchange(1, 2 * self.box)
+        landing = self.box + -self.box % WORD
+        swap, add = e.IBV_WR_ATOMIC_CMP_AND_SWP, e.IBV_WR_ATOMIC_FETCH_AND_ADD
+        for opcode, operands, before in (
+            (add, (1 << 40,), 5),
+            (swap, (5, 9), 5 + (1 << 40)),
+            (swap, (5 + (1 << 40), 7), 5 + (1 << 40)),
+        ):
+            request = end.request(opcode, WORD, landing)
+            request.set_wr_atomic(end.peer["rkey"], end.peer["address"], *operands)
+            end.qp.post_send(request)
+            self.wait(for_receive=False)
+            if (fetched := int.from_bytes(memory[landing : landing + WORD], sys.byteorder)) != before:
+                sys.exit(f"atomic {opcode} fetched {fetched:#x}, not {before:#x}")
+        self.exchange(1, 2 * self.box)
+        if (left := int.from_bytes(memory[:WORD], sys.byteorder)) != 7:
+            sys.exit(f"the peer's atomics left {left:#x}")
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -79,6 +102,7 @@ def main():
     parser.add_argument("--largest", type=int, default=(1 << 20) + 1)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--timeout", type=int, default=14, help="the QP's, as an exponent")
+    parser.add_argument("--atomics", action="store_true", help="check these too")
     options = parser.parse_args()
     sizes = [1, *(n * options.mtu + step for n in (1, 2, 3) for step in (-1, 0, 1)), options.largest]
     verifier = Verifier(options.side, options.seed, max(sizes), options.device)
@@ -87,6 +111,8 @@ def main():
     opcodes = (e.IBV_WR_SEND, e.IBV_WR_RDMA_WRITE, e.IBV_WR_RDMA_READ)
     for step, move in enumerate([(opcode, size) for size in sizes for opcode in opcodes] * options.rounds):
         verifier.move(step, *move)
+    if options.atomics:
+        verifier.count_remotely()
     publish(f"{mine}.done", True)
     collect(f"{theirs}.done")  # the peer may still need our last ACK again
     print(f"verified {verifier.verified} bytes")

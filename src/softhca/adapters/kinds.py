@@ -6,6 +6,7 @@ from functools import partial
 
 from softhca.adapters.infinihost.profile import ARBEL, TAVOR, Profile
 from softhca.adapters.soft import device as soft
+from softhca.adapters.soft.roce import RoceDevice
 from softhca.fabric.nodes import ChannelAdapter
 from softhca.scheduler import Scheduler
 from softhca.verbs.device import Device
@@ -31,7 +32,8 @@ class Kind:
 
 
 def make_soft(adapter: ChannelAdapter, scheduler: Scheduler, explain: Log, trace: Log | None) -> Device:
-    return soft.SoftDevice(adapter, scheduler, explain)
+    kind = soft.SoftDevice if adapter.ports[1].ethernet is None else RoceDevice
+    return kind(adapter, scheduler, explain)
 
 
 def make_mthca(

@@ -16,7 +16,7 @@ from softhca.cli.processes import is_listening
 from softhca.cli.programs import CannotRun, say, warn_if_static
 from softhca.cli.supervisor import KILLED_BY_SIGNAL, POLL_INTERVAL, Supervisor
 from softhca.client import Fabric
-from softhca.options import ADAPTERS, MANAGERS, FabricError
+from softhca.options import ADAPTERS, LINKS, MANAGERS, FabricError
 
 OWN_FAILURE = 125
 LISTEN_TIMEOUT = 60
@@ -36,6 +36,8 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
         click.option(
             "--adapter", metavar="KIND[,...]", help=f"{', '.join(ADAPTERS)}; dealt out to the nodes in turn."
         ),
+        click.option("--listen", metavar="ADDRESS", help="Put node 1 on the real network, as RoCE v2."),
+        click.option("--link", metavar="|".join(LINKS), help="InfiniBand (the default) or RoCE v2 ports."),
         click.option("--sm", metavar="|".join(MANAGERS), help="The subnet manager (default builtin)."),
         click.option(
             "--topology", metavar="FILE|fat-tree:K", help="Saved output of ibnetdiscover, or a fat tree."
@@ -95,9 +97,13 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
             first, second = (fabric.node(node["name"]) for node in fabric.status()["nodes"][:2])
         server = supervisor.start(first, command)
         if not supervisor.wait_until(
-            lambda: not supervisor.running() or is_listening(server.pid), LISTEN_TIMEOUT, POLL_INTERVAL
+            lambda: not supervisor.running() or is_listening(server.pid, first.listeners()),
+            LISTEN_TIMEOUT,
+            POLL_INTERVAL,
         ):
-            raise FabricError(f"{command[0]!r} did not listen on a TCP port within {LISTEN_TIMEOUT} s")
+            raise FabricError(
+                f"{command[0]!r} did not listen on a TCP or rdma_cm port within {LISTEN_TIMEOUT} s"
+            )
         if supervisor.running():
             supervisor.start(second, [*command, first.address])
         elif not supervisor.failures:

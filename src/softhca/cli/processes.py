@@ -40,7 +40,8 @@ def descriptors(pid: int) -> set[str]:
     return found
 
 
-def is_listening(pid: int) -> bool:
-    """Whether it or a descendant has a TCP listener of its own. All nodes and fabrics share the ports."""
+def is_listening(pid: int, rdma_listeners: list[dict[str, int]]) -> bool:
+    """Whether it or a descendant has a listener of its own. All nodes and fabrics share the TCP ports."""
+    pids = {listener["pid"] for listener in rdma_listeners}
     sockets = listening_sockets() - descriptors(os.getpid())
-    return any(sockets & descriptors(member) for member in family(pid))
+    return any(member in pids or sockets & descriptors(member) for member in family(pid))

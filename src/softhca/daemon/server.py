@@ -18,7 +18,7 @@ from softhca.folder import CONTROL_SOCKET, DEVICE_SOCKET
 from softhca.host.connection import Connection
 from softhca.host.node import Host
 from softhca.loop import Loop
-from softhca.options import Options
+from softhca.options import FabricError, Options
 from softhca.scheduler import MILLISECOND, Scheduler, Timer
 
 COUNTER_INTERVAL = 100 * MILLISECOND
@@ -32,6 +32,10 @@ def collect_garbage() -> None:
 
 def report_bug(error: Exception) -> None:
     write_line("internal error, please report it:\n" + "".join(traceback.format_exception(error)).rstrip())
+
+
+def refuse_guest(**arguments: object) -> Json:
+    raise FabricError("a guest has an InfiniHost, which is InfiniBand only, and this fabric is RoCE")
 
 
 class Server:
@@ -52,6 +56,10 @@ class Server:
             topology,
             tell,
         )
+        if options.listen is not None:
+            from softhca.daemon.gateway import open_gateway
+
+            open_gateway(self.loop, self.cluster)
         self.loop.after_work = Timer(scheduler, self.publish_counters)
         self.loop.after_work_delay = COUNTER_INTERVAL
         # A QP's parts refer to each other, and an idle daemon allocates too little to set off the collector.
@@ -64,6 +72,8 @@ class Server:
             "stop": self.stop_on_request,
             **Guests(self.loop, self.cluster).requests,
         }
+        if options.is_roce:
+            self.requests["lend_cards"] = refuse_guest
         self.listeners = [
             Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller),
             Listener(self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, self.admit_program),

@@ -23,7 +23,8 @@ def describe_port(port: Port) -> Json:
         "port": port.number,
         "guid": guid_text(port.guid),
         "state": port.state.name,
-        "lid": port.lid,
+        "link": "ib" if port.ethernet is None else "roce",
+        "lid": port.lid if port.ethernet is None else 0,
         "counters": describe_counters(port),
     }
 
@@ -37,6 +38,7 @@ def describe_node(cluster: Cluster, machine: Machine) -> Json:
         "name": machine.name,
         "address": str(machine.address),
         "sysfs": str(cluster.root(machine) / "sys"),
+        "rdma_cm": None if host is None or host.cm is None else host.cm.describe(),
         "devices": [
             {
                 "name": name,
@@ -77,7 +79,7 @@ def describe(cluster: Cluster) -> Json:
             {
                 "name": switch.description,
                 "guid": guid_text(switch.guid),
-                "lid": switch.ports[0].lid,
+                "lid": 0 if cluster.is_roce else switch.ports[0].lid,
                 "ports": len(switch.ports) - 1,
             }
             for switch in cluster.subnet.switches

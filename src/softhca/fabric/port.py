@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Final, final
 
+from softhca.fabric.ethernet import Ethernet
 from softhca.fabric.rates import Speed, Width, fastest, speeds_up_to, widest, widths_up_to
 from softhca.native import U64
 from softhca.wire.burst import Burst
@@ -132,6 +133,7 @@ class Port:
         self.node = node
         self.number = number
         self.link: Link | None = None
+        self.ethernet: Ethernet | None = None  # of a RoCE port
         self.state = PortState.DOWN
         self.lid = 0
         self.lmc = 0

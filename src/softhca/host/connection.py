@@ -6,8 +6,9 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from errno import EIO, ENODEV, ENOMEM, ENOTTY, EPROTO, errorcode
+from typing import TYPE_CHECKING
 
-from softhca.host.node import Host
+from softhca.host.node import CM_DEVICE, Host
 from softhca.host.process import Process
 from softhca.host.protocol import (
     MAX_MESSAGE,
@@ -25,6 +26,9 @@ from softhca.host.uverbs.dispatch import execute
 from softhca.host.uverbs.file import VerbsFile
 from softhca.loop import Loop
 from softhca.verbs.errors import VerbError
+
+if TYPE_CHECKING:
+    from softhca.host.cm.file import CmFile
 
 
 class Connection:
@@ -45,6 +49,7 @@ class Connection:
         self.on_close = on_close
         self.file: VerbsFile | None = None
         self.stream: StreamFile | None = None
+        self.cm: CmFile | None = None
         self.host: Host | None = None
         self.descriptors: list[int] = []
         loop.watch(client.fileno(), self.receive)
@@ -77,6 +82,9 @@ class Connection:
         if self.stream is not None:
             self.control(self.stream, request, data, reply)
             return
+        if self.cm is not None:
+            self.cm.execute(data, reply)
+            return
         if self.file is None:
             self.open(request, data, reply)
             return
@@ -100,16 +108,21 @@ class Connection:
 
     def open_stream(self, host: Host, name: str, reply: Reply) -> None:
         device, open_file = host.streams[name]
-        try:
-            self.stream = open_file(self.loop)
-        except OSError as error:
-            host.explain(f"process {self.pid} cannot open {name}: {error.strerror}")
-            raise VerbError(ENOMEM, str(error)) from None
+        self.stream = open_file(self.loop)
         self.host, host.connections[self] = host, device
         self.watch_exit()
         reply.add(StepKind.STREAM, 0)
         reply.gifts.append(self.stream.programs_end.detach())
         reply.descriptors += reply.gifts
+
+    def open_cm(self, host: Host, guard: int, reply: Reply) -> None:
+        from softhca.host.cm.file import CmFile
+
+        self.cm = CmFile(host.start_cm(), self.pid, guard)
+        self.host, host.connections[self] = host, None
+        self.watch_exit()
+        reply.add(StepKind.CHANNEL, 0)
+        reply.descriptors.append(self.cm.channel.theirs.fileno())
 
     def open(self, request: RequestHeader, data: bytes, reply: Reply) -> None:
         if (request.kind, request.value, len(data)) != (RequestKind.OPEN, PROTOCOL_VERSION, Greeting.SIZE):
@@ -117,18 +130,23 @@ class Connection:
         greeting = Greeting.parse(data)
         node, _, name = os.fsdecode(greeting.path.rstrip(b"\0")).rpartition("/")
         host = self.find_host(node)
-        if host is not None and name in host.streams:
-            self.open_stream(host, name, reply)
-            return
-        if host is None or name not in host.devices:
+        if host is None or name not in (*host.streams, *host.devices, CM_DEVICE):
             raise VerbError(ENODEV, "no such device")
         try:
-            kick = self.own(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-            self.watch_exit()
-            process = Process(self.pid, greeting.guard, self.loop.scheduler)
+            if name in host.streams:
+                self.open_stream(host, name, reply)
+            elif name == CM_DEVICE:
+                self.open_cm(host, greeting.guard, reply)
+            else:
+                self.open_verbs(host, name, greeting.guard, reply)
         except OSError as error:
             host.explain(f"process {self.pid} cannot open {name}: {error.strerror}")
             raise VerbError(ENOMEM, str(error)) from None
+
+    def open_verbs(self, host: Host, name: str, guard: int, reply: Reply) -> None:
+        kick = self.own(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        self.watch_exit()
+        process = Process(self.pid, guard, self.loop.scheduler)
         self.file = VerbsFile(self.loop, host, host.devices[name], process)
         self.host, host.connections[self] = host, self.file.device
         # Edge-triggered, so that the counter never has to be read.
@@ -165,7 +183,7 @@ class Connection:
         try:
             if self.host is not None:
                 del self.host.connections[self]
-            if file := self.file or self.stream:
+            if file := self.file or self.stream or self.cm:
                 file.close()
             self.on_close()
         finally:

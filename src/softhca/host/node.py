@@ -8,9 +8,10 @@ from functools import partial
 from ipaddress import IPv4Address
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from softhca.fabric.port import Counters
+from softhca.host.addresses import IpAddress
 from softhca.host.mad import abi as umad_abi
 from softhca.host.mad.issm import IssmFile
 from softhca.host.mad.port import MadPort
@@ -22,7 +23,13 @@ from softhca.scheduler import Scheduler, Task
 from softhca.transport.codes import Event
 from softhca.verbs.device import Device
 
+if TYPE_CHECKING:
+    from softhca.host.cm.stack import Stack
+
 UVERBS_ABI_VERSION = 6
+CM_ABI_VERSION = 4
+CM_DEVICE = "rdma_cm"
+CM_MAJOR, CM_MINOR = 10, 58  # a "misc" device
 INFINIBAND_MAJOR = 231
 FIRST_MINORS = {"umad": 0, "issm": 64, "uverbs": 192}
 VERBS_CLASS = "sys/class/infiniband_verbs"
@@ -65,7 +72,9 @@ class Host:
         root: Path,
         scheduler: Scheduler,
         explain: Callable[[str], None],
+        wake: Callable[[IpAddress], None],
     ) -> None:
+        """`wake` starts rdma_cm on the node that has an address."""
         self.name = name
         self.address = address
         self.root = root
@@ -78,6 +87,23 @@ class Host:
         self.registrations: dict[Device, Registration] = {}
         self.connections: dict[Closable, Device | None] = {}
         self.refresh = Refresh(self.publish_all)
+        self.wake = wake
+        self.cm: Stack | None = None
+        files = {"abi_version": CM_ABI_VERSION, "dev": f"{CM_MAJOR}:{CM_MINOR}"}
+        self.tree.update(f"sys/class/misc/{CM_DEVICE}", files)
+        self.tree.add_device_node(CM_DEVICE, os.makedev(CM_MAJOR, CM_MINOR))
+        if address.is_loopback:
+            self.tree.write("address", str(address))  # for shim/interfaces.c
+
+    def start_cm(self) -> "Stack":
+        """Not before it is needed: until then a node sends no packet of its own."""
+        if self.cm is None:
+            from softhca.host.cm.stack import Stack
+
+            self.cm = Stack(self.address, self.scheduler, self.explain, self.wake)
+            for device, registration in self.registrations.items():
+                self.cm.add_device(device, registration.mad_ports.values())
+        return self.cm
 
     def register(self, device: Device, counters: Mapping[int, Counters], name: str | None = None) -> None:
         """`counters` are those of its ports, by number."""
@@ -98,6 +124,8 @@ class Host:
         self.publish(device)
         # First, so that a program which hears of a change finds it in sysfs.
         device.listeners.insert(0, lambda event, port: self.publish(device))
+        if self.cm is not None:
+            self.cm.add_device(device, self.registrations[device].mad_ports.values())
 
     def add_file(self, device: Device, stem: str, sysfs_class: str, **attributes: object) -> str:
         index = next(n for n in count() if f"{stem}{n}" not in self.devices.keys() | self.streams.keys())
@@ -114,8 +142,9 @@ class Host:
         port = self.registrations[device].mad_ports[number] = MadPort(device, number, self.scheduler)
         openers: dict[str, Callable[[Loop], StreamFile]] = {
             "umad": lambda loop: UmadFile(loop, port, lambda text: self.explain(f"{device.name}: {text}")),
-            "issm": partial(IssmFile, port=port, on_change=self.publish_all),
         }
+        if device.protocol(number).has_smi:
+            openers["issm"] = partial(IssmFile, port=port, on_change=self.publish_all)
         for stem, opener in openers.items():
             self.streams[self.add_file(device, stem, MAD_CLASS, port=number)] = StreamDevice(device, opener)
 
@@ -124,6 +153,8 @@ class Host:
         device.raise_event(Event.DEVICE_FATAL)
         for connection in [connection for connection, used in self.connections.items() if used is device]:
             connection.close()
+        if self.cm is not None:
+            self.cm.remove_device(device)
         registration = self.registrations.pop(device)
         device.listeners.clear()
         for port in registration.mad_ports.values():
@@ -137,10 +168,10 @@ class Host:
         device.close()
 
     def objects_of_programs(self, device: Device) -> Counter[str]:
-        channels = (
-            one for port in self.registrations[device].mad_ports.values() for one in (port.smi, port.gsi)
-        )
-        return device.objects - Counter(resource.KIND for one in channels for resource in one.resources())
+        ports = self.registrations[device].mad_ports.values()
+        own = [resource for port in ports for channel in port.channels for resource in channel.resources()]
+        own += [] if self.cm is None else self.cm.resources(device)
+        return device.objects - Counter(resource.KIND for resource in own)
 
     def publish_soon(self) -> None:
         """Linux asks the card at each read. We must hear of every change, with an event or without."""

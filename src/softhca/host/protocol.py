@@ -32,6 +32,7 @@ class StepKind(IntEnum):
     WATCH_UAR = 6
     WATCH_UAR_ON_POLL = 7
     STREAM = 8
+    CHANNEL = 9
 
 
 class RequestHeader(Layout, size=8):

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 
-from softhca.fabric.port import Counters, PhysicalState
+from softhca.fabric.port import NO_GID, Counters, PhysicalState
 from softhca.fabric.rates import describe_rate
 from softhca.verbs.device import Device
 
+NETDEV = "lo"  # where a node's address is; programs ask the real kernel about the name
 READ_ONLY = 0o444
 WRITABLE = 0o644
 DEVICE_STAND_IN = stat.S_ISVTX | 0o666  # see shim/files.c
@@ -60,16 +61,17 @@ def device_files(device: Device) -> Files:
     yield "fw_ver", attributes.firmware
     yield "device/modalias", device.user_interface.modalias
     yield "device/numa_node", -1
+    yield f"device/net/{NETDEV}/dev_port", 0
     yield from device.user_interface.sysfs.items()
     for port in range(1, attributes.phys_port_cnt + 1):
         yield from ((f"ports/{port}/{name}", value) for name, value in port_files(device, port))
 
 
 def port_files(device: Device, number: int) -> Files:
-    port = device.query_port(number)
+    port, is_roce = device.query_port(number), device.protocol(number).is_roce
     yield "state", f"{port.state.value}: {port.state.name}"
     yield "phys_state", f"{port.phys_state.value}: {PHYSICAL_STATES[port.phys_state]}"
-    yield "link_layer", "InfiniBand"
+    yield "link_layer", "Ethernet" if is_roce else "InfiniBand"
     yield "rate", describe_rate(port.active_width, port.active_speed)
     yield "lid", hex(port.lid)
     yield "lid_mask_count", port.lmc
@@ -79,8 +81,12 @@ def port_files(device: Device, number: int) -> Files:
     for index in range(port.pkey_tbl_len):
         yield f"pkeys/{index}", f"{device.query_pkey(number, index):#06x}"
     for index in range(port.gid_tbl_len):
-        yield f"gids/{index}", device.query_gid(number, index).hex(":", 2)
-        yield f"gid_attrs/types/{index}", "IB/RoCE v1"
+        gid = device.query_gid(number, index)
+        is_address = is_roce and gid != NO_GID
+        yield f"gids/{index}", gid.hex(":", 2)
+        yield f"gid_attrs/types/{index}", "RoCE v2" if is_address else "IB/RoCE v1"
+        if is_address:
+            yield f"gid_attrs/ndevs/{index}", NETDEV
 
 
 def counter_files(ports: Mapping[int, Counters]) -> Files:

@@ -8,12 +8,12 @@ from softhca.fabric.port import NO_GID, Port
 from softhca.management.queries import PACKET_LIFETIME, Query, rate_of
 from softhca.management.tables import MULTICAST_CAP
 from softhca.wire.headers import DEFAULT_PKEY, FIRST_MULTICAST_LID, MTU_CODES, MULTICAST_GID_PREFIX
+from softhca.wire.ipoib import BROADCAST, BROADCAST_QKEY, mgid_of
 from softhca.wire.mad import Refused
 from softhca.wire.sa import RATE_CODES, JoinState, McMemberRecord, SaStatus, Selector
 
-BROADCAST_MGID = IPv6Address("ff12:401b:ffff::ffff:ffff").packed  # IPoIB's, in the default partition
+BROADCAST_MGID = mgid_of(BROADCAST, DEFAULT_PKEY)  # IPoIB's, in the default partition
 ASSIGNED_MGIDS = IPv6Address("ff12:a01b:fe80::")
-BROADCAST_QKEY = 0x0B1B
 USUAL_MTU = MTU_CODES[2048]
 USUAL_RATE = RATE_CODES[10]
 SCOPE_MASK = 0x0F

@@ -11,6 +11,7 @@ from softhca.scheduler import Scheduler, Task
 from softhca.transport.attributes import AddressVector, AlternatePath
 from softhca.transport.codes import Event, MigrationState, QpState
 from softhca.transport.keys import KeyTable
+from softhca.transport.pacer import Pacer
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
 from softhca.transport.work import Completion, Path
 from softhca.wire.burst import Burst
@@ -31,6 +32,7 @@ class Resources:
         self.keys = keys
         self.scheduler = scheduler
         self.explain = explain
+        self.pacer: Pacer = Pacer(scheduler)
 
 
 class Queues:

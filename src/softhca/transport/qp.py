@@ -113,6 +113,7 @@ class QueuePair(QpContext):
         """Forgets all work, without completions."""
         self.completer.stop()
         self.scheduler.forget((self.requester, self.completer, self.responder))
+        self.resources.pacer.forget((self.requester, self.responder))
         self.queues.send.reset()
         if not self.queues.receive.is_shared:
             self.queues.receive.reset()
@@ -151,6 +152,8 @@ class QueuePair(QpContext):
             self.follow_migration(burst, port)
         if port is not self.port:
             burst.lose(f"that QP is on port {self.port.number}, not {port.number}")
+        elif self.path.is_paced and not self.path.leads_to(burst):
+            burst.lose("that QP is connected to another address")
         elif self.service is not Service.UD and burst.slid != self.path.dlid:
             burst.lose(f"that QP is connected to LID {self.path.dlid}, not {burst.slid}")
         else:

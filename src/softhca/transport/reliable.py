@@ -26,7 +26,7 @@ ALL_64_BITS: Final[U64] = (1 << 64) - 1
 class ReliableResponder(ConnectedResponder):
     def __init__(self, qp: QpContext) -> None:
         ConnectedResponder.__init__(self, qp)
-        self.replies = Replies(qp)
+        self.replies = Replies(qp, self)
         self.atomic_results: list[Reply] = []
         self.is_ack_due = False
         self.nak: Burst | None = None  # like an ACK, it waits behind the replies to earlier requests
@@ -223,7 +223,8 @@ class ReliableResponder(ConnectedResponder):
         if qp.state is QpState.ERR:
             return
         if self.replies.queue:
-            qp.scheduler.later(self)
+            if not self.replies.is_held:
+                qp.scheduler.later(self)
             return
         if self.nak is not None:
             qp.transmit(self.nak)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Final, final
 
 from softhca.native import U64, Buffer, Transfer
+from softhca.scheduler import Task
 from softhca.transport.codes import Access
 from softhca.transport.context import QpContext
 from softhca.transport.keys import AccessError
@@ -40,8 +41,10 @@ class ReplyFailed(Exception):
 
 @final
 class Replies:
-    def __init__(self, qp: QpContext) -> None:
+    def __init__(self, qp: QpContext, responder: Task) -> None:
         self.qp = qp
+        self.responder = responder
+        self.is_held = False  # by the pacer, which will give the responder its next turn
         self.queue: list[Reply] = []
         self.transfer = Transfer()
 
@@ -70,8 +73,15 @@ class Replies:
         failure = None
         while self.queue and self.transfer.size < MAX_BURST_BYTES:
             reply: Reply = self.queue[0]
+            length: int = min(reply.length - reply.done, MAX_BURST_BYTES)
+            if self.qp.path.is_paced:
+                granted: int = self.qp.resources.pacer.grant(self.responder, packets_for(length, self.qp.mtu))
+                self.is_held = not granted
+                if self.is_held:
+                    break
+                length = min(length, granted * self.qp.mtu)
             try:
-                batch.append(self.next_burst(reply))
+                batch.append(self.next_burst(reply, length))
             except AccessError as error:
                 failure = ReplyFailed(reply.request, reply.psn, error)
                 break
@@ -90,10 +100,9 @@ class Replies:
             self.queue = []
             raise failure
 
-    def next_burst(self, reply: Reply) -> Burst:
+    def next_burst(self, reply: Reply, length: int) -> Burst:
         qp = self.qp
         request = reply.request
-        length: int = min(reply.length - reply.done, MAX_BURST_BYTES)
         count = packets_for(length, qp.mtu)
         starts = reply.done == 0
         ends = reply.done + length == reply.length

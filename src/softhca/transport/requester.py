@@ -10,9 +10,10 @@ from softhca.scheduler import Task
 from softhca.transport.codes import Access, QpState, SendFlags, Status, WorkOpcode
 from softhca.transport.context import QpContext
 from softhca.transport.keys import AccessError
+from softhca.transport.pacer import WINDOW
 from softhca.transport.scatter import describe_fault
 from softhca.transport.windows import bind, find_invalidatable
-from softhca.transport.work import ATOMIC_SIZE, MAX_MESSAGE, SendWqe, WorkError
+from softhca.transport.work import ATOMIC_SIZE, MAX_MESSAGE, Path, SendWqe, WorkError
 from softhca.wire.burst import MAX_BURST_BYTES, Burst, Witness, packets_for
 from softhca.wire.headers import PSN_HALF_RANGE, PSN_MASK, QPN_MASK
 from softhca.wire.opcodes import Operation, Sequence, Service
@@ -151,11 +152,19 @@ class Requester(Task):
     def stage_burst(self, wqe: SendWqe) -> bool:
         qp = self.qp
         unacked = self.send_psn - self.unacked_psn
-        if qp.service is Service.RC and unacked >= (1 if self.is_probing else MAX_UNACKED):
+        path: Path = qp.path if wqe.path is None else wqe.path
+        window: int = 1 if self.is_probing else WINDOW if path.is_paced else MAX_UNACKED
+        if qp.service is Service.RC and unacked >= window:
             self.is_blocked = True
             return False
         done = (self.send_psn - wqe.first_psn) * qp.mtu
-        burst = self.describe(wqe, done)
+        length: int = 0 if wqe.kind.fetches else min(wqe.length - done, MAX_BURST_BYTES)
+        if path.is_paced:
+            granted: int = qp.resources.pacer.grant(self, packets_for(length, qp.mtu))
+            if not granted:
+                return False
+            length = min(length, granted * qp.mtu)
+        burst = self.describe(wqe, done, length)
         if wqe.inline is not None:
             burst.payload = wqe.inline
             burst.offset = done
@@ -172,12 +181,11 @@ class Requester(Task):
         self.owners.append(wqe)
         return True
 
-    def describe(self, wqe: SendWqe, done: int) -> Burst:
+    def describe(self, wqe: SendWqe, done: int, length: int) -> Burst:
         """The headers of the burst that continues a message after `done` bytes."""
         qp = self.qp
         sequence: Sequence | None = wqe.sequence
         assert sequence is not None
-        length: int = 0 if wqe.kind.fetches else min(wqe.length - done, MAX_BURST_BYTES)
         count = packets_for(length, qp.mtu)
         ends = wqe.kind.fetches or done + length == wqe.length
         burst = Burst(

@@ -16,6 +16,7 @@ from softhca.wire.burst import Burst
 from softhca.wire.headers import SMI_QPN, Grh
 from softhca.wire.opcodes import Operation
 from softhca.wire.packet import global_header
+from softhca.wire.roce import network_header
 
 MAX_FLUSH: Final = 1024  # receives in one turn
 
@@ -69,7 +70,7 @@ class Responder(Task):
         completion.byte_len = length
         completion.solicited = burst.solicited
         completion.source_qp = qp.dest_qpn
-        completion.slid = burst.slid
+        completion.slid = burst.slid if qp.port.ethernet is None else 0
         completion.sl = burst.sl
         completion.dlid_path_bits = burst.dlid & ((1 << qp.port.lmc) - 1)
         completion.pkey_index = qp.pkey_index
@@ -182,7 +183,8 @@ class DatagramResponder(Responder):
         before = self.scatter.transfer.size
         try:
             if burst.grh is not None:
-                self.scatter.transfer.source(global_header(burst, burst.grh), 0)
+                grh = global_header(burst, burst.grh)
+                self.scatter.transfer.source(grh if qp.port.ethernet is None else network_header(grh), 0)
                 self.fill_receive(self.scatter.transfer, 0, Grh.SIZE)
             self.fill_receive(self.scatter.prepare(burst), Grh.SIZE, burst.length)
         except WorkError as error:

@@ -73,6 +73,7 @@ class Path:
         self.sl: int = av.sl
         self.source_path_bits: int = av.source_path_bits
         self.sgid_index: int = -1 if av.route is None else av.route.sgid_index
+        self.is_paced = False  # it leaves the fabric
         self.sgid = b""
         self.grh: Grh | None = None
 
@@ -84,6 +85,10 @@ class Path:
             if port.gids[self.sgid_index] is not self.sgid:
                 self.build_grh(port.gids[self.sgid_index])
             burst.grh = self.grh
+
+    def leads_to(self, burst: Burst) -> bool:
+        """Whether it goes to the GID that a packet comes from."""
+        return burst.grh is not None and self.av.route is not None and burst.grh.sgid == self.av.route.dgid
 
     def build_grh(self, sgid: bytes) -> None:
         route = self.av.route

@@ -34,8 +34,27 @@ class CoreCapability(IntFlag):
     CM = 0x4
     SA = 0x10
     AF_IB = 0x1000
+    ETHERNET_AH = 0x2000
     PROTOCOL_IB = 0x100000
+    PROTOCOL_ROCE_V2 = 0x800000
     INFINIBAND = MAD | SMI | CM | SA | AF_IB | PROTOCOL_IB
+    ROCE_V2 = MAD | CM | AF_IB | ETHERNET_AH | PROTOCOL_ROCE_V2
+
+    @property
+    def is_roce(self) -> bool:
+        return CoreCapability.PROTOCOL_ROCE_V2 in self
+
+    @property
+    def has_smi(self) -> bool:
+        return CoreCapability.SMI in self
+
+    @property
+    def has_sa(self) -> bool:
+        return CoreCapability.SA in self
+
+    @property
+    def needs_grh(self) -> bool:
+        return CoreCapability.ETHERNET_AH in self
 
 
 @dataclass(frozen=True)
@@ -86,6 +105,7 @@ class DeviceAttributes:
     max_pkeys: int
     local_ca_ack_delay: int
     phys_port_cnt: int
+    has_on_demand_paging: bool = False
 
     @property
     def firmware(self) -> str:

@@ -69,6 +69,8 @@ class Memory:
     space: AddressSpace
     address: int
     length: int
+    is_on_demand: bool = False
+    """It need not be mapped until a work request touches it."""
 
     @classmethod
     def local(cls, buffer: Buffer, address: int) -> Memory:
@@ -131,15 +133,24 @@ class Device(ABC):
     def check_port(self, port: int) -> None:
         check_range("port_num", port, 1, self.attributes.phys_port_cnt)
 
+    def protocol(self, port: int) -> CoreCapability:
+        return CoreCapability.INFINIBAND
+
+    def listen_to_group(self, port: int, lid: int, is_attached: bool) -> None:
+        self.on_multicast(port, lid, is_attached)
+
     def check_address(self, av: AddressVector) -> None:
         self.check_port(av.port)
+        if av.route is None and self.protocol(av.port).needs_grh:
+            raise invalid("a RoCE address needs a GRH: set is_global, and give a GID index")
         check_range("sl", av.sl, 0, (1 << Lrh.sl.width) - 1)
         if av.route is not None:
             check_range("flow_label", av.route.flow_label, 0, (1 << Grh.flow_label.width) - 1)
             if self.query_gid(av.port, av.route.sgid_index) == NO_GID:
-                raise invalid(
-                    f"sgid_index {av.route.sgid_index} is an empty entry; an InfiniBand port has GID 0"
+                hint = (
+                    "see ibv_devinfo -v" if self.protocol(av.port).is_roce else "an InfiniBand port has GID 0"
                 )
+                raise invalid(f"sgid_index {av.route.sgid_index} is an empty entry; {hint}")
 
     def query_port(self, port: int) -> PortAttributes:
         self.check_port(port)
@@ -156,9 +167,7 @@ class Device(ABC):
 
     def port_immutable(self, port: int) -> PortImmutable:
         attributes = self.query_port(port)
-        return PortImmutable(
-            attributes.pkey_tbl_len, attributes.gid_tbl_len, CoreCapability.INFINIBAND, MAD_SIZE
-        )
+        return PortImmutable(attributes.pkey_tbl_len, attributes.gid_tbl_len, self.protocol(port), MAD_SIZE)
 
     def modify_device(self, description: str) -> None:
         check_range("the description's length", len(description.encode()), 0, SMP_DATA_SIZE)
@@ -214,7 +223,9 @@ class Device(ABC):
             raise invalid(f"iova {start:#x} and address {memory.address:#x} differ within a page")
         if access & (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC) and not access & Access.LOCAL_WRITE:
             raise invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too")
-        if user is not None:
+        if memory.is_on_demand and not self.attributes.has_on_demand_paging:
+            raise unsupported("on-demand paging")
+        if user is not None and not memory.is_on_demand:
             user.process.check_memory(memory.address, memory.length, bool(access & WRITING_ACCESS))
         return self.create(
             MemoryRegion.KIND,
@@ -274,7 +285,8 @@ class Device(ABC):
             check_range("max_recv_sge", asked.max_recv_sge, 0, limits.max_sge)
         if init.special is not None:
             self.check_port(init.special.port)
-            check_range("a special QP's number", init.special.number, SMI_QPN, GSI_QPN)
+            lowest = SMI_QPN if self.protocol(init.special.port).has_smi else GSI_QPN
+            check_range("a special QP's number", init.special.number, lowest, GSI_QPN)
             if init.special in self.special_qps:
                 raise VerbError(EBUSY, f"port {init.special.port} has its QP{init.special.number} already")
         uses = (pd, init.send_cq, init.recv_cq, init.srq)

@@ -24,6 +24,7 @@ from softhca.wire.headers import (
     QPN_MASK,
 )
 from softhca.wire.opcodes import Service
+from softhca.wire.roce import is_multicast_gid
 
 if TYPE_CHECKING:
     from softhca.verbs.device import Device
@@ -116,6 +117,8 @@ class QueuePair(Resource):
             check_range("ah_attr.port_num", change.av.port, port, port)
             device.check_address(change.av)
         if (alternate := change.alt_path) is not None:
+            if device.protocol(port).is_roce:
+                raise invalid("a RoCE port has no alternate path")
             check_range("alt_ah_attr.port_num", alternate.av.port, alternate.port, alternate.port)
             check_range("alt_pkey_index", alternate.pkey_index, 0, device.attributes.max_pkeys - 1)
             check_range("alt_timeout", alternate.timeout, 0, MAX_TIMER_CODE)
@@ -124,7 +127,11 @@ class QueuePair(Resource):
     def attach_multicast(self, gid: bytes, lid: int) -> None:
         if self.init.service is not Service.UD:
             raise invalid("only a UD QP can join a multicast group")
-        if gid[0] != MULTICAST_GID_PREFIX or not FIRST_MULTICAST_LID <= lid < PERMISSIVE_LID:
+        port = self.query().port or 1
+        if self.device.protocol(port).is_roce:
+            if not is_multicast_gid(gid):
+                raise invalid("a multicast GID begins with 0xff, or holds an IPv4 multicast address")
+        elif gid[0] != MULTICAST_GID_PREFIX or not FIRST_MULTICAST_LID <= lid < PERMISSIVE_LID:
             raise invalid("a multicast GID begins with 0xff, and its LID lies from 0xc000 to 0xfffe")
         if any(gid == known for known, _ in self.groups):
             return
@@ -132,15 +139,15 @@ class QueuePair(Resource):
         if members[gid] >= limits.max_mcast_qp_attach or len(members.keys() | {gid}) > limits.max_mcast_grp:
             raise VerbError(ENOMEM, "the device's multicast table is full")
         self._attach_multicast(gid, lid)
-        port = self.groups[gid, lid] = self.query().port or 1
-        self.device.on_multicast(port, lid, True)
+        self.groups[gid, lid] = port
+        self.device.listen_to_group(port, lid, True)
         members[gid] += 1
 
     def detach_multicast(self, gid: bytes, lid: int) -> None:
         if (gid, lid) not in self.groups:
             raise invalid("the QP is not attached to that multicast group")
         self._detach_multicast(gid, lid)
-        self.device.on_multicast(self.groups.pop((gid, lid)), lid, False)
+        self.device.listen_to_group(self.groups.pop((gid, lid)), lid, False)
         self.device.multicast_members[gid] -= 1
         if not self.device.multicast_members[gid]:
             del self.device.multicast_members[gid]

@@ -97,6 +97,7 @@ class PortCapability(IntFlag):
     VENDOR_CLASS = 1 << 20
     CAPABILITY_MASK_NOTICE = 1 << 22
     CLIENT_REREGISTRATION = 1 << 25
+    IP_BASED_GIDS = 1 << 26  # Linux's use of the bit, on RoCE ports
 
 
 class MoreCapability(IntFlag):

@@ -21,11 +21,15 @@ def encode(packet: Burst) -> bytes:
     """The bytes of a burst of one."""
     lrh = Lrh(**{name: getattr(packet, name) for name in _LRH_FIELDS}, words=packet.words())
     lrh.next_header = NextHeader.BTH if packet.grh is None else NextHeader.GRH
+    grh = b"" if packet.grh is None else bytes(global_header(packet, packet.grh))
+    return bytes(lrh) + grh + encode_transport(packet)
+
+
+def encode_transport(packet: Burst) -> bytes:
+    """From the BTH on, which is the same on every link layer."""
     bth = Bth(**{name: getattr(packet, name) for name in _BTH_FIELDS}, opcode=packet.head.code)
     bth.pad_count = -packet.length % WORD_SIZE
-    headers: list[Layout] = (
-        [lrh, bth] if packet.grh is None else [lrh, global_header(packet, packet.grh), bth]
-    )
+    headers: list[Layout] = [bth]
     headers += [kind(**{name: getattr(packet, name) for name in kind.FIELDS}) for kind in packet.head.headers]
     payload = packet.payload.read(packet.offset, packet.length)
     return b"".join(map(bytes, headers)) + payload + bytes(bth.pad_count)
@@ -39,19 +43,24 @@ def decode(data: bytes) -> Burst:
     if lrh.words * WORD_SIZE != len(data) + ICRC_SIZE:
         raise ValueError(f"the LRH gives {lrh.words * WORD_SIZE} bytes for {len(data) + ICRC_SIZE}")
     grh = Grh.parse(data, Lrh.SIZE) if lrh.next_header == NextHeader.GRH else None
-    offset = Lrh.SIZE if grh is None else Lrh.SIZE + Grh.SIZE
-    bth = Bth.parse(data, offset)
-    offset += Bth.SIZE
+    packet = decode_transport(data[Lrh.SIZE if grh is None else Lrh.SIZE + Grh.SIZE :])
+    packet.grh = grh
+    for name in _LRH_FIELDS:
+        setattr(packet, name, getattr(lrh, name))
+    return packet
+
+
+def decode_transport(data: bytes) -> Burst:
+    bth = Bth.parse(data)
+    offset = Bth.SIZE
     if bth.opcode not in OPCODES:
         raise ValueError(f"opcode {bth.opcode:#x} is not supported")
     packet = Burst(OPCODES[bth.opcode], OPCODES[bth.opcode])
-    packet.grh = grh
-    fields = [(lrh, _LRH_FIELDS), (bth, _BTH_FIELDS)]
-    extended = []
+    fields: list[tuple[Layout, tuple[str, ...]]] = [(bth, _BTH_FIELDS)]
     for kind in packet.head.headers:
-        extended.append((kind.parse(data, offset), tuple(kind.FIELDS)))
+        fields.append((kind.parse(data, offset), tuple(kind.FIELDS)))
         offset += kind.SIZE
-    for header, names in [*fields, *extended]:
+    for header, names in fields:
         for name in names:
             setattr(packet, name, getattr(header, name))
     length = len(data) - offset - bth.pad_count

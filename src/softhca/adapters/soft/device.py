@@ -104,6 +104,7 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
         max_pkeys=PKEYS,
         local_ca_ack_delay=15,
         phys_port_cnt=len(adapter.ports),
+        has_on_demand_paging=True,  # it pins nothing anyway
     )
 
 
@@ -141,6 +142,9 @@ class SoftDevice(Device):
         if is_active != (port in self.active_ports):
             self.active_ports ^= {port}
             self.raise_event(Event.PORT_ACTIVE if is_active else Event.PORT_ERR, port.number)
+
+    def path_to(self, av: AddressVector) -> Path:
+        return Path(av)
 
     def new_key(self) -> int:
         return self.key_slots.take() << KEY_TAG_BITS | self.key_slots.turns // NUMBER_LIMIT & TAG_MASK

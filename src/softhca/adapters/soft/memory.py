@@ -10,7 +10,6 @@ from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Access
 from softhca.transport.keys import LinearRegion
 from softhca.transport.windows import Window, WindowType
-from softhca.transport.work import Path
 from softhca.verbs.device import Memory
 from softhca.verbs.errors import VerbError
 from softhca.verbs.objects import AddressHandle, MemoryRegion, MemoryWindow, ProtectionDomain
@@ -78,7 +77,7 @@ class SoftAh(AddressHandle):
     ) -> None:
         super().__init__(device)
         self.number = device.ah_numbers.take()
-        self.path = Path(av)
+        self.path = device.path_to(av)
         self.domain = device.paths[pd.number]
         self.domain[self.number] = self.path
         if user is not None:

@@ -128,6 +128,8 @@ class SoftQp(QueuePair):
 
     def _modify(self, change: QpAttributes, current: QpState) -> None:
         self.engine.modify(change)
+        if change.av is not None:
+            self.engine.path = self.device.path_to(change.av)
 
     def _attach_multicast(self, gid: bytes, lid: int) -> None:
         self.device.hca.multicast.attach(self.engine, gid)

@@ -19,6 +19,7 @@ from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
 from softhca.wire.headers import GSI_QKEY, GSI_QPN, Grh
 from softhca.wire.mad import MAD_SIZE
 from softhca.wire.opcodes import Service
+from softhca.wire.roce import route_of
 
 SENDS: Final = 32
 RECEIVES: Final = 128  # room for several peers' RMPP windows at once
@@ -177,7 +178,7 @@ class Channel(Task):
         peer.path_bits = completion.dlid_path_bits
         peer.pkey_index = completion.pkey_index
         if completion.flags & CompletionFlags.GRH:
-            grh = Grh.at(self.memory, completion.wr_id * SLOT_SIZE)
+            grh = route_of(Grh.at(self.memory, completion.wr_id * SLOT_SIZE))
             peer.route = Global(
                 grh.sgid, self.gid_index(grh.dgid), grh.flow_label, grh.hop_limit, grh.traffic_class
             )

@@ -26,26 +26,31 @@ class MadPort(Task):
         self.number = number
         self.scheduler = scheduler
         self.dispatcher = Dispatcher(scheduler, self.transmit)
-        self.smi = Channel(device, SpecialQp(SMI_QPN, number), scheduler, self.receive_smp)
+        self.smi: Channel | None = None
+        if device.protocol(number).has_smi:
+            self.smi = Channel(device, SpecialQp(SMI_QPN, number), scheduler, self.receive_smp)
         self.gsi = Channel(device, SpecialQp(GSI_QPN, number), scheduler, self.receive_gmp)
+        self.channels: list[Channel] = [self.gsi] if self.smi is None else [self.smi, self.gsi]
         self.next_hop = Address(PERMISSIVE_LID, SMI_QPN)
         self.local_smps: list[Buffer] = []  # directed routes of no hops
         self.has_manager = False
 
     def close(self) -> None:
         self.scheduler.forget((self,))
-        self.smi.close()
-        self.gsi.close()
+        for channel in self.channels:
+            channel.close()
 
     def check_address(self, peer: Address) -> None:
         """For addresses from a program. A send may wait, and must not fail then."""
-        if peer.route is not None or peer.sl or peer.pkey_index:
+        if peer.route is not None or self.smi is None or peer.sl or peer.pkey_index:
             self.device.check_address(address_vector(peer, self.number))
             check_range("pkey_index", peer.pkey_index, 0, self.device.attributes.max_pkeys - 1)
 
     def transmit(self, mad: Buffer, peer: Address) -> None:
         if not is_smp(mad):
             self.gsi.send(mad, peer)
+        elif self.smi is None:
+            return
         elif not is_directed(mad) or starts_by_lid(mad):
             self.smi.send(mad, peer)
         else:

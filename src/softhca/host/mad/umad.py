@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from errno import EINVAL, ENOMEM, ETIMEDOUT
+from errno import EINVAL, ENOMEM, EPROTONOSUPPORT, ETIMEDOUT
 from typing import Final
 
 from softhca.host.mad.abi import (
@@ -83,6 +83,8 @@ class UmadFile(StreamFile):
 
     def register(self, asked: Registration | Registration2, oui: int, flags: int) -> bytes:
         check_registration(asked, oui)
+        if asked.qpn == SMI_QPN and self.port.smi is None:
+            raise VerbError(EPROTONOSUPPORT, "a RoCE port has no QP0, and no subnet to manage")
         free = set(range(MAX_AGENTS)) - self.agents.keys()
         if not free:
             raise VerbError(ENOMEM, f"an open umad device has at most {MAX_AGENTS} agents")

@@ -4,10 +4,25 @@ A command that has a response begins with the response's address. The layouts st
 so that a classic command and its extended form share one.
 """
 
+from enum import IntFlag
+
 from softhca.wire.layout import Layout, Nested, Octets, bits, u8, u16, u32, u64
 
 NO_CHANNEL = 0xFFFFFFFF
 LINK_LAYER_INFINIBAND = 1
+LINK_LAYER_ETHERNET = 2
+ODP_EXPLICIT, ODP_IMPLICIT = 1, 2
+
+
+class OdpOperation(IntFlag):
+    """What works on memory that is registered for on-demand paging."""
+
+    SEND = 1
+    RECEIVE = 2
+    WRITE = 4
+    READ = 8
+    ATOMIC = 16
+    SRQ_RECEIVE = 32
 
 
 class Header(Layout, size=8):
@@ -91,8 +106,12 @@ class DeviceResponse(Layout, size=176):
     phys_port_cnt = u8(171)
 
 
-class DeviceResponseEx(DeviceResponse, size=184):
+class DeviceResponseEx(DeviceResponse, size=208):
     response_length = u32(180)
+    odp_general = u64(184)
+    odp_rc = u32(192)
+    odp_uc = u32(196)
+    odp_ud = u32(200)
 
 
 class QueryPort(Layout, size=8):
@@ -119,6 +138,7 @@ class PortResponse(Layout, size=40):
     active_speed = u8(35)
     phys_state = u8(36)
     link_layer = u8(37)
+    needs_grh = u8(38)
 
 
 class RegMr(Layout, size=32):

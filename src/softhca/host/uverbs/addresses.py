@@ -16,6 +16,14 @@ def read_address(source: AhAttributes | QpDestination) -> AddressVector:
     return AddressVector(**{name: getattr(source, name) for name in LOCAL_FIELDS}, route=route)
 
 
-def write_address(av: AddressVector) -> QpDestination:
+def fields_of(av: AddressVector) -> dict[str, int | bytes]:
     route = {} if av.route is None else {"is_global": 1, **asdict(av.route)}
-    return QpDestination(**{name: getattr(av, name) for name in LOCAL_FIELDS}, **route)
+    return {name: getattr(av, name) for name in LOCAL_FIELDS} | route
+
+
+def write_address(av: AddressVector) -> QpDestination:
+    return QpDestination(**fields_of(av))
+
+
+def write_ah_attributes(av: AddressVector) -> AhAttributes:
+    return AhAttributes(**fields_of(av))

@@ -29,15 +29,22 @@ def query_device_ex(call: Call, request: abi.QueryDeviceEx, response: abi.Device
         raise invalid(f"comp_mask is {request.comp_mask:#x}, expected 0")
     query_device(call, request, response)
     response.response_length = response.SIZE
+    if call.file.device.attributes.has_on_demand_paging:
+        response.odp_general = abi.ODP_EXPLICIT | abi.ODP_IMPLICIT
+        response.odp_ud = abi.OdpOperation.SEND | abi.OdpOperation.RECEIVE | abi.OdpOperation.SRQ_RECEIVE
+        response.odp_uc = response.odp_ud | abi.OdpOperation.WRITE
+        response.odp_rc = sum(abi.OdpOperation)
 
 
 @command(Opcode.QUERY_PORT, abi.QueryPort, abi.PortResponse)
 def query_port(call: Call, request: abi.QueryPort, response: abi.PortResponse) -> None:
     port = call.file.device.query_port(request.port)
+    protocol = call.file.device.protocol(request.port)
     coded = {
         "max_mtu": MTU_CODES[port.max_mtu],
         "active_mtu": MTU_CODES[port.active_mtu],
-        "link_layer": abi.LINK_LAYER_INFINIBAND,
+        "link_layer": abi.LINK_LAYER_ETHERNET if protocol.is_roce else abi.LINK_LAYER_INFINIBAND,
+        "needs_grh": protocol.needs_grh,
     }
     for name, value in (vars(port) | coded).items():
         setattr(response, name, value)

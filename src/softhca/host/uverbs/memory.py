@@ -7,7 +7,7 @@ from softhca.transport.codes import Access
 from softhca.transport.windows import WindowType
 from softhca.verbs.commands import Opcode
 from softhca.verbs.device import Memory
-from softhca.verbs.errors import check_range, invalid, unsupported
+from softhca.verbs.errors import check_range, invalid
 
 ACCESS_ON_DEMAND = 1 << 6
 ACCESS_HUGETLB = 1 << 7
@@ -27,12 +27,12 @@ def dealloc_pd(call: Call, request: abi.Handle, response: None) -> None:
 @command(Opcode.REG_MR, abi.RegMr, abi.MrResponse)
 def reg_mr(call: Call, request: abi.RegMr, response: abi.MrResponse) -> None:
     file = call.file
-    access = request.access & ~(ACCESS_OPTIONAL | ACCESS_HUGETLB)
-    if access & ACCESS_ON_DEMAND:
-        raise unsupported("on-demand paging")
+    access = request.access & ~(ACCESS_OPTIONAL | ACCESS_HUGETLB | ACCESS_ON_DEMAND)
     if unknown := access & ~sum(Access):
         raise invalid(f"the access flags {unknown:#x} are unknown")
-    memory = Memory(file.process.space, request.start, request.length)
+    memory = Memory(
+        file.process.space, request.start, request.length, bool(request.access & ACCESS_ON_DEMAND)
+    )
     region = file.device.register_memory(file.pds[request.pd], memory, access, request.iova, call.user)
     response.handle, response.lkey, response.rkey = file.mrs.add(region).handle, region.lkey, region.rkey
 

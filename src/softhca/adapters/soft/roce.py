@@ -1,0 +1,59 @@
+"""The soft adapter with RoCE v2 ports."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from errno import ETIMEDOUT
+from ipaddress import IPv6Address
+from typing import Any
+
+from softhca.adapters.soft.device import SoftDevice
+from softhca.fabric.ethernet import EVERY_GROUP, GATEWAY
+from softhca.fabric.nodes import ChannelAdapter
+from softhca.scheduler import Scheduler
+from softhca.transport.attributes import AddressVector
+from softhca.transport.work import Path
+from softhca.verbs.attributes import CoreCapability, DeviceFlags, PortAttributes
+from softhca.verbs.errors import VerbError
+from softhca.wire.mad import PortCapability
+
+PORT_CAPABILITIES = PortCapability.COMMUNICATION_MANAGEMENT | PortCapability.IP_BASED_GIDS
+NO_SUBNET: dict[str, Any] = dict.fromkeys(("lid", "lmc", "sm_lid", "sm_sl", "subnet_timeout"), 0)
+
+
+class RoceDevice(SoftDevice):
+    def __init__(self, adapter: ChannelAdapter, scheduler: Scheduler, explain: Callable[[str], None]) -> None:
+        super().__init__(adapter, scheduler, explain)
+        flags = self.attributes.device_cap_flags & ~DeviceFlags.AUTO_PATH_MIG
+        self.attributes = replace(self.attributes, device_cap_flags=flags, max_pkeys=1)
+
+    def protocol(self, port: int) -> CoreCapability:
+        return CoreCapability.ROCE_V2
+
+    def link_address(self, av: AddressVector) -> int:
+        port = self.adapter.ports[av.port]
+        assert av.route is not None
+        assert port.ethernet is not None
+        address = port.ethernet.resolve(port.gids[av.route.sgid_index], av.route.dgid)
+        if address is None:
+            gid = IPv6Address(av.route.dgid)
+            raise VerbError(ETIMEDOUT, f"GID {av.route.sgid_index} has no neighbour {gid.ipv4_mapped or gid}")
+        return address
+
+    def check_address(self, av: AddressVector) -> None:
+        super().check_address(av)
+        self.link_address(av)
+
+    def path_to(self, av: AddressVector) -> Path:
+        path = Path(av)
+        path.dlid = self.link_address(av)
+        path.is_paced = path.dlid == GATEWAY
+        return path
+
+    def listen_to_group(self, port: int, lid: int, is_attached: bool) -> None:
+        super().listen_to_group(port, EVERY_GROUP, is_attached)
+
+    def _query_port(self, port: int) -> PortAttributes:
+        attributes = super()._query_port(port)
+        return replace(
+            attributes, port_cap_flags=PORT_CAPABILITIES, pkey_tbl_len=1, max_vl_num=1, **NO_SUBNET
+        )

@@ -1,0 +1,106 @@
+"""`--listen`: one RoCE port also reaches the real network, as RoCE v2 in a UDP socket."""
+
+import socket
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from ipaddress import IPv4Address
+
+from softhca.cluster import Cluster
+from softhca.fabric.ethernet import GATEWAY
+from softhca.fabric.port import Link, Port
+from softhca.host.addresses import is_outside
+from softhca.loop import Loop
+from softhca.options import FabricError
+from softhca.scheduler import Timer
+from softhca.wire.burst import Burst
+from softhca.wire.headers import GRH_IP_VERSION, ICRC_SIZE, Grh
+from softhca.wire.packet import decode_transport, encode_transport
+from softhca.wire.roce import HOP_LIMIT, UDP_PORT, address_of, gid_of, icrc, ipv4_header, is_ipv4
+
+ETHERNET_MTU = 1024  # the largest that fits a frame of 1,500 bytes
+IP_MTU_DISCOVER, IP_PMTUDISC_DO = 10, 2
+BUFFER_SIZE = 4 << 20  # the kernel gives what net.core.rmem_max allows
+MAX_DATAGRAM = 8192
+MAX_WAITING = 8192
+PACKETS_PER_TURN = 32
+
+
+def open_gateway(loop: Loop, cluster: Cluster) -> None:
+    machine = next(iter(cluster.machines.values()), None)
+    if machine is None or (port := machine.first_port) is None:
+        raise FabricError("--listen needs a first node with a cable")
+    Gateway(loop, port, machine.address, partial(cluster.explain, machine.name))
+    cluster.wake(machine.address)
+
+
+class Gateway(Link):
+    """Takes the place of the port's cable."""
+
+    def __init__(self, loop: Loop, port: Port, address: IPv4Address, explain: Callable[[str], None]) -> None:
+        assert port.link is not None
+        assert port.ethernet is not None
+        super().__init__(port.link.near, port.link.far, port.link.width, port.link.speed)
+        self.port = port
+        self.gid = gid_of(address)
+        self.explain = explain
+        self.arrivals: deque[tuple[bytes, str]] = deque()
+        self.timer = Timer(loop.scheduler, self.receive)
+        self.socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        # The ICRC covers the IP identification, which only such a socket, unconnected, leaves at zero.
+        self.socket.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO)
+        for buffer in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+            self.socket.setsockopt(socket.SOL_SOCKET, buffer, BUFFER_SIZE)
+        try:
+            self.socket.bind((str(address), UDP_PORT))
+        except OSError as error:
+            raise FabricError(f"cannot listen on {address}, UDP port {UDP_PORT}: {error.strerror}") from None
+        loop.watch(self.socket.fileno(), self.receive)
+        self.near.link = self.far.link = self
+        port.mtu = ETHERNET_MTU
+        port.ethernet.leads_outside = self.leads_outside
+
+    def leads_outside(self, sgid: bytes, dgid: bytes) -> bool:
+        return sgid == self.gid and is_ipv4(dgid) and is_outside(address_of(dgid))
+
+    def carry(self, burst: Burst, destination: Port) -> None:
+        if burst.dlid != GATEWAY or burst.grh is None:
+            destination.arrive(burst)
+            return
+        peer = str(address_of(burst.grh.dgid))
+        for packet in burst.packets():
+            data = encode_transport(packet)
+            data += icrc(ipv4_header(burst.grh, len(data) + ICRC_SIZE), UDP_PORT, data)
+            try:
+                self.socket.sendto(data, (peer, UDP_PORT))
+            except OSError as error:
+                self.port.counters.xmit_discards += 1
+                burst.lose(f"{len(data)} bytes cannot be sent to {peer}: {error.strerror}")
+
+    def receive(self) -> None:
+        """Reading is much faster than what follows, so the socket is emptied first."""
+        for _ in range(MAX_WAITING - len(self.arrivals)):
+            try:
+                data, (sender, _) = self.socket.recvfrom(MAX_DATAGRAM)
+            except OSError:
+                break
+            self.arrivals.append((data, sender))
+        for _ in range(min(len(self.arrivals), PACKETS_PER_TURN)):
+            self.admit(*self.arrivals.popleft())
+        if self.arrivals:
+            self.timer.start(1)
+
+    def admit(self, data: bytes, sender: str) -> None:
+        """The ICRC cannot be checked, since a socket does not tell the sender's IP identification."""
+        address = IPv4Address(sender)
+        try:
+            if not is_outside(address):
+                raise ValueError("that address belongs inside a fabric")
+            packet = decode_transport(data[:-ICRC_SIZE])
+        except ValueError as error:
+            self.port.counters.rcv_errors += 1
+            self.explain(f"dropped a packet from {sender}: {error}")
+            return
+        packet.slid, packet.dlid = GATEWAY, self.port.lid
+        packet.grh = Grh(ip_version=GRH_IP_VERSION, hop_limit=HOP_LIMIT, sgid=gid_of(address), dgid=self.gid)
+        self.port.arrive(packet)

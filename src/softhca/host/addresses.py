@@ -1,0 +1,32 @@
+"""A node's two IPv4 addresses.
+
+Programs know it in the loopback range, so that one address serves their TCP side channel too. Linux takes
+all of that range as itself, so on the fabric, where a guest may listen, the node has another.
+"""
+
+from ipaddress import IPv4Address, IPv4Network, IPv6Address
+from typing import TypeVar
+
+IpAddress = IPv4Address | IPv6Address
+A = TypeVar("A", bound=IpAddress)
+LOCALHOST = IPv4Address("127.0.0.1")  # to rdma_cm, the caller's own node
+NODE_NETWORK = IPv4Network("127.77.0.0/16")
+WIRE_NETWORK = IPv4Network("198.18.0.0/16")
+
+
+def translate(address: A, source: IPv4Network, target: IPv4Network) -> A | IPv4Address:
+    return target[int(address) - int(source[0])] if address in source else address
+
+
+def is_outside(address: IPv4Address) -> bool:
+    """Whether it can be that of a real host."""
+    is_ours = address in NODE_NETWORK or address in WIRE_NETWORK
+    return not (is_ours or address.is_unspecified or address.is_multicast or address.is_reserved)
+
+
+def to_wire(address: A) -> A | IPv4Address:
+    return translate(address, NODE_NETWORK, WIRE_NETWORK)
+
+
+def from_wire(address: A) -> A | IPv4Address:
+    return translate(address, WIRE_NETWORK, NODE_NETWORK)

@@ -1,0 +1,1 @@
+"""rdma_cm: connections by IP address and port. Imported when a node first needs it."""

@@ -1,0 +1,224 @@
+"""The commands of /dev/infiniband/rdma_cm and their responses (rdma_user_cm.h).
+
+librdmacm has older forms of bind, resolve, query and join, which it uses only where AF_IB is missing.
+"""
+
+from enum import IntEnum
+
+from softhca.host.uverbs.abi import AhAttributes
+from softhca.wire.layout import Layout, Nested, Octets, bits, u8, u16, u32, u64
+from softhca.wire.sa import PathRecord
+
+ADDRESS_ROOM = 128
+PRIVATE_DATA_ROOM = 256
+PRIMARY_PATH = 0x2B  # for management and data, in both directions
+
+
+class Opcode(IntEnum):
+    CREATE_ID = 0
+    DESTROY_ID = 1
+    RESOLVE_ROUTE = 4
+    CONNECT = 6
+    LISTEN = 7
+    ACCEPT = 8
+    REJECT = 9
+    DISCONNECT = 10
+    INIT_QP_ATTR = 11
+    GET_EVENT = 12
+    SET_OPTION = 14
+    NOTIFY = 15
+    LEAVE_MULTICAST = 17
+    MIGRATE_ID = 18
+    QUERY = 19
+    BIND = 20
+    RESOLVE_ADDR = 21
+    JOIN_MULTICAST = 22
+
+
+class EventKind(IntEnum):
+    ADDR_RESOLVED = 0
+    ADDR_ERROR = 1
+    ROUTE_RESOLVED = 2
+    ROUTE_ERROR = 3
+    CONNECT_REQUEST = 4
+    CONNECT_RESPONSE = 5
+    UNREACHABLE = 7
+    REJECTED = 8
+    ESTABLISHED = 9
+    DISCONNECTED = 10
+    DEVICE_REMOVAL = 11
+    MULTICAST_JOIN = 12
+    MULTICAST_ERROR = 13
+    TIMEWAIT_EXIT = 15
+
+
+class PortSpace(IntEnum):
+    IPOIB = 0x002
+    TCP = 0x106
+    UDP = 0x111
+    IB = 0x13F
+
+
+class Query(IntEnum):
+    ADDRESS = 0
+    PATH = 1
+    GID = 2
+
+
+class Option:
+    """By level and name."""
+
+    TOS = (0, 0)
+    REUSE_ADDRESS = (0, 1)
+    ONE_FAMILY = (0, 2)
+    ACK_TIMEOUT = (0, 3)
+    PATH = (1, 1)
+
+
+class Header(Layout, size=8):
+    command = u32(0)
+    in_size = u16(4)
+    out_size = u16(6)
+
+
+class Number(Layout, size=4):
+    value = u32(0)
+
+
+class Command(Layout, size=4):
+    handle = u32(0)
+
+
+class CommandWithValue(Command, size=8):
+    value = u32(4)
+
+
+class Question(Layout, size=16):
+    response = u64(0)
+    handle = u32(8)
+    value = u32(12)
+
+
+class GetEvent(Layout, size=8):
+    response = u64(0)
+
+
+class CreateId(Layout, size=24):
+    user_handle = u64(0)
+    response = u64(8)
+    port_space = u16(16)
+    qp_type = u8(18)
+
+
+class Bind(Command, size=136):
+    address = Octets(8, ADDRESS_ROOM)
+
+
+class ResolveAddress(Command, size=272):
+    timeout_ms = u32(4)
+    source_size = u16(8)
+    source = Octets(16, ADDRESS_ROOM)
+    destination = Octets(144, ADDRESS_ROOM)
+
+
+class AddressResponse(Layout, size=272):
+    guid = bits(0, 0, 64)
+    port = u8(8)
+    pkey = bits(8, 0, 16)
+    source_size = u16(12)
+    destination_size = u16(14)
+    source = Octets(16, ADDRESS_ROOM)
+    destination = Octets(144, ADDRESS_ROOM)
+
+
+class PathData(Layout, size=72):
+    flags = u32(0)
+    record = Nested(8, PathRecord)
+
+
+class PathResponse(Layout, size=80):
+    count = u32(0)
+    path = Nested(8, PathData)
+
+
+class ConnectionParameters(Layout, size=272):
+    qpn = u32(0)
+    qkey = u32(4)
+    private_data = Octets(8, PRIVATE_DATA_ROOM)
+    private_data_size = u8(264)
+    srq = u8(265)
+    responder_resources = u8(266)
+    initiator_depth = u8(267)
+    flow_control = u8(268)
+    retry_count = u8(269)
+    rnr_retry_count = u8(270)
+    is_valid = u8(271)
+
+
+class DatagramParameters(Layout, size=304):
+    qpn = u32(0)
+    qkey = u32(4)
+    av = Nested(8, AhAttributes)
+    private_data = Octets(40, PRIVATE_DATA_ROOM)
+    private_data_size = u8(296)
+
+
+class Connect(Layout, size=280):
+    parameters = Nested(0, ConnectionParameters)
+    handle = u32(272)
+
+
+class Accept(Layout, size=288):
+    user_handle = u64(0)
+    parameters = Nested(8, ConnectionParameters)
+    handle = u32(280)
+
+
+class Reject(Command, size=264):
+    private_data_size = u8(4)
+    reason = u8(5)
+    private_data = Octets(8, PRIVATE_DATA_ROOM)
+
+
+class Join(Layout, size=152):
+    response = u64(0)
+    user_handle = u64(8)
+    handle = u32(16)
+    is_send_only = u16(22)
+    address = Octets(24, ADDRESS_ROOM)
+
+
+class SetOption(Layout, size=24):
+    address = u64(0)
+    handle = u32(8)
+    level = u32(12)
+    name = u32(16)
+    length = u32(20)
+
+
+class EventResponse(Layout, size=336):
+    user_handle = u64(0)
+    handle = u32(8)
+    kind = u32(12)
+    status = u32(16)
+    parameters = Octets(20, DatagramParameters.SIZE)
+
+
+class QpResponse(Layout, size=144):
+    mask = u32(0)
+    state = u32(4)
+    path_mtu = u32(12)
+    qkey = u32(20)
+    rq_psn = u32(24)
+    sq_psn = u32(28)
+    dest_qpn = u32(32)
+    access_flags = u32(36)
+    av = Nested(40, AhAttributes)
+    pkey_index = u16(124)
+    max_qp_rd_atomic = u8(130)
+    max_dest_rd_atomic = u8(131)
+    min_rnr_timer = u8(132)
+    port = u8(133)
+    timeout = u8(134)
+    retry_cnt = u8(135)
+    rnr_retry = u8(136)

@@ -1,0 +1,63 @@
+"""rdma_cm on a RoCE port: a GID is an IP address, and paths and groups are made up without asking anyone."""
+
+from collections.abc import Callable
+from errno import ENETUNREACH, ETIMEDOUT
+from ipaddress import IPv4Address
+
+from softhca.host.addresses import WIRE_NETWORK, IpAddress
+from softhca.host.cm.endpoints import PORT_MASK
+from softhca.host.cm.interface import Found, GroupQuery, Interface, PathQuery
+from softhca.management.cm.paths import exact_path
+from softhca.management.sa_client import Outcome
+from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.verbs.errors import VerbError, invalid
+from softhca.wire.headers import MTU_CODES
+from softhca.wire.roce import HOP_LIMIT, IPV4_GID_INDEX, gid_of, is_ipv4
+from softhca.wire.sa import McMemberRecord, PathRecord
+
+PACKET_LIFETIME = 18
+FLOW_LABELS = 1 << PathRecord.flow_label.width
+FLOW_FACTOR = 31  # Linux's hash of the two ports
+
+
+class RoceInterface(Interface):
+    @property
+    def gid(self) -> bytes:
+        return self.device.query_gid(self.number, IPV4_GID_INDEX)
+
+    def is_usable(self) -> bool:
+        return is_ipv4(self.gid)
+
+    def resolve(self, address: IpAddress, timeout: int, found: Found) -> None:
+        if not isinstance(address, IPv4Address):
+            found(ENETUNREACH)
+            return
+        gid = gid_of(address)
+        try:
+            self.device.check_address(AddressVector(0, self.number, route=GlobalRoute(gid, IPV4_GID_INDEX)))
+        except VerbError:
+            found(ETIMEDOUT if address in WIRE_NETWORK else ENETUNREACH)
+        else:
+            found(gid)
+
+    def find_path(self, query: PathQuery, timeout: int, done: Outcome[PathRecord]) -> None:
+        path = exact_path(
+            service_id=query.service_id,
+            sgid=query.sgid,
+            dgid=query.dgid,
+            pkey=self.pkey,
+            flow_label=(FLOW_FACTOR * query.source_port + (query.service_id & PORT_MASK)) % FLOW_LABELS,
+            hop_limit=HOP_LIMIT,
+            traffic_class=query.tos or 0,
+            mtu=MTU_CODES[self.device.query_port(self.number).active_mtu],
+            lifetime=PACKET_LIFETIME if query.ack_timeout is None else max(query.ack_timeout - 1, 0),
+        )
+        done(path)
+
+    def join(self, query: GroupQuery, member: Outcome[McMemberRecord]) -> Callable[[], None]:
+        """There is nothing to leave: the switches follow the QPs that attach."""
+        group = query.group.host
+        if not isinstance(group, IPv4Address) or not group.is_multicast:
+            raise invalid(f"{group} is no IPv4 multicast address, which RoCE v2 needs")
+        member(McMemberRecord(mgid=gid_of(group), qkey=query.qkey, hop_limit=HOP_LIMIT))
+        return lambda: None

@@ -1,0 +1,1 @@
+"""Communication management (IBA 12): how two QPs find each other, over QP1."""

@@ -1,0 +1,63 @@
+"""IP over InfiniBand (RFC 4391), as far as address resolution needs it."""
+
+from enum import IntEnum
+from ipaddress import IPv4Address, IPv6Address
+from typing import Final
+
+from softhca.wire.layout import Layout, Octets, bits
+
+ARP_ETHERTYPE: Final = 0x0806
+IP_ETHERTYPE: Final = 0x0800
+INFINIBAND_HARDWARE: Final = 32
+HARDWARE_ADDRESS_SIZE: Final = 20
+IP_ADDRESS_SIZE: Final = 4
+BROADCAST: Final = IPv4Address("255.255.255.255")
+BROADCAST_QKEY: Final = 0x0B1B
+LINK_LOCAL_GROUP: Final = bytes.fromhex("ff12")
+IP_SIGNATURES: Final = {4: 0x40, 6: 0x60}
+GROUP_MASKS: Final = {4: (1 << 28) - 1, 6: (1 << 80) - 1}
+GROUP_SIZE: Final = 10
+
+
+class Signature(IntEnum):
+    """Whose multicast group it is."""
+
+    IPOIB = 0x1B
+    RDMA_CM = 0x01
+
+
+class ArpOperation(IntEnum):
+    REQUEST = 1
+    REPLY = 2
+
+
+class Arp(Layout, size=60):
+    """With the IPoIB header before it. A hardware address is a QP number and a GID."""
+
+    ethertype = bits(0, 16, 16)
+    hardware_type = bits(4, 16, 16)
+    protocol_type = bits(4, 0, 16)
+    hardware_size = bits(8, 24, 8)
+    protocol_size = bits(8, 16, 8)
+    operation = bits(8, 0, 16)
+    sender_qpn = bits(12, 0, 24)
+    sender_gid = Octets(16, 16)
+    sender_ip = bits(32, 0, 32)
+    target_qpn = bits(36, 0, 24)
+    target_gid = Octets(40, 16)
+    target_ip = bits(56, 0, 32)
+
+
+ARP_CONSTANTS: Final = {
+    "ethertype": ARP_ETHERTYPE,
+    "hardware_type": INFINIBAND_HARDWARE,
+    "protocol_type": IP_ETHERTYPE,
+    "hardware_size": HARDWARE_ADDRESS_SIZE,
+    "protocol_size": IP_ADDRESS_SIZE,
+}
+
+
+def mgid_of(group: IPv4Address | IPv6Address, pkey: int, signature: Signature = Signature.IPOIB) -> bytes:
+    number = int(group) if group == BROADCAST else int(group) & GROUP_MASKS[group.version]
+    prefix = LINK_LOCAL_GROUP + bytes([IP_SIGNATURES[group.version], signature])
+    return prefix + pkey.to_bytes(2) + number.to_bytes(GROUP_SIZE)

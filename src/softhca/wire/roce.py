@@ -1,0 +1,112 @@
+"""RoCE v2 (IBA annex A17): the transport headers travel in UDP, and a GID is an IP address.
+
+Inside the fabric a RoCE packet keeps its addresses in a GRH. These functions give the real headers.
+"""
+
+import struct
+import zlib
+from ipaddress import IPv4Address
+from typing import Final
+
+from softhca.native import Buffer
+from softhca.wire.headers import GRH_IP_VERSION, ICRC_SIZE, MULTICAST_GID_PREFIX, Grh
+from softhca.wire.layout import Layout, Nested, Octets, bits
+
+UDP_PORT: Final = 4791
+UDP_PROTOCOL: Final = 17
+HOP_LIMIT: Final = 64
+IPV4_VERSION: Final = 4
+IPV4_HEADER_WORDS: Final = 5
+IPV4_PREFIX: Final = bytes(10) + b"\xff\xff"
+IPV4_GID_INDEX: Final = 1  # as in Linux, the link-local address comes first
+NO_LRH: Final = b"\xff" * 8
+BTH_VARIANT_BYTE: Final = 4  # congestion marks, which a switch may set
+CHECKSUM_MASK: Final = 0xFFFF
+
+
+class Ipv4Header(Layout, size=20):
+    version = bits(0, 28, 4)
+    words = bits(0, 24, 4)
+    tos = bits(0, 16, 8)
+    length = bits(0, 0, 16)
+    identification = bits(4, 16, 16)
+    dont_fragment = bits(4, 14, 1)
+    ttl = bits(8, 24, 8)
+    protocol = bits(8, 16, 8)
+    checksum = bits(8, 0, 16)
+    source = Octets(12, 4)
+    destination = Octets(16, 4)
+
+
+class UdpHeader(Layout, size=8):
+    source_port = bits(0, 16, 16)
+    destination_port = bits(0, 0, 16)
+    length = bits(4, 16, 16)
+    checksum = bits(4, 0, 16)
+
+
+class Ipv4Receive(Layout, size=Grh.SIZE):
+    """What a datagram's receive has in the place of a GRH."""
+
+    header = Nested(20, Ipv4Header)
+
+
+def gid_of(address: IPv4Address) -> bytes:
+    return IPV4_PREFIX + address.packed
+
+
+def address_of(gid: bytes) -> IPv4Address:
+    return IPv4Address(gid[len(IPV4_PREFIX) :])
+
+
+def is_ipv4(gid: bytes) -> bool:
+    return gid.startswith(IPV4_PREFIX)
+
+
+def is_multicast_gid(gid: bytes) -> bool:
+    return gid[0] == MULTICAST_GID_PREFIX or (is_ipv4(gid) and address_of(gid).is_multicast)
+
+
+def ipv4_header(route: Grh, length: int) -> Ipv4Header:
+    """For `length` bytes from the BTH to the ICRC, as an unconnected socket that never fragments sends it."""
+    header = Ipv4Header(
+        version=IPV4_VERSION,
+        words=IPV4_HEADER_WORDS,
+        tos=route.traffic_class,
+        length=Ipv4Header.SIZE + UdpHeader.SIZE + length,
+        dont_fragment=True,
+        ttl=route.hop_limit,
+        protocol=UDP_PROTOCOL,
+        source=route.sgid[len(IPV4_PREFIX) :],
+        destination=route.dgid[len(IPV4_PREFIX) :],
+    )
+    header.checksum = -sum(struct.unpack(f"!{Ipv4Header.SIZE // 2}H", bytes(header))) % CHECKSUM_MASK
+    return header
+
+
+def network_header(grh: Grh) -> Buffer:
+    """The 40 bytes before a received datagram. An IPv6 header is a GRH, with UDP behind it."""
+    if is_ipv4(grh.dgid):
+        return Ipv4Receive(header=ipv4_header(grh, grh.payload_length))
+    header = Grh.parse(bytes(grh))
+    header.next_header, header.payload_length = UDP_PROTOCOL, grh.payload_length + UdpHeader.SIZE
+    return header
+
+
+def route_of(received: Grh) -> Grh:
+    """The addresses in those 40 bytes, on either link layer."""
+    if received.ip_version == GRH_IP_VERSION:
+        return received
+    header = Ipv4Receive.at(received).header
+    sgid, dgid = IPV4_PREFIX + header.source, IPV4_PREFIX + header.destination
+    return Grh(traffic_class=header.tos, hop_limit=header.ttl, sgid=sgid, dgid=dgid)
+
+
+def icrc(ip: Ipv4Header, source_port: int, transport: bytes) -> bytes:
+    """Over all that no router changes. `transport` runs from the BTH to the end of the padding."""
+    masked = Ipv4Header.parse(bytes(ip))
+    masked.tos, masked.ttl, masked.checksum = 0xFF, 0xFF, CHECKSUM_MASK
+    udp = UdpHeader(source_port=source_port, destination_port=UDP_PORT, checksum=CHECKSUM_MASK)
+    udp.length = ip.length - Ipv4Header.SIZE
+    covered = transport[:BTH_VARIANT_BYTE] + b"\xff" + transport[BTH_VARIANT_BYTE + 1 :]
+    return zlib.crc32(NO_LRH + bytes(masked) + bytes(udp) + covered).to_bytes(ICRC_SIZE, "little")

@@ -1,0 +1,157 @@
+import errno
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+from harness import PROGRAMS, counter, run, serve_and_call, softhca, together, wait_for
+
+from softhca import Fabric
+
+FABRICS = {
+    "ib": {},
+    "roce": {"link": "roce"},
+    "opensm": {"sm": "opensm"},
+    "infinihost": {"adapter": "infinihost,infinihost-tavor"},
+}
+on_both_links = pytest.mark.parametrize("nodes", ["ib", "roce"], indirect=True)
+
+
+@pytest.fixture(scope="module", params=FABRICS)
+def nodes(request):
+    with Fabric(**FABRICS[request.param]) as fabric:
+        yield fabric.nodes
+
+
+@pytest.fixture(scope="module")
+def cm(tmp_path_factory):
+    program = tmp_path_factory.mktemp("cm") / "cm"
+    run("gcc", "-Wall", "-Werror", "-o", program, PROGRAMS / "cm.c", "-lrdmacm", "-libverbs")
+    return str(program)
+
+
+def exchange(nodes, server, client):
+    one, other = nodes
+    return serve_and_call((one, server.split()), (other, client.format(one.address).split()))
+
+
+def test_rping_validates_its_data(nodes):
+    before = counter(nodes[0], "port_rcv_data")
+    _, client = exchange(nodes, "rping -s -V -C 20 -S 9000", "rping -c -V -v -C 20 -S 9000 -a {}")
+    assert len(re.findall(r"^ping data: rdma-ping-\d+: ", client, re.MULTILINE)) == 20
+    assert (counter(nodes[0], "port_rcv_data") - before) * 4 > 20 * 9000
+
+
+@pytest.mark.parametrize(
+    ("server", "client", "proof"),
+    [
+        ("ucmatose -c 8", "ucmatose -c 8 -s {}", "data transfers complete"),
+        ("ucmatose -m -t 32", "ucmatose -m -t 32 -s {}", "data transfers complete"),
+        ("udaddy -c 4", "udaddy -c 4 -s {}", "data transfers complete"),
+        ("rdma_server", "rdma_client -s {}", "rdma_client: end 0"),
+        ("rstream -T v -S 70000 -C 5 -I 2", "rstream -T v -S 70000 -C 5 -I 2 -s {}", "custom"),
+        ("ib_read_bw -R -F -n 50", "ib_read_bw -R -F -n 50 {}", " 65536      50 "),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_stock_programs_connect(nodes, server, client, proof):
+    assert proof in exchange(nodes, server, client)[1]
+
+
+def test_mckey_receives_what_is_sent_to_its_group():
+    """All fabrics at once, since mckey sleeps for three seconds."""
+    with ExitStack() as stack:
+        fabrics = [stack.enter_context(Fabric(**options, nodes=3)) for options in FABRICS.values()]
+        jobs = [
+            (node, ["mckey", "-m", "239.1.2.3", "-b", node.address, "-C", "10", "-S", "1000", *role])
+            for fabric in fabrics
+            for node, role in zip(fabric.nodes, ([], [], ["-s"]), strict=True)
+        ]
+        for (node, command), result in zip(jobs, together(*jobs), strict=True):
+            assert result.returncode == 0, result.stdout + result.stderr
+            assert "data transfers complete" in result.stdout
+            assert "-s" in command or counter(node, "multicast_rcv_packets") >= 10
+
+
+@pytest.mark.parametrize(
+    ("case", "address", "event"),
+    [
+        ("connect", "127.77.0.2", "REJECTED 8"),
+        ("connect", "198.18.0.2", "REJECTED 8"),
+        ("connect", "127.0.0.1", "REJECTED 8"),
+        ("look-up", "127.77.0.2", "UNREACHABLE 1"),
+        ("connect", "127.77.0.9", f"ADDR_ERROR {-errno.ETIMEDOUT}"),
+        ("connect", "127.1.2.3", f"ADDR_ERROR {-errno.ENETUNREACH}"),
+    ],
+)
+@pytest.mark.parametrize("link", ["ib", "roce"])
+def test_a_failure_gives_the_event_of_linux_and_says_why(cm, link, case, address, event):
+    result = softhca("run", "--link", link, "--", cm, case, address)
+    assert result.stdout == f"{event}\n"
+    assert f"{event.split()[0]} for {address} port 7471: no" in result.stderr
+
+
+def test_without_a_subnet_manager_there_is_no_route(cm):
+    result = softhca("run", "--sm", "none", "--", cm, "connect", "127.0.0.1")
+    assert result.stdout == f"ROUTE_ERROR {-errno.ETIMEDOUT}\n"
+
+
+@on_both_links
+@pytest.mark.parametrize("address", ["127.77.0.1", "198.18.0.1", "127.0.0.1", "::1", "gid"])
+def test_parameters_private_data_rejection_migration_and_polling(nodes, cm, address):
+    if address == "gid":
+        address = "gid=" + (nodes[0].sysfs / "class/infiniband/softhca0/ports/1/gids/0").read_text().strip()
+    assert run(cm, "converse", address, env=nodes[0].environment()).stdout == "REJECTED 28\n"
+
+
+@on_both_links
+def test_a_killed_client_is_disconnected(nodes, cm):
+    one, other = nodes
+    served, called = serve_and_call(
+        (one, [cm, "serve", "0.0.0.0", "1"]), (other, [cm, "connect", one.address])
+    )
+    assert (served, called) == ("", "ESTABLISHED 0\n")
+
+
+def test_pair_waits_for_an_rdma_cm_listener():
+    assert " 65536      50 " in softhca("pair", "--", "ib_write_bw", "-R", "-F", "-n", "50").stdout
+
+
+def test_thousands_of_connections_leave_nothing_behind(cm):
+    def footprint():
+        wait_for(lambda: not any(node["rdma_cm"]["connections"] for node in fabric.status()["nodes"]))
+        nodes = [(node["rdma_cm"], node["devices"][0]["objects"]) for node in fabric.status()["nodes"]]
+        descriptors = [len(os.listdir(f"/proc/{pid}/fd")) for pid in (fabric.pid, server.pid, client.pid)]
+        return nodes, descriptors
+
+    def resident():
+        return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{fabric.pid}/status").read_text())[1])
+
+    with Fabric() as fabric:
+        one, other = fabric.nodes
+        with one.popen([cm, "serve", one.address, "3001"]) as server:
+            try:
+                wait_for(one.listeners)
+                with other.popen([cm, "churn", one.address, "3000"], stdin=PIPE, stdout=PIPE) as client:
+                    assert client.stdout.readline() == b"1000\n"
+                    first, memory = footprint(), resident()
+                    os.write(client.stdin.fileno(), b"\n")
+                    assert client.stdout.readline() == b"2000\n"
+                    assert footprint() == first
+                    os.write(client.stdin.fileno(), b"\n")
+                    assert client.stdout.readline() == b"3000\n"
+                    assert footprint() == first
+                    print("resident KiB:", memory, resident())
+                    assert resident() - memory < 4096
+                    os.write(client.stdin.fileno(), b"\n")
+            finally:
+                server.kill()
+        nothing = ({"ids": 0, "connections": 0, "listeners": []}, {})
+        wait_for(
+            lambda: all(
+                (node["rdma_cm"], node["devices"][0]["objects"]) == nothing
+                for node in fabric.status()["nodes"]
+            )
+        )
