@@ -1,5 +1,6 @@
 /* The node's address is in the loopback range, but no interface lists it. Libraries that look for RDMA
- * addresses with getifaddrs skip "lo", so they get an alias of it, which the kernel takes as "lo" too. */
+ * addresses with getifaddrs skip loopback interfaces, so they get one without that flag. Its name is an
+ * alias, which the kernel takes as "lo". */
 #include "shim.h"
 
 #include <arpa/inet.h>
@@ -7,7 +8,7 @@
 #include <net/if.h>
 
 static struct sockaddr_in address = { .sin_family = AF_INET }, netmask = { .sin_family = AF_INET };
-static struct ifaddrs alias = { .ifa_name = "lo:rdma", .ifa_flags = IFF_UP | IFF_RUNNING | IFF_LOOPBACK,
+static struct ifaddrs alias = { .ifa_name = "lo:rdma", .ifa_flags = IFF_UP | IFF_RUNNING,
 				.ifa_netmask = (struct sockaddr *)&netmask };
 
 static void read_address(void)

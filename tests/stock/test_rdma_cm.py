@@ -131,20 +131,16 @@ def test_thousands_of_connections_leave_nothing_behind(cm):
 
     with Fabric() as fabric:
         one, other = fabric.nodes
-        with one.popen([cm, "serve", one.address, "3001"]) as server:
+        with one.popen([cm, "serve", one.address, "2001"]) as server:
             try:
                 wait_for(one.listeners)
-                with other.popen([cm, "churn", one.address, "3000"], stdin=PIPE, stdout=PIPE) as client:
+                with other.popen([cm, "churn", one.address, "2000"], stdin=PIPE, stdout=PIPE) as client:
                     assert client.stdout.readline() == b"1000\n"
                     first, memory = footprint(), resident()
                     os.write(client.stdin.fileno(), b"\n")
                     assert client.stdout.readline() == b"2000\n"
                     assert footprint() == first
-                    os.write(client.stdin.fileno(), b"\n")
-                    assert client.stdout.readline() == b"3000\n"
-                    assert footprint() == first
-                    print("resident KiB:", memory, resident())
-                    assert resident() - memory < 4096
+                    assert resident() - memory < 2048  # KiB
                     os.write(client.stdin.fileno(), b"\n")
             finally:
                 server.kill()

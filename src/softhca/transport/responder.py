@@ -16,7 +16,7 @@ from softhca.wire.burst import Burst
 from softhca.wire.headers import SMI_QPN, Grh
 from softhca.wire.opcodes import Operation
 from softhca.wire.packet import global_header
-from softhca.wire.roce import network_header
+from softhca.wire.roce import network_header, packet_type
 
 MAX_FLUSH: Final = 1024  # receives in one turn
 
@@ -196,4 +196,6 @@ class DatagramResponder(Responder):
         completion.source_qp = burst.source_qp
         if burst.grh is not None:
             completion.flags |= CompletionFlags.GRH
+            if qp.port.ethernet is not None:
+                completion.sl = packet_type(burst.grh)
         self.scatter.commit(burst).completion = completion

@@ -19,6 +19,8 @@ IPV4_VERSION: Final = 4
 IPV4_HEADER_WORDS: Final = 5
 IPV4_PREFIX: Final = bytes(10) + b"\xff\xff"
 IPV4_GID_INDEX: Final = 1  # as in Linux, the link-local address comes first
+IPV6_PACKET: Final = 1
+IPV4_PACKET: Final = 2
 NO_LRH: Final = b"\xff" * 8
 BTH_VARIANT_BYTE: Final = 4  # congestion marks, which a switch may set
 CHECKSUM_MASK: Final = 0xFFFF
@@ -91,6 +93,11 @@ def network_header(grh: Grh) -> Buffer:
     header = Grh.parse(bytes(grh))
     header.next_header, header.payload_length = UDP_PROTOCOL, grh.payload_length + UdpHeader.SIZE
     return header
+
+
+def packet_type(grh: Grh) -> int:
+    """Ethernet has no SL, so Mellanox adapters complete a datagram with this in its place. UCX needs it."""
+    return IPV4_PACKET if is_ipv4(grh.dgid) else IPV6_PACKET
 
 
 def route_of(received: Grh) -> Grh:

@@ -118,7 +118,7 @@ class Identifier:
                 raise invalid(f"the service ID is of port space {endpoint.space:#x}, not {self.space:#x}")
             self.space = endpoint.space
         self.source = replace(endpoint, port=self.stack.claim_port(self, endpoint), space=self.space)
-        if interface is not None:
+        if interface is not None and endpoint.host not in LOCALHOSTS:  # as in Linux, those name no device
             self.attach(interface, endpoint)
         self.phase = Phase.BOUND
 
@@ -140,7 +140,9 @@ class Identifier:
             return self.interface in (None, interface)
         if to is None or not self.stack.is_own(to.host):
             return False
-        takes_both = self.source.family == AF_INET6 and self.interface is None and not self.keeps_to_family
+        takes_both = (
+            self.source.family == AF_INET6 and self.source.host.is_unspecified and not self.keeps_to_family
+        )
         return to.family == self.source.family or takes_both
 
     def take_request(
@@ -211,7 +213,7 @@ class Identifier:
             return
         assert interface is not None
         self.attach(interface, self.source)
-        if self.source.host.is_unspecified:
+        if self.source.host.is_unspecified or self.source.host in LOCALHOSTS:
             peer = self.destination.host
             own = to_wire(self.stack.address) if peer in WIRE_NETWORK else self.stack.address
             is_native = self.source.family == AF_IB

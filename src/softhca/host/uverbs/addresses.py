@@ -4,15 +4,17 @@ from dataclasses import asdict, fields
 
 from softhca.host.uverbs.abi import AhAttributes, QpDestination
 from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.wire.headers import Grh
 
+FLOW_LABEL_MASK = (1 << Grh.flow_label.width) - 1  # drivers cut it to the field, and programs rely on that
 LOCAL_FIELDS = [field.name for field in fields(AddressVector) if field.name != "route"]
 GLOBAL_FIELDS = [field.name for field in fields(GlobalRoute)]
 
 
 def read_address(source: AhAttributes | QpDestination) -> AddressVector:
-    route = (
-        GlobalRoute(**{name: getattr(source, name) for name in GLOBAL_FIELDS}) if source.is_global else None
-    )
+    values = {name: getattr(source, name) for name in GLOBAL_FIELDS}
+    values["flow_label"] &= FLOW_LABEL_MASK
+    route = GlobalRoute(**values) if source.is_global else None
     return AddressVector(**{name: getattr(source, name) for name in LOCAL_FIELDS}, route=route)
 
 
