@@ -1,0 +1,58 @@
+"""Writes packets to a capture file as they are sent, so that a crash loses none."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from softhca.fabric.port import Port
+from softhca.fabric.taps import Watcher, remove_idle_tap, tap_of
+from softhca.options import FabricError
+from softhca.wire import pcap
+from softhca.wire.burst import Burst
+
+
+class Capture:
+    def __init__(self, path: Path, is_roce: bool, has_payload: bool, warn: Callable[[str], None]) -> None:
+        self.path = path
+        self.link = pcap.LinkType.ETHERNET if is_roce else pcap.LinkType.ERF
+        self.has_payload = has_payload
+        self.warn = warn
+        self.watched: list[tuple[Port, list[Watcher]]] = []
+        self.size = 0
+        try:
+            if path.is_fifo():
+                raise FabricError(f"cannot capture to {str(path)!r}: a pipe's reader could stall the fabric")
+            self.file = open(path, "wb", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise FabricError(f"cannot capture to {str(path)!r}: {error.strerror}") from None
+        self.append(pcap.file_header(self.link))
+
+    def watch(self, ports: Sequence[Port], is_whole_fabric: bool) -> None:
+        for port in ports:
+            watchers = tap_of(port).source_watchers if is_whole_fabric else tap_of(port).link_watchers
+            watchers.append(self.write)
+            self.watched.append((port, watchers))
+
+    def write(self, burst: Burst) -> None:
+        if not self.file.closed:
+            now = time.time_ns()
+            self.append(b"".join(pcap.record(self.link, now, one, self.has_payload) for one in burst.packets()))
+
+    def append(self, data: bytes) -> None:
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self.file.write(rest) :]
+        except OSError as error:
+            self.warn(f"the capture to {str(self.path)!r} ends here: {error.strerror}")
+            with suppress(OSError):
+                self.file.truncate(self.size)
+            self.file.close()
+        self.size += len(data)
+
+    def stop(self) -> None:
+        self.file.close()
+        for port, watchers in self.watched:
+            watchers.remove(self.write)
+            remove_idle_tap(port)

@@ -1,0 +1,152 @@
+"""Puts faults and captures on the places of a fabric that users name."""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from softhca.cluster import Cluster
+from softhca.daemon.explainer import write_line
+from softhca.fabric import faults
+from softhca.fabric.faults import Count, Fatal, Fault, Switch
+from softhca.fabric.nodes import ChannelAdapter
+from softhca.fabric.port import Link, Port
+from softhca.fabric.rates import Speed, Width, speeds_up_to, widths_up_to
+from softhca.fabric.taps import Impairment, remove_idle_tap, tap_of
+from softhca.options import FabricError
+from softhca.transport.hca import Hca
+
+if TYPE_CHECKING:
+    from softhca.daemon.capture import Capture
+
+SEEDS = 1_000_000
+
+
+class Injector:
+    def __init__(self, cluster: Cluster, seed: int | None) -> None:
+        self.cluster = cluster
+        self.seed = secrets.randbelow(SEEDS) if seed is None else seed
+        self.is_seed_told = seed is not None
+        self.sound_rates: dict[Link, tuple[Width, Speed]] = {}
+        self.pulled: dict[Port, Link] = {}
+        self.captures: dict[str, Capture] = {}
+
+    def link_of(self, port: Port) -> Link | None:
+        return self.pulled.get(port, port.link)
+
+    def find_ports(self, place: str | None) -> list[Port]:
+        """The cabled ports of the fabric, of a node or switch, or of NODE:PORT."""
+        if place is None:
+            nodes, number = self.cluster.subnet.nodes, ""
+        else:
+            name, colon, number = place.rpartition(":")
+            name, number = (name, number) if colon and number.isdecimal() else (place, "")
+            switches = [one for one in self.cluster.subnet.switches if name in (one.description, f"{one.guid:#018x}")]
+            if len(switches) > 1:
+                raise FabricError(f"{len(switches)} switches are called {name!r}: use a GUID")
+            nodes = [*(switches or self.cluster.find(name).adapters.values())]
+        ports = [port for node in nodes for port in node.ports.values() if self.link_of(port) is not None]
+        ports = [port for port in ports if number in ("", str(port.number))]
+        if place is not None and not ports:
+            raise FabricError(f"{place!r} has no cable")
+        return ports
+
+    def links_at(self, ports: list[Port]) -> list[Link]:
+        return list(dict.fromkeys(link for port in ports if (link := self.link_of(port)) is not None))
+
+    def start_capture(self, path: str, at: str | None, has_payload: bool) -> None:
+        from softhca.daemon.capture import Capture
+
+        if path in self.captures:
+            raise FabricError(f"a capture to {path!r} runs already")
+        ends = [end for link in self.links_at(self.find_ports(at)) for end in (link.near, link.far)]
+        self.captures[path] = Capture(Path(path), self.cluster.is_roce, has_payload, write_line)
+        self.captures[path].watch(ends, at is None)
+
+    def stop_capture(self, path: str) -> None:
+        if path in self.captures:
+            self.captures.pop(path).stop()
+
+    def inject(self, spec: str, at: str | None = None) -> None:
+        """Each part is checked before any takes effect."""
+        spec, sign, place = spec.partition("@")
+        if sign and at is not None:
+            raise FabricError("the fault has two places: use either @ or --at")
+        try:
+            parsed = faults.parse(spec)
+        except ValueError as error:
+            raise FabricError(str(error)) from None
+        at = place.strip() if sign else at
+        ports = self.find_ports(at)
+        for step in [step for fault in parsed for step in self.plan(fault, ports, at)]:
+            step()
+
+    def plan(self, fault: Fault, ports: list[Port], at: str | None) -> list[Callable[[], None]]:
+        if isinstance(fault, Fatal):
+            return self.plan_fatal(fault, ports, at)
+        if isinstance(fault, Count):
+            return [partial(setattr, port.counters, fault.counter, fault.value) for port in ports]
+        for link in self.links_at(ports):
+            width, speed = self.sound_rates.get(link, (link.top_width, link.top_speed))
+            if isinstance(fault, Width | Speed):
+                if self.cluster.is_roce:
+                    raise FabricError("widths and speeds are InfiniBand's: on RoCE, use rate=")
+                if not fault & (widths_up_to(width) if isinstance(fault, Width) else speeds_up_to(speed)):
+                    raise FabricError(f"the cable at {link.near} is {width.lanes}X {speed.name}, and cannot run so")
+        return [partial(self.change, link, fault) for link in self.links_at(ports)]
+
+    def plan_fatal(self, fault: Fatal, ports: list[Port], at: str | None) -> list[Callable[[], None]]:
+        adapters = [node for node in dict.fromkeys(port.node for port in ports) if isinstance(node, ChannelAdapter)]
+        hcas = [adapter.consumer for adapter in adapters if isinstance(adapter.consumer, Hca)]
+        if at is None or not hcas:
+            raise FabricError("a fatal error needs a node that is in use: name it with --at")
+        if fault.kind == "device":
+            return [hca.fail for hca in hcas]
+        qps = [qp for hca in hcas for qp in hca.inbox.qps.values()]
+        named = [qp for qp in qps if qp.number == fault.qpn]
+        if len(named) != 1:
+            raise FabricError(f"{at!r} has {len(named)} QPs with the number {fault.qpn:#x}")
+        if fault.kind == "qp":
+            return [partial(named[0].fail, "a fault says so")]
+        cq = named[0].queues.send_cq
+        users = [qp for qp in qps if cq in (qp.queues.send_cq, qp.queues.receive_cq)]
+        return [cq.fail, *(partial(qp.fail, "its CQ has failed") for qp in users)]
+
+    def change(self, link: Link, fault: Fault) -> None:
+        ends = (link.near, link.far)
+        match fault:
+            case Switch.DOWN:
+                self.pulled |= dict.fromkeys(ends, link)
+                link.unplug()
+            case Switch.UP if link.near in self.pulled:
+                del self.pulled[link.near], self.pulled[link.far]
+                link.plug()
+                self.cluster.cable_plugged(link)
+            case Switch.CLEAR:
+                self.clear(link)
+            case Width() | Speed():
+                self.sound_rates.setdefault(link, (link.top_width, link.top_speed))
+                setattr(link, "top_width" if isinstance(fault, Width) else "top_speed", fault)
+                link.retrain()
+            case faults.Chance() | faults.Nth() | faults.Delay() | faults.Rate():
+                self.tell_seed(fault)
+                for tap in map(tap_of, ends):
+                    tap.impairment = tap.impairment or Impairment(tap.port, self.cluster.scheduler, self.seed)
+                    tap.impairment.add(fault)
+
+    def tell_seed(self, fault: Fault) -> None:
+        if isinstance(fault, faults.Chance) and not self.is_seed_told:
+            self.is_seed_told = True
+            self.cluster.explain("faults", f"--seed {self.seed} repeats these choices")
+
+    def clear(self, link: Link) -> None:
+        for tap in map(tap_of, (link.near, link.far)):
+            impairment, tap.impairment = tap.impairment, None
+            remove_idle_tap(tap.port)
+            if impairment is not None:
+                impairment.end()
+        if link in self.sound_rates:
+            link.top_width, link.top_speed = self.sound_rates.pop(link)
+            link.retrain()
+        self.change(link, Switch.UP)

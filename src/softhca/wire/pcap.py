@@ -1,0 +1,65 @@
+"""Capture files. InfiniBand frames go in ERF records, which Wireshark reads with no settings."""
+
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Final
+
+from softhca.wire import frames, roce
+from softhca.wire.burst import Burst
+from softhca.wire.headers import ICRC_SIZE, Grh
+from softhca.wire.packet import decode_transport
+
+FILE_HEADER: Final = struct.Struct("<IHH8xII")
+RECORD_HEADER: Final = struct.Struct("<IIII")  # seconds, nanoseconds, bytes kept, bytes in all
+ERF_TIME: Final = struct.Struct("<Q")  # seconds, with 32 bits after the point
+ERF_HEADER: Final = struct.Struct(">BBH2xH")  # type, flags, the record's length, the frame's length
+ERF_SIZE: Final = ERF_TIME.size + ERF_HEADER.size
+ERF_INFINIBAND: Final = 21
+ERF_VARYING_LENGTH: Final = 0x04
+NANOSECOND_MAGIC: Final = 0xA1B23C4D
+VERSION: Final = (2, 4)
+NANOSECONDS: Final = 10**9
+LARGEST_FRAME: Final = 0xFFFF
+ETHERNET_HEADER_SIZE: Final = 14
+
+
+class LinkType(IntEnum):
+    ETHERNET = 1
+    ERF = 197
+
+
+def file_header(link: LinkType) -> bytes:
+    return FILE_HEADER.pack(NANOSECOND_MAGIC, *VERSION, LARGEST_FRAME, link)
+
+
+def record(link: LinkType, time: int, packet: Burst, has_payload: bool) -> bytes:
+    frame = frames.infiniband_frame(packet) if link is LinkType.ERF else frames.ethernet_frame(packet)
+    size = len(frame)
+    if not has_payload:
+        frame = frame[: -packet.length - ICRC_SIZE - frames.VCRC_SIZE * (link is LinkType.ERF)]
+    if link is LinkType.ERF:
+        erf = ERF_HEADER.pack(ERF_INFINIBAND, ERF_VARYING_LENGTH, ERF_SIZE + len(frame), size)
+        frame, size = ERF_TIME.pack((time << 32) // NANOSECONDS) + erf + frame, ERF_SIZE + size
+    return RECORD_HEADER.pack(*divmod(time, NANOSECONDS), len(frame), size) + frame
+
+
+def read_frames(data: bytes) -> Iterator[bytes]:
+    """What was left out of a frame reads as zeros."""
+    at, skipped = FILE_HEADER.size, ERF_SIZE * (FILE_HEADER.unpack_from(data)[-1] == LinkType.ERF)
+    while at + RECORD_HEADER.size <= len(data):
+        *_, kept, size = RECORD_HEADER.unpack_from(data, at)
+        at += RECORD_HEADER.size + kept
+        if at <= len(data):
+            yield data[at - kept : at].ljust(size, b"\0")[skipped:]
+
+
+def read_packets(data: bytes) -> Iterator[Burst]:
+    """Of a file that softhca wrote. RoCE packets come without their IP addresses."""
+    for frame in read_frames(data):
+        if FILE_HEADER.unpack_from(data)[-1] == LinkType.ERF:
+            yield frames.read_infiniband_frame(frame)
+        else:
+            is_ipv4 = frame[:ETHERNET_HEADER_SIZE].endswith(frames.ETHERTYPE_IPV4)
+            start = ETHERNET_HEADER_SIZE + (roce.Ipv4Header.SIZE if is_ipv4 else Grh.SIZE) + roce.UdpHeader.SIZE
+            yield decode_transport(frame[start:-ICRC_SIZE])
