@@ -1,6 +1,7 @@
 import errno
 import os
 import re
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from subprocess import PIPE
@@ -113,6 +114,34 @@ def test_a_killed_client_is_disconnected(nodes, cm):
         (one, [cm, "serve", "0.0.0.0", "1"]), (other, [cm, "connect", one.address])
     )
     assert (served, called) == ("", "ESTABLISHED 0\n")
+
+
+def test_a_node_is_found_again_after_its_link_and_then_its_card_were_away(cm):
+    def call(node):
+        """From a node that has yet to ask for the address."""
+        assert run(cm, "connect", one.address, env=node.environment()).stdout == "ESTABLISHED 0\n"
+
+    def is_active():
+        path = one.sysfs / "class/infiniband/softhca0/ports/1/state"
+        return path.exists() and "ACTIVE" in path.read_text()
+
+    with Fabric(nodes=4) as fabric:
+        one, *others = fabric.nodes
+        switch = str(fabric.status()["switches"][0]["lid"])
+        with one.popen([cm, "serve", "0.0.0.0", "2"]) as server:
+            try:
+                wait_for(one.listeners)
+                call(others[0])
+                run("ibportstate", switch, 1, "reset", env=others[0].environment())
+                wait_for(lambda: counter(one, "link_downed") and is_active())
+                call(others[1])
+                assert server.wait(10) == 0
+            finally:
+                server.kill()
+        borrow = "import softhca; softhca.Fabric.current().lend_cards('node1')"
+        run(sys.executable, "-c", borrow, env=others[0].environment())
+        wait_for(is_active)
+        serve_and_call((one, [cm, "serve", "0.0.0.0", "1"]), (others[2], [cm, "connect", one.address]))
 
 
 def test_pair_waits_for_an_rdma_cm_listener():

@@ -114,6 +114,17 @@ def test_rping_between_two_fabrics(distant_nodes, step):
     assert called.count("ping data: rdma-ping-") == 10
 
 
+def test_a_listener_on_localhost_is_not_on_the_network(distant_nodes):
+    one, other = distant_nodes
+    with one.popen(["rping", "-s", "-a", "127.0.0.1"]) as server:
+        try:
+            wait_for(one.listeners)
+            refused = run("rping", "-c", "-C", 1, "-a", one.address, env=other.environment(), status=None)
+        finally:
+            server.kill()
+    assert "REJECTED, error 8" in refused.stderr
+
+
 def test_a_datagram_that_is_no_packet_is_counted_and_dropped(distant_nodes):
     node = distant_nodes[0]
     before = counter(node, "port_rcv_errors")

@@ -103,6 +103,7 @@ class Host:
             self.cm = Stack(self.address, self.scheduler, self.explain, self.wake)
             for device, registration in self.registrations.items():
                 self.cm.add_device(device, registration.mad_ports.values())
+        self.cm.choose_primary()  # which tries again to join the broadcast group, if that has failed
         return self.cm
 
     def register(self, device: Device, counters: Mapping[int, Counters], name: str | None = None) -> None:

@@ -141,7 +141,7 @@ class Completer(Task):
         self.qp.scheduler.soon(self)
 
     def peer(self) -> str:
-        return f"QP {self.qp.dest_qpn:#x} at LID {self.qp.path.dlid}"
+        return f"QP {self.qp.dest_qpn:#x} at {self.qp.path.describe(self.qp.port)}"
 
     def wait_for_receiver(self, timer_code: int) -> None:
         if self.requester.is_paused:

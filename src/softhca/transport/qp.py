@@ -152,10 +152,9 @@ class QueuePair(QpContext):
             self.follow_migration(burst, port)
         if port is not self.port:
             burst.lose(f"that QP is on port {self.port.number}, not {port.number}")
-        elif self.path.is_paced and not self.path.leads_to(burst):
-            burst.lose("that QP is connected to another address")
-        elif self.service is not Service.UD and burst.slid != self.path.dlid:
-            burst.lose(f"that QP is connected to LID {self.path.dlid}, not {burst.slid}")
+        elif self.service is not Service.UD and not self.path.leads_to(burst):
+            sender = f", not {burst.slid}" if port.ethernet is None else ""
+            burst.lose(f"that QP is connected to {self.path.describe(port)}{sender}")
         else:
             return True
         return False

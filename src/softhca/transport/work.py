@@ -12,6 +12,7 @@ from softhca.wire.burst import Burst
 from softhca.wire.headers import GRH_IP_VERSION, GRH_NEXT_IS_BTH, Grh, Ieth, ImmDt
 from softhca.wire.layout import Layout
 from softhca.wire.opcodes import SEQUENCES, Operation, Sequence, Service
+from softhca.wire.roce import show_gid
 
 MAX_MESSAGE: Final = 1 << 31
 ATOMIC_SIZE: Final = 8
@@ -86,8 +87,14 @@ class Path:
                 self.build_grh(port.gids[self.sgid_index])
             burst.grh = self.grh
 
+    def describe(self, port: Port) -> str:
+        route = self.av.route
+        return f"LID {self.dlid}" if port.ethernet is None or route is None else show_gid(route.dgid)
+
     def leads_to(self, burst: Burst) -> bool:
-        """Whether it goes to the GID that a packet comes from."""
+        """Whether it goes where a packet comes from. All who are outside share one link address."""
+        if not self.is_paced:
+            return burst.slid == self.dlid
         return burst.grh is not None and self.av.route is not None and burst.grh.sgid == self.av.route.dgid
 
     def build_grh(self, sgid: bytes) -> None:

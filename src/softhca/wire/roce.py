@@ -5,7 +5,7 @@ Inside the fabric a RoCE packet keeps its addresses in a GRH. These functions gi
 
 import struct
 import zlib
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv6Address
 from typing import Final
 
 from softhca.native import Buffer
@@ -63,6 +63,10 @@ def address_of(gid: bytes) -> IPv4Address:
 
 def is_ipv4(gid: bytes) -> bool:
     return gid.startswith(IPV4_PREFIX)
+
+
+def show_gid(gid: bytes) -> str:
+    return str(address_of(gid) if is_ipv4(gid) else IPv6Address(gid))
 
 
 def is_multicast_gid(gid: bytes) -> bool:

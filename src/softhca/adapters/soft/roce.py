@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from errno import ETIMEDOUT
-from ipaddress import IPv6Address
 from typing import Any
 
 from softhca.adapters.soft.device import SoftDevice
@@ -15,6 +14,7 @@ from softhca.transport.work import Path
 from softhca.verbs.attributes import CoreCapability, DeviceFlags, PortAttributes
 from softhca.verbs.errors import VerbError
 from softhca.wire.mad import PortCapability
+from softhca.wire.roce import show_gid
 
 PORT_CAPABILITIES = PortCapability.COMMUNICATION_MANAGEMENT | PortCapability.IP_BASED_GIDS
 NO_SUBNET: dict[str, Any] = dict.fromkeys(("lid", "lmc", "sm_lid", "sm_sl", "subnet_timeout"), 0)
@@ -35,8 +35,7 @@ class RoceDevice(SoftDevice):
         assert port.ethernet is not None
         address = port.ethernet.resolve(port.gids[av.route.sgid_index], av.route.dgid)
         if address is None:
-            gid = IPv6Address(av.route.dgid)
-            raise VerbError(ETIMEDOUT, f"GID {av.route.sgid_index} has no neighbour {gid.ipv4_mapped or gid}")
+            raise VerbError(ETIMEDOUT, f"GID {av.route.sgid_index} has no neighbour {show_gid(av.route.dgid)}")
         return address
 
     def check_address(self, av: AddressVector) -> None:

@@ -8,7 +8,7 @@ from errno import EADDRNOTAVAIL, ENODEV, errorcode
 from random import randint
 from socket import AF_INET, AF_INET6
 
-from softhca.host.addresses import WIRE_NETWORK, from_wire, to_wire
+from softhca.host.addresses import WIRE_NETWORK, from_wire, is_outside, to_wire
 from softhca.host.cm.abi import ConnectionParameters, EventKind, PortSpace
 from softhca.host.cm.channel import CmEvent, EventChannel
 from softhca.host.cm.dialogue import Dialogue, describe_request
@@ -136,6 +136,10 @@ class Identifier:
             return False
         if isinstance(exchange, Inquiry) != (self.service is Service.UD):
             return False
+        if self.source.host in LOCALHOSTS and is_outside(self.stack.address):  # keep it off the real network
+            route = exchange.peer.route
+            if route is None or interface.gid_index(route.gid) is None:
+                return False
         if self.source.family == AF_IB:
             return self.interface in (None, interface)
         if to is None or not self.stack.is_own(to.host):
@@ -268,8 +272,11 @@ class Identifier:
         self.dialogue = self.interface = None
 
     def lose_device(self) -> None:
-        self.release()
-        self.post(EventKind.DEVICE_REMOVAL)
+        if any(event.child is self for event in self.channel.events):  # its program has not heard of it
+            self.destroy()
+        else:
+            self.release()
+            self.post(EventKind.DEVICE_REMOVAL)
 
     def destroy(self) -> None:
         self.release()

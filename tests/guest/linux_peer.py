@@ -1,0 +1,94 @@
+"""Linux as the peer of rootless nodes: by its InfiniHost, and by Soft-RoCE over a tap.
+
+It runs in a network namespace of its own, and prints the name of each check that has passed.
+"""
+
+import shlex
+import sys
+from pathlib import Path
+from subprocess import PIPE
+
+from guests import Guest, until, watched_fabric
+from harness import PATIENCE, counter, run, verified_bytes, verifier, wait_for
+
+from softhca.vm.programs import find_qemu
+
+OURS, THEIRS = "192.0.2.1", "192.0.2.2"
+TAP = [
+    "-netdev",
+    "tap,id=tap,ifname=tap0,script=no,downscript=no",
+    "-device",
+    "virtio-net-pci,netdev=tap,romfile=",
+]
+RPING = "rping -V -C 10 -S 9000"
+
+
+def guest_calls(guest, node, server, client):
+    with node.popen(server.split(), stdout=PIPE) as process:
+        try:
+            wait_for(node.listeners)
+            printed = guest.run(client)
+            process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+    assert process.returncode == 0
+    return printed
+
+
+def guest_serves(guest, node, server, client):
+    guest.run(
+        f"({server}; echo status $?) >/run/server 2>&1 & {until('rdma resource show cm_id | grep -q LISTEN')}"
+    )
+    printed = run(*client.split(), env=node.environment()).stdout
+    assert guest.run(f"({until('grep -q ^status /run/server')}) && cat /run/server").endswith("status 0\n")
+    return printed
+
+
+def connect_both_ways(name, guest, node, ours, theirs):
+    for way, exchange, address in (("from", guest_calls, ours), ("to", guest_serves, theirs)):
+        printed = exchange(guest, node, f"{RPING} -s", f"{RPING} -c -v -a {address}")
+        assert printed.count("ping data: rdma-ping-") == 10, printed
+        assert "data transfers complete" in exchange(guest, node, "udaddy", f"udaddy -s {address}")
+        print(name, "rping and udaddy", way, "Linux", flush=True)
+    refused = f"rping -c -a {ours} -p 9", f"rping -c -a {theirs} -p 9"
+    assert "REJECTED, error 8" in guest.run(f"! {refused[0]}")
+    assert "REJECTED, error 8" in run(*refused[1].split(), env=node.environment(), status=None).stderr
+    print(name, "closed ports", flush=True)
+
+
+def move_data(guest, node, folder):
+    options = ("--atomics", "--timeout", 20, "--largest", (1 << 18) + 1)
+    guest.start(verifier("b", folder, "--device", "rxe0", *options))
+    verified = verified_bytes(run(*verifier("a", folder, *options), env=node.environment()))
+    assert f"verified {verified} bytes" in guest.finish()
+    assert counter(node, "port_rcv_data") * 4 > verified > 0
+    print("roce SEND, WRITE, READ and atomics", flush=True)
+
+
+def main(folder):
+    for command in (
+        "link set lo up",
+        "tuntap add tap0 mode tap",
+        f"address add {OURS}/24 dev tap0",
+        "link set tap0 up",
+    ):
+        run("ip", *command.split())
+    qemu = folder / "qemu"
+    qemu.write_text(f'#!/bin/sh\nexec {shlex.join(find_qemu(None))} "$@" {shlex.join(TAP)}\n')
+    qemu.chmod(0o700)
+    with (
+        watched_fabric() as infiniband,
+        watched_fabric(link="roce", listen=OURS) as roce,
+        Guest(infiniband, 1, "--qemu", str(qemu)) as guest,
+    ):
+        connect_both_ways("ib", guest, infiniband.node("node2"), "198.18.0.2", guest.address)
+        guest.run(
+            "modprobe -a virtio_net crc32_generic rdma_rxe && echo 1 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6"
+            f" && ip address add {THEIRS}/24 dev eth0 && ip link set eth0 up"
+            " && rdma link add rxe0 type rxe netdev eth0"
+        )
+        connect_both_ways("roce", guest, roce.node("node1"), OURS, THEIRS)
+        move_data(guest, roce.node("node1"), folder)
+
+
+main(Path(sys.argv[1]))
