@@ -186,7 +186,9 @@ def test_any_messages_leave_nothing_once_their_owners_have_left(messages):
 def test_the_icrc_is_that_of_a_real_adapter():
     lines = (SHARED / "data/captures/roce-vectors.hex").read_text().splitlines()
     (frame,) = (bytes.fromhex(line.split()[1]) for line in lines if line.startswith("rocev2-ipv4"))
-    assert icrc(Ipv4Header.parse(frame, 14), UdpHeader.parse(frame, 34).source_port, frame[42:-4]) == frame[-4:]
+    assert (
+        icrc(Ipv4Header.parse(frame, 14), UdpHeader.parse(frame, 34).source_port, frame[42:-4]) == frame[-4:]
+    )
 
 
 @given(st.integers(0, 2**32 - 1), st.integers(0, 2**32 - 1), st.integers(0, 255), st.integers(0, 4200))

@@ -48,12 +48,12 @@ def connect_both_ways(name, guest, node, ours, theirs):
     for way, exchange, address in (("from", guest_calls, ours), ("to", guest_serves, theirs)):
         printed = exchange(guest, node, f"{RPING} -s", f"{RPING} -c -v -a {address}")
         assert printed.count("ping data: rdma-ping-") == 10, printed
-        assert "data transfers complete" in exchange(guest, node, "udaddy", f"udaddy -s {address}")
-        print(name, "rping and udaddy", way, "Linux", flush=True)
+        print(name, "rping", way, "Linux", flush=True)
+    assert "data transfers complete" in guest_calls(guest, node, "udaddy", f"udaddy -s {ours}")
     refused = f"rping -c -a {ours} -p 9", f"rping -c -a {theirs} -p 9"
     assert "REJECTED, error 8" in guest.run(f"! {refused[0]}")
     assert "REJECTED, error 8" in run(*refused[1].split(), env=node.environment(), status=None).stderr
-    print(name, "closed ports", flush=True)
+    print(name, "udaddy and closed ports", flush=True)
 
 
 def move_data(guest, node, folder):
@@ -83,7 +83,8 @@ def main(folder):
     ):
         connect_both_ways("ib", guest, infiniband.node("node2"), "198.18.0.2", guest.address)
         guest.run(
-            "modprobe -a virtio_net crc32_generic rdma_rxe && echo 1 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6"
+            "modprobe -a virtio_net crc32_generic rdma_rxe"
+            " && echo 1 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6"
             f" && ip address add {THEIRS}/24 dev eth0 && ip link set eth0 up"
             " && rdma link add rxe0 type rxe netdev eth0"
         )

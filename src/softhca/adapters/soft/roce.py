@@ -35,7 +35,9 @@ class RoceDevice(SoftDevice):
         assert port.ethernet is not None
         address = port.ethernet.resolve(port.gids[av.route.sgid_index], av.route.dgid)
         if address is None:
-            raise VerbError(ETIMEDOUT, f"GID {av.route.sgid_index} has no neighbour {show_gid(av.route.dgid)}")
+            raise VerbError(
+                ETIMEDOUT, f"GID {av.route.sgid_index} has no neighbour {show_gid(av.route.dgid)}"
+            )
         return address
 
     def check_address(self, av: AddressVector) -> None:
