@@ -46,8 +46,11 @@ static struct rdma_cm_id *new_id(struct rdma_event_channel *on, enum rdma_port_s
 
 static void add_qp(struct rdma_cm_id *id)
 {
+	static struct ibv_cq *cq;
 	struct ibv_qp_init_attr init = { .cap = { 1, 1, 1, 1, 0 }, .qp_type = id->qp_type };
 
+	CHECK(cq || (cq = ibv_create_cq(id->verbs, 16, NULL, NULL, 0)));
+	init.send_cq = init.recv_cq = cq;
 	CHECK(!rdma_create_qp(id, NULL, &init));
 }
 

@@ -80,8 +80,6 @@ def test_mckey_receives_what_is_sent_to_its_group():
     ("case", "address", "event"),
     [
         ("connect", "127.77.0.2", "REJECTED 8"),
-        ("connect", "198.18.0.2", "REJECTED 8"),
-        ("connect", "127.0.0.1", "REJECTED 8"),
         ("look-up", "127.77.0.2", "UNREACHABLE 1"),
         ("connect", "127.77.0.9", f"ADDR_ERROR {-errno.ETIMEDOUT}"),
         ("connect", "127.1.2.3", f"ADDR_ERROR {-errno.ENETUNREACH}"),

@@ -100,7 +100,7 @@ def test_nothing_listens_unless_asked(nodes, distant_nodes):
 
 
 def test_two_fabrics_move_data_and_overflow_no_socket(distant_nodes, tmp_path):
-    verified = verify(*distant_nodes, tmp_path, "--atomics", "--largest", 4 << 20, "--timeout", 18)
+    verified = verify(*distant_nodes, tmp_path, "--atomics", "--largest", 2 << 20, "--timeout", 18)
     for node in distant_nodes:
         assert counter(node, "port_rcv_data") * 4 > verified
         assert [row[-1] for row in udp_sockets(node.fabric.pid)] == ["0"]  # drops

@@ -105,6 +105,7 @@ class Device(ABC):
         """They hear the events of the device and its ports, with the port's number."""
         self.objects: Counter[str] = Counter()
         self.multicast_members: Counter[bytes] = Counter()
+        self.gid_counts: dict[int, int] = {}  # they never change, and a port query is slow
         self.special_qps: set[SpecialQp | None] = set()
         self.on_multicast: Callable[[int, int, bool], None] = lambda port, lid, is_attached: None
 
@@ -157,7 +158,9 @@ class Device(ABC):
         return self._query_port(port)
 
     def query_gid(self, port: int, index: int) -> bytes:
-        check_range("the GID index", index, 0, self.query_port(port).gid_tbl_len - 1)
+        if port not in self.gid_counts:
+            self.gid_counts[port] = self.query_port(port).gid_tbl_len
+        check_range("the GID index", index, 0, self.gid_counts[port] - 1)
         return self._query_gid(port, index)
 
     def query_pkey(self, port: int, index: int) -> int:
