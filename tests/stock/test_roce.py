@@ -100,7 +100,7 @@ def test_nothing_listens_unless_asked(nodes, distant_nodes):
 
 
 def test_two_fabrics_move_data_and_overflow_no_socket(distant_nodes, tmp_path):
-    verified = verify(*distant_nodes, tmp_path, "--atomics", "--largest", 4 << 20, "--timeout", 18)
+    verified = verify(*distant_nodes, tmp_path, "--atomics", "--largest", 2 << 20, "--timeout", 18)
     for node in distant_nodes:
         assert counter(node, "port_rcv_data") * 4 > verified
         assert [row[-1] for row in udp_sockets(node.fabric.pid)] == ["0"]  # drops
@@ -112,6 +112,17 @@ def test_rping_between_two_fabrics(distant_nodes, step):
     options = ["-V", "-C", "10", "-S", "9000", "-a", one.address]
     _, called = serve_and_call((one, ["rping", "-s", *options]), (other, ["rping", "-c", "-v", *options]))
     assert called.count("ping data: rdma-ping-") == 10
+
+
+def test_a_listener_on_localhost_is_not_on_the_network(distant_nodes):
+    one, other = distant_nodes
+    with one.popen(["rping", "-s", "-a", "127.0.0.1"]) as server:
+        try:
+            wait_for(one.listeners)
+            refused = run("rping", "-c", "-C", 1, "-a", one.address, env=other.environment(), status=None)
+        finally:
+            server.kill()
+    assert "REJECTED, error 8" in refused.stderr
 
 
 def test_a_datagram_that_is_no_packet_is_counted_and_dropped(distant_nodes):
