@@ -7,7 +7,7 @@ RUN_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs1 ibverbs-provi
 BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags opensm qperf
 TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iproute2 iputils-ping ipxe \
 	libfabric-bin libopenmpi-dev librdmacm-dev openmpi-bin rdmacm-utils ucx-utils \
-	libibverbs-dev prometheus-node-exporter python3-pyverbs valgrind
+	libibverbs-dev prometheus-node-exporter python3-pyverbs tshark valgrind
 
 .PHONY: demo test bench lint check measure clean
 

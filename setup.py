@@ -45,7 +45,11 @@ def hot_modules() -> list[str]:
 
 
 modules = [
-    Extension(name, [str(path)], extra_compile_args=["-O2", "-g0", "-fno-plt"])
+    Extension(
+        name,
+        [str(path)],
+        extra_compile_args=["-O2", "-g0", "-fno-plt", *os.environ.get("CFLAGS", "").split()],
+    )
     for name, path in translate(SOURCE, STAGE, hot_modules()).items()
 ]
 shim = Extension(

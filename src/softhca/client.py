@@ -8,18 +8,22 @@ import select
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Any, BinaryIO, Self
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, Self
 
 from softhca import lasting
 from softhca.environment import FABRIC_VARIABLE, node_variables, without_node
 from softhca.folder import CONTROL_SOCKET, socket_path
 from softhca.options import FabricError, Options
 from softhca.progress import Progress
+
+if TYPE_CHECKING:
+    from softhca.wire.burst import Burst
 
 ANSWER_TIMEOUT = 60
 STOP_TIMEOUT = 30
@@ -221,9 +225,38 @@ class Fabric:
         loan: dict[str, Any] = self._ask("lend_cards", node=node, adapter=adapter, borrower=os.getpid())
         return loan
 
-    def fail_cards(self, node: str) -> None:
-        """Raises a catastrophic error on the cards that a node has lent."""
-        self._ask("fail_cards", node=node)
+    def fault(self, spec: str, at: str | None = None) -> None:
+        """As `softhca fault SPEC --at NODE[:PORT]`."""
+        self._ask("fault", spec=spec, at=at)
+
+    def counters(self, node: str, port: int = 1) -> dict[str, int]:
+        """Of a port of the node's first adapter."""
+        ports = self._ask("boot", node=node)["devices"][0]["ports"]
+        if not 1 <= port <= len(ports):
+            raise FabricError(f"{node} has no port {port}")
+        counters: dict[str, int] = ports[port - 1]["counters"]
+        return counters
+
+    @contextmanager
+    def packets(self, at: str | None = None) -> Iterator[list[Burst]]:
+        """After the `with` block, the list has the packets that were sent during it."""
+        from softhca.wire.pcap import read_packets
+
+        packets: list[Burst] = []
+        with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".pcap") as file:
+            self._ask("start_capture", path=file.name, at=at, has_payload=True)
+            try:
+                yield packets
+            finally:
+                self._ask("stop_capture", path=file.name)
+            packets += read_packets(file.read())
+
+    def explanations(self, start: int = 0) -> list[str]:
+        """The newest lines that say why something failed, leaving out the fabric's first `start`."""
+        return list(self._ask("explanations", start=start)[1])
+
+    def explanations_so_far(self) -> int:
+        return int(self._ask("explanations", start=0)[0])
 
     @property
     def nodes(self) -> list[Node]:

@@ -22,6 +22,7 @@ from softhca.management.firmware import Mailroom, NodeFirmware
 from softhca.management.manager import SubnetManager
 from softhca.options import FabricError, Options
 from softhca.scheduler import Scheduler
+from softhca.transport.hca import Hca
 from softhca.wire.roce import IPV4_GID_INDEX, gid_of
 
 NodeLog = Callable[[str, str], None]  # takes a node's name and a line
@@ -56,6 +57,8 @@ class Cluster:
         for node in self.subnet.nodes:
             NodeFirmware(node, mailroom)
         self.by_address: dict[IpAddress, Machine] = {machine.address: machine for machine in machines}
+        self.options = options
+        self.negotiators = self.find_negotiators()
         self.is_roce = options.is_roce
         has_manager = options.sm == "builtin" and not self.is_roce
         self.manager = BuiltinManager(self.subnet, mailroom) if has_manager else None
@@ -82,6 +85,15 @@ class Cluster:
         first, *others = self.machines or ["only switches"]
         raise FabricError(f"there is no node {name!r}: this fabric has {' to '.join([first, *others[-1:]])}")
 
+    def find_negotiators(self) -> set[Machine]:
+        """The nodes that have OPFN."""
+        if not isinstance(self.options.opfn, str):
+            return {one for one in self.machines.values() if self.options.opfn and one.kind == "soft"}
+        named = {self.find(name.strip()) for name in self.options.opfn.split(",")}
+        if other := next((one for one in named if one.kind != "soft"), None):
+            raise FabricError(f"--opfn needs soft adapters, and {other.name} has an InfiniHost")
+        return named
+
     def root(self, machine: Machine) -> Path:
         return self.folder / "nodes" / machine.name
 
@@ -91,6 +103,7 @@ class Cluster:
             machine.host = Host(
                 machine.name, machine.address, self.root(machine), self.scheduler, explain, self.wake
             )
+            machine.host.locks.limit = self.options.memlock_bytes
             self.hosts.append(machine.host)
             for adapter in machine.adapters.values():
                 adapter.port_listeners.append(lambda port: self.boot(machine).publish_soon())
@@ -106,7 +119,23 @@ class Cluster:
     def load_drivers(self, machine: Machine, host: Host) -> None:
         for name, adapter in machine.adapters.items():
             device = KINDS[machine.kind].boot(adapter, self.scheduler, *self.logs(machine, name))
+            if machine in self.negotiators:
+                self.enable_opfn(adapter, self.logs(machine, name)[1])
             host.register(device, {number: port.counters for number, port in adapter.ports.items()}, name)
+
+    def unload_drivers(self, machine: Machine) -> None:
+        if machine.host is not None:
+            for device in list(machine.host.devices.values()):
+                machine.host.unregister(device)
+
+    def enable_opfn(self, adapter: ChannelAdapter, trace: Log | None) -> None:
+        from softhca.transport import opfn
+
+        handlers = opfn.HANDLERS | {
+            word & opfn.CODE_MASK: opfn.fixed(word) for word in self.options.opfn_words
+        }
+        assert isinstance(adapter.consumer, Hca)
+        adapter.consumer.make_rc_qp = partial(opfn.OpfnQp, handlers, trace)
 
     def logs(self, machine: Machine, device: str) -> tuple[Log, Log | None]:
         """Where a device explains, and where it traces."""

@@ -1,6 +1,8 @@
 """What a user can choose about a fabric."""
 
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 MAX_NODES = 254  # generated nodes share one switch
@@ -8,6 +10,9 @@ MAX_DEVICES = 32
 ADAPTERS = ("soft", "infinihost", "infinihost-tavor")
 MANAGERS = ("builtin", "opensm", "none")
 LINKS = ("ib", "roce")
+SIZE = re.compile(r"(\d{1,18}) *([kmg]?)(?:i?b)?", re.ASCII | re.IGNORECASE)
+SIZE_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+OPFN_CODES = 16
 FAT_TREE = "fat-tree:"
 FAT_TREE_RADIXES = {str(radix): radix for radix in range(2, 49, 2)}
 
@@ -44,6 +49,16 @@ class Options:
     listen: str | None = None
     """A real IPv4 address for the first node, where it sends and receives RoCE v2."""
     sm: str = "builtin"
+    capture: str | None = None
+    capture_at: str | None = None
+    capture_headers: bool = False
+    fault: str | Sequence[str] = ()
+    seed: int | None = None
+    memlock: str | int | None = None
+    opfn: bool | str = False
+    """For all soft adapters, or for these nodes, separated by commas."""
+    opfn_words: Sequence[int] = ()
+    """More capabilities to negotiate. The low four bits of a word are its code."""
     quiet: bool = False
     trace: bool = False
 
@@ -57,6 +72,7 @@ class Options:
         if self.sm not in MANAGERS:
             raise FabricError(f"--sm is {self.sm!r}, expected {' or '.join(MANAGERS)}")
         self.check_link()
+        self.check_inspection()
         if self.topology is not None:
             object.__setattr__(self, "topology", os.fspath(self.topology))
             if self.nodes != Options.nodes or (
@@ -80,6 +96,27 @@ class Options:
             if not self.is_roce:
                 raise FabricError("only RoCE crosses a real network: --listen needs --link roce")
             check_real_address(self.listen)
+
+    def check_inspection(self) -> None:
+        object.__setattr__(self, "fault", (self.fault,) if isinstance(self.fault, str) else tuple(self.fault))
+        if self.capture is not None:
+            object.__setattr__(self, "capture", os.path.abspath(self.capture))
+        elif self.capture_at is not None or self.capture_headers:
+            raise FabricError("--capture-at and --capture-headers need --capture FILE")
+        if self.memlock is not None and not SIZE.fullmatch(str(self.memlock).strip()):
+            raise FabricError(f"--memlock is {self.memlock!r}, expected bytes, or a size like 64K, 8M or 1G")
+        if self.opfn is True and "soft" not in self.adapters:
+            raise FabricError("--opfn needs soft adapters")
+        for word in self.opfn_words:
+            if not 0 < word < 1 << 64 or word % OPFN_CODES == 0:
+                raise FabricError(
+                    f"the OPFN word {word:#x} needs 64 bits at most, and a code in the low four"
+                )
+
+    @property
+    def memlock_bytes(self) -> int | None:
+        size = SIZE.fullmatch(str(self.memlock).strip())
+        return None if size is None else int(size[1]) * SIZE_UNITS[size[2].upper()]
 
     @property
     def is_roce(self) -> bool:

@@ -2,13 +2,12 @@ import pytest
 from harness import SHARED
 from hypothesis import given
 from hypothesis import strategies as st
-from rig import REMOTE, Rig, statuses
+from rig import Rig, statuses
 
 from softhca.fabric.faults import FORMS, Chance, Delay, Mishap, Rate, parse
 from softhca.fabric.taps import Impairment, tap_of
-from softhca.scheduler import MILLISECOND, SECOND
-from softhca.transport.attributes import AddressVector, AlternatePath
-from softhca.transport.codes import Event, MigrationState, Status
+from softhca.scheduler import MILLISECOND
+from softhca.transport.codes import Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.wire import frames, pcap, roce
 
@@ -23,12 +22,30 @@ def spoil(rig, spec, seed=0):
 
 def test_faults_read_as_people_type_them():
     expected = [Chance(Mishap.DROP, 0.005), Delay(2 * MILLISECOND), Rate(1e8)]
-    assert parse("drop=.5%,delay=2ms,rate=100Mb/s") == parse(" Drop = 0.5 % , delay=2000us, rate=0.1 Gbps") == expected
+    assert (
+        parse("drop=.5%,delay=2ms,rate=100Mb/s")
+        == parse(" Drop = 0.5 % , delay=2000us, rate=0.1 Gbps")
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
     "spec",
-    ["", "drop", "drop=1", "drop=101%", "dorp=1%", "delay=2", "rate=0Mb/s", "rate=10MB/s", "width=3x", "fatal=qp", "drop=RC_SEND:1", "drop=RC_SEND_ONLY:0", "down=1"],
+    [
+        "",
+        "drop",
+        "drop=1",
+        "drop=101%",
+        "dorp=1%",
+        "delay=2",
+        "rate=0Mb/s",
+        "rate=10MB/s",
+        "width=3x",
+        "fatal=qp",
+        "drop=RC_SEND:1",
+        "drop=RC_SEND_ONLY:0",
+        "down=1",
+    ],
 )
 def test_a_mistyped_fault_is_refused_with_the_forms(spec):
     with pytest.raises(ValueError, match="is no fault") as refusal:
@@ -36,7 +53,13 @@ def test_a_mistyped_fault_is_refused_with_the_forms(spec):
     assert FORMS in str(refusal.value)
 
 
-@given(st.lists(st.sampled_from([*"=,:%. 019x", "drop", "delay", "rate", "fatal", "qp", "ms", "speed", "width", "up", "\0"])))
+@given(
+    st.lists(
+        st.sampled_from(
+            [*"=,:%. 019x", "drop", "delay", "rate", "fatal", "qp", "ms", "speed", "width", "up", "\0"]
+        )
+    )
+)
 def test_any_text_is_faults_or_a_refusal(parts):
     try:
         assert parse("".join(parts))
@@ -66,7 +89,9 @@ def test_a_seed_repeats_its_choices():
     assert traffic(1) == traffic(1) != traffic(2)
 
 
-@pytest.mark.parametrize(("spec", "time"), [("delay=2ms", 2 * MILLISECOND), ("rate=4Mb/s", (1024 + 40) * 2000)])
+@pytest.mark.parametrize(
+    ("spec", "time"), [("delay=2ms", 2 * MILLISECOND), ("rate=4Mb/s", (1024 + 40) * 2000)]
+)
 def test_a_slow_link_takes_its_time(spec, time):
     rig = Rig("soft")
     a, _ = rig.connect()

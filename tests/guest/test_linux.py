@@ -121,7 +121,7 @@ def test_ipoib_carries_50_mb(guests, tmp_path, mode, mtu):
 
 def test_linux_recovers_from_a_catastrophic_error(fabric, guests):
     for guest in guests:
-        fabric.fail_cards(guest.name)
+        fabric.fault("fatal=device", at=guest.name)
     for guest in guests:
         guest.run(until("dmesg | grep -A99 'Catastrophic error detected' | grep -q Initializing"))
         guest.run(until("test -e /sys/class/net/ib1"))

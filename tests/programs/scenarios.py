@@ -7,6 +7,7 @@ import os
 import random
 import select
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -303,6 +304,43 @@ def stream(folder, opcode):
         if count == 2:
             publish(f"{folder}/flowing", True)
     assert status == e.IBV_WC_RETRY_EXC_ERR, status
+
+
+def exceed_memlock():
+    pd = PD(open_device())
+    regions = [MR(pd, PAGE, EVERYTHING, address=map_pages(1)) for _ in range(16)]
+    assert errno_of(MR, pd, 1, EVERYTHING, address=map_pages(1)) == errno.ENOMEM
+    regions.pop().close()
+    assert errno_of(MR, pd, PAGE, EVERYTHING, address=map_pages(1)) == 0
+
+
+def suffer(softhca, kind):
+    a, _peer = loopback()
+    spec = "fatal=device" if kind == "device" else f"fatal={kind}:{a.qp.qp_num:#x}"
+    subprocess.run([softhca, "fault", spec, "--at", "node1"], check=True)
+    expected = {"qp": e.IBV_EVENT_QP_FATAL, "cq": e.IBV_EVENT_CQ_ERR, "device": e.IBV_EVENT_DEVICE_FATAL}[
+        kind
+    ]
+    assert a.context.get_async_event().event_type == expected
+    assert kind == "device" or a.qp.query(e.IBV_QP_STATE)[0].qp_state == e.IBV_QPS_ERR
+    os._exit(0)
+
+
+def stay(folder):
+    end = Endpoint()
+    end.meet(f"{folder}/victim", f"{folder}/writer")
+    collect(f"{folder}/written")
+
+
+def lose_the_cable(folder, softhca):
+    end = Endpoint()
+    end.meet(f"{folder}/writer", f"{folder}/victim", timeout=13)
+    assert end.do(e.IBV_WR_RDMA_WRITE, 8) == e.IBV_WC_SUCCESS
+    subprocess.run([softhca, "fault", "down", "--at", "node2"], check=True)
+    start = time.monotonic()
+    assert end.do(e.IBV_WR_RDMA_WRITE, 8) == e.IBV_WC_RETRY_EXC_ERR
+    assert time.monotonic() - start >= (1 + 7) * 4.096e-6 * 2**13
+    publish(f"{folder}/written", True)
 
 
 def idle(folder):

@@ -1,7 +1,6 @@
 """Wireshark and scapy judge the captures."""
 
 import os
-import resource
 import signal
 from collections import Counter
 
@@ -23,8 +22,14 @@ def dissect(path, *fields):
     """The fields of each frame. None may be malformed."""
     options = [f"-e{field}" for field in ("_ws.malformed", *fields)]
     # Wireshark would guess that test data is of these protocols, and then find fault with it.
-    guesses = [f"--disable-protocol={name}" for name in ("rpcordma", "smb_direct", "iser", "nvme-rdma", "infiniband_sdp")]
-    rows = [line.split("\t") for line in run("tshark", "-r", path, "-Tfields", *guesses, *options).stdout.splitlines()]
+    guesses = [
+        f"--disable-protocol={name}"
+        for name in ("rpcordma", "smb_direct", "iser", "nvme-rdma", "infiniband_sdp")
+    ]
+    rows = [
+        line.split("\t")
+        for line in run("tshark", "-r", path, "-Tfields", *guesses, *options).stdout.splitlines()
+    ]
     assert [row for row in rows if row[0]] == []
     return [row[1] if len(fields) == 1 else tuple(row[1:]) for row in rows]
 
@@ -33,7 +38,7 @@ def test_every_opcode_dissects(tmp_path):
     records = []
     for opcode in OPCODES.values():
         packet = Burst(opcode, opcode)
-        packet.dlid, packet.dest_qp = 1, 0x110
+        packet.dlid, packet.dest_qp, packet.source_qp = 1, 0x110, 0x120
         if opcode.operation in (Operation.SEND, Operation.RDMA_WRITE, Operation.READ_RESPONSE):
             packet.payload, packet.length = Buffer(256), 256
             packet.payload.write(0, b"\xff" * 256)
@@ -52,7 +57,9 @@ def test_opensms_sweep_and_a_cm_handshake_dissect_and_outlive_a_crash(tmp_path):
     seen = " ".join(dissect(tmp_path / "file", "_ws.col.Info"))
     for message in ("SubnGet(NodeInfo)", "SubnSet(PortInfo)", "ConnectRequest", "ConnectReply", "ReadyToUse"):
         assert message in seen
-    assert all(frames.with_crcs(one[:-6]) == one for one in pcap.read_frames((tmp_path / "file").read_bytes()))
+    assert all(
+        frames.with_crcs(one[:-6]) == one for one in pcap.read_frames((tmp_path / "file").read_bytes())
+    )
 
 
 @pytest.mark.parametrize("options", [(), ("--capture-at", "node1:1", "--capture-headers")])
@@ -81,12 +88,16 @@ def test_scapy_agrees_on_roce(tmp_path, gid):
 
 
 def test_a_full_disk_is_reported_and_traffic_goes_on(tmp_path):
-    result = run(
-        *(SOFTHCA, "pair", "--capture", tmp_path / "file", "--", "ibv_rc_pingpong", "-c", "-n", 2000),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, 2 << 20)),
+    (tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=1m none disk && "$@" && cp disk/file .'
+    command = (SOFTHCA, "pair", "--capture", "disk/file", "--", "ibv_rc_pingpong", "-c")
+    result = run("unshare", "-Umc", "--keep-caps", "sh", "-c", script, "sh", *command, cwd=tmp_path)
+    assert (
+        result.stderr
+        == f"softhca: the capture to '{tmp_path}/disk/file' ends here: No space left on device\n"
     )
-    assert result.stderr == f"softhca: the capture to '{tmp_path / 'file'}' ends here: File too large\n"
-    assert len(dissect(tmp_path / "file", "frame.number")) > 1000
+    assert result.stdout.count("1000 iters in") == 2
+    assert len(dissect(tmp_path / "file", "frame.number")) > 500
 
 
 def test_a_bad_option_leaves_an_old_capture_alone(tmp_path):
@@ -100,7 +111,14 @@ def test_pingpong_negotiates_opfn_unawares(tmp_path):
     result = softhca("pair", "--opfn", "--trace", "--capture", tmp_path / "file", "--", *PINGPONG, "-m", 4096)
     assert (result.stdout.count("10 iters in"), "invalid data" in result.stdout) == (2, False)
     assert "OPFN reply: code 1, data 0x008007ee00201841" in result.stderr
-    atomics = set(dissect(tmp_path / "file", "infiniband.bth.opcode", "infiniband.atomiceth.cmpdt", "infiniband.atomicacketh.origremdt"))
+    atomics = set(
+        dissect(
+            tmp_path / "file",
+            "infiniband.bth.opcode",
+            "infiniband.atomiceth.cmpdt",
+            "infiniband.atomicacketh.origremdt",
+        )
+    )
     assert atomics >= {("19", str(0x008007EE00201841), ""), ("18", "", str(0x008007EE00201841))}
 
 

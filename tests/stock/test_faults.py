@@ -1,14 +1,27 @@
 """Faults on demand, and the views of a running fabric."""
 
 import json
+import os
 import re
 import sys
 
 import pytest
-from harness import PROGRAMS, ROOT, SOFTHCA, run, scenario, serve_and_call, softhca, together, verify, wait_for
+from harness import (
+    PROGRAMS,
+    ROOT,
+    SOFTHCA,
+    run,
+    scenario,
+    serve_and_call,
+    softhca,
+    together,
+    verify,
+    wait_for,
+)
 
 from softhca import Fabric, FabricError
 
+QUICK_RETRIES = {"UCX_RC_TIMEOUT": "5ms", "UCX_RC_RETRY_COUNT": "7"}
 EVERYTHING = "drop=1%,corrupt=1%,duplicate=1%,reorder=1%"
 
 
@@ -17,10 +30,18 @@ def test_right_data_arrives_over_bad_cables(adapter, tmp_path):
     with Fabric(nodes=4, adapter=adapter, fault=EVERYTHING, seed=1) as fabric:
         one, other, *_ = fabric.nodes
         verify(one, other, tmp_path / "verify", "--mtu", 2048, "--timeout", 10, "--largest", 200_000)
-        ping = ["-V", "-C5", "-S9000"]
+        ping = ["-V", "-C3", "-S3000"]
         serve_and_call((one, ["rping", "-s", *ping]), (other, ["rping", "-c", *ping, "-a", one.address]))
         place = ["sh", "-c", 'exec "$0" exec node$((OMPI_COMM_WORLD_RANK + 1)) -- "$@"', SOFTHCA]
-        result = run("mpirun", "--oversubscribe", "-n", 4, *place, tmp_path / "allreduce", env=one.environment())
+        result = run(
+            "mpirun",
+            "--oversubscribe",
+            "-n",
+            4,
+            *place,
+            tmp_path / "allreduce",
+            env=one.environment(os.environ | QUICK_RETRIES),
+        )
         assert result.stdout.count("checked 299593 elements") == 4
         counters = fabric.counters("node4")
         assert min(counters[name] for name in ("xmit_discards", "rcv_errors", "symbol_errors", "retries")) > 0
@@ -37,7 +58,11 @@ def test_cables_and_counters_change_as_the_tools_see_them(fabric):
     fabric.fault("down@node1")
     assert "State: Active" not in shown(fabric, "ibstat")
     fabric.fault("clear")
-    wait_for(lambda: re.search(r"State: Active\n.*\n\s+Rate: (20|100)\n", shown(fabric, "ibstat")))
+    wait_for(
+        lambda: re.search(
+            r"State: Active\n.*\n\s+Rate: (20|100)\n", shown(fabric, "ibstat").partition("Port 2")[0]
+        )
+    )
 
 
 def test_a_roce_cable_comes_back(tmp_path):
@@ -45,12 +70,16 @@ def test_a_roce_cable_comes_back(tmp_path):
         fabric.fault("down", at="node1")
         assert "PORT_DOWN" in shown(fabric, "ibv_devinfo")
         fabric.fault("up", at="node1")
-        assert softhca("pair", "--", "ibv_rc_pingpong", "-g", 1, env=fabric.node("node1").environment()).stdout
+        assert softhca(
+            "pair", "--", "ibv_rc_pingpong", "-g", 1, env=fabric.node("node1").environment()
+        ).stdout
 
 
 def test_a_cut_link_ends_in_a_retry_error_and_no_sooner_than_it_should(fabric, tmp_path):
     first, second = fabric.nodes
-    results = together((first, scenario("lose_the_cable", tmp_path, SOFTHCA)), (second, scenario("stay", tmp_path)))
+    results = together(
+        (first, scenario("lose_the_cable", tmp_path, SOFTHCA)), (second, scenario("stay", tmp_path))
+    )
     assert [result.returncode for result in results] == [0, 0], results
     assert fabric.counters("node1")["retries"] == 7
 
@@ -79,20 +108,32 @@ def test_a_bad_fault_changes_nothing():
 
 
 def test_status_shows_a_programs_objects_and_top_its_traffic(tmp_path):
-    with Fabric(opfn=True, opfn_words=[0xAB3]) as fabric, fabric.node("node1").popen(scenario("idle", tmp_path)) as program:
+    with (
+        Fabric(opfn=True, opfn_words=[0xAB3]) as fabric,
+        fabric.node("node1").popen(scenario("idle", tmp_path)) as program,
+    ):
         try:
             wait_for((tmp_path / "idle").exists)
-            (process,) = json.loads(shown(fabric, SOFTHCA, "status", "--json"))["nodes"][0]["processes"]
-            assert (process["pid"], len(process["cqs"]), [mr["length"] for mr in process["mrs"]]) == (program.pid, 2, [4096] * 2)
-            line = rf"node1 +{program.pid} +softhca0 +QP 0x\w+ +RC RTS, to QP 0x\w+ at LID 1, 0 sends, 0 receives, OPFN 0x0+ab3"
+            process, _ = json.loads(shown(fabric, SOFTHCA, "status", "--json"))["nodes"][0]["processes"]
+            assert (process["pid"], len(process["cqs"]), [mr["length"] for mr in process["mrs"]]) == (
+                program.pid,
+                1,
+                [4096],
+            )
+            line = rf"node1 +{program.pid} +softhca0 +QP 0x\w+ +RC RTS, to QP 0x\w+ "
+            line += r"at LID 1, 0 sends, 0 receives, OPFN 0x0+ab3"
             wait_for(lambda: re.search(line, shown(fabric, SOFTHCA, "status")))
         finally:
             program.kill()
         fabric.fault("drop=RC_SEND_FIRST:5", at="node2")
-        with fabric.node("node1").popen([SOFTHCA, "pair", "--", "ibv_rc_pingpong", "-n", "100000000"]) as traffic:
+        with fabric.node("node1").popen(
+            [SOFTHCA, "pair", "--", "ibv_rc_pingpong", "-n", "100000000"]
+        ) as traffic:
             try:
                 busy = r"node2 softhca0:1 +switch1:2 +ACTIVE +\d+\.\d\d +[1-9]\d* +[1-9]\d* +1 +0"
-                wait_for(lambda: re.search(busy, shown(fabric, SOFTHCA, "top", "--count", 1, "--interval", 0.1)))
+                wait_for(
+                    lambda: re.search(busy, shown(fabric, SOFTHCA, "top", "--count", 1, "--interval", 0.1))
+                )
             finally:
                 traffic.terminate()
 

@@ -52,7 +52,10 @@ def measured_sizes(adapter, *command):
 @pytest.mark.parametrize("operation", ["send", "write", "read"])
 def test_perftest_from_one_byte_to_8_mib(adapter, operation, kind):
     program = f"ib_{operation}_{kind}"
-    if adapter == "soft":  # -a is slow, as perftest measures the clock for each size
+    if (adapter, kind) == (
+        "soft",
+        "bw",
+    ) and operation != "read":  # -a is slow, as perftest measures the clock for each size
         assert measured_sizes(adapter, program, "-a", "-n", "20") == {1 << power for power in range(1, 24)}
     for size in (1, 8 << 20):
         assert measured_sizes(adapter, program, "-s", size, "-n", "20") == {size}

@@ -20,6 +20,7 @@ from softhca.options import ADAPTERS, LINKS, MANAGERS, FabricError
 
 OWN_FAILURE = 125
 LISTEN_TIMEOUT = 60
+ALL_NODES = "*"
 TAKES_COMMAND = {"allow_interspersed_args": False}
 
 command_argument = click.argument("command", nargs=-1, required=True, metavar="-- CMD...")
@@ -36,6 +37,19 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
         click.option(
             "--adapter", metavar="KIND[,...]", help=f"{', '.join(ADAPTERS)}; dealt out to the nodes in turn."
         ),
+        click.option(
+            "--opfn",
+            is_flag=False,
+            flag_value=ALL_NODES,
+            metavar="[NODE,...]",
+            help="Negotiate as Omni-Path does.",
+        ),
+        click.option("--memlock", metavar="SIZE", help="Limit what a process may register."),
+        click.option("--seed", type=int, metavar="N", help="Repeat the choices of random faults."),
+        click.option("--fault", multiple=True, metavar="SPEC[@PLACE]", help="See `softhca fault --help`."),
+        click.option("--capture-headers", is_flag=True, default=None, help="Leave the payload out."),
+        click.option("--capture-at", metavar="NODE[:PORT]", help="Capture only there."),
+        click.option("--capture", metavar="FILE", help="Write every packet to a file for Wireshark."),
         click.option("--listen", metavar="ADDRESS", help="Put node 1 on the real network, as RoCE v2."),
         click.option("--link", metavar="|".join(LINKS), help="InfiniBand (the default) or RoCE v2 ports."),
         click.option("--sm", metavar="|".join(MANAGERS), help="The subnet manager (default builtin)."),
@@ -50,7 +64,9 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None and value is not False}
+    if options["opfn"] == ALL_NODES:
+        options["opfn"] = True
+    return {name: value for name, value in options.items() if value not in (None, ()) and value is not False}
 
 
 def current_fabric() -> Fabric:
@@ -206,6 +222,32 @@ def status(as_json: bool) -> None:
     if as_json:
         _ = fabric.nodes  # so that each sysfs folder that we name exists
     print(json.dumps(fabric.status(), indent=2) if as_json else render(fabric.status()))
+
+
+@softhca.command()
+@click.option(
+    "--interval", type=click.FloatRange(0.01, 3600), default=1.0, metavar="SECONDS", help="Default 1."
+)
+@click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after N screens.")
+def top(interval: float, count: int | None) -> None:
+    """Show the traffic, retries and errors of each link of the current fabric."""
+    from softhca.cli.top import show
+
+    show(current_fabric(), interval, count)
+
+
+@softhca.command()
+@click.argument("spec", nargs=-1, required=True)
+@click.option("--at", metavar="NODE[:PORT]", help="Only on the links of a node or switch, or of one port.")
+def fault(spec: tuple[str, ...], at: str | None) -> None:
+    """Break the current fabric.
+
+    \b
+    drop=1%  corrupt=1%  duplicate=1%  reorder=1%  drop=RC_ACKNOWLEDGE:3
+    delay=2ms  rate=100Mb/s  width=1X  speed=SDR  down  up  clear
+    symbol_errors=5  fatal=qp:0x110  fatal=cq:0x110  fatal=device
+    """
+    current_fabric().fault(",".join(part.strip(",") for part in spec), at)
 
 
 @softhca.command()

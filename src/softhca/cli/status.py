@@ -1,6 +1,6 @@
 """`softhca status`, for people."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -31,7 +31,25 @@ def render(status: dict[str, Any]) -> str:
     switches += [
         (printable(one["name"]), one["ports"], one["lid"], one["guid"]) for one in status["switches"]
     ]
-    return "\n\n".join([totals(status), *(table(part) for part in (rows, switches) if part[1:])])
+    processes: list[Sequence[object]] = [("NODE", "PID", "DEVICE", "OBJECT", "DETAILS")]
+    for node in status["nodes"]:
+        for process in node["processes"]:
+            processes += [
+                (node["name"], process["pid"], process["device"], *row) for row in objects_of(process)
+            ]
+    return "\n\n".join([totals(status), *(table(part) for part in (rows, switches, processes) if part[1:])])
+
+
+def objects_of(process: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for qp in process["qps"]:
+        details = [f"{qp['service']} {qp['state']}", f"{qp['sends']} sends", f"{qp['receives']} receives"]
+        if peer := qp["peer"]:
+            details.insert(1, f"to QP {peer['qp']:#x}" + f" at LID {peer['lid']}" * bool(peer["lid"]))
+        if qp["opfn"] is not None:
+            details.append(f"OPFN {' '.join(qp['opfn']) or 'none'}")
+        yield f"QP {qp['number']:#x}", ", ".join(details)
+    yield from (("CQ", f"{cq['entries']} entries") for cq in process["cqs"])
+    yield from ((f"MR {mr['lkey']:#x}", f"{mr['length']} bytes") for mr in process["mrs"])
 
 
 def totals(status: dict[str, Any]) -> str:

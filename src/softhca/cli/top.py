@@ -26,10 +26,14 @@ def render(before: dict[str, Any], after: dict[str, Any], seconds: float, lines:
     rows = []
     for (old, _), (sender, receiver) in zip(directions(before), directions(after), strict=True):
         now = sender["counters"]
-        words, packets = (max(now[name] - old["counters"][name], 0) / seconds for name in ("xmit_data", "xmit_packets"))
+        words, packets = (
+            max(now[name] - old["counters"][name], 0) / seconds for name in ("xmit_data", "xmit_packets")
+        )
         places = [f"{printable(end['node'])}:{end['port']}" for end in (sender, receiver)]
         totals = (now["retries"], now["xmit_discards"], receiver["counters"]["rcv_errors"])
-        rows.append((words, (*places, sender["state"], f"{words * MEGABYTES_PER_WORD:.2f}", round(packets), *totals)))
+        rows.append(
+            (words, (*places, sender["state"], f"{words * MEGABYTES_PER_WORD:.2f}", round(packets), *totals))
+        )
     rows.sort(key=lambda row: -row[0])
     return table([HEADINGS, *(row for _, row in rows)][:lines])
 

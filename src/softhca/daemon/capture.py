@@ -37,7 +37,9 @@ class Capture:
     def write(self, burst: Burst) -> None:
         if not self.file.closed:
             now = time.time_ns()
-            self.append(b"".join(pcap.record(self.link, now, one, self.has_payload) for one in burst.packets()))
+            self.append(
+                b"".join(pcap.record(self.link, now, one, self.has_payload) for one in burst.packets())
+            )
 
     def append(self, data: bytes) -> None:
         try:

@@ -3,11 +3,13 @@
 import os
 import select
 import sys
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
 from softhca.scheduler import SECOND, Scheduler, Timer
 
+KEPT_LINES = 200
 LINES_AT_ONCE = 20
 LINE_INTERVAL = SECOND // 2
 
@@ -37,10 +39,18 @@ class Explainer:
     def __init__(self, scheduler: Scheduler, quiet: bool) -> None:
         self.scheduler = scheduler
         self.quiet = quiet
+        self.count = 0
+        self.kept: deque[tuple[int, str]] = deque(maxlen=KEPT_LINES)
         self.allowances: dict[str, Allowance] = {}
         self.timer = Timer(scheduler, self.report_withheld)
 
+    def recent(self, start: int) -> tuple[int, list[str]]:
+        """How many there have been, and those from number `start` on that are still kept."""
+        return self.count, [line for number, line in self.kept if number >= start]
+
     def explain(self, node: str, text: str) -> None:
+        self.kept.append((self.count, f"{node}: {text}"))
+        self.count += 1
         if self.quiet:
             return
         now = self.scheduler.now

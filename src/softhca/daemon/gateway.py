@@ -103,4 +103,6 @@ class Gateway(Link):
             return
         packet.slid, packet.dlid = GATEWAY, self.port.lid
         packet.grh = Grh(ip_version=GRH_IP_VERSION, hop_limit=HOP_LIMIT, sgid=gid_of(address), dgid=self.gid)
+        if self.port.tap is not None:
+            self.port.tap.see(packet)
         self.port.arrive(packet)

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections.abc import Callable
 from functools import partial
 
 from softhca.adapters.kinds import KINDS, PROFILES
@@ -51,9 +50,10 @@ class Guests:
         self.loop = loop
         self.cluster = cluster
         self.loans: dict[Machine, Loan] = {}
-        self.requests: dict[str, Callable[..., Json]] = {"lend_cards": self.lend, "fail_cards": self.fail}
 
     def lend(self, node: str, adapter: str | None, borrower: int) -> Json:
+        if self.cluster.is_roce:
+            raise FabricError("a guest has an InfiniHost, which is InfiniBand only, and this fabric is RoCE")
         machine = self.cluster.find(node)
         kind = next(one for one in (adapter, machine.kind, DEFAULT_CARD) if one in PROFILES)
         if machine.is_guest:
@@ -63,9 +63,7 @@ class Guests:
         if any(len(one.ports) > PROFILES[kind].limits.num_ports for one in machine.adapters.values()):
             raise FabricError(f"an adapter of {machine.name} has more ports than an InfiniHost")
         life = os.pidfd_open(borrower)
-        if machine.host is not None:
-            for device in list(machine.host.devices.values()):
-                machine.host.unregister(device)
+        self.cluster.unload_drivers(machine)
         self.loop.watch(life, partial(self.take_back, machine, machine.kind, life))
         machine.is_guest, machine.kind = True, kind
         loan = self.loans[machine] = Loan(self.loop, self.cluster, machine)
@@ -92,10 +90,6 @@ class Guests:
         if machine.host is not None:
             self.cluster.load_drivers(machine, machine.host)
 
-    def fail(self, node: str) -> Json:
-        machine = self.cluster.find(node)
-        if machine not in self.loans:
-            raise FabricError(f"{machine.name} is no guest")
+    def fail(self, machine: Machine) -> None:
         for server in self.loans[machine].servers:
-            server.card.fail("raised on request")
-        return {}
+            server.card.fail("a fault says so")

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 
 from softhca.cluster import Cluster
 from softhca.daemon.explainer import write_line
+from softhca.daemon.guests import Guests
 from softhca.fabric import faults
 from softhca.fabric.faults import Count, Fatal, Fault, Switch
 from softhca.fabric.nodes import ChannelAdapter
-from softhca.fabric.port import Link, Port
+from softhca.fabric.port import EVERY_RATE, Link, Port, PortState
 from softhca.fabric.rates import Speed, Width, speeds_up_to, widths_up_to
 from softhca.fabric.taps import Impairment, remove_idle_tap, tap_of
+from softhca.machines import Machine
 from softhca.options import FabricError
 from softhca.transport.hca import Hca
 
@@ -24,8 +26,9 @@ SEEDS = 1_000_000
 
 
 class Injector:
-    def __init__(self, cluster: Cluster, seed: int | None) -> None:
+    def __init__(self, cluster: Cluster, guests: Guests, seed: int | None) -> None:
         self.cluster = cluster
+        self.guests = guests
         self.seed = secrets.randbelow(SEEDS) if seed is None else seed
         self.is_seed_told = seed is not None
         self.sound_rates: dict[Link, tuple[Width, Speed]] = {}
@@ -42,7 +45,9 @@ class Injector:
         else:
             name, colon, number = place.rpartition(":")
             name, number = (name, number) if colon and number.isdecimal() else (place, "")
-            switches = [one for one in self.cluster.subnet.switches if name in (one.description, f"{one.guid:#018x}")]
+            switches = [
+                one for one in self.cluster.subnet.switches if name in (one.description, f"{one.guid:#018x}")
+            ]
             if len(switches) > 1:
                 raise FabricError(f"{len(switches)} switches are called {name!r}: use a GUID")
             nodes = [*(switches or self.cluster.find(name).adapters.values())]
@@ -93,16 +98,20 @@ class Injector:
                 if self.cluster.is_roce:
                     raise FabricError("widths and speeds are InfiniBand's: on RoCE, use rate=")
                 if not fault & (widths_up_to(width) if isinstance(fault, Width) else speeds_up_to(speed)):
-                    raise FabricError(f"the cable at {link.near} is {width.lanes}X {speed.name}, and cannot run so")
+                    raise FabricError(
+                        f"the cable at {link.near} is {width.lanes}X {speed.name}, and cannot run so"
+                    )
         return [partial(self.change, link, fault) for link in self.links_at(ports)]
 
     def plan_fatal(self, fault: Fatal, ports: list[Port], at: str | None) -> list[Callable[[], None]]:
-        adapters = [node for node in dict.fromkeys(port.node for port in ports) if isinstance(node, ChannelAdapter)]
+        adapters = [
+            node for node in dict.fromkeys(port.node for port in ports) if isinstance(node, ChannelAdapter)
+        ]
         hcas = [adapter.consumer for adapter in adapters if isinstance(adapter.consumer, Hca)]
-        if at is None or not hcas:
-            raise FabricError("a fatal error needs a node that is in use: name it with --at")
+        if at is None or not adapters:
+            raise FabricError("a fatal error needs a node: name it with --at")
         if fault.kind == "device":
-            return [hca.fail for hca in hcas]
+            return [partial(self.fail_devices, self.cluster.find(hex(adapters[0].guid)))]
         qps = [qp for hca in hcas for qp in hca.inbox.qps.values()]
         named = [qp for qp in qps if qp.number == fault.qpn]
         if len(named) != 1:
@@ -111,7 +120,15 @@ class Injector:
             return [partial(named[0].fail, "a fault says so")]
         cq = named[0].queues.send_cq
         users = [qp for qp in qps if cq in (qp.queues.send_cq, qp.queues.receive_cq)]
-        return [cq.fail, *(partial(qp.fail, "its CQ has failed") for qp in users)]
+        return [cq.overrun, *(partial(qp.fail, "its CQ has failed") for qp in users)]
+
+    def fail_devices(self, machine: Machine) -> None:
+        """As Linux does after a catastrophic error, the driver lets go of the device and probes it again."""
+        if machine.is_guest:
+            self.guests.fail(machine)
+        elif machine.host is not None:
+            self.cluster.unload_drivers(machine)
+            self.cluster.load_drivers(machine, machine.host)
 
     def change(self, link: Link, fault: Fault) -> None:
         ends = (link.near, link.far)
@@ -121,8 +138,7 @@ class Injector:
                 link.unplug()
             case Switch.UP if link.near in self.pulled:
                 del self.pulled[link.near], self.pulled[link.far]
-                link.plug()
-                self.cluster.cable_plugged(link)
+                self.plug(link)
             case Switch.CLEAR:
                 self.clear(link)
             case Width() | Speed():
@@ -134,6 +150,14 @@ class Injector:
                 for tap in map(tap_of, ends):
                     tap.impairment = tap.impairment or Impairment(tap.port, self.cluster.scheduler, self.seed)
                     tap.impairment.add(fault)
+
+    def plug(self, link: Link) -> None:
+        mtus = {port: port.mtu for port in (link.near, link.far)}
+        link.plug()
+        if self.cluster.is_roce:  # no manager will do it
+            for port, mtu in mtus.items():
+                port.mtu = mtu
+                port.set_state(PortState.ACTIVE)
 
     def tell_seed(self, fault: Fault) -> None:
         if isinstance(fault, faults.Chance) and not self.is_seed_told:
@@ -148,5 +172,7 @@ class Injector:
                 impairment.end()
         if link in self.sound_rates:
             link.top_width, link.top_speed = self.sound_rates.pop(link)
+            for port in (link.near, link.far):  # a manager has enabled only what the bad cable could do
+                port.widths_enabled = port.speeds_enabled = EVERY_RATE
             link.retrain()
         self.change(link, Switch.UP)

@@ -12,13 +12,14 @@ from softhca.cluster import Cluster
 from softhca.daemon.control import ControlConnection
 from softhca.daemon.explainer import Explainer, write_line, write_trace
 from softhca.daemon.guests import Guests
+from softhca.daemon.injector import Injector
 from softhca.daemon.listener import Listener
 from softhca.daemon.status import Json, describe, describe_node
 from softhca.folder import CONTROL_SOCKET, DEVICE_SOCKET
 from softhca.host.connection import Connection
 from softhca.host.node import Host
 from softhca.loop import Loop
-from softhca.options import FabricError, Options
+from softhca.options import Options
 from softhca.scheduler import MILLISECOND, Scheduler, Timer
 
 COUNTER_INTERVAL = 100 * MILLISECOND
@@ -32,10 +33,6 @@ def collect_garbage() -> None:
 
 def report_bug(error: Exception) -> None:
     write_line("internal error, please report it:\n" + "".join(traceback.format_exception(error)).rstrip())
-
-
-def refuse_guest(**arguments: object) -> Json:
-    raise FabricError("a guest has an InfiniHost, which is InfiniBand only, and this fabric is RoCE")
 
 
 class Server:
@@ -60,20 +57,28 @@ class Server:
             from softhca.daemon.gateway import open_gateway
 
             open_gateway(self.loop, self.cluster)
+        guests = Guests(self.loop, self.cluster)
+        injector = Injector(self.cluster, guests, options.seed)
+        for spec in options.fault:
+            injector.inject(spec)
+        if options.capture is not None:
+            injector.start_capture(options.capture, options.capture_at, not options.capture_headers)
         self.loop.after_work = Timer(scheduler, self.publish_counters)
         self.loop.after_work_delay = COUNTER_INTERVAL
         # A QP's parts refer to each other, and an idle daemon allocates too little to set off the collector.
         self.collector = Timer(scheduler, collect_garbage)
-        self.requests: dict[str, Callable[..., Json]] = {
+        self.requests: dict[str, Callable[..., object]] = {
             "ping": dict,
             "status": self.status,
             "boot": self.boot,
             "detach": self.detach,
             "stop": self.stop_on_request,
-            **Guests(self.loop, self.cluster).requests,
+            "lend_cards": guests.lend,
+            "fault": injector.inject,
+            "start_capture": injector.start_capture,
+            "stop_capture": injector.stop_capture,
+            "explanations": self.explainer.recent,
         }
-        if options.is_roce:
-            self.requests["lend_cards"] = refuse_guest
         self.listeners = [
             Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller),
             Listener(self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, self.admit_program),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from softhca.cluster import Cluster
+from softhca.daemon.processes import describe_processes
 from softhca.fabric.port import Counters, Link, Port
 from softhca.machines import Machine
 
@@ -39,6 +40,7 @@ def describe_node(cluster: Cluster, machine: Machine) -> Json:
         "address": str(machine.address),
         "sysfs": str(cluster.root(machine) / "sys"),
         "rdma_cm": None if host is None or host.cm is None else host.cm.describe(),
+        "processes": describe_processes(machine),
         "devices": [
             {
                 "name": name,

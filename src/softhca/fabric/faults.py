@@ -22,7 +22,11 @@ AMOUNT = re.compile(r"(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12}) *(\D+)", re.ASCII)
 WHOLE_NUMBER = re.compile(r"\d{1,18}|0x[\da-f]{1,15}", re.ASCII)
 PERCENT = {"%": 0.01}
 TIMES = {"us": MICROSECOND, "µs": MICROSECOND, "ms": MILLISECOND, "s": SECOND}
-RATES = {f"{prefix}{unit}": 1000.0**power for power, prefix in enumerate("kmg", 1) for unit in ("b/s", "bit/s", "bps")}
+RATES = {
+    f"{prefix}{unit}": 1000.0**power
+    for power, prefix in enumerate("kmg", 1)
+    for unit in ("b/s", "bit/s", "bps")
+}
 LONGEST_DELAY = 60 * SECOND
 LOWEST_RATE, HIGHEST_RATE = 1e3, 1e13
 

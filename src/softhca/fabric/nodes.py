@@ -122,6 +122,8 @@ class ChannelAdapter(Node):
     def send(self, burst: Burst, port: Port) -> None:
         """Packets for the port's own LID never reach the link. Multicast goes both ways."""
         if port.has_lid(burst.dlid):
+            if port.tap is not None:
+                port.tap.see(burst)
             self.consume(burst, port)
             return
         if not (port.drops_levels and port.refuses_level(burst, 0)):

@@ -62,6 +62,7 @@ class Counters:
         self.pkey_violations = 0
         self.qkey_violations = 0
         self.mkey_violations = 0
+        self.retries = 0  # of the RC QPs on this port; no performance manager sees it
         # Errors of real cables and buffers, which a sound link never has
         self.symbol_errors = 0
         self.link_error_recovery = 0
@@ -127,12 +128,23 @@ class Node:
         """The port's state or addresses are new."""
 
 
+class Tap:
+    """Stands between a port and its cable."""
+
+    def send(self, burst: Burst) -> None:
+        raise NotImplementedError
+
+    def see(self, burst: Burst) -> None:
+        """Is shown a packet that no port of the fabric sends: loopback, or one from outside."""
+
+
 @final
 class Port:
     def __init__(self, node: Node, number: int, guid: int) -> None:
         self.node = node
         self.number = number
         self.link: Link | None = None
+        self.tap: Tap | None = None
         self.ethernet: Ethernet | None = None  # of a RoCE port
         self.state = PortState.DOWN
         self.lid = 0
@@ -232,7 +244,10 @@ class Port:
             counters.unicast_xmit_packets += burst.count
         else:
             counters.multicast_xmit_packets += burst.count
-        self.link.carry(burst, self.link.across(self))
+        if self.tap is None:
+            self.link.carry(burst, self.link.across(self))
+        else:
+            self.tap.send(burst)
 
     def arrive(self, burst: Burst) -> None:
         counters = self.counters

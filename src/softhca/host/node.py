@@ -16,6 +16,7 @@ from softhca.host.mad import abi as umad_abi
 from softhca.host.mad.issm import IssmFile
 from softhca.host.mad.port import MadPort
 from softhca.host.mad.umad import UmadFile
+from softhca.host.memlock import MemoryLocks
 from softhca.host.stream import StreamFile
 from softhca.host.sysfs import Tree, counter_files, device_files, read_counters
 from softhca.loop import Loop
@@ -81,6 +82,7 @@ class Host:
         self.scheduler = scheduler
         self.explain = explain
         self.tree = Tree(root)
+        self.locks = MemoryLocks()
         self.devices: dict[str, Device] = {}
         self.streams: dict[str, StreamDevice] = {}
         """Both by the name of their file in /dev/infiniband."""

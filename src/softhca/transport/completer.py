@@ -181,6 +181,7 @@ class Completer(Task):
                 Status.RETRY_EXC_ERR, f"no ACK from {self.peer()} after {self.retries} retries: {cause}"
             )
             return
+        qp.port.counters.retries += 1
         self.is_retrying = True
         self.ack_timer.stop()
         self.requester.witness.reason = ""

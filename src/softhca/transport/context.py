@@ -97,8 +97,11 @@ class QpContext(Task):
             self.scheduler.soon(self)
 
     def run(self) -> None:
+        self.fail("its CQ overran; poll the CQ sooner or create it larger")
+
+    def fail(self, reason: str) -> None:
         if self.state is not QpState.ERR and self.state is not QpState.RESET:
-            self.explain("QP_FATAL: its CQ overran; poll the CQ sooner or create it larger")
+            self.explain(f"QP_FATAL: {reason}")
             self.raise_event(Event.QP_FATAL)
             self.set_state(QpState.ERR)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from softhca.fabric.nodes import Consumer
 from softhca.fabric.port import Port
 from softhca.scheduler import Task
@@ -78,6 +80,7 @@ class Hca(Consumer):
         self.resources = resources
         self.multicast = multicast
         self.inbox = Inbox(multicast)
+        self.make_rc_qp: Callable[[Resources, int, Service, int, Queues], QueuePair] = QueuePair
         resources.adapter.consumer = self
 
     def accept(self, burst: Burst, port: Port) -> None:
@@ -86,7 +89,8 @@ class Hca(Consumer):
         self.resources.scheduler.soon(self.inbox)
 
     def create_qp(self, number: int, service: Service, pd: int, queues: Queues) -> QueuePair:
-        qp = QueuePair(self.resources, number, service, pd, queues)
+        make = self.make_rc_qp if service is Service.RC else QueuePair
+        qp = make(self.resources, number, service, pd, queues)
         self.inbox.qps[number] = qp
         return qp
 

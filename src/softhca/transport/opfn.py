@@ -46,6 +46,10 @@ def tid_rdma_word(qp: QpContext) -> int:
     return int.from_bytes(bytes(word)) if qp.mtu == TID_RDMA_MTU else 0
 
 
+def fixed(word: int) -> Handler:
+    return lambda qp: word
+
+
 HANDLERS: dict[int, Handler] = {TID_RDMA: tid_rdma_word}
 
 
@@ -162,8 +166,10 @@ class OpfnCompleter(Completer):
             super().time_out()
 
     def is_dormant(self) -> bool:
-        first, *others = self.requester.begun[self.acked :] or [None]
-        return isinstance(first, Request) and first.has_timed_out and all(isinstance(one, Request) for one in others)
+        first = self.oldest_unacked()
+        if not (isinstance(first, Request) and first.has_timed_out):
+            return False
+        return all(isinstance(wqe, Request) for wqe in self.requester.begun[self.acked :])
 
     def watch(self) -> None:
         super().watch()

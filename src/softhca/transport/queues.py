@@ -74,13 +74,16 @@ class CompletionQueue:
         if self.is_overrun:
             return False
         if not self.store(completion):
-            self.is_overrun = True
-            if self.on_event is not None:
-                self.on_event(Event.CQ_ERR)
+            self.overrun()
             return False
         if self.arming is Arming.ANY or (self.arming is Arming.SOLICITED and is_solicited(completion)):
             self.notify()
         return True
+
+    def overrun(self) -> None:
+        self.is_overrun = True
+        if self.on_event is not None:
+            self.on_event(Event.CQ_ERR)
 
     def notify(self) -> None:
         self.arming = Arming.DISARMED

@@ -65,6 +65,7 @@ class MemoryRegion(Resource):
     KIND = "MR"
     lkey: int
     rkey: int
+    length = 0
 
     def __str__(self) -> str:
         return f"MR {self.lkey:#x}"

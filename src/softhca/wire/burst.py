@@ -65,6 +65,7 @@ class Burst:
         self.solicited = False
         self.migrated = False
         self.pkey = 0
+        self.extended = False
         self.dest_qp = 0
         self.ack_request = False
         self.psn = 0
@@ -128,5 +129,5 @@ class Burst:
 _SHARED: Final[tuple[str, ...]] = (
     *("mtu", "payload", "witness", "vl", "sl", "dlid", "slid", "grh", "migrated", "pkey", "dest_qp"),
     *("qkey", "source_qp", "address", "rkey", "dma_length", "ack_kind", "ack_code", "msn"),
-    *("swap_add", "compare", "original", "immediate", "invalidate_rkey"),
+    *("swap_add", "compare", "original", "immediate", "invalidate_rkey", "extended"),
 )

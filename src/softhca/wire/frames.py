@@ -54,7 +54,14 @@ def ethernet_frame(packet: Burst) -> bytes:
     udp.length = udp.SIZE + len(transport) + ICRC_SIZE
     if roce.is_ipv4(grh.dgid):
         ip = roce.ipv4_header(grh, len(transport) + ICRC_SIZE)
-        return macs + ETHERTYPE_IPV4 + bytes(ip) + bytes(udp) + transport + roce.icrc(ip, roce.UDP_PORT, transport)
+        return (
+            macs
+            + ETHERTYPE_IPV4
+            + bytes(ip)
+            + bytes(udp)
+            + transport
+            + roce.icrc(ip, roce.UDP_PORT, transport)
+        )
     ip6, masked_udp = bytes(roce.network_header(global_header(packet, grh))), roce.UdpHeader.parse(bytes(udp))
     masked_udp.checksum = roce.CHECKSUM_MASK
     icrc = roce.crc_over(roce.NO_LRH + masked_grh(ip6) + bytes(masked_udp), transport)

@@ -90,6 +90,7 @@ class Bth(Layout, size=12):
     pad_count = bits(0, 20, 2)
     version = bits(0, 16, 4)
     pkey = bits(0, 0, 16)
+    extended = bits(4, 24, 1)  # reserved in InfiniBand; OPFN uses it
     dest_qp = bits(4, 0, 24)
     ack_request = bits(8, 31, 1)
     psn = bits(8, 0, 24)

@@ -7,7 +7,7 @@ from softhca.wire.layout import Layout
 from softhca.wire.opcodes import OPCODES
 
 _LRH_FIELDS = ("vl", "sl", "dlid", "slid")
-_BTH_FIELDS = ("solicited", "migrated", "pkey", "dest_qp", "ack_request", "psn")
+_BTH_FIELDS = ("solicited", "migrated", "pkey", "extended", "dest_qp", "ack_request", "psn")
 
 
 def global_header(packet: Burst, route: Grh) -> Grh:

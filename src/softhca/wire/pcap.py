@@ -61,5 +61,7 @@ def read_packets(data: bytes) -> Iterator[Burst]:
             yield frames.read_infiniband_frame(frame)
         else:
             is_ipv4 = frame[:ETHERNET_HEADER_SIZE].endswith(frames.ETHERTYPE_IPV4)
-            start = ETHERNET_HEADER_SIZE + (roce.Ipv4Header.SIZE if is_ipv4 else Grh.SIZE) + roce.UdpHeader.SIZE
+            start = (
+                ETHERNET_HEADER_SIZE + (roce.Ipv4Header.SIZE if is_ipv4 else Grh.SIZE) + roce.UdpHeader.SIZE
+            )
             yield decode_transport(frame[start:-ICRC_SIZE])

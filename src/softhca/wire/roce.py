@@ -119,5 +119,9 @@ def icrc(ip: Ipv4Header, source_port: int, transport: bytes) -> bytes:
     masked.tos, masked.ttl, masked.checksum = 0xFF, 0xFF, CHECKSUM_MASK
     udp = UdpHeader(source_port=source_port, destination_port=UDP_PORT, checksum=CHECKSUM_MASK)
     udp.length = ip.length - Ipv4Header.SIZE
+    return crc_over(NO_LRH + bytes(masked) + bytes(udp), transport)
+
+
+def crc_over(masked_headers: bytes, transport: bytes) -> bytes:
     covered = transport[:BTH_VARIANT_BYTE] + b"\xff" + transport[BTH_VARIANT_BYTE + 1 :]
-    return zlib.crc32(NO_LRH + bytes(masked) + bytes(udp) + covered).to_bytes(ICRC_SIZE, "little")
+    return zlib.crc32(masked_headers + covered).to_bytes(ICRC_SIZE, "little")

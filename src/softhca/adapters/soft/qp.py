@@ -40,7 +40,7 @@ class SoftQp(QueuePair):
         self.capacity = init.capacity
         self.rings: list[Ring] = []
         response = CreateQpResponse()
-        send = self.make_send_queue(pd, user, response)
+        send = self.send_queue = self.make_send_queue(pd, user, response)
         receive = self.make_receive_queue(pd, user, response)
         queues = Queues(send, receive, init.send_cq.queue, init.recv_cq.queue)
         if init.special is None:
@@ -96,7 +96,7 @@ class SoftQp(QueuePair):
         return self.engine.is_draining
 
     def post_send(self, *requests: SendRequest) -> None:
-        queue = self.engine.queues.send
+        queue = self.send_queue
         if self.engine.state not in SENDING_STATES:
             queue.reset()  # a provider fills its ring before it asks us
             raise invalid(f"sends need the RTS state, and the QP is in {self.engine.state.name}")

@@ -106,12 +106,13 @@ class DeviceResponse(Layout, size=176):
     phys_port_cnt = u8(171)
 
 
-class DeviceResponseEx(DeviceResponse, size=208):
+class DeviceResponseEx(DeviceResponse, size=232):
     response_length = u32(180)
     odp_general = u64(184)
     odp_rc = u32(192)
     odp_uc = u32(196)
     odp_ud = u32(200)
+    device_cap_flags_ex = u64(224)
 
 
 class QueryPort(Layout, size=8):

@@ -29,6 +29,7 @@ def query_device_ex(call: Call, request: abi.QueryDeviceEx, response: abi.Device
         raise invalid(f"comp_mask is {request.comp_mask:#x}, expected 0")
     query_device(call, request, response)
     response.response_length = response.SIZE
+    response.device_cap_flags_ex = response.device_cap_flags
     if call.file.device.attributes.has_on_demand_paging:
         response.odp_general = abi.ODP_EXPLICIT | abi.ODP_IMPLICIT
         response.odp_ud = abi.OdpOperation.SEND | abi.OdpOperation.RECEIVE | abi.OdpOperation.SRQ_RECEIVE

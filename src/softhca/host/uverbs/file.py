@@ -115,6 +115,8 @@ class VerbsFile:
         for entry in self.qps.entries.values():
             for gid, lid in list(entry.resource.groups):
                 entry.resource.detach_multicast(gid, lid)
+        for region in self.mrs.entries.values():
+            del self.host.locks.regions[region.resource]
         tables: list[Table[Any]] = [self.ahs, self.mws, self.qps, self.srqs, self.cqs, self.mrs, self.pds]
         for table in tables:
             for handle in list(table.entries):

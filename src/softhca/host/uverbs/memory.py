@@ -1,5 +1,6 @@
 """Commands on protection domains, memory regions, memory windows and address handles."""
 
+from softhca.host.memlock import pinned_size
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address
 from softhca.host.uverbs.table import Call, command
@@ -33,13 +34,17 @@ def reg_mr(call: Call, request: abi.RegMr, response: abi.MrResponse) -> None:
     memory = Memory(
         file.process.space, request.start, request.length, bool(request.access & ACCESS_ON_DEMAND)
     )
+    size = 0 if memory.is_on_demand else pinned_size(memory.address, memory.length)
+    file.host.locks.check(file.process.pid, size)
     region = file.device.register_memory(file.pds[request.pd], memory, access, request.iova, call.user)
+    file.host.locks.regions[region] = file.process.pid, size
+    region.length = memory.length
     response.handle, response.lkey, response.rkey = file.mrs.add(region).handle, region.lkey, region.rkey
 
 
 @command(Opcode.DEREG_MR, abi.Handle)
 def dereg_mr(call: Call, request: abi.Handle, response: None) -> None:
-    call.file.mrs.destroy(request.handle)
+    del call.file.host.locks.regions[call.file.mrs.destroy(request.handle).resource]
 
 
 @command(Opcode.ALLOC_MW, abi.AllocMw, abi.MwResponse)

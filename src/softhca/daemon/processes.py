@@ -1,0 +1,53 @@
+"""What each process of a node has made on its devices, for `softhca status`."""
+
+from typing import Any
+
+from softhca.host.connection import Connection
+from softhca.host.uverbs.file import VerbsFile
+from softhca.machines import Machine
+from softhca.transport.hca import Hca
+from softhca.transport.opfn import OpfnQp
+from softhca.transport.qp import QueuePair as Engine
+from softhca.verbs.qp import QueuePair
+from softhca.wire.opcodes import Service
+
+
+def describe_qp(qp: QueuePair, engine: Engine | None) -> dict[str, Any]:
+    """An InfiniHost has no engine for a QP in RESET."""
+    known = {"number": qp.number, "service": qp.init.service.name, "state": "RESET", "peer": None}
+    if engine is None:
+        return known | {"sends": 0, "receives": 0, "opfn": None}
+    if engine.service is not Service.UD and engine.dest_qpn:
+        known["peer"] = {
+            "lid": engine.path.dlid if engine.port.ethernet is None else 0,
+            "qp": engine.dest_qpn,
+        }
+    words = engine.negotiation.peer_words if isinstance(engine, OpfnQp) else None
+    return known | {
+        "state": engine.state.name,
+        "sends": len(engine.requester.begun) + (engine.requester.waiting is not None),
+        "receives": engine.queues.receive.posted(),
+        "opfn": None if words is None else [f"{word:#018x}" for word in words.values()],
+    }
+
+
+def describe_file(machine: Machine, file: VerbsFile) -> dict[str, Any]:
+    hca = machine.adapters[file.device.name].consumer
+    engines = hca.inbox.qps if isinstance(hca, Hca) else {}
+    return {
+        "pid": file.process.pid,
+        "device": file.device.name,
+        "qps": [
+            describe_qp(one.resource, engines.get(one.resource.number)) for one in file.qps.entries.values()
+        ],
+        "cqs": [{"entries": one.resource.entries} for one in file.cqs.entries.values()],
+        "mrs": [
+            {"lkey": one.resource.lkey, "length": one.resource.length} for one in file.mrs.entries.values()
+        ],
+    }
+
+
+def describe_processes(machine: Machine) -> list[dict[str, Any]]:
+    connections = () if machine.host is None else machine.host.connections
+    files = (one.file for one in connections if isinstance(one, Connection))
+    return [describe_file(machine, file) for file in files if file is not None]
