@@ -179,7 +179,7 @@ def query(file: CmFile, request: abi.Question) -> Layout:
         if identifier.path is None:
             return abi.PathResponse()
         return abi.PathResponse(count=1, path=abi.PathData(flags=abi.PRIMARY_PATH, record=identifier.path))
-    ends = identifier.source, identifier.destination
+    ends = identifier.local_address, identifier.destination
     if request.value == abi.Query.GID:
         ends = Endpoint.of_service(identifier.sgid), Endpoint.of_service(identifier.dgid)
     source, destination = (b"" if end is None else bytes(end) for end in ends)

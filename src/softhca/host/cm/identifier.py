@@ -8,7 +8,7 @@ from errno import EADDRNOTAVAIL, ENODEV, errorcode
 from random import randint
 from socket import AF_INET, AF_INET6
 
-from softhca.host.addresses import WIRE_NETWORK, from_wire, is_outside, to_wire
+from softhca.host.addresses import LOCALHOST, WIRE_NETWORK, from_wire, is_outside, to_wire
 from softhca.host.cm.abi import ConnectionParameters, EventKind, PortSpace
 from softhca.host.cm.channel import CmEvent, EventChannel
 from softhca.host.cm.dialogue import Dialogue, describe_request
@@ -94,6 +94,13 @@ class Identifier:
         return self.phase is Phase.LISTENING
 
     @property
+    def local_address(self) -> Endpoint | None:
+        """Programs pass it on to their peers, to whom 127.0.0.1 would mean another node."""
+        if self.source is not None and self.source.host == LOCALHOST and self.destination is None:
+            return replace(self.source, host=self.stack.address)
+        return self.source
+
+    @property
     def qkey(self) -> int:
         is_ipoib = self.space == PortSpace.IPOIB
         return self.own_qkey or (self.require_interface().ipoib_qkey if is_ipoib else DATAGRAM_QKEY)
@@ -118,7 +125,7 @@ class Identifier:
                 raise invalid(f"the service ID is of port space {endpoint.space:#x}, not {self.space:#x}")
             self.space = endpoint.space
         self.source = replace(endpoint, port=self.stack.claim_port(self, endpoint), space=self.space)
-        if interface is not None and endpoint.host not in LOCALHOSTS:  # as in Linux, those name no device
+        if interface is not None:
             self.attach(interface, endpoint)
         self.phase = Phase.BOUND
 
