@@ -9,7 +9,7 @@ TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iproute2 iput
 	libfabric-bin libopenmpi-dev librdmacm-dev openmpi-bin rdmacm-utils ucx-utils \
 	libibverbs-dev prometheus-node-exporter python3-pyverbs tshark valgrind
 
-.PHONY: demo test bench lint check measure clean
+.PHONY: demo test bench lint check check-stock check-others measure clean
 
 demo:
 	scripts/install-packages $(RUN_PACKAGES)
@@ -32,7 +32,14 @@ lint: $(BIN)/pytest
 
 check: $(BIN)/pytest build/rdma-core
 	$(BIN)/softhca vm --fetch
-	PATH="$$PATH:/usr/sbin" $(BIN)/pytest
+	$(MAKE) -j2 -k --output-sync check-stock check-others
+
+# Only the stock programs use this machine's TCP ports, so the other tests can run beside them.
+check-stock:
+	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/stock
+
+check-others:
+	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/engine tests/guest
 
 measure: $(BIN)/softhca
 	PATH="$$PATH:/usr/sbin" $(BIN)/python scripts/bench.py

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -73,9 +74,9 @@ def for_each_adapter(measure: Callable[[str], Measure]) -> dict[str, Measure]:
     return {f"{adapter} / {'TCP' if adapter == 'soft' else 'soft'}": measure(adapter) for adapter in KINDS}
 
 
-def start_and_stop() -> float:
+def start_and_stop(*command: str) -> float:
     start = time.perf_counter()
-    output(SOFTHCA, "run", "--", "true")
+    output(SOFTHCA, *command, "--", "true")
     return time.perf_counter() - start
 
 
@@ -107,7 +108,9 @@ def main() -> None:
             "GB/s",
             {"TCP": qperf(port, "tcp_bw", MIB, 1e9)} | for_each_adapter(bandwidth),
         )
-    compare("softhca run -- true", "s", {"soft": start_and_stop})
+    compare("softhca run -- true", "s", {"soft": partial(start_and_stop, "run")})
+    output(SOFTHCA, "vm", "--fetch")
+    compare("softhca vm -- true", "s", {"emulated": partial(start_and_stop, "vm", "--emulate")})
     idle()
 
 

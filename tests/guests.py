@@ -4,35 +4,12 @@ import os
 import select
 import shlex
 import subprocess
-import sys
 import time
-from contextlib import ExitStack, contextmanager
 from subprocess import PIPE
-from tempfile import TemporaryFile
 
 from harness import PATIENCE, SOFTHCA
 
-from softhca import Fabric
-
 END = b"\nthe command ended with "
-
-
-@contextmanager
-def watched_fabric(**options):
-    """For fixtures: capfd does not follow a daemon from a test's set-up into the test."""
-    with TemporaryFile() as log, ExitStack() as stack:
-        own = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            fabric = stack.enter_context(Fabric(**options))
-        finally:
-            os.dup2(own, 2)
-            os.close(own)
-        fabric.log = lambda: os.pread(log.fileno(), 1 << 20, 0).decode(errors="replace")
-        yield fabric
-        stack.close()
-        print(fabric.log(), file=sys.stderr)
-        assert "internal error" not in fabric.log()
 
 
 def joining(fabric):

@@ -1,11 +1,16 @@
 """Runs the installed `softhca` command and stock programs."""
 
+import os
 import re
 import subprocess
 import sys
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from subprocess import PIPE
+from tempfile import TemporaryFile
+
+from softhca import Fabric
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests/programs"
@@ -27,6 +32,24 @@ def run(*command, status=0, timeout=PATIENCE, **options):
 
 def softhca(*arguments, **options):
     return run(SOFTHCA, *arguments, **options)
+
+
+@contextmanager
+def watched_fabric(**options):
+    """For fixtures: capfd does not follow a daemon from a test's set-up into the test."""
+    with TemporaryFile() as log, ExitStack() as stack:
+        own = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            fabric = stack.enter_context(Fabric(**options))
+        finally:
+            os.dup2(own, 2)
+            os.close(own)
+        fabric.log = lambda: os.pread(log.fileno(), 1 << 20, 0).decode(errors="replace")
+        yield fabric
+        stack.close()
+        print(fabric.log(), file=sys.stderr)
+        assert "internal error" not in fabric.log()
 
 
 def scenario(*arguments):

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from subprocess import PIPE
 
-from guests import Guest, until, watched_fabric
-from harness import PATIENCE, counter, run, verified_bytes, verifier, wait_for
+from guests import Guest, until
+from harness import PATIENCE, counter, run, verified_bytes, verifier, wait_for, watched_fabric
 
 from softhca.vm.programs import find_qemu
 

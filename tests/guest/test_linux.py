@@ -7,8 +7,8 @@ import signal
 
 import pytest
 import suite
-from guests import Guest, pair, until, watched_fabric
-from harness import verified_bytes, verifier, verify, wait_for
+from guests import Guest, pair, until
+from harness import verified_bytes, verifier, verify, wait_for, watched_fabric
 
 from softhca.cli.processes import family
 

@@ -8,8 +8,7 @@ import socket
 from contextlib import suppress
 
 import pytest
-from guests import watched_fabric
-from harness import scenario, verify, wait_for
+from harness import scenario, verify, wait_for, watched_fabric
 from rig import Rig
 
 from softhca import FabricError

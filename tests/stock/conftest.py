@@ -1,7 +1,5 @@
 import pytest
-from harness import ADAPTERS
-
-from softhca import Fabric
+from harness import ADAPTERS, watched_fabric
 
 
 @pytest.fixture(params=ADAPTERS)
@@ -10,7 +8,6 @@ def adapter(request):
 
 
 @pytest.fixture
-def fabric(adapter, capfd):
-    with Fabric(adapter=adapter) as fabric:
+def fabric(adapter):
+    with watched_fabric(adapter=adapter) as fabric:
         yield fabric
-    assert "internal error" not in capfd.readouterr().err

@@ -8,16 +8,15 @@ from itertools import product
 
 import pytest
 from fabrics import TWIN, field, lid_of, port_of, tool, wait_until_active
-from harness import ADAPTERS, ROOT, run, verified_bytes, verifier, verify, wait_for
+from harness import ADAPTERS, ROOT, run, verified_bytes, verifier, verify, wait_for, watched_fabric
 
 from softhca import Fabric
 
 
 @pytest.fixture(params=list(product(ADAPTERS[:2], ("builtin", "opensm"))), ids="-".join)
-def twin(request, capfd):
-    with Fabric(topology=TWIN, adapter=request.param[0], sm=request.param[1]) as fabric:
+def twin(request):
+    with watched_fabric(topology=TWIN, adapter=request.param[0], sm=request.param[1]) as fabric:
         yield fabric
-    assert "internal error" not in capfd.readouterr().err
 
 
 def test_the_tools_tell_the_truth(twin):

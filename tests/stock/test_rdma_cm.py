@@ -7,7 +7,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from harness import PROGRAMS, counter, run, serve_and_call, softhca, together, wait_for
+from harness import PROGRAMS, counter, run, serve_and_call, softhca, together, wait_for, watched_fabric
 
 from softhca import Fabric
 
@@ -22,7 +22,7 @@ on_both_links = pytest.mark.parametrize("nodes", ["ib", "roce"], indirect=True)
 
 @pytest.fixture(scope="module", params=FABRICS)
 def nodes(request):
-    with Fabric(**FABRICS[request.param]) as fabric:
+    with watched_fabric(**FABRICS[request.param]) as fabric:
         yield fabric.nodes
 
 

@@ -3,14 +3,24 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, SYSTEM_PYTHON, counter, run, serve_and_call, softhca, verify, wait_for
+from harness import (
+    PROGRAMS,
+    SYSTEM_PYTHON,
+    counter,
+    run,
+    serve_and_call,
+    softhca,
+    verify,
+    wait_for,
+    watched_fabric,
+)
 
 from softhca import Fabric
 
 
 @pytest.fixture(scope="module")
 def nodes():
-    with Fabric(link="roce") as fabric:
+    with watched_fabric(link="roce") as fabric:
         yield fabric.nodes
 
 

@@ -3,18 +3,15 @@
 import os
 
 import pytest
-from harness import PROGRAMS, SOFTHCA, counter, run, softhca
-
-from softhca import Fabric
+from harness import PROGRAMS, SOFTHCA, counter, run, softhca, watched_fabric
 
 WORD = 4
 
 
 @pytest.fixture(params=["ib", "roce"])
-def nodes(request, capfd):
-    with Fabric(nodes=4, link=request.param) as fabric:
+def nodes(request):
+    with watched_fabric(nodes=4, link=request.param) as fabric:
         yield fabric.nodes
-    assert "internal error" not in capfd.readouterr().err
 
 
 def received(node):

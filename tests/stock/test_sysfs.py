@@ -1,9 +1,7 @@
 import sys
 
 import pytest
-from harness import run, softhca, verify, wait_for
-
-from softhca import Fabric
+from harness import run, softhca, verify, wait_for, watched_fabric
 
 PORT = "/sys/class/infiniband/softhca0/ports/1"
 GLOB = """
@@ -20,7 +18,7 @@ print(*sorted(path.read_text() for path in Path("/sys/class").glob("infiniband/*
 
 @pytest.fixture(scope="module")
 def node():
-    with Fabric(devices=2) as fabric:
+    with watched_fabric(devices=2) as fabric:
         yield fabric.node("node2")
 
 
