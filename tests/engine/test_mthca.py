@@ -3,9 +3,10 @@
 import errno
 
 import pytest
-from rig import BASE, CAPACITY, REMOTE, join, noise, statuses
+from rig import BASE, CAPACITY, REMOTE, Rig, join, noise, statuses
 
 from softhca.adapters.infinihost.firmware.table import Stage
+from softhca.adapters.infinihost.formats.entries import END_OF_LIST
 from softhca.scheduler import SECOND
 from softhca.transport.attributes import AddressVector, QpAttributes
 from softhca.transport.codes import Access, Event, QpState, Status
@@ -122,3 +123,11 @@ def test_a_catastrophic_error_reaches_the_driver_and_darkens_the_ports(rig):
     rig.run(SECOND)
     assert Event.DEVICE_FATAL in events
     assert a.do(Op.RDMA_WRITE, 8, remote_address=BASE).status is Status.RETRY_EXC_ERR
+
+
+def test_on_tavor_the_key_that_ends_a_list_is_also_a_real_key():
+    a, b = Rig("infinihost-tavor").connect()
+    regions = (b.register(Access.LOCAL_WRITE) for _ in range(END_OF_LIST))
+    b.receive(8, lkey=next(region.lkey for region in regions if region.lkey == END_OF_LIST))
+    data = a.fill(8)
+    assert (a.send(8).status, b.read(8)) == (Status.SUCCESS, data)

@@ -44,9 +44,10 @@ class CardReceiveQueue(ReceiveQueue):
         at += Control.SIZE
         while at < end:
             lkey = page.get(at, DataSegment.lkey)
-            if lkey == END_OF_LIST:
+            length = page.get(at, DataSegment.length)
+            if lkey == END_OF_LIST and not length:  # on Tavor, a region can have this key
                 break
-            wqe.add_sge(page.get64(at, DataSegment.address), page.get(at, DataSegment.length), lkey)
+            wqe.add_sge(page.get64(at, DataSegment.address), length, lkey)
             at += DataSegment.SIZE
         return wqe
 
