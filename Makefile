@@ -34,12 +34,14 @@ check: $(BIN)/pytest build/rdma-core
 	$(BIN)/softhca vm --fetch
 	$(MAKE) -j2 -k --output-sync check-stock check-others
 
-# Only the stock programs use this machine's TCP ports, so the other tests can run beside them.
+# Only the first half uses this machine's TCP ports, so the two can run side by side.
+PORTLESS := tests/stock/test_programs.py tests/stock/test_rdma_core.py tests/stock/test_sysfs.py
+
 check-stock:
-	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/stock
+	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/stock $(PORTLESS:%=--ignore=%)
 
 check-others:
-	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/engine tests/guest
+	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/engine tests/guest $(PORTLESS)
 
 measure: $(BIN)/softhca
 	PATH="$$PATH:/usr/sbin" $(BIN)/python scripts/bench.py

@@ -1,6 +1,6 @@
 """Puts faults and captures on the places of a fabric that users name."""
 
-import secrets
+import random
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ class Injector:
     def __init__(self, cluster: Cluster, guests: Guests, seed: int | None) -> None:
         self.cluster = cluster
         self.guests = guests
-        self.seed = secrets.randbelow(SEEDS) if seed is None else seed
+        self.seed = random.randrange(SEEDS) if seed is None else seed
         self.is_seed_told = seed is not None
         self.sound_rates: dict[Link, tuple[Width, Speed]] = {}
         self.pulled: dict[Port, Link] = {}
