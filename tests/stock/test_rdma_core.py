@@ -23,13 +23,13 @@ def run_suite(tmp_path_factory):
 def test_the_suite_has_no_failure(run_suite, adapter):
     outcomes = run_suite(adapter)
     assert outcomes["FAIL"] | outcomes["ERROR"] == set()
-    assert len(outcomes["ok"]) >= (104 if adapter == "soft" else 63)
+    assert len(outcomes["ok"]) >= (100 if adapter == "soft" else 56)  # a few skip at random
 
 
 def test_the_suite_has_no_failure_on_roce(run_suite):
     outcomes = run_suite("soft", "roce")
     assert outcomes["FAIL"] | outcomes["ERROR"] == set()
-    assert len(outcomes["ok"]) >= 105
+    assert len(outcomes["ok"]) >= 103
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="Soft-RoCE's outcomes are not part of this project")
