@@ -1,20 +1,23 @@
 """Builds the native extension, the hot modules and the shim."""
 
+import multiprocessing
 import os
 import sys
 import tomllib
 from pathlib import Path
 
 from Cython.Build import cythonize
+from Cython.Compiler.Nodes import OverrideCheckNode
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).parent))
-from tools.declarations import translate
+from tools.declarations import Project, translate
 
 SOURCE = Path("src")
 STAGE = Path("build/typed")
 SHIM = "softhca.libsofthca_shim"
+OPTIMISATION = ["-O2", "-g0", "-fno-plt", "-fvisibility=hidden"]
 DIRECTIVES = {
     "language_level": 3,
     "annotation_typing": False,  # the generated .pxd files carry the types
@@ -38,19 +41,21 @@ class Build(build_ext):
         return super().get_ext_filename(fullname)
 
 
-def hot_modules() -> list[str]:
-    if os.environ.get("SOFTHCA_INTERPRETED"):
-        return []
-    return tomllib.loads(Path("pyproject.toml").read_text())["tool"]["softhca"]["compiled"]
-
-
-modules = [
-    Extension(
-        name,
-        [str(path)],
-        extra_compile_args=["-O2", "-g0", "-fno-plt", *os.environ.get("CFLAGS", "").split()],
+def allow_overriding(methods: set[str]) -> None:
+    """Cython begins each method by asking whether Python has overridden it, which doubles a call's cost."""
+    generate = OverrideCheckNode.generate_execution_code
+    OverrideCheckNode.generate_execution_code = lambda node, code: (
+        generate(node, code) if node.py_func.name in methods else None
     )
-    for name, path in translate(SOURCE, STAGE, hot_modules()).items()
+
+
+settings = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["softhca"]
+project = Project(SOURCE, [] if os.environ.get("SOFTHCA_INTERPRETED") else settings["compiled"])
+allow_overriding(project.overridden() | set(settings["overridable"]))
+multiprocessing.set_start_method("fork", force=True)  # Cython's workers must inherit that
+modules = [
+    Extension(name, [str(path)], extra_compile_args=[*OPTIMISATION, *os.environ.get("CFLAGS", "").split()])
+    for name, path in translate(project, STAGE).items()
 ]
 shim = Extension(
     SHIM,
@@ -61,7 +66,13 @@ shim = Extension(
 )
 setup(
     ext_modules=[
-        *cythonize(modules, include_path=[str(STAGE)], compiler_directives=DIRECTIVES, quiet=True),
+        *cythonize(
+            modules,
+            include_path=[str(STAGE)],
+            compiler_directives=DIRECTIVES,
+            nthreads=os.cpu_count(),
+            quiet=True,
+        ),
         shim,
     ],
     cmdclass={"build_ext": Build},

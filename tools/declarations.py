@@ -12,6 +12,9 @@ from pathlib import Path
 NATIVE = "softhca.native"
 C_TYPES = {"int": "long long", "U64": "unsigned long long", "bool": "bint"}
 BUILTINS = {"list", "dict", "tuple", "bytes", "bytearray", "str"}
+FINAL, SHORT_LIVED = "final", "short_lived"
+FREE_LIST = 256
+UNLIKELY = "0xBAD"  # a result after which the caller looks for an exception
 CLOSURES = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom)
 
 
@@ -50,11 +53,12 @@ class Module:
     def is_compiled(self, name: str) -> bool:
         """Whether a name is an extension type or a C function."""
         module, node = self.define(name)
-        if module.name not in self.project.compiled:
+        if module.name not in self.project.compiled or name == SHORT_LIVED:
             return False
         if isinstance(node, ast.ClassDef):
             bases = [ast.unparse(base) for base in node.bases]
-            return (is_final(node) or not node.decorator_list) and all(map(module.is_compiled, bases))
+            is_native = module.name == NATIVE
+            return marks(node) <= {FINAL, SHORT_LIVED} and (is_native or all(map(module.is_compiled, bases)))
         return isinstance(node, ast.FunctionDef) and is_c_callable(node)
 
 
@@ -64,9 +68,23 @@ class Project:
         self.compiled = {NATIVE, *hot}
         self.module = cache(lambda name: Module(self, name))
 
+    def overridden(self) -> set[str]:
+        """The methods of interpreted classes that have a compiled ancestor."""
+        paths = (path.relative_to(self.source).with_suffix("") for path in self.source.rglob("*.py"))
+        return {
+            member.name
+            for module in (self.module(".".join(path.parts)) for path in paths)
+            for node in module.tree.body
+            if isinstance(node, ast.ClassDef)
+            and not module.is_compiled(node.name)
+            and any(map(module.is_compiled, module.ancestors(node.name)))
+            for member in node.body
+            if isinstance(member, ast.FunctionDef)
+        }
 
-def is_final(node: ast.ClassDef) -> bool:
-    return [ast.unparse(decorator) for decorator in node.decorator_list] == ["final"]
+
+def marks(node: ast.ClassDef) -> set[str]:
+    return set(map(ast.unparse, node.decorator_list))
 
 
 def is_c_callable(function: ast.FunctionDef) -> bool:
@@ -148,7 +166,10 @@ class Translation:
             + ("" if position < required else "=*")
             for position, argument in enumerate(arguments)
         ]
-        yield f"cpdef {self.c_type(function.returns)} {function.name}({', '.join(parameters)})"
+        result = self.c_type(function.returns)
+        # For a function of another module Cython would ask Python after each call whether it has failed.
+        failure = f" except? {UNLIKELY}" if result in C_TYPES.values() else ""
+        yield f"cpdef {result} {function.name}({', '.join(parameters)}){failure}"
 
     def members(self, node: ast.ClassDef) -> Iterator[str]:
         yield "pass"
@@ -169,7 +190,7 @@ class Translation:
             elif isinstance(node, ast.FunctionDef):
                 yield from self.signature(node)
             elif isinstance(node, ast.ClassDef):
-                if is_final(node):  # its methods call each other directly, and may be inlined
+                if FINAL in marks(node):  # its methods call each other directly, and may be inlined
                     yield "@cython.final"
                 yield f"cdef class {name}{''.join(f'({ast.unparse(base)})' for base in node.bases)}:"
                 yield from (f"    {line}" for line in self.members(node))
@@ -217,14 +238,23 @@ class Translation:
                 line[: node.col_offset] + variable.encode() + line[node.end_col_offset :]
             )
 
+    def replace_marks(self, node: ast.ClassDef) -> None:
+        for mark in node.decorator_list:
+            self.lines[mark.lineno - 1] = b""
+        if SHORT_LIVED in marks(node):  # these count only in the source, where they take the empty lines too
+            free_list = [] if node.bases else [f"@cython.freelist({FREE_LIST})"]  # a subclass can have none
+            for row, directive in enumerate(["@cython.cclass", "@cython.no_gc", *free_list], start=2):
+                self.lines[node.lineno - row] += directive.encode()
+
     def source(self) -> str:
         self.bind_constants()
         for node in self.module.tree.body:
-            if isinstance(node, ast.ClassDef) and is_final(node):
-                self.lines[node.decorator_list[0].lineno - 1] = b""
+            if isinstance(node, ast.ClassDef) and self.module.is_compiled(node.name):
+                self.replace_marks(node)
             elif isinstance(node, ast.ImportFrom) and node in self.module.statements.values():
                 names = [alias.name for alias in node.names if not self.module.is_compiled(alias.name)]
                 kept = f"from {node.module} import {', '.join(names)}" if names else "pass"
+                kept += "; import cython" * (SHORT_LIVED in names)
                 span = range(node.lineno - 1, node.end_lineno)
                 self.lines[span.start : span.stop] = [b""] * (len(span) - 1) + [kept.encode()]
         for variable, (_, expression, root) in self.constants.items():
@@ -243,16 +273,16 @@ def write_if_changed(path: Path, text: str) -> None:
         path.write_text(text)
 
 
-def translate(source: Path, stage: Path, hot: list[str]) -> dict[str, Path]:
+def translate(project: Project, stage: Path) -> dict[str, Path]:
     """Stages the native extension and the hot modules. Returns the file to compile for each."""
-    project = Project(source, hot)
+    source = project.source
     for package in source.rglob("__init__.py"):
         write_if_changed(stage / package.relative_to(source), "")
     native = Path(*NATIVE.split("."))
     for path in (native.with_suffix(".pxd"), native.with_suffix(".pyx")):
         write_if_changed(stage / path, (source / path).read_text())
     staged = {NATIVE: stage / native.with_suffix(".pyx")}
-    for name in hot:
+    for name in sorted(project.compiled - {NATIVE}):
         translation = Translation(project.module(name))
         staged[name] = stage / translation.module.path
         write_if_changed(staged[name], translation.source())

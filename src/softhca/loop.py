@@ -6,12 +6,34 @@ import select
 from collections.abc import Callable
 from typing import Final, final
 
-from softhca.native import monotonic_ns
-from softhca.scheduler import MICROSECOND, NEVER, SECOND, Scheduler, Timer
+from softhca.native import await_descriptors, give_way, monotonic_ns
+from softhca.scheduler import MICROSECOND, MILLISECOND, NEVER, SECOND, Scheduler, Timer
 
-MAX_EVENTS: Final = 32
-POLL_INTERVAL: Final = 20 * MICROSECOND  # while there is work; a system call for each round would show
+FOR_EVER: Final = -1
 LONGEST_SLEEP: Final = 3600 * SECOND
+# A system call in each round would show, so an awake loop asks for its descriptors only now and then.
+BUSY_POLL_INTERVAL: Final = 100 * MICROSECOND
+IDLE_POLL_INTERVAL: Final = 10 * MICROSECOND
+LINGER: Final = 200 * MICROSECOND  # an answer often comes sooner than falling asleep and waking would pay
+# A process that keeps the processor for this long never gives way. Only a sleeper can take it from that one.
+LONG_ABSENCE: Final = 500 * MICROSECOND
+SHYNESS: Final = 20  # times such an absence: how long the loop then does not linger
+
+
+class Source:
+    """Work that a program announces in shared memory, which is cheaper to look at than to be woken for."""
+
+    def __init__(self) -> None:
+        self.is_attended = False
+        self.heard_at = 0
+
+    def fetch(self) -> bool:
+        """Returns whether there was any."""
+        raise NotImplementedError
+
+    def rest(self) -> bool:
+        """Asks to be woken from now on. Returns False if work came meanwhile."""
+        raise NotImplementedError
 
 
 @final
@@ -19,9 +41,13 @@ class Loop:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.epoll = select.epoll()
+        self.epoll_number: int = self.epoll.fileno()
         self.handlers: dict[int, Callable[[], None]] = {}
+        self.sources: list[Source] = []
         self.is_running = False
         self.polled_at = 0
+        self.idle_since = 0
+        self.shy_until = 0
         self.after_work: Timer | None = None  # started by any work, so it never keeps an idle loop awake
         self.after_work_delay = 0
         scheduler.now = monotonic_ns()
@@ -38,6 +64,17 @@ class Loop:
         if self.handlers.pop(descriptor, None) is not None:
             self.epoll.unregister(descriptor)
 
+    def attend(self, source: Source) -> None:
+        """Looks at a source in every round, until it has been quiet for a while."""
+        source.heard_at = self.scheduler.now
+        if not source.is_attended:
+            source.is_attended = True
+            self.sources.append(source)
+
+    def expect_commands(self) -> None:
+        """They come through descriptors, which a sleeping loop sees sooner than a lingering one."""
+        self.shy_until = max(self.shy_until, self.scheduler.now + LINGER)
+
     def stop(self) -> None:
         self.is_running = False
 
@@ -46,19 +83,53 @@ class Loop:
         self.is_running = True
         while self.is_running:
             now = monotonic_ns()
-            if not scheduler.is_busy():
-                alarm = scheduler.next_alarm()
-                self.poll(-1 if alarm == NEVER else min(max(alarm - now, 0), LONGEST_SLEEP))
-            elif now - self.polled_at > POLL_INTERVAL:
-                self.poll(0)
-            if scheduler.is_busy() and self.after_work is not None and not self.after_work.is_running():
-                self.after_work.start(self.after_work_delay)
+            self.look_at_sources(now)
+            if scheduler.is_busy():
+                if now - self.polled_at > BUSY_POLL_INTERVAL:
+                    self.poll(0)
+            elif self.sources:
+                self.linger(now)
+            else:
+                self.poll(self.time_to_alarm(now))
+            if scheduler.is_busy():
+                self.idle_since = NEVER
+                if self.after_work is not None and not self.after_work.is_running():
+                    self.after_work.start(self.after_work_delay)
             scheduler.run_round(max(now, self.polled_at))
 
-    def poll(self, timeout: int) -> None:
-        events = self.epoll.poll(None if timeout < 0 else timeout / SECOND, MAX_EVENTS)
+    def look_at_sources(self, now: int) -> None:
+        patience: int = 0 if now < self.shy_until else LINGER
+        for index in range(len(self.sources) - 1, -1, -1):
+            source: Source = self.sources[index]
+            try:
+                if source.fetch():
+                    source.heard_at = now
+                elif now - source.heard_at >= patience and source.rest():
+                    source.is_attended = False
+                    del self.sources[index]
+            except Exception as error:
+                self.scheduler.on_bug(error)
+
+    def linger(self, now: int) -> None:
+        """The program whose answer we wait for may need this very processor."""
+        self.idle_since = min(self.idle_since, now)
+        if now - max(self.idle_since, self.polled_at) > IDLE_POLL_INTERVAL:
+            self.poll(0)
+        elif now >= self.shy_until:
+            give_way()
+            absence = monotonic_ns() - now
+            if absence > LONG_ABSENCE:
+                self.shy_until = now + min(absence * SHYNESS, SECOND)
+
+    def time_to_alarm(self, now: int) -> int:
+        """In milliseconds, rounded up."""
+        alarm = self.scheduler.next_alarm()
+        return FOR_EVER if alarm == NEVER else -(-min(max(alarm - now, 0), LONGEST_SLEEP) // MILLISECOND)
+
+    def poll(self, milliseconds: int) -> None:
+        descriptors = await_descriptors(self.epoll_number, milliseconds)
         self.scheduler.now = self.polled_at = monotonic_ns()
-        for descriptor, _ in events:
+        for descriptor in descriptors:
             handler = self.handlers.get(descriptor)
             if handler is not None:
                 try:

@@ -24,6 +24,18 @@ cdef class Buffer:
     cpdef Buffer part(self, longlong offset, longlong length)
 
 
+@cython.final
+cdef class Fifo:
+    cdef list slots
+    cdef longlong first, mask
+    cdef readonly longlong count
+    cdef grow(self)
+    cpdef push(self, item)
+    cpdef take(self)
+    cpdef peek(self, longlong index)
+    cpdef keep(self, longlong count)
+
+
 cdef class AddressSpace:
     cdef readonly int error
     cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1
@@ -40,7 +52,7 @@ cdef class Transfer:
     cdef iovec *local
     cdef iovec *remote
     cdef longlong capacity, cursor
-    cdef list spaces, sources
+    cdef Fifo spaces, sources
     cdef readonly longlong size, moved
     cdef readonly int error
     cdef grow(self)
@@ -55,4 +67,6 @@ cdef class Transfer:
 cpdef Buffer allocate(longlong size)
 cpdef fence()
 cpdef order()
-cpdef longlong monotonic_ns()
+cpdef longlong monotonic_ns() noexcept
+cpdef list await_descriptors(int epoll, int milliseconds)
+cpdef give_way()

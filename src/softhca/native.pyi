@@ -1,11 +1,16 @@
 """Raw memory and system calls. Every access is checked against its buffer's bounds."""
 
-from typing import Self, TypeAlias, TypeVar, overload
+from collections.abc import Iterator
+from typing import Generic, Self, TypeAlias, TypeVar, overload
 
 U64: TypeAlias = int
 """An address or other value that needs all 64 bits. In a hot module a plain int is signed."""
 
+_T = TypeVar("_T")
 _B = TypeVar("_B", bound=Buffer)
+
+def short_lived(kind: type[_T]) -> type[_T]:
+    """Marks a class whose instances are many, and never part of a cycle. Compiled, it recycles them."""
 
 class Field:
     """`width` bits from bit `shift` of the `size`-byte word at `offset`. Also a descriptor for buffers."""
@@ -47,6 +52,19 @@ def allocate(size: int) -> Buffer:
     """A buffer that is not cleared."""
 
 def map_file(descriptor: int, offset: int, size: int) -> Buffer: ...
+
+class Fifo(Generic[_T]):
+    """A queue that keeps its memory. An emptied list would give it back, and ask again in the next turn."""
+
+    count: int
+    def __iter__(self) -> Iterator[_T]:
+        """Over a copy."""
+    def push(self, item: _T) -> None: ...
+    def take(self) -> _T:
+        """The oldest."""
+    def peek(self, index: int) -> _T: ...
+    def keep(self, count: int) -> None:
+        """Drops all but the oldest `count`."""
 
 class AddressSpace:
     """What DMA reaches. In this base class every address faults."""
@@ -91,5 +109,11 @@ def order() -> None:
     """Orders a ring's entries with its index. Cheaper than fence()."""
 
 def monotonic_ns() -> int: ...
+def await_descriptors(epoll: int, milliseconds: int) -> list[int]:
+    """Those of an epoll set that are ready. A negative time has no end."""
+
+def give_way() -> None:
+    """Lets another process have the processor, if one waits for it."""
+
 def adopt_orphans() -> None: ...
 def signal_when_orphaned(number: int) -> None: ...

@@ -4,15 +4,15 @@ import os
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.list cimport PyList_GET_ITEM, PyList_SET_ITEM
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
-from libc.errno cimport EFAULT, ESRCH, errno
+from cpython.exc cimport PyErr_CheckSignals
+from libc.errno cimport EFAULT, EINTR, ESRCH, errno
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
-
-cdef extern from "Python.h":
-    int PyList_SetSlice(object, Py_ssize_t, Py_ssize_t, void *) except -1
 
 cdef extern from "<endian.h>":
     uint16_t be16toh(uint16_t)
@@ -22,6 +22,16 @@ cdef extern from "<endian.h>":
 cdef extern from "<sys/uio.h>":
     ssize_t process_vm_readv(int, const iovec *, size_t, const iovec *, size_t, unsigned long)
     ssize_t process_vm_writev(int, const iovec *, size_t, const iovec *, size_t, unsigned long)
+
+cdef extern from "<sched.h>":
+    int sched_yield()
+
+cdef extern from "<sys/epoll.h>" nogil:
+    ctypedef union epoll_data_t:
+        int fd
+    struct epoll_event:
+        epoll_data_t data
+    int epoll_wait(int, epoll_event *, int, int)
 
 cdef extern from "<sys/mman.h>":
     int MADV_REMOVE
@@ -37,8 +47,13 @@ cdef extern from *:
 
 cdef enum:
     MAX_IOVECS = 1024  # the kernel's limit for one call
+    MAX_EVENTS = 32
 
 U64 = int
+
+
+def short_lived(kind):
+    return kind
 
 
 cdef inline ulonglong load(unsigned char *at, Field field) noexcept:
@@ -79,6 +94,18 @@ cdef class Field:
         instance.put(0, self, value)
 
 
+cdef int out_of_bounds(Buffer buffer, longlong offset, longlong length) except -1:
+    raise IndexError(f"{length} bytes at {offset} lie outside a buffer of {buffer.size}")
+
+
+cdef inline unsigned char *word_at(Buffer buffer, longlong base, Field field) except NULL:
+    cdef longlong offset = base + field.offset
+    if offset < 0 or offset > buffer.size - field.size:
+        out_of_bounds(buffer, offset, field.size)
+    return buffer.data + offset
+
+
+@cython.freelist(256)
 @cython.no_gc  # an owner is never part of a cycle, and must not be cleared before us
 cdef class Buffer:
     def __init__(self, longlong size):
@@ -96,17 +123,17 @@ cdef class Buffer:
 
     cdef unsigned char *at(self, longlong offset, longlong length) except NULL:
         if offset < 0 or length < 0 or offset > self.size - length or self.data == NULL:
-            raise IndexError(f"{length} bytes at {offset} lie outside a buffer of {self.size}")
+            out_of_bounds(self, offset, length)
         return self.data + offset
 
     cpdef longlong get(self, longlong base, Field field) except? -1:
-        return load(Buffer.at(self, base + field.offset, field.size), field) >> field.shift & field.mask
+        return load(word_at(self, base, field), field) >> field.shift & field.mask
 
     cpdef ulonglong get64(self, longlong base, Field field) except? 0xBAD:
-        return load(Buffer.at(self, base + field.offset, field.size), field) >> field.shift & field.mask
+        return load(word_at(self, base, field), field) >> field.shift & field.mask
 
     cpdef put(self, longlong base, Field field, ulonglong value):
-        cdef unsigned char *at = Buffer.at(self, base + field.offset, field.size)
+        cdef unsigned char *at = word_at(self, base, field)
         cdef ulonglong others = 0
         if field.width < field.size * 8:
             others = load(at, field) & ~(field.mask << field.shift)
@@ -171,6 +198,52 @@ def map_file(int descriptor, longlong offset, longlong size):
     mapping.size = size
     buffer.data, buffer.size, buffer.owner = <unsigned char *>mapping.address, size, mapping
     return buffer
+
+
+cdef class Fifo:
+    def __cinit__(self):
+        self.slots = [None]
+
+    def __iter__(self):
+        return iter([self.peek(index) for index in range(self.count)])
+
+    cdef grow(self):
+        self.slots = list(self) + [None] * self.count
+        self.first, self.mask = 0, len(self.slots) - 1
+
+    cpdef push(self, item):
+        if self.count > self.mask:
+            self.grow()
+        exchange(self, self.count, item)
+        self.count += 1
+
+    cpdef take(self):
+        if not self.count:
+            raise IndexError("the queue is empty")
+        item = exchange(self, 0, None)
+        self.first = self.first + 1 & self.mask
+        self.count -= 1
+        return item
+
+    cpdef peek(self, longlong index):
+        if not 0 <= index < self.count:
+            raise IndexError("the queue has no such item")
+        return <object>PyList_GET_ITEM(self.slots, self.first + index & self.mask)
+
+    cpdef keep(self, longlong count):
+        while self.count > max(count, 0):
+            self.count -= 1
+            exchange(self, self.count, None)
+
+
+cdef inline exchange(Fifo fifo, longlong index, item):
+    """The list's reference to the old item goes to the caller."""
+    cdef longlong slot = fifo.first + index & fifo.mask
+    old = <object>PyList_GET_ITEM(fifo.slots, slot)
+    Py_DECREF(old)
+    Py_INCREF(item)
+    PyList_SET_ITEM(fifo.slots, slot, item)
+    return old
 
 
 cdef class AddressSpace:
@@ -240,7 +313,7 @@ cdef class ProcessSpace(AddressSpace):
 
 cdef class Transfer:
     def __cinit__(self):
-        self.spaces, self.sources = [], []
+        self.spaces, self.sources = Fifo(), Fifo()
 
     def __dealloc__(self):
         PyMem_Free(self.local)
@@ -253,20 +326,20 @@ cdef class Transfer:
         self.capacity = capacity
 
     cpdef source(self, Buffer buffer, longlong offset):
-        if not self.sources or self.sources[-1] is not buffer:
-            self.sources.append(buffer)
+        if not self.sources.count or self.sources.peek(self.sources.count - 1) is not buffer:
+            self.sources.push(buffer)
         self.cursor = offset
 
     cpdef add(self, AddressSpace space, ulonglong address, longlong length):
-        cdef longlong count = len(self.spaces)
+        cdef longlong count = self.spaces.count
         cdef size_t near = self.size  # read() adds the base of its buffer
         if length <= 0:
             return
-        if self.sources:
-            near = <size_t>(<Buffer>self.sources[-1]).at(self.cursor, length)
+        if self.sources.count:
+            near = <size_t>(<Buffer>self.sources.peek(self.sources.count - 1)).at(self.cursor, length)
             self.cursor += length
         self.size += length
-        if (count and self.spaces[count - 1] is space
+        if (count and self.spaces.peek(count - 1) is space
                 and end(self.remote[count - 1]) == address and end(self.local[count - 1]) == near):
             self.remote[count - 1].iov_len += length
             self.local[count - 1].iov_len += length
@@ -275,27 +348,27 @@ cdef class Transfer:
             self.grow()
         self.local[count].iov_base, self.local[count].iov_len = <void *>near, length
         self.remote[count].iov_base, self.remote[count].iov_len = <void *>address, length
-        self.spaces.append(space)
+        self.spaces.push(space)
 
     cpdef truncate(self, longlong size):
-        cdef longlong cut, count = len(self.spaces)
+        cdef longlong cut, count = self.spaces.count
         while self.size > size and count:
             cut = min(self.size - size, <longlong>self.local[count - 1].iov_len)
             self.local[count - 1].iov_len -= cut
             self.remote[count - 1].iov_len -= cut
             self.size -= cut
             count -= self.local[count - 1].iov_len == 0
-        PyList_SetSlice(self.spaces, count, len(self.spaces), NULL)
+        self.spaces.keep(count)
         if not self.size:
-            PyList_SetSlice(self.sources, 0, len(self.sources), NULL)
+            self.sources.keep(0)
 
     cdef run(self, bint write):
-        cdef longlong first = 0, last, expected = 0, count = len(self.spaces)
+        cdef longlong first = 0, last, expected = 0, count = self.spaces.count
         cdef AddressSpace space
         self.moved = self.error = 0
         while first < count and not self.error:
-            space, last = self.spaces[first], first
-            while last < count and last - first < MAX_IOVECS - 1 and self.spaces[last] is space:
+            space, last = self.spaces.peek(first), first
+            while last < count and last - first < MAX_IOVECS - 1 and self.spaces.peek(last) is space:
                 expected += self.local[last].iov_len
                 last += 1
             self.moved += space.move(self.local + first, self.remote + first, last - first, write)
@@ -305,17 +378,17 @@ cdef class Transfer:
         self.truncate(0)
 
     cpdef Buffer read(self):
-        if self.sources:
+        if self.sources.count:
             raise ValueError("this transfer is a write")
         cdef Buffer buffer = allocate(self.size)
         cdef longlong index
-        for index in range(len(self.spaces)):
+        for index in range(self.spaces.count):
             self.local[index].iov_base = buffer.data + <size_t>self.local[index].iov_base
         self.run(False)
         return buffer
 
     cpdef write(self):
-        if self.size and not self.sources:
+        if self.size and not self.sources.count:
             raise ValueError("this transfer is a read")
         self.run(True)
 
@@ -339,10 +412,29 @@ cpdef order():
     atomic_thread_fence(ATOMIC_ACQ_REL)
 
 
-cpdef longlong monotonic_ns():
+cpdef longlong monotonic_ns() noexcept:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return now.tv_sec * 1_000_000_000LL + now.tv_nsec
+
+
+cpdef list await_descriptors(int epoll, int milliseconds):
+    cdef epoll_event events[MAX_EVENTS]
+    cdef int count
+    if milliseconds:
+        with nogil:
+            count = epoll_wait(epoll, events, MAX_EVENTS, milliseconds)
+    else:
+        count = epoll_wait(epoll, events, MAX_EVENTS, 0)
+    if count < 0:
+        if errno != EINTR:
+            raise OSError(errno, os.strerror(errno))
+        PyErr_CheckSignals()
+    return [events[index].data.fd for index in range(count)]
+
+
+cpdef give_way():
+    sched_yield()
 
 
 def adopt_orphans():

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from typing import Final, final
 
+from softhca.native import Fifo
+
 NEVER: Final = (1 << 63) - 1
 MICROSECOND: Final = 1_000
 MILLISECOND: Final = 1_000_000
@@ -42,8 +44,8 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.now = 0
-        self.this_turn: list[Task] = []
-        self.next_round: list[Task] = []
+        self.this_turn: Fifo[Task] = Fifo()
+        self.next_round: Fifo[Task] = Fifo()
         self.alarms: list[tuple[int, int, Alarm]] = []
         self.alarms_set = 0
         self.alarms_abandoned = 0
@@ -53,13 +55,13 @@ class Scheduler:
         """Runs a task before the current turn ends."""
         if not task.runs_soon:
             task.runs_soon = True
-            self.this_turn.append(task)
+            self.this_turn.push(task)
 
     def later(self, task: Task) -> None:
         """Gives a task a turn of its own, after all that already wait for one."""
         if not task.runs_later:
             task.runs_later = True
-            self.next_round.append(task)
+            self.next_round.push(task)
 
     def forget(self, tasks: tuple[Task, ...]) -> None:
         """Takes back the turns that these tasks wait for."""
@@ -68,10 +70,13 @@ class Scheduler:
             task.runs_soon = task.runs_later = False
 
     def is_busy(self) -> bool:
-        return len(self.next_round) > 0 or len(self.this_turn) > 0
+        return self.next_round.count > 0 or self.this_turn.count > 0
 
     def next_alarm(self) -> int:
-        return self.alarms[0][0] if self.alarms else NEVER
+        if not self.alarms:
+            return NEVER
+        first: Alarm = self.alarms[0][2]
+        return first.time
 
     def run_round(self, now: int) -> None:
         """Gives each waiting task a turn, then fires timers.
@@ -81,28 +86,22 @@ class Scheduler:
         task: Task
         self.now = now
         self.finish_turn()
-        if self.next_round:
-            tasks = self.next_round
-            self.next_round = []
-            for task in tasks:
-                if task.runs_later:
-                    task.runs_later = False
-                    self.perform(task)
-                    self.finish_turn()
+        for _ in range(self.next_round.count):
+            task = self.next_round.take()
+            if task.runs_later:
+                task.runs_later = False
+                self.perform(task)
+                self.finish_turn()
         while self.next_alarm() <= now:
             self.ring(heappop(self.alarms)[2])
             self.finish_turn()
 
     def finish_turn(self) -> None:
-        done = 0
-        while done < len(self.this_turn):
-            task: Task = self.this_turn[done]
-            done += 1
+        while self.this_turn.count:
+            task: Task = self.this_turn.take()
             if task.runs_soon:
                 task.runs_soon = False
                 self.perform(task)
-        if done:
-            self.this_turn = []
 
     def perform(self, task: Task) -> None:
         try:

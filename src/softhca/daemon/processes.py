@@ -25,7 +25,7 @@ def describe_qp(qp: QueuePair, engine: Engine | None) -> dict[str, Any]:
     words = engine.negotiation.peer_words if isinstance(engine, OpfnQp) else None
     return known | {
         "state": engine.state.name,
-        "sends": len(engine.requester.begun) + (engine.requester.waiting is not None),
+        "sends": engine.requester.begun.count + (engine.requester.waiting is not None),
         "receives": engine.queues.receive.posted(),
         "opfn": None if words is None else [f"{word:#018x}" for word in words.values()],
     }

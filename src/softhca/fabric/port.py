@@ -239,7 +239,7 @@ class Port:
             counters.xmit_discards += burst.count
             burst.lose(f"{self} is {self.state.name}")
             return
-        counters.xmit_data += burst.words()
+        counters.xmit_data += burst.words_sent()
         if not burst.is_multicast():
             counters.unicast_xmit_packets += burst.count
         else:
@@ -256,7 +256,7 @@ class Port:
         ):
             burst.lose(f"{self} is {self.state.name}")
             return
-        counters.rcv_data += burst.words()
+        counters.rcv_data += burst.words_sent()
         if not burst.is_multicast():
             counters.unicast_rcv_packets += burst.count
         else:

@@ -88,8 +88,9 @@ class Connection:
         if self.file is None:
             self.open(request, data, reply)
             return
+        self.loop.expect_commands()
         # Hardware would have seen these doorbells before this command.
-        if self.file.doorbells.drain() or self.loop.scheduler.is_busy():
+        if self.file.doorbells.fetch() or self.loop.scheduler.is_busy():
             self.loop.scheduler.run_round(self.loop.scheduler.now)
         if request.kind == RequestKind.WRITE:
             execute(self.file, data, reply)
@@ -146,11 +147,11 @@ class Connection:
     def open_verbs(self, host: Host, name: str, guard: int, reply: Reply) -> None:
         kick = self.own(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
         self.watch_exit()
-        process = Process(self.pid, guard, self.loop.scheduler)
+        process = Process(self.pid, guard, self.loop)
         self.file = VerbsFile(self.loop, host, host.devices[name], process)
         self.host, host.connections[self] = host, self.file.device
         # Edge-triggered, so that the counter never has to be read.
-        self.loop.watch(kick, process.doorbells.run, select.EPOLLIN | select.EPOLLET)
+        self.loop.watch(kick, process.doorbells.wake, select.EPOLLIN | select.EPOLLET)
         reply.descriptors += [process.memfd, kick]
 
     def own(self, descriptor: int) -> int:

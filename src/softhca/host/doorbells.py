@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Final
 
 from softhca.host.protocol import GATES, RING_ENTRIES, DoorbellEntry, DoorbellHeader, Gate
+from softhca.loop import Loop, Source
 from softhca.native import Buffer, fence, order
-from softhca.scheduler import Scheduler, Task
 from softhca.verbs.doorbell import Doorbell
 
 INDEX_MASK: Final = 0xFFFFFFFF
@@ -14,13 +14,13 @@ GATES_OFFSET: Final = DoorbellHeader.SIZE + RING_ENTRIES * DoorbellEntry.SIZE
 AREA_SIZE: Final = GATES_OFFSET + GATES * Gate.SIZE
 
 
-class DoorbellRing(Task):
+class DoorbellRing(Source):
     """It is looked at in every round while the program keeps ringing. Once quiet, it asks for a kick."""
 
-    def __init__(self, area: Buffer, scheduler: Scheduler) -> None:
-        Task.__init__(self)
+    def __init__(self, area: Buffer, loop: Loop) -> None:
+        Source.__init__(self)
         self.area = area
-        self.scheduler = scheduler
+        self.loop = loop
         self.targets: dict[int, Doorbell] = {}
         self.consumed = 0
         area.put(0, DoorbellHeader.wants_kick, 1)
@@ -29,16 +29,19 @@ class DoorbellRing(Task):
         self.area.put(GATES_OFFSET + handle * Gate.SIZE, Gate.rings, rings)
         fence()
 
-    def run(self) -> None:
-        if not self.drain():
-            self.area.put(0, DoorbellHeader.wants_kick, 1)
-            fence()
-            if not self.drain():  # a doorbell may have come just before the flag
-                return
-            self.area.put(0, DoorbellHeader.wants_kick, 0)
-        self.scheduler.later(self)
+    def wake(self) -> None:
+        if self.fetch() or not self.rest():
+            self.loop.attend(self)
 
-    def drain(self) -> bool:
+    def rest(self) -> bool:
+        self.area.put(0, DoorbellHeader.wants_kick, 1)
+        fence()
+        if self.fetch():  # a doorbell may have come just before the flag
+            self.area.put(0, DoorbellHeader.wants_kick, 0)
+            return False
+        return True
+
+    def fetch(self) -> bool:
         area = self.area
         count: int = min((area.get(0, DoorbellHeader.produced) - self.consumed) & INDEX_MASK, RING_ENTRIES)
         order()

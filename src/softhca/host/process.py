@@ -9,8 +9,8 @@ from pathlib import Path
 
 from softhca.host.doorbells import AREA_SIZE, DoorbellRing
 from softhca.host.protocol import MapStep, Reply, StepKind
+from softhca.loop import Loop
 from softhca.native import Buffer, ProcessSpace, Transfer, map_file
-from softhca.scheduler import Scheduler
 from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import VerbError, invalid
 from softhca.verbs.user import SharedMemory, UserProcess
@@ -38,7 +38,7 @@ def why_unreachable() -> str:
 class Process(UserProcess):
     space: ProcessSpace
 
-    def __init__(self, pid: int, guard: int, scheduler: Scheduler) -> None:
+    def __init__(self, pid: int, guard: int, loop: Loop) -> None:
         self.pid = pid
         self.guard = guard
         self.space = ProcessSpace(pid, guard)
@@ -52,7 +52,7 @@ class Process(UserProcess):
         """What the shim must do next, whether the command succeeds or not."""
         self.share(PAGESIZE)  # a provider maps its UAR at offset 0
         area = self.share(AREA_SIZE)
-        self.doorbells = DoorbellRing(area.buffer, scheduler)
+        self.doorbells = DoorbellRing(area.buffer, loop)
         self.steps.add(StepKind.DOORBELLS, area.offset)
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ class Process(UserProcess):
     def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:
         self.doorbells.targets.update(doorbells)
         self.steps.add(StepKind.WATCH_UAR_ON_POLL if rings_on_poll else StepKind.WATCH_UAR, 0)
-        return self.doorbells.drain
+        return self.doorbells.fetch
 
     def check_memory(self, address: int, length: int, writable: bool) -> None:
         probe = Transfer()

@@ -73,8 +73,8 @@ class Completer(Task):
 
     def oldest_unacked(self) -> SendWqe | None:
         begun = self.requester.begun
-        while self.acked < len(begun):
-            wqe: SendWqe = begun[self.acked]
+        while self.acked < begun.count:
+            wqe: SendWqe = begun.peek(self.acked)
             if wqe.end_psn > self.requester.unacked_psn or wqe.status is not Status.SUCCESS:
                 return wqe
             self.acked += 1
@@ -192,7 +192,7 @@ class Completer(Task):
         if qp.state is QpState.ERR or qp.state is QpState.SQE:
             self.flush()
         elif qp.state is QpState.RTS or qp.state is QpState.SQD:
-            if self.scatter.placements:
+            if self.scatter.placements.count:
                 self.write_replies()
             self.retire()
             self.watch()
@@ -201,8 +201,11 @@ class Completer(Task):
         placement: Placement
         wqe: SendWqe
         transfer = self.scatter.transfer
-        for placement in self.scatter.write():
+        transfer.write()
+        while self.scatter.placements.count:
+            placement = self.scatter.placements.take()
             if placement.end > transfer.moved:
+                self.scatter.abandon()
                 psn = self.requester.unacked_psn + psn_distance(
                     placement.burst.psn, self.requester.unacked_psn
                 )
@@ -211,24 +214,22 @@ class Completer(Task):
                     if wqe.first_psn <= psn < wqe.end_psn:
                         wqe.fail(status, describe_fault(transfer.error))
                 self.acked = 0
-                return
 
     def retire(self) -> None:
         """Completes what is acknowledged, in order. A failed request ends the run, and the send queue."""
         qp = self.qp
         requester = self.requester
         oldest = self.oldest_unacked()
-        has_failed = oldest is not None and oldest.status is not Status.SUCCESS
-        count = self.acked + has_failed
-        for index in range(count):
-            self.finish(requester.begun[index])
-        del requester.begun[:count]
+        has_failed: bool = oldest is not None and oldest.status is not Status.SUCCESS
+        count: int = self.acked + has_failed
+        for _ in range(count):
+            self.finish(requester.begun.take())
         self.acked = 0
         requester.cursor = max(requester.cursor - count, 0)
         requester.send_psn = max(requester.send_psn, requester.unacked_psn)
         if has_failed:
             qp.set_state(QpState.ERR if qp.service is Service.RC else QpState.SQE)
-        elif qp.is_draining and not requester.begun:
+        elif qp.is_draining and not requester.begun.count:
             qp.is_draining = False
             if qp.reports_drained:
                 qp.raise_event(Event.SQ_DRAINED)
@@ -268,8 +269,8 @@ class Completer(Task):
         wqe: SendWqe | None
         requester = self.requester
         self.stop()
-        flushed = requester.begun
-        requester.begun = []
+        flushed = list(requester.begun)
+        requester.begun.keep(0)
         for _ in range(MAX_FLUSH):
             wqe = requester.waiting if requester.waiting is not None else self.qp.queues.send.fetch()
             requester.waiting = None

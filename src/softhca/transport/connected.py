@@ -72,7 +72,7 @@ class ConnectedResponder(Responder):
     def execute(self, burst: Burst) -> None:
         if burst.head.starts:
             self.received = 0
-        is_send = burst.head.operation is Operation.SEND
+        is_send: bool = burst.head.operation is Operation.SEND
         if is_send:
             self.place_send(burst)
         else:

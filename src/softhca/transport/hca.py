@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from softhca.fabric.nodes import Consumer
 from softhca.fabric.port import Port
+from softhca.native import Fifo
 from softhca.scheduler import Task
 from softhca.transport.codes import QpState
 from softhca.transport.context import Queues, Resources
@@ -41,16 +42,18 @@ class Inbox(Task):
         self.multicast = multicast
         self.qps: dict[int, QueuePair] = {}
         self.special_qps: dict[tuple[int, int], QueuePair] = {}  # by port, and 0 or 1
-        self.bursts: list[Burst] = []
-        self.ports: list[Port] = []
+        self.recent: QueuePair | None = None  # the next packet is most often for the same
+        self.bursts: Fifo[Burst] = Fifo()
+        self.ports: Fifo[Port] = Fifo()
 
     def run(self) -> None:
-        bursts = self.bursts
-        ports = self.ports
-        self.bursts = []
-        self.ports = []
-        for index in range(len(bursts)):
-            self.deliver(bursts[index], ports[index])
+        for _ in range(self.bursts.count):
+            self.deliver(self.bursts.take(), self.ports.take())
+
+    def find(self, number: int) -> QueuePair | None:
+        if self.recent is None or self.recent.number != number:
+            self.recent = self.qps.get(number)
+        return self.recent
 
     def deliver(self, burst: Burst, port: Port) -> None:
         qp: QueuePair | None
@@ -68,7 +71,7 @@ class Inbox(Task):
         if burst.dest_qp <= GSI_QPN:
             qp = self.special_qps.get((port.number, burst.dest_qp))
         else:
-            qp = self.qps.get(burst.dest_qp)
+            qp = self.find(burst.dest_qp)
         if qp is None:
             burst.lose(f"{port.node.description} has no such QP, or it is in the RESET state")
         else:
@@ -84,8 +87,8 @@ class Hca(Consumer):
         resources.adapter.consumer = self
 
     def accept(self, burst: Burst, port: Port) -> None:
-        self.inbox.bursts.append(burst)
-        self.inbox.ports.append(port)
+        self.inbox.bursts.push(burst)
+        self.inbox.ports.push(port)
         self.resources.scheduler.soon(self.inbox)
 
     def create_qp(self, number: int, service: Service, pd: int, queues: Queues) -> QueuePair:
@@ -111,3 +114,4 @@ class Hca(Consumer):
             del self.inbox.special_qps[qp.port.number, qp.wire_number]
         else:
             del self.inbox.qps[qp.number]
+            self.inbox.recent = None

@@ -62,21 +62,24 @@ class KeyTable:
 
     def __init__(self) -> None:
         self.regions: dict[int, Region] = {}
+        self.recent: Region | None = None  # the next look-up is most often for the same
 
     def add(self, region: Region) -> None:
         self.regions[region.key >> KEY_TAG_BITS] = region
 
     def remove(self, region: Region) -> None:
         del self.regions[region.key >> KEY_TAG_BITS]
+        self.recent = None
 
     def find(self, key: int) -> Region | None:
         """The region in this key's slot, whatever its tag."""
-        region: Region | None = self.regions.get(key >> KEY_TAG_BITS)
-        return region
+        if self.recent is None or self.recent.key != key:
+            self.recent = self.regions.get(key >> KEY_TAG_BITS)
+        return self.recent
 
     def check(self, key: int, pd: int, qpn: int, access: int, address: U64, length: U64) -> Region:
         region = self.find(key)
-        is_remote = access & REMOTE_ACCESS != 0
+        is_remote: bool = access & REMOTE_ACCESS != 0
         if region is None:
             problem = "is not registered"
         elif region.key != key:

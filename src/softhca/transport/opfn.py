@@ -169,7 +169,7 @@ class OpfnCompleter(Completer):
         first = self.oldest_unacked()
         if not (isinstance(first, Request) and first.has_timed_out):
             return False
-        return all(isinstance(wqe, Request) for wqe in self.requester.begun[self.acked :])
+        return all(isinstance(wqe, Request) for wqe in list(self.requester.begun)[self.acked :])
 
     def watch(self) -> None:
         super().watch()
@@ -179,7 +179,7 @@ class OpfnCompleter(Completer):
     def fail_oldest(self, status: Status, reason: str) -> None:
         """The status goes to the user's oldest request, if there is one."""
         begun = self.requester.begun
-        while isinstance(self.oldest_unacked(), Request) and self.acked + 1 < len(begun):
+        while isinstance(self.oldest_unacked(), Request) and self.acked + 1 < begun.count:
             self.acked += 1
         super().fail_oldest(status, reason)
 

@@ -76,7 +76,7 @@ class ReliableResponder(ConnectedResponder):
         if operation is Operation.ATOMIC_WRITE:
             limit = max(limit, 1)
         is_full = len(self.replies.queue) >= limit and self.replies.count_new() >= limit
-        if is_full or operation is not Operation.RDMA_READ or self.scatter.placements:
+        if is_full or operation is not Operation.RDMA_READ or self.scatter.placements.count:
             self.send_replies()
         if not self.write() or self.is_doomed or self.qp.state is QpState.ERR:
             return False

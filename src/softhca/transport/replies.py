@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final, final
 
-from softhca.native import U64, Buffer, Transfer
+from softhca.native import U64, Buffer, Transfer, short_lived
 from softhca.scheduler import Task
 from softhca.transport.codes import Access
 from softhca.transport.context import QpContext
@@ -17,6 +17,7 @@ READ_RESPONSE: Final[Sequence] = SEQUENCES[Service.RC, Operation.READ_RESPONSE, 
 ATOMIC_ACKNOWLEDGE: Final[Opcode] = SEQUENCES[Service.RC, Operation.ATOMIC_ACKNOWLEDGE, None].only
 
 
+@short_lived
 class Reply:
     """`psn` and `done` move on as the reply is sent."""
 

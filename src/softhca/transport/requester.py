@@ -5,7 +5,7 @@ from __future__ import annotations
 from errno import ESRCH
 from typing import Final
 
-from softhca.native import Buffer, Transfer
+from softhca.native import Buffer, Fifo, Transfer
 from softhca.scheduler import Task
 from softhca.transport.codes import Access, QpState, SendFlags, Status, WorkOpcode
 from softhca.transport.context import QpContext
@@ -31,7 +31,7 @@ class Requester(Task):
         self.qp = qp
         self.completer = Task()
         self.witness = Witness()
-        self.begun: list[SendWqe] = []  # have PSNs and no completion yet; oldest first
+        self.begun: Fifo[SendWqe] = Fifo()  # have PSNs and no completion yet; oldest first
         self.cursor = 0  # the one in `begun` that send_psn lies in
         self.waiting: SendWqe | None = None  # fetched, but held back by a fence or a limit
         self.unacked_psn = 0
@@ -42,15 +42,14 @@ class Requester(Task):
         self.is_blocked = False  # until something is acknowledged
         self.is_paused = False  # by an RNR NAK
         self.is_probing = False  # after one: a single burst finds out whether the peer is ready
-        self.batch: list[Burst] = []
-        self.owners: list[SendWqe] = []
+        self.batch: Fifo[Burst] = Fifo()
+        self.owners: Fifo[SendWqe] = Fifo()
         self.transfer = Transfer()
 
     def start_at(self, psn: int) -> None:
         self.unacked_psn = self.send_psn = self.sent_psn = self.next_psn = psn
 
     def run(self) -> None:
-        burst: Burst
         qp = self.qp
         if qp.state is QpState.RESET:
             return
@@ -58,10 +57,9 @@ class Requester(Task):
             if self.stage():
                 qp.scheduler.later(self)
             self.gather()
-            for burst in self.batch:
-                qp.transmit(burst)
-            self.batch = []
-            self.owners = []
+            self.owners.keep(0)
+            while self.batch.count:
+                qp.transmit(self.batch.take())
             self.sent_psn = max(self.sent_psn, self.send_psn)
             if qp.service is not Service.RC:
                 self.unacked_psn = self.sent_psn
@@ -70,9 +68,9 @@ class Requester(Task):
     def stage(self) -> bool:
         """Builds one turn's bursts, without their payload yet. Returns whether more is ready."""
         for _ in range(MAX_BATCH):
-            if self.cursor == len(self.begun) and not self.begin_next():
+            if self.cursor == self.begun.count and not self.begin_next():
                 return False
-            wqe: SendWqe = self.begun[self.cursor]
+            wqe: SendWqe = self.begun.peek(self.cursor)
             if wqe.status is not Status.SUCCESS:
                 return False
             if self.send_psn < wqe.end_psn and not self.stage_burst(wqe):
@@ -106,7 +104,7 @@ class Requester(Task):
             self.next_psn += packets
         wqe.end_psn = self.next_psn
         self.replies_due += wqe.kind.needs_reply
-        self.begun.append(wqe)
+        self.begun.push(wqe)
         return True
 
     def count_packets(self, wqe: SendWqe) -> int:
@@ -177,8 +175,8 @@ class Requester(Task):
                 return False
         # A READ is one packet, but takes a PSN for each packet of its response.
         self.send_psn = wqe.end_psn if wqe.kind.fetches else self.send_psn + burst.count
-        self.batch.append(burst)
-        self.owners.append(wqe)
+        self.batch.push(burst)
+        self.owners.push(wqe)
         return True
 
     def describe(self, wqe: SendWqe, done: int, length: int) -> Burst:
@@ -187,7 +185,7 @@ class Requester(Task):
         sequence: Sequence | None = wqe.sequence
         assert sequence is not None
         count = packets_for(length, qp.mtu)
-        ends = wqe.kind.fetches or done + length == wqe.length
+        ends: bool = wqe.kind.fetches or done + length == wqe.length
         burst = Burst(
             sequence.opcode(done == 0, ends and count == 1), sequence.opcode(done == 0 and count == 1, ends)
         )
@@ -217,13 +215,13 @@ class Requester(Task):
         if not self.transfer.size:
             return
         payload: Buffer = self.transfer.read()
-        for index in range(len(self.batch)):
-            burst: Burst = self.batch[index]
-            wqe: SendWqe = self.owners[index]
+        for index in range(self.batch.count):
+            burst: Burst = self.batch.peek(index)
+            wqe: SendWqe = self.owners.peek(index)
             if wqe.inline is not None or not burst.length:
                 continue
             if burst.offset + burst.length > self.transfer.moved:
-                del self.batch[index:]
+                self.batch.keep(index)
                 self.fail_at_source(wqe, burst)
                 return
             burst.payload = payload
@@ -232,7 +230,7 @@ class Requester(Task):
         if self.transfer.error == ESRCH:  # the program is gone, and its QP is about to follow
             wqe.fail(Status.WR_FLUSH_ERR, "")
         wqe.fail(Status.LOC_PROT_ERR, describe_fault(self.transfer.error))
-        self.cursor = self.begun.index(wqe)
+        self.cursor = list(self.begun).index(wqe)
         self.send_psn = wqe.first_psn + ((burst.psn - wqe.first_psn) & PSN_MASK)
 
     def rewind(self) -> None:

@@ -109,10 +109,12 @@ class Responder(Task):
         """Makes the queued writes, then their completions. Returns False after a fault."""
         placement: Placement
         failed: Placement | None = None
-        if not self.scatter.placements:
+        if not self.scatter.placements.count:
             return True
         transfer = self.scatter.transfer
-        for placement in self.scatter.write():
+        transfer.write()
+        while self.scatter.placements.count:
+            placement = self.scatter.placements.take()
             if failed is None and placement.end > transfer.moved:
                 failed = placement
             if placement.completion is None:
@@ -153,9 +155,10 @@ class Responder(Task):
         queue = self.qp.queues.receive
         flushed = self.unwritten
         self.unwritten = []
-        for placement in self.scatter.abandon():
+        for placement in self.scatter.placements:
             if placement.completion is not None:
                 flushed.append(placement.completion)
+        self.scatter.abandon()
         for _ in range(MAX_FLUSH):
             if self.wqe is None and not queue.is_shared:
                 self.wqe = queue.fetch()

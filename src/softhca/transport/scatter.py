@@ -5,7 +5,7 @@ from __future__ import annotations
 from errno import EFAULT, EPERM
 from typing import final
 
-from softhca.native import Transfer
+from softhca.native import Fifo, Transfer, short_lived
 from softhca.transport.work import Completion
 from softhca.wire.burst import Burst
 
@@ -18,6 +18,7 @@ def describe_fault(error: int) -> str:
     return f"access to the program's memory failed with errno {error}"
 
 
+@short_lived
 class Placement:
     """A burst whose payload ends at byte `end` of the batch, and the completion that waits for it."""
 
@@ -33,9 +34,11 @@ class Placement:
 
 @final
 class Scatter:
+    """After `transfer.write()`, those placements that end after `transfer.moved` have failed."""
+
     def __init__(self) -> None:
         self.transfer = Transfer()
-        self.placements: list[Placement] = []
+        self.placements: Fifo[Placement] = Fifo()
 
     def prepare(self, burst: Burst) -> Transfer:
         """The caller adds the destination of the burst's payload to the transfer, then calls `commit`."""
@@ -45,16 +48,9 @@ class Scatter:
     def commit(self, burst: Burst) -> Placement:
         placement = Placement(burst)
         placement.end = self.transfer.size
-        self.placements.append(placement)
+        self.placements.push(placement)
         return placement
 
-    def write(self) -> list[Placement]:
-        """Makes the copies. Those placements that end after `transfer.moved` failed."""
-        self.transfer.write()
-        return self.abandon()
-
-    def abandon(self) -> list[Placement]:
-        placements = self.placements
-        self.placements = []
+    def abandon(self) -> None:
+        self.placements.keep(0)
         self.transfer.truncate(0)
-        return placements

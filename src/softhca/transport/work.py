@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Final
 
 from softhca.fabric.port import Port
-from softhca.native import U64, Buffer
+from softhca.native import U64, Buffer, short_lived
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import CompletionOpcode, Status, WorkOpcode
 from softhca.wire.burst import Burst
@@ -112,6 +112,7 @@ class Path:
         )
 
 
+@short_lived
 class Sge:
     """One entry of a scatter or gather list."""
 
@@ -121,6 +122,7 @@ class Sge:
         self.lkey = 0
 
 
+@short_lived
 class Wqe:
     """A receive, and the base of a send. The adapter calls `fail` for one that it cannot parse."""
 
@@ -157,6 +159,7 @@ class Binding:
         self.access = access
 
 
+@short_lived
 class SendWqe(Wqe):
     def __init__(self) -> None:
         Wqe.__init__(self)
@@ -181,6 +184,7 @@ class SendWqe(Wqe):
         self.end_psn = 0
 
 
+@short_lived
 class Completion:
     def __init__(self) -> None:
         self.wr_id: U64 = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final, final
 
-from softhca.native import U64, Buffer
+from softhca.native import U64, Buffer, short_lived
 from softhca.wire.headers import (
     FIRST_MULTICAST_LID,
     ICRC_SIZE,
@@ -39,6 +39,7 @@ class Witness:
 
 
 @final
+@short_lived
 class Burst:
     """The header fields of `count` packets, and their payload. Nobody changes a burst once it is sent.
 
@@ -55,6 +56,7 @@ class Burst:
         self.offset = 0
         self.length = 0
         self.witness: Witness | None = None
+        self.counted_words = 0
         # LRH and GRH
         self.vl = 0
         self.sl = 0
@@ -92,6 +94,12 @@ class Burst:
         if self.count > 1:
             size += self.tail.header_size
         return (size + WORD_SIZE - 1) // WORD_SIZE
+
+    def words_sent(self) -> int:
+        """The same, worked out once for all the ports on its way."""
+        if not self.counted_words:
+            self.counted_words = self.words()
+        return self.counted_words
 
     def is_multicast(self) -> bool:
         return FIRST_MULTICAST_LID <= self.dlid < PERMISSIVE_LID

@@ -19,7 +19,7 @@ from softhca.adapters.infinihost.formats.entries import (
     RemoteSegment,
 )
 from softhca.adapters.infinihost.translation import QueueMemory
-from softhca.native import U64, Buffer, allocate, order
+from softhca.native import U64, Buffer, allocate, order, short_lived
 from softhca.transport.codes import SendFlags, Status
 from softhca.transport.context import QpContext
 from softhca.transport.queues import SendQueue
@@ -32,6 +32,7 @@ SEGMENT_MASK: Final = DataSegment.SIZE - 1
 
 
 @final
+@short_lived
 class Chain:
     """The next WQE to fetch, and how many may still come, that one included."""
 

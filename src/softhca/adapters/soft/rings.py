@@ -201,24 +201,31 @@ class CompletionRing(CompletionQueue):
             return False
         memory = self.ring.memory
         at = self.ring.slot(self.ring.index)
+        memory.clear(at, CompletionEntry.SIZE)
         memory.put(at, CompletionEntry.wr_id, completion.wr_id)
         memory.put(at, CompletionEntry.status, completion.status)
         memory.put(at, CompletionEntry.opcode, completion.opcode)
         memory.put(at, CompletionEntry.byte_len, completion.byte_len)
-        if completion.flags & CompletionFlags.WITH_INV:
-            memory.put(at, CompletionEntry.invalidated_rkey, completion.invalidated_rkey)
-        else:
-            memory.put(at, CompletionEntry.immediate, completion.immediate)
         memory.put(at, CompletionEntry.qpn, completion.qpn)
-        memory.put(at, CompletionEntry.source_qp, completion.source_qp)
         memory.put(at, CompletionEntry.flags, completion.flags)
-        memory.put(at, CompletionEntry.pkey_index, completion.pkey_index)
-        memory.put(at, CompletionEntry.slid, completion.slid)
-        memory.put(at, CompletionEntry.sl, completion.sl)
-        memory.put(at, CompletionEntry.dlid_path_bits, completion.dlid_path_bits)
-        memory.put(at, CompletionEntry.port, completion.port)
+        if completion.port:
+            describe_arrival(memory, at, completion)
         self.ring.produce(1)
         return True
+
+
+def describe_arrival(memory: Buffer, at: int, completion: Completion) -> None:
+    """The fields that only a successful receive has."""
+    if completion.flags & CompletionFlags.WITH_INV:
+        memory.put(at, CompletionEntry.invalidated_rkey, completion.invalidated_rkey)
+    else:
+        memory.put(at, CompletionEntry.immediate, completion.immediate)
+    memory.put(at, CompletionEntry.source_qp, completion.source_qp)
+    memory.put(at, CompletionEntry.pkey_index, completion.pkey_index)
+    memory.put(at, CompletionEntry.slid, completion.slid)
+    memory.put(at, CompletionEntry.sl, completion.sl)
+    memory.put(at, CompletionEntry.dlid_path_bits, completion.dlid_path_bits)
+    memory.put(at, CompletionEntry.port, completion.port)
 
 
 class QpDoorbell(Doorbell):
