@@ -55,7 +55,7 @@ allow_overriding(project.overridden() | set(settings["overridable"]))
 multiprocessing.set_start_method("fork", force=True)  # Cython's workers must inherit that
 modules = [
     Extension(name, [str(path)], extra_compile_args=[*OPTIMISATION, *os.environ.get("CFLAGS", "").split()])
-    for name, path in translate(project, STAGE).items()
+    for name, path in translate(project, Path("native"), STAGE).items()
 ]
 shim = Extension(
     SHIM,

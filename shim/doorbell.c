@@ -43,7 +43,7 @@ static bool ring(struct device *device, uint64_t target, uint64_t value, bool is
 
 	pthread_mutex_lock(&device->ring_lock);
 	produced = doorbells->produced;
-	has_room = produced - doorbells->consumed < RING_ENTRIES || !drain_doorbells(device);
+	has_room = produced - doorbells->consumed < RING_ENTRIES || !call(device, REQUEST_DRAIN, NULL, 0);
 	if (has_room) {
 		doorbells->ring[produced % RING_ENTRIES].target = target;
 		doorbells->ring[produced % RING_ENTRIES].value = value;
@@ -57,7 +57,8 @@ static bool ring(struct device *device, uint64_t target, uint64_t value, bool is
 
 static bool is_open(struct device *device, uint32_t qp_handle, uint8_t gate)
 {
-	return device->state == DEVICE_OPEN && qp_handle < GATES && device->doorbells->gates[qp_handle] & gate;
+	return device->state == DEVICE_OPEN && !device->is_lost && qp_handle < GATES &&
+	       device->doorbells->gates[qp_handle] & gate;
 }
 
 /* While the gate is shut the command goes to the daemon as usual, which can then refuse it. */

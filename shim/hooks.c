@@ -32,10 +32,19 @@ struct ibv_wr {
 /* For a longer list a provider rings twice, and the second store would overwrite the first. */
 enum { MAX_LIST = 255 };
 
-/* QPs, CQs and SRQs all begin with their context. */
+/* QPs, CQs and SRQs all begin with their context. There is none if the program has closed its descriptor. */
 static struct device *device_of(void *object)
 {
-	return device_at((*(struct ibv_context **)object)->cmd_fd);
+	struct ibv_context *context = *(struct ibv_context **)object;
+	struct device *device = device_at(context->cmd_fd);
+
+	return device && device->context == context ? device : NULL;
+}
+
+static int refuse(void *requests, void *bad)
+{
+	*(void **)bad = requests;
+	return EIO;
 }
 
 static void begin_ringing(struct device *device)
@@ -51,12 +60,13 @@ static void end_ringing(struct device *device, bool is_urgent)
 	pthread_mutex_unlock(&device->uar_lock);
 }
 
-static int post_in_parts(int (*post)(void *, void *, void *), void *queue, struct ibv_wr *list, void *bad,
-			 bool is_urgent)
+static int post_in_parts(struct device *device, int (*post)(void *, void *, void *), void *queue,
+			 struct ibv_wr *list, void *bad, bool is_urgent)
 {
-	struct device *device = device_of(queue);
 	int error = 0;
 
+	if (device->is_lost)
+		return refuse(list, bad);
 	begin_ringing(device);
 	while (list && !error) {
 		struct ibv_wr *last = list, *rest;
@@ -78,12 +88,18 @@ static int post_in_parts(int (*post)(void *, void *, void *), void *queue, struc
 
 static int post_send(void *qp, void *requests, void *bad)
 {
-	return post_in_parts(device_of(qp)->provider.post_send, qp, requests, bad, true);
+	struct device *device = device_of(qp);
+
+	return device ? post_in_parts(device, device->provider.post_send, qp, requests, bad, true) :
+			refuse(requests, bad);
 }
 
 static int post_srq_recv(void *srq, void *requests, void *bad)
 {
-	return post_in_parts(device_of(srq)->provider.post_srq_recv, srq, requests, bad, false);
+	struct device *device = device_of(srq);
+
+	return device ? post_in_parts(device, device->provider.post_srq_recv, srq, requests, bad, false) :
+			refuse(requests, bad);
 }
 
 static int post_recv(struct ibv_qp *qp, void *requests, void *bad)
@@ -91,8 +107,10 @@ static int post_recv(struct ibv_qp *qp, void *requests, void *bad)
 	struct device *device = device_of(qp);
 	int error;
 
+	if (!device)
+		return refuse(requests, bad);
 	if (device->rings_on_poll)
-		return post_in_parts(device->provider.post_recv, qp, requests, bad, false);
+		return post_in_parts(device, device->provider.post_recv, qp, requests, bad, false);
 	error = device->provider.post_recv(qp, requests, bad);
 	ring_for_receive(device, qp->handle);
 	return error;
@@ -103,6 +121,8 @@ static int req_notify_cq(void *cq, int solicited_only)
 	struct device *device = device_of(cq);
 	int error;
 
+	if (!device)
+		return EIO;
 	begin_ringing(device);
 	error = device->provider.req_notify_cq(cq, solicited_only);
 	end_ringing(device, true);
@@ -110,28 +130,33 @@ static int req_notify_cq(void *cq, int solicited_only)
 }
 
 /* The adapter is a process too, and needs a core: a poll that finds nothing gives way. */
+static bool await_adapter(struct device *device)
+{
+	sched_yield();
+	return !is_lost(device);
+}
+
 static int poll_cq(void *cq, int count, void *completions)
 {
 	struct device *device = device_of(cq);
 	int found;
 
+	if (!device)
+		return -EIO;
 	if (device->rings_on_poll)
 		begin_ringing(device);
 	found = device->provider.poll_cq(cq, count, completions);
 	if (device->rings_on_poll)
 		end_ringing(device, false);
-	if (!found)
-		sched_yield();
-	return found;
+	return found || await_adapter(device) ? found : -EIO;
 }
 
 static int start_poll(void *cq, void *attributes)
 {
-	int error = device_of(cq)->provider.start_poll(cq, attributes);
+	struct device *device = device_of(cq);
+	int error = device ? device->provider.start_poll(cq, attributes) : EIO;
 
-	if (error == ENOENT)
-		sched_yield();
-	return error;
+	return error != ENOENT || await_adapter(device) ? error : EIO;
 }
 
 #define HOOK(slot, name) \
@@ -143,8 +168,10 @@ static int start_poll(void *cq, void *attributes)
 
 void hook_context(struct device *device, void *object)
 {
-	void **ops = (*(struct ibv_context **)object)->ops;
+	struct ibv_context *context = *(struct ibv_context **)object;
+	void **ops = context->ops;
 
+	device->context = context;
 	HOOK(ops[OP_POLL_CQ], poll_cq)
 	HOOK(ops[OP_POST_RECV], post_recv)
 	if (device->uar) {

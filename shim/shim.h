@@ -37,6 +37,15 @@
 #define NEXT(name) NEXT_AS(typeof(&shim_##name), name)
 #define LIBC(name) NEXT_AS(typeof(&name), name)
 
+/* The optional argument of ioctl and fcntl. If the caller gave none, the call ignores it too. */
+#define LAST_ARGUMENT(previous) ({ \
+	va_list rest; \
+	va_start(rest, previous); \
+	void *last = va_arg(rest, void *); \
+	va_end(rest); \
+	last; \
+})
+
 /* paths.c */
 const char *fabric_folder(void);
 const char *node_name(void);
@@ -50,7 +59,6 @@ char *hide_root(char *path);
 void check_providers(const void *caller);
 __attribute__((format(printf, 1, 2))) void complain(const char *format, ...);
 
-/* device.c, doorbell.c and hooks.c */
 struct doorbells;
 struct provider_ops {
 	int (*poll_cq)(void *cq, int count, void *completions);
@@ -66,22 +74,37 @@ struct device {
 	pid_t owner;
 	dev_t number, file_system;
 	ino_t inode, socket_inode; /* to notice descriptors that were closed behind our back */
-	int fd, socket, kick;
+	_Atomic int fd;		   /* one of the program's descriptors for it */
+	_Atomic int socket, kick;  /* hidden from the program */
 	pthread_mutex_t call_lock, ring_lock, uar_lock, read_lock, write_lock;
 	struct doorbells *doorbells;
 	_Atomic uint64_t *uar;
 	bool rings_on_poll, is_stream, is_channel;
-	_Atomic bool is_closing;
+	_Atomic bool is_closing, is_lost;
+	_Atomic long checked_at;
+	void *context; /* the ibv_context whose calls are hooked */
 	struct provider_ops provider;
 };
 
+/* descriptors.c */
 struct device *device_at(int fd);
-int open_device(const char *name, dev_t number, int flags);
 bool is_device(dev_t file_system, ino_t inode, dev_t *number);
-int drain_doorbells(struct device *device);
-int forward_ioctl(struct device *device, const void *request, size_t size);
+bool enter_device(const struct device *device);
+int hide(int fd);
 ino_t inode_of(int fd);
 
+/* connection.c */
+int connect_to_daemon(void);
+int exchange(struct device *device, uint32_t kind, uint32_t value, const void *data, size_t size, int *fds);
+int call(struct device *device, uint32_t kind, const void *data, size_t size);
+bool is_lost(struct device *device);
+void disconnect(struct device *device, enum device_state state);
+void close_device(struct device *device);
+
+/* device.c */
+int open_device(const char *name, dev_t number, int flags);
+
+/* doorbell.c */
 bool map_doorbells(struct device *device, int fd, off_t offset);
 void unmap_doorbells(struct device *device);
 bool ring_instead_of(struct device *device, const void *command, size_t size);
@@ -90,9 +113,13 @@ void collect_stray_doorbell(struct device *device);
 void collect_doorbells(struct device *device, bool is_urgent);
 void ring_for_receive(struct device *device, uint32_t qp_handle);
 
+/* hooks.c */
 void hook_context(struct device *device, void *object);
 void hook_extended_cq(struct device *device, void *cq);
 
 /* stream.c */
 struct device *stream_at(int fd);
 ssize_t write_record(struct device *device, const void *data, size_t size);
+ssize_t result(int error, size_t size);
+int lock(pthread_mutex_t *mutex);
+void unlock(pthread_mutex_t *mutex, int cancel_state);

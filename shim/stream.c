@@ -45,7 +45,8 @@ static int move_record(int fd, struct record *record, void *data, size_t size, b
 	return 0;
 }
 
-static int lock(pthread_mutex_t *mutex)
+/* A thread must not be cancelled while it holds one of our locks. */
+int lock(pthread_mutex_t *mutex)
 {
 	int cancel_state;
 
@@ -54,13 +55,13 @@ static int lock(pthread_mutex_t *mutex)
 	return cancel_state;
 }
 
-static void unlock(pthread_mutex_t *mutex, int cancel_state)
+void unlock(pthread_mutex_t *mutex, int cancel_state)
 {
 	pthread_mutex_unlock(mutex);
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-static ssize_t result(int error, size_t size)
+ssize_t result(int error, size_t size)
 {
 	if (!error)
 		return size;
@@ -134,23 +135,19 @@ WRAP(ssize_t, __read_chk, int fd, void *data, size_t room, size_t limit)
 WRAP(int, ioctl, int fd, unsigned long request, ...)
 {
 	struct device *device = stream_at(fd);
-	struct ioctl_request call = { .request = (uint32_t)request };
+	struct ioctl_request message = { .request = (uint32_t)request };
 	size_t size = _IOC_SIZE(request);
-	void *argument;
-	va_list rest;
+	void *argument = LAST_ARGUMENT(request);
 
-	va_start(rest, request);
-	argument = va_arg(rest, void *);
-	va_end(rest);
 	/* FIONBIO, FIOCLEX and their kin apply to any descriptor. */
 	if (!device || _IOC_TYPE(request) == _IOC_TYPE(FIONBIO))
 		return NEXT(ioctl)(fd, request, argument);
 	if (device->state != DEVICE_OPEN)
 		return result(EACCES, 0);
-	if (size > sizeof call.argument || (size && !argument))
+	if (size > sizeof message.argument || (size && !argument))
 		return result(argument ? ENOTTY : EFAULT, 0);
-	call.address = (uintptr_t)argument;
+	message.address = (uintptr_t)argument;
 	if (size)
-		memcpy(call.argument, argument, size);
-	return result(forward_ioctl(device, &call, sizeof call), 0);
+		memcpy(message.argument, argument, size);
+	return result(call(device, REQUEST_IOCTL, &message, sizeof message), 0);
 }

@@ -60,6 +60,23 @@ def verifier(side, folder, *options):
     return [SYSTEM_PYTHON, "-B", str(PROGRAMS / "verify.py"), side, str(folder), *map(str, options)]
 
 
+@contextmanager
+def nuisance(node, *arguments):
+    """Runs one of neighbours.py for the length of a block."""
+    with node.popen([SYSTEM_PYTHON, "-B", PROGRAMS / "neighbours.py", *arguments], stdout=PIPE) as program:
+        try:
+            assert program.stdout.readline() == b"ready\n"
+            yield program
+        finally:
+            program.kill()
+
+
+def mpirun(node, ranks, program, **variables):
+    """With a rank on each of the first nodes."""
+    place = ["sh", "-c", 'exec "$0" exec node$((OMPI_COMM_WORLD_RANK + 1)) -- "$@"', SOFTHCA]
+    return run("mpirun", "--oversubscribe", "-n", ranks, *place, program, env=node.environment() | variables)
+
+
 def together(*jobs):
     """Runs each (node, command) at once, and returns the finished processes."""
     processes = [node.popen(command, stdout=PIPE, stderr=PIPE, text=True) for node, command in jobs]

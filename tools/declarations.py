@@ -273,14 +273,14 @@ def write_if_changed(path: Path, text: str) -> None:
         path.write_text(text)
 
 
-def translate(project: Project, stage: Path) -> dict[str, Path]:
+def translate(project: Project, extension: Path, stage: Path) -> dict[str, Path]:
     """Stages the native extension and the hot modules. Returns the file to compile for each."""
     source = project.source
     for package in source.rglob("__init__.py"):
         write_if_changed(stage / package.relative_to(source), "")
     native = Path(*NATIVE.split("."))
-    for path in (native.with_suffix(".pxd"), native.with_suffix(".pyx")):
-        write_if_changed(stage / path, (source / path).read_text())
+    for path in extension.iterdir():
+        write_if_changed(stage / native.with_name(path.name), path.read_text())
     staged = {NATIVE: stage / native.with_suffix(".pyx")}
     for name in sorted(project.compiled - {NATIVE}):
         translation = Translation(project.module(name))

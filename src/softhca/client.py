@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import select
+import shutil
 import socket
 import subprocess
 import sys
@@ -134,13 +135,15 @@ class Fabric:
         daemon, self._daemon = self._daemon, None
         if daemon is None:
             return
-        self._folder = None
+        folder, self._folder = self._folder, None
         with daemon:
             daemon.terminate()
             try:
                 daemon.wait(STOP_TIMEOUT)
             except subprocess.TimeoutExpired:
                 daemon.kill()
+        if folder is not None:  # a daemon that was killed has left it behind
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _start(self, log: BinaryIO | None = None) -> None:
         """With a log for its standard error, the daemon leaves our session too."""

@@ -11,7 +11,7 @@ from softhca.scheduler import MICROSECOND, MILLISECOND, NEVER, SECOND, Scheduler
 
 FOR_EVER: Final = -1
 LONGEST_SLEEP: Final = 3600 * SECOND
-# A system call in each round would show, so an awake loop asks for its descriptors only now and then.
+# A system call at each step would show, so an awake loop asks for its descriptors only now and then.
 BUSY_POLL_INTERVAL: Final = 100 * MICROSECOND
 IDLE_POLL_INTERVAL: Final = 10 * MICROSECOND
 LINGER: Final = 200 * MICROSECOND  # an answer often comes sooner than falling asleep and waking would pay
@@ -65,7 +65,7 @@ class Loop:
             self.epoll.unregister(descriptor)
 
     def attend(self, source: Source) -> None:
-        """Looks at a source in every round, until it has been quiet for a while."""
+        """Looks at a source at every step, until it has been quiet for a while."""
         source.heard_at = self.scheduler.now
         if not source.is_attended:
             source.is_attended = True
@@ -95,7 +95,7 @@ class Loop:
                 self.idle_since = NEVER
                 if self.after_work is not None and not self.after_work.is_running():
                     self.after_work.start(self.after_work_delay)
-            scheduler.run_round(max(now, self.polled_at))
+            scheduler.step(max(now, self.polled_at))
 
     def look_at_sources(self, now: int) -> None:
         patience: int = 0 if now < self.shy_until else LINGER

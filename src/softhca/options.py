@@ -12,7 +12,7 @@ MANAGERS = ("builtin", "opensm", "none")
 LINKS = ("ib", "roce")
 SIZE = re.compile(r"(\d{1,18}) *([kmg]?)(?:i?b)?", re.ASCII | re.IGNORECASE)
 SIZE_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
-OPFN_CODES = 16
+OPFN_CODES, OPFN_WORDS = 16, 1 << 64
 FAT_TREE = "fat-tree:"
 FAT_TREE_RADIXES = {str(radix): radix for radix in range(2, 49, 2)}
 
@@ -108,7 +108,7 @@ class Options:
         if self.opfn is True and "soft" not in self.adapters:
             raise FabricError("--opfn needs soft adapters")
         for word in self.opfn_words:
-            if not 0 < word < 1 << 64 or word % OPFN_CODES == 0:
+            if not 0 < word < OPFN_WORDS or word % OPFN_CODES == 0:
                 raise FabricError(
                     f"the OPFN word {word:#x} needs 64 bits at most, and a code in the low four"
                 )

@@ -39,13 +39,31 @@ class Alarm:
 
 
 @final
+class Lane:
+    """The tasks that wait because of one program."""
+
+    def __init__(self) -> None:
+        self.tasks: Fifo[Task] = Fifo()
+        self.owed = 0  # how many of them have waited since the round began
+
+
+@final
 class Scheduler:
-    """Runs tasks in turns. A turn is one task and all that follows from it, such as a request and its ACK."""
+    """Runs tasks in turns. A turn is one task and all that follows from it, such as a request and its ACK.
+
+    Lanes take turns, so a program with a thousand busy QPs gets no more of them than one with a single QP.
+    A round ends when all tasks that waited at its beginning have had a turn. Only then do the timers fire
+    that were due at that beginning, so a slow or suspended host never looks like packet loss.
+    """
 
     def __init__(self) -> None:
         self.now = 0
         self.this_turn: Fifo[Task] = Fifo()
-        self.next_round: Fifo[Task] = Fifo()
+        self.common_lane = Lane()
+        self.lane: Lane = self.common_lane  # where new tasks go: the lane of whatever causes them
+        self.busy_lanes: Fifo[Lane] = Fifo()
+        self.round_began = 0
+        self.owed = 0
         self.alarms: list[tuple[int, int, Alarm]] = []
         self.alarms_set = 0
         self.alarms_abandoned = 0
@@ -58,10 +76,15 @@ class Scheduler:
             self.this_turn.push(task)
 
     def later(self, task: Task) -> None:
-        """Gives a task a turn of its own, after all that already wait for one."""
+        """Gives a task a turn of its own, after those that already wait in the lane."""
+        self.queue(task, self.lane)
+
+    def queue(self, task: Task, lane: Lane) -> None:
         if not task.runs_later:
             task.runs_later = True
-            self.next_round.push(task)
+            if not lane.tasks.count:
+                self.busy_lanes.push(lane)
+            lane.tasks.push(task)
 
     def forget(self, tasks: tuple[Task, ...]) -> None:
         """Takes back the turns that these tasks wait for."""
@@ -70,7 +93,7 @@ class Scheduler:
             task.runs_soon = task.runs_later = False
 
     def is_busy(self) -> bool:
-        return self.next_round.count > 0 or self.this_turn.count > 0
+        return self.busy_lanes.count > 0 or self.this_turn.count > 0
 
     def next_alarm(self) -> int:
         if not self.alarms:
@@ -78,22 +101,37 @@ class Scheduler:
         first: Alarm = self.alarms[0][2]
         return first.time
 
-    def run_round(self, now: int) -> None:
-        """Gives each waiting task a turn, then fires timers.
-
-        Time stands still meanwhile, so that a slow or suspended host never looks like packet loss.
-        """
-        task: Task
+    def step(self, now: int) -> None:
+        """Gives each busy lane one turn."""
         self.now = now
         self.finish_turn()
-        for _ in range(self.next_round.count):
-            task = self.next_round.take()
-            if task.runs_later:
-                task.runs_later = False
-                self.perform(task)
-                self.finish_turn()
-        while self.next_alarm() <= now:
+        if not self.owed:
+            self.begin_round()
+        for _ in range(self.busy_lanes.count):
+            self.take_turn(self.busy_lanes.take())
+        self.lane = self.common_lane
+        while not self.owed and self.next_alarm() <= self.round_began:
             self.ring(heappop(self.alarms)[2])
+            self.finish_turn()
+
+    def begin_round(self) -> None:
+        self.round_began = self.now
+        for index in range(self.busy_lanes.count):
+            lane: Lane = self.busy_lanes.peek(index)
+            lane.owed = lane.tasks.count
+            self.owed += lane.owed
+
+    def take_turn(self, lane: Lane) -> None:
+        task: Task = lane.tasks.take()
+        if lane.tasks.count:
+            self.busy_lanes.push(lane)
+        if lane.owed:
+            lane.owed -= 1
+            self.owed -= 1
+        if task.runs_later:
+            task.runs_later = False
+            self.lane = lane
+            self.perform(task)
             self.finish_turn()
 
     def finish_turn(self) -> None:
@@ -113,7 +151,7 @@ class Scheduler:
         """On a virtual clock: does all the work of the next `duration` nanoseconds."""
         end = self.now + duration
         while self.is_busy() or self.next_alarm() <= end:
-            self.run_round(self.now if self.is_busy() else max(self.now, self.next_alarm()))
+            self.step(self.now if self.is_busy() else max(self.now, self.next_alarm()))
         self.now = end
 
     def set_alarm(self, timer: Timer) -> None:
@@ -139,7 +177,7 @@ class Scheduler:
             self.alarms_abandoned -= 1
             return
         timer.alarm = None
-        if timer.deadline <= self.now:
+        if timer.deadline <= self.round_began:
             timer.deadline = NEVER
             try:
                 timer.expire()

@@ -10,6 +10,7 @@ from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.wire import frames, pcap, roce
+from softhca.wire.headers import Grh
 
 
 def spoil(rig, spec, seed=0):
@@ -110,4 +111,4 @@ def test_the_crcs_of_real_frames():
         if ethertype == frames.ETHERTYPE_IPV4:
             assert roce.icrc(roce.Ipv4Header.parse(packet), int.from_bytes(packet[20:22]), packet[28:]) == crc
         else:
-            assert roce.crc_over(roce.NO_LRH + frames.masked_grh(packet), packet[40:]) == crc
+            assert roce.crc_over(roce.invariant_part(Grh.parse(packet)), packet[40:]) == crc

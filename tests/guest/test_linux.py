@@ -3,14 +3,16 @@
 import errno
 import os
 import re
+import shlex
 import signal
 
 import pytest
 import suite
 from guests import Guest, pair, until
-from harness import verified_bytes, verifier, verify, wait_for, watched_fabric
+from harness import SOFTHCA, verified_bytes, verifier, verify, wait_for, watched_fabric
 
 from softhca.cli.processes import family
+from softhca.host.process import PTRACE_SCOPE
 
 EXPECTED_LOG = re.compile(r"InfiniBand HCA driver v|Initializing 0000|enabling connected mode|mtu > 2044")
 VERIFY = ("--mtu", 2048, "--timeout", 20)
@@ -83,6 +85,32 @@ def test_verified_data_with_a_rootless_soft_node(fabric, guest, tmp_path):
         verifier("b", tmp_path, *VERIFY), capture_output=True, text=True, timeout=100
     )
     assert f"verified {verified_bytes(result)} bytes" in guest.finish()
+
+
+@pytest.mark.timeout(200)
+def test_rootless_softhca_works_under_yama_and_admits_no_other_user(guests):
+    """In a guest we are root, so we can set Yama's scope and be two users."""
+    user = ["setpriv", f"--reuid={os.getuid()}", f"--regid={os.getgid()}", "--clear-groups"]
+    user = shlex.join([*user, "env", "TMPDIR=/dev/shm", "XDG_RUNTIME_DIR=/dev/shm", SOFTHCA])
+    yama, stranger = guests
+    yama.start(
+        f"""set -e; {user} up; echo 1 >{PTRACE_SCOPE}; {user} pair -- ibv_rc_pingpong -c -n 50
+        echo 2 >{PTRACE_SCOPE}; ! {user} exec node1 -- ibv_rc_pingpong; cat /dev/shm/softhca-up-*/log"""
+    )
+    # Root passes the folder's permissions, so only the daemon's own check stands in its way.
+    stranger.start(
+        f"""set -e; {user} up; eval "$({user} env node1)"; ibv_devinfo && exit 1; {SOFTHCA} status && exit 1
+        setpriv --reuid=4321 ls $SOFTHCA_FABRIC || true"""
+    )
+    printed = yama.finish(180)
+    assert (printed.count("50 iters in"), "ptrace_scope is 2: run `sudo sysctl" in printed) == (2, True)
+    printed = stranger.finish(180)
+    for refusal in (
+        "Failed to open device",
+        "softhca: (cannot reach the fabric|the fabric hung up)",
+        "denied",
+    ):
+        assert re.search(refusal, printed), printed
 
 
 @pytest.mark.timeout(400)

@@ -13,11 +13,13 @@ from pyverbs.cq import CQ
 from pyverbs.device import Context, get_device_list
 from pyverbs.mr import MR
 from pyverbs.pd import PD
+from pyverbs.pyverbs_error import PyverbsRDMAError
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
 
 PATIENCE = 60
 IPV4_GID = 1
+RING_GEOMETRY = 8  # bytes by which the provider itself finds its entries
 REMOTE = e.IBV_ACCESS_REMOTE_READ | e.IBV_ACCESS_REMOTE_WRITE | e.IBV_ACCESS_REMOTE_ATOMIC
 EVERYTHING = e.IBV_ACCESS_LOCAL_WRITE | REMOTE
 MTU_CODES = {
@@ -50,8 +52,24 @@ def collect(path):
     return json.loads(Path(path).read_text())
 
 
+def errno_of(call, *arguments, **options):
+    try:
+        call(*arguments, **options)
+    except PyverbsRDMAError as error:
+        return error.error_code
+    return 0
+
+
 def address_of(memory):
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def shared_queues():
+    """The address and size of all that this process shares with its devices, but for each ring's geometry."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if "softhca-device" in line:
+            low, high = (int(limit, 16) for limit in line.split()[0].split("-"))
+            yield low + RING_GEOMETRY, high - low - RING_GEOMETRY
 
 
 def open_device(name=None):

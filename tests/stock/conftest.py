@@ -11,3 +11,10 @@ def adapter(request):
 def fabric(adapter):
     with watched_fabric(adapter=adapter) as fabric:
         yield fabric
+
+
+@pytest.fixture(scope="module", params=ADAPTERS)
+def shared_fabric(request):
+    """For tests that leave it as they found it."""
+    with watched_fabric(adapter=request.param) as fabric:
+        yield fabric

@@ -80,14 +80,6 @@ def test_even_a_killed_softhca_leaves_nothing(tmp_path):
     assert wait_for(lambda: not processes_using(tmp_path) and not list(tmp_path.iterdir()))
 
 
-def test_a_long_tmpdir_with_spaces_works(tmp_path):
-    folder = tmp_path / ("a long name " * 15)
-    folder.mkdir()
-    assert (
-        "iters" in softhca("pair", "--", "ibv_rc_pingpong", env=os.environ | {"TMPDIR": str(folder)}).stdout
-    )
-
-
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [

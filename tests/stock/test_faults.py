@@ -1,7 +1,6 @@
 """Faults on demand, and the views of a running fabric."""
 
 import json
-import os
 import re
 import sys
 
@@ -10,6 +9,7 @@ from harness import (
     PROGRAMS,
     ROOT,
     SOFTHCA,
+    mpirun,
     run,
     scenario,
     serve_and_call,
@@ -32,16 +32,7 @@ def test_right_data_arrives_over_bad_cables(adapter, tmp_path):
         verify(one, other, tmp_path / "verify", "--mtu", 2048, "--timeout", 10, "--largest", 200_000)
         ping = ["-V", "-C3", "-S3000"]
         serve_and_call((one, ["rping", "-s", *ping]), (other, ["rping", "-c", *ping, "-a", one.address]))
-        place = ["sh", "-c", 'exec "$0" exec node$((OMPI_COMM_WORLD_RANK + 1)) -- "$@"', SOFTHCA]
-        result = run(
-            "mpirun",
-            "--oversubscribe",
-            "-n",
-            4,
-            *place,
-            tmp_path / "allreduce",
-            env=one.environment(os.environ | QUICK_RETRIES),
-        )
+        result = mpirun(one, 4, tmp_path / "allreduce", **QUICK_RETRIES)
         assert result.stdout.count("checked 299593 elements") == 4
         counters = fabric.counters("node4")
         assert min(counters[name] for name in ("xmit_discards", "rcv_errors", "symbol_errors", "retries")) > 0

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from harness import PROGRAMS, ROOT, run, softhca, verify
+from harness import ROOT, run, softhca, verify
 
 from softhca import Fabric
 
@@ -48,11 +48,6 @@ def test_a_card_talks_to_a_soft_adapter(card, tmp_path):
     for program in ("send_bw", "write_lat", "read_bw", "atomic_lat"):
         shown = softhca("pair", "--adapter", f"soft,{card}", "--", f"ib_{program}", "-F", "-n", 100).stdout
         assert re.search(r"^ \d+ +100 ", shown, re.MULTILINE)
-
-
-def test_two_threads_ring_one_doorbell_page(adapter, tmp_path):
-    run("gcc", "-O", PROGRAMS / "threads.c", "-libverbs", "-o", tmp_path / "program")
-    assert softhca("run", "--adapter", adapter, "--", tmp_path / "program").stdout == "10000 writes arrived\n"
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from harness import PROGRAMS, SOFTHCA, counter, run, softhca, watched_fabric
+from harness import PROGRAMS, counter, mpirun, run, softhca, watched_fabric
 
 WORD = 4
 
@@ -40,10 +40,7 @@ def test_fi_pingpong_checks_its_data(nodes, endpoint, size):
 
 def test_allreduce_with_a_rank_on_each_node(nodes, tmp_path):
     run("mpicc", "-O1", "-o", tmp_path / "allreduce", PROGRAMS / "allreduce.c")
-    place = ["sh", "-c", 'exec "$0" exec node$((OMPI_COMM_WORLD_RANK + 1)) -- "$@"', SOFTHCA]
-    result = run(
-        "mpirun", "--oversubscribe", "-n", 4, *place, tmp_path / "allreduce", env=nodes[0].environment()
-    )
+    result = mpirun(nodes[0], 4, tmp_path / "allreduce")
     assert sorted(result.stdout.splitlines()) == [f"rank {n} of 4 checked 299593 elements" for n in range(4)]
     assert min(map(received, nodes)) > 8 << 18
 

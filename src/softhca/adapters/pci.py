@@ -11,6 +11,7 @@ from softhca.verbs.doorbell import Doorbell
 from softhca.wire.layout import Layout, u8, u16, u32, u64
 
 FIRST_BAR = 0x10
+BAR_SIZE, BAR_PAIR_SIZE = 4, 8  # a 64-bit address takes two registers
 BAR_64_BIT = 0x4
 BAR_PREFETCHABLE = 0x8
 BAR_FLAGS = 0xF
@@ -72,6 +73,17 @@ class ConfigSpace(Layout, size=0x100):
     msix_pending = u32(0x8C)
 
 
+WRITABLE_BITS = ConfigSpace(
+    command=sum(Command),
+    cache_line=0xFF,
+    interrupt_line=0xFF,
+    power_state=0x3,
+    device_control=0x7FFF,
+    link_control=0xFF,
+    msix_control=sum(MsixControl),
+)
+
+
 class MsixEntry(Layout, size=16):
     message_address = u64(0)
     message_data = u32(8)
@@ -85,7 +97,7 @@ class Bar:
 
 
 def bar_register(bar: int) -> int:
-    return FIRST_BAR + bar * 4
+    return FIRST_BAR + bar * BAR_SIZE
 
 
 class PciFunction(ABC):
@@ -102,15 +114,7 @@ class PciFunction(ABC):
         self.on_intx: Callable[[], None] = lambda: None
         """Called when the line goes up. It stays up, in `intx`, until the driver clears the cause."""
         self.on_msix: Callable[[int], None] = lambda vector: None
-        self.writable = ConfigSpace(
-            command=sum(Command),
-            cache_line=0xFF,
-            interrupt_line=0xFF,
-            power_state=0x3,
-            device_control=0x7FFF,
-            link_control=0xFF,
-            msix_control=sum(MsixControl),
-        )
+        self.writable = ConfigSpace.parse(bytes(WRITABLE_BITS))
         config.status, config.interrupt_pin, config.msix_control = HAS_CAPABILITIES, INTA, vectors - 1
         config.first_capability = ConfigSpace.power_id.offset
         config.power_id, config.power_next = CapabilityId.POWER_MANAGEMENT, ConfigSpace.msix_id.offset

@@ -72,6 +72,16 @@ def examine_libraries() -> Iterator[Finding]:
     yield Finding("memory access", not failed_call, why_unreachable() if failed_call else "memory registers")
 
 
+def examine_guests() -> Finding:
+    from softhca.vm.programs import Kernel, find_qemu
+
+    try:
+        find_qemu(None)
+        return Finding("guests", True, str(Kernel(None).image), is_required=False)
+    except FabricError as error:
+        return Finding("guests", False, str(error), is_required=False)
+
+
 def examine() -> Iterator[Finding]:
     if not SHIM.exists():
         yield Finding("shim", False, "this copy of softhca is not built: run `pip install .` in its checkout")
@@ -84,6 +94,7 @@ def examine() -> Iterator[Finding]:
     for program, package in OPTIONAL_PROGRAMS.items():
         path = shutil.which(program) or shutil.which(program, path=SYSTEM_PATH)
         yield Finding(package, path is not None, path or install(package), is_required=False)
+    yield examine_guests()
 
 
 def report() -> bool:

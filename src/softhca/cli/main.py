@@ -5,68 +5,25 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
 from softhca import lasting
+from softhca.cli.options import fabric_options, given
 from softhca.cli.processes import is_listening
 from softhca.cli.programs import CannotRun, say, warn_if_static
 from softhca.cli.supervisor import KILLED_BY_SIGNAL, POLL_INTERVAL, Supervisor
 from softhca.client import Fabric
-from softhca.options import ADAPTERS, LINKS, MANAGERS, FabricError
+from softhca.options import FabricError
 
 OWN_FAILURE = 125
 LISTEN_TIMEOUT = 60
-ALL_NODES = "*"
+TOP_INTERVALS = click.FloatRange(0.01, 3600)
 TAKES_COMMAND = {"allow_interspersed_args": False}
 
 command_argument = click.argument("command", nargs=-1, required=True, metavar="-- CMD...")
-
-
-def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
-    for option in (
-        click.option(
-            "--trace", is_flag=True, default=None, help="Print each command, doorbell and event of a card."
-        ),
-        click.option(
-            "--quiet", is_flag=True, default=None, help="Do not explain failed verbs and work requests."
-        ),
-        click.option(
-            "--adapter", metavar="KIND[,...]", help=f"{', '.join(ADAPTERS)}; dealt out to the nodes in turn."
-        ),
-        click.option(
-            "--opfn",
-            is_flag=False,
-            flag_value=ALL_NODES,
-            metavar="[NODE,...]",
-            help="Negotiate as Omni-Path does.",
-        ),
-        click.option("--memlock", metavar="SIZE", help="Limit what a process may register."),
-        click.option("--seed", type=int, metavar="N", help="Repeat the choices of random faults."),
-        click.option("--fault", multiple=True, metavar="SPEC[@PLACE]", help="See `softhca fault --help`."),
-        click.option("--capture-headers", is_flag=True, default=None, help="Leave the payload out."),
-        click.option("--capture-at", metavar="NODE[:PORT]", help="Capture only there."),
-        click.option("--capture", metavar="FILE", help="Write every packet to a file for Wireshark."),
-        click.option("--listen", metavar="ADDRESS", help="Put node 1 on the real network, as RoCE v2."),
-        click.option("--link", metavar="|".join(LINKS), help="InfiniBand (the default) or RoCE v2 ports."),
-        click.option("--sm", metavar="|".join(MANAGERS), help="The subnet manager (default builtin)."),
-        click.option(
-            "--topology", metavar="FILE|fat-tree:K", help="Saved output of ibnetdiscover, or a fat tree."
-        ),
-        click.option("--devices", type=int, metavar="N", help="Adapters on each node (default 1)."),
-        click.option("--nodes", type=int, metavar="N", help="Nodes behind one switch (default 2)."),
-    ):
-        function = option(function)
-    return function
-
-
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    if options["opfn"] == ALL_NODES:
-        options["opfn"] = True
-    return {name: value for name, value in options.items() if value not in (None, ()) and value is not False}
 
 
 def current_fabric() -> Fabric:
@@ -225,9 +182,7 @@ def status(as_json: bool) -> None:
 
 
 @softhca.command()
-@click.option(
-    "--interval", type=click.FloatRange(0.01, 3600), default=1.0, metavar="SECONDS", help="Default 1."
-)
+@click.option("--interval", type=TOP_INTERVALS, default=1.0, metavar="SECONDS", help="Default 1.")
 @click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after N screens.")
 def top(interval: float, count: int | None) -> None:
     """Show the traffic, retries and errors of each link of the current fabric."""

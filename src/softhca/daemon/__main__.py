@@ -18,6 +18,8 @@ from pathlib import Path
 from softhca.daemon.server import Server
 from softhca.options import FabricError, Options
 
+LONGEST_TMPDIR = 3800  # of the 4,096 bytes that Linux allows a path
+
 
 def announce(**answer: str) -> None:
     os.write(sys.stdout.fileno(), json.dumps(answer).encode() + b"\n")
@@ -59,6 +61,8 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
+        if (length := len(os.fsencode(tempfile.gettempdir()))) > LONGEST_TMPDIR:
+            raise FabricError(f"TMPDIR has {length} bytes, and a node's paths fit only {LONGEST_TMPDIR}")
         with tempfile.TemporaryDirectory(prefix="softhca-", ignore_cleanup_errors=True) as folder:
             serve(Options(**json.loads(sys.argv[1])), Path(folder).resolve(), signals)
     except BrokenPipeError:  # the owner went away while we started

@@ -92,16 +92,18 @@ class Injector:
             return self.plan_fatal(fault, ports, at)
         if isinstance(fault, Count):
             return [partial(setattr, port.counters, fault.counter, fault.value) for port in ports]
-        for link in self.links_at(ports):
-            width, speed = self.sound_rates.get(link, (link.top_width, link.top_speed))
-            if isinstance(fault, Width | Speed):
-                if self.cluster.is_roce:
-                    raise FabricError("widths and speeds are InfiniBand's: on RoCE, use rate=")
-                if not fault & (widths_up_to(width) if isinstance(fault, Width) else speeds_up_to(speed)):
-                    raise FabricError(
-                        f"the cable at {link.near} is {width.lanes}X {speed.name}, and cannot run so"
-                    )
-        return [partial(self.change, link, fault) for link in self.links_at(ports)]
+        links = self.links_at(ports)
+        if isinstance(fault, Width | Speed):
+            for link in links:
+                self.check_rate(link, fault)
+        return [partial(self.change, link, fault) for link in links]
+
+    def check_rate(self, link: Link, rate: Width | Speed) -> None:
+        if self.cluster.is_roce:
+            raise FabricError("widths and speeds are InfiniBand's: on RoCE, use rate=")
+        width, speed = self.sound_rates.get(link, (link.top_width, link.top_speed))
+        if not rate & (widths_up_to(width) if isinstance(rate, Width) else speeds_up_to(speed)):
+            raise FabricError(f"the cable at {link.near} is {width.lanes}X {speed.name}, and cannot run so")
 
     def plan_fatal(self, fault: Fatal, ports: list[Port], at: str | None) -> list[Callable[[], None]]:
         adapters = [

@@ -4,7 +4,8 @@ from typing import Any
 
 from softhca.cluster import Cluster
 from softhca.daemon.processes import describe_processes
-from softhca.fabric.port import Counters, Link, Port
+from softhca.fabric.counters import Counters
+from softhca.fabric.port import Link, Port
 from softhca.machines import Machine
 
 Json = dict[str, Any]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Final, final
 
+from softhca.fabric.counters import Counters
 from softhca.fabric.ethernet import Ethernet
 from softhca.fabric.rates import Speed, Width, fastest, speeds_up_to, widest, widths_up_to
 from softhca.native import U64
@@ -13,6 +14,7 @@ from softhca.wire.headers import (
     DEFAULT_GID_PREFIX,
     DEFAULT_PKEY,
     GID_SIZE,
+    GUID_SIZE,
     MANAGEMENT_VL,
     PKEY_FULL_MEMBER,
     PKEY_PARTITION,
@@ -22,7 +24,6 @@ MAX_MTU: Final = 4096
 ONE_DATA_VL: Final = 1
 EIGHT_DATA_VLS: Final = 4  # as PortInfo encodes it
 EVERY_RATE: Final = 0xFF
-GUID_SIZE: Final = 8
 NO_GID: Final[bytes] = bytes(GID_SIZE)
 
 
@@ -43,44 +44,6 @@ def pkeys_match(one: int, other: int) -> bool:
     """Same partition, and at least one full member (IBA 10.9.3)."""
     partition = one & PKEY_PARTITION
     return partition != 0 and partition == other & PKEY_PARTITION and (one | other) & PKEY_FULL_MEMBER != 0
-
-
-class Counters:
-    """Data is counted in 32-bit words, as the performance manager reports it."""
-
-    def __init__(self) -> None:
-        self.xmit_data = 0
-        self.rcv_data = 0
-        self.unicast_xmit_packets = 0
-        self.unicast_rcv_packets = 0
-        self.multicast_xmit_packets = 0
-        self.multicast_rcv_packets = 0
-        self.xmit_discards = 0
-        self.rcv_errors = 0
-        self.rcv_switch_relay_errors = 0
-        self.link_downed = 0
-        self.pkey_violations = 0
-        self.qkey_violations = 0
-        self.mkey_violations = 0
-        self.retries = 0  # of the RC QPs on this port; no performance manager sees it
-        # Errors of real cables and buffers, which a sound link never has
-        self.symbol_errors = 0
-        self.link_error_recovery = 0
-        self.rcv_remote_physical_errors = 0
-        self.xmit_constraint_errors = 0
-        self.rcv_constraint_errors = 0
-        self.local_link_integrity_errors = 0
-        self.excessive_buffer_overrun_errors = 0
-        self.vl15_dropped = 0
-        self.xmit_wait = 0
-
-    @property
-    def xmit_packets(self) -> int:
-        return self.unicast_xmit_packets + self.multicast_xmit_packets
-
-    @property
-    def rcv_packets(self) -> int:
-        return self.unicast_rcv_packets + self.multicast_rcv_packets
 
 
 class Firmware:
@@ -188,6 +151,14 @@ class Port:
         if self.is_disabled:
             return PhysicalState.DISABLED
         return PhysicalState.POLLING if self.state is PortState.DOWN else PhysicalState.LINK_UP
+
+    def end_port(self) -> Port:
+        """The port that holds the LID, GUID and keys: on a switch, port 0 does so for all."""
+        return self.node.ports.get(0, self)
+
+    def path_bits(self, lid: int) -> int:
+        """The low bits, which tell the port's LIDs apart."""
+        return lid & ((1 << self.lmc) - 1)
 
     def peer(self) -> Port | None:
         return None if self.link is None or self.state is PortState.DOWN else self.link.across(self)

@@ -13,11 +13,6 @@ GUIDS_PER_NODE = 0x10
 USUAL_SWITCH_PORTS = 36
 
 
-def end_port(port: Port) -> Port:
-    """The port that holds the LID, GUID and keys: on a switch, port 0 does so for all."""
-    return port.node.ports.get(0, port)
-
-
 @dataclass
 class Subnet:
     switches: list[Switch] = field(default_factory=list)
@@ -53,7 +48,7 @@ class Subnet:
             island = [start]
             for member in island:
                 for port in member.node.ports.values() if member.number == 0 else (member,):
-                    if (peer := port.peer()) is not None and (found := end_port(peer)) not in seen:
+                    if (peer := port.peer()) is not None and (found := peer.end_port()) not in seen:
                         seen.add(found)
                         island.append(found)
             islands.append(island)

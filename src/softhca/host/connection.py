@@ -25,13 +25,14 @@ from softhca.host.stream import StreamFile
 from softhca.host.uverbs.dispatch import execute
 from softhca.host.uverbs.file import VerbsFile
 from softhca.loop import Loop
+from softhca.scheduler import Task
 from softhca.verbs.errors import VerbError
 
 if TYPE_CHECKING:
     from softhca.host.cm.file import CmFile
 
 
-class Connection:
+class Connection(Task):
     """It ends when the program closes the device, execs, exits or breaks the protocol."""
 
     def __init__(
@@ -42,6 +43,7 @@ class Connection:
         find_host: Callable[[str], Host | None],
         on_close: Callable[[], None],
     ) -> None:
+        super().__init__()
         self.loop = loop
         self.client = client
         self.pid = pid
@@ -52,9 +54,19 @@ class Connection:
         self.cm: CmFile | None = None
         self.host: Host | None = None
         self.descriptors: list[int] = []
-        loop.watch(client.fileno(), self.receive)
+        loop.watch(client.fileno(), self.wake)
 
-    def receive(self) -> None:
+    def wake(self) -> None:
+        if self.file is None:
+            self.run()
+            return
+        # Hardware would have seen these doorbells before this command, so it waits behind their work.
+        self.loop.look_at_sources(self.loop.scheduler.now)
+        self.file.doorbells.fetch()
+        self.loop.scheduler.queue(self, self.file.doorbells.lane)
+        self.loop.expect_commands()
+
+    def run(self) -> None:
         try:
             message = self.client.recv(MAX_MESSAGE)
         except BlockingIOError:
@@ -81,18 +93,11 @@ class Connection:
     def serve(self, request: RequestHeader, data: bytes, reply: Reply) -> None:
         if self.stream is not None:
             self.control(self.stream, request, data, reply)
-            return
-        if self.cm is not None:
+        elif self.cm is not None:
             self.cm.execute(data, reply)
-            return
-        if self.file is None:
+        elif self.file is None:
             self.open(request, data, reply)
-            return
-        self.loop.expect_commands()
-        # Hardware would have seen these doorbells before this command.
-        if self.file.doorbells.fetch() or self.loop.scheduler.is_busy():
-            self.loop.scheduler.run_round(self.loop.scheduler.now)
-        if request.kind == RequestKind.WRITE:
+        elif request.kind == RequestKind.WRITE:
             execute(self.file, data, reply)
 
     def control(self, stream: StreamFile, request: RequestHeader, data: bytes, reply: Reply) -> None:
@@ -179,6 +184,7 @@ class Connection:
             os.close(descriptor)
 
     def close(self) -> None:
+        self.loop.scheduler.forget((self,))
         for descriptor in (self.client.fileno(), *self.descriptors):
             self.loop.unwatch(descriptor)
         try:

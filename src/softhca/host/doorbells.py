@@ -7,20 +7,22 @@ from typing import Final
 from softhca.host.protocol import GATES, RING_ENTRIES, DoorbellEntry, DoorbellHeader, Gate
 from softhca.loop import Loop, Source
 from softhca.native import Buffer, fence, order
+from softhca.scheduler import Lane
 from softhca.verbs.doorbell import Doorbell
 
-INDEX_MASK: Final = 0xFFFFFFFF
+INDEX_MASK: Final = (1 << DoorbellHeader.produced.width) - 1
 GATES_OFFSET: Final = DoorbellHeader.SIZE + RING_ENTRIES * DoorbellEntry.SIZE
 AREA_SIZE: Final = GATES_OFFSET + GATES * Gate.SIZE
 
 
 class DoorbellRing(Source):
-    """It is looked at in every round while the program keeps ringing. Once quiet, it asks for a kick."""
+    """It is looked at at every step while the program keeps ringing. Once quiet, it asks for a kick."""
 
     def __init__(self, area: Buffer, loop: Loop) -> None:
         Source.__init__(self)
         self.area = area
         self.loop = loop
+        self.lane = Lane()
         self.targets: dict[int, Doorbell] = {}
         self.consumed = 0
         area.put(0, DoorbellHeader.wants_kick, 1)
@@ -44,16 +46,26 @@ class DoorbellRing(Source):
     def fetch(self) -> bool:
         area = self.area
         count: int = min((area.get(0, DoorbellHeader.produced) - self.consumed) & INDEX_MASK, RING_ENTRIES)
+        if not count:
+            return False
         order()
-        rang = False
-        for _ in range(count):
-            at = DoorbellHeader.SIZE + self.consumed % RING_ENTRIES * DoorbellEntry.SIZE
-            self.consumed = (self.consumed + 1) & INDEX_MASK
-            doorbell: Doorbell | None = self.targets.get(area.get64(at, DoorbellEntry.target))
-            if doorbell is not None:
-                doorbell.ring(area.get64(at, DoorbellEntry.value))
-                rang = True
-        if count:
-            order()
-            area.put(0, DoorbellHeader.consumed, self.consumed)
+        scheduler = self.loop.scheduler
+        interrupted = scheduler.lane
+        scheduler.lane = self.lane
+        rang: bool = False
+        try:
+            for _ in range(count):
+                rang |= self.ring_next()
+        finally:
+            scheduler.lane = interrupted
+        order()
+        area.put(0, DoorbellHeader.consumed, self.consumed)
         return rang
+
+    def ring_next(self) -> bool:
+        at = DoorbellHeader.SIZE + self.consumed % RING_ENTRIES * DoorbellEntry.SIZE
+        self.consumed = (self.consumed + 1) & INDEX_MASK
+        doorbell: Doorbell | None = self.targets.get(self.area.get64(at, DoorbellEntry.target))
+        if doorbell is not None:
+            doorbell.ring(self.area.get64(at, DoorbellEntry.value))
+        return doorbell is not None

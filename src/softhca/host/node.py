@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from softhca.fabric.port import Counters
+from softhca.fabric.counters import Counters
 from softhca.host.addresses import IpAddress
 from softhca.host.mad import abi as umad_abi
 from softhca.host.mad.issm import IssmFile

@@ -15,7 +15,8 @@ from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import VerbError, invalid
 from softhca.verbs.user import SharedMemory, UserProcess
 
-CHUNK_SIZE = 4 << 20  # queues share mappings, of which a process may have only 65,530
+# Queues share mappings, of which a process may have only 65,530. They grow with a program's appetite.
+SMALLEST_CHUNK, LARGEST_CHUNK = 4 << 20, 1 << 30
 PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 HIGHEST_USABLE_SCOPE = 1
 
@@ -62,7 +63,8 @@ class Process(UserProcess):
     def share(self, size: int) -> SharedMemory:
         size += -size % PAGESIZE
         if self.chunk_used + size > self.chunk.size:
-            offset, length = self.chunk_offset + self.chunk.size, max(size, CHUNK_SIZE)
+            offset = self.chunk_offset + self.chunk.size
+            length = max(size, SMALLEST_CHUNK, min(offset, LARGEST_CHUNK))
             try:
                 os.ftruncate(self.memfd, max(offset + length, os.fstat(self.memfd).st_size))
                 self.chunk = map_file(self.memfd, offset, length)

@@ -19,7 +19,7 @@ from softhca.verbs.errors import VerbError
 
 MAX_RECORD: Final = 64 << 20
 MAX_UNREAD: Final = 256 << 20  # a program that is this far behind loses records
-CHUNK_SIZE: Final = 1 << 16
+CHUNK_SIZE: Final = 8192  # no more MADs than a port sends in one turn, so a flood waits in its own socket
 MAX_DRAINED_CHUNKS: Final = 64
 
 

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 
-from softhca.fabric.port import NO_GID, Counters, PhysicalState
+from softhca.fabric.counters import Counters
+from softhca.fabric.port import NO_GID, PhysicalState
 from softhca.fabric.rates import describe_rate
 from softhca.verbs.device import Device
+from softhca.wire.headers import GUID_SIZE
 
 NETDEV = "lo"  # where a node's address is; programs ask the real kernel about the name
 READ_ONLY = 0o444
@@ -49,7 +51,7 @@ Files = Iterator[tuple[str, object]]
 
 
 def format_guid(guid: int) -> str:
-    return guid.to_bytes(8).hex(":", 2)
+    return guid.to_bytes(GUID_SIZE).hex(":", 2)
 
 
 def device_files(device: Device) -> Files:

@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, product
 from typing import Any
 
-from softhca.fabric.port import GUID_SIZE, Port
-from softhca.fabric.subnet import end_port
+from softhca.fabric.port import Port
 from softhca.management.dispatch import Agent, Dispatcher
 from softhca.management.groups import Groups
 from softhca.management.manager import SubnetManager
 from softhca.management.messages import Address, message_of
 from softhca.management.ports import RESPONSE_TIME, get_port_info
-from softhca.management.queries import PACKET_LIFETIME, Query, rate_of
+from softhca.management.queries import Query, rate_of
 from softhca.management.routing import trace
 from softhca.management.sma import get_node_description, get_node_info
 from softhca.management.tables import get_switch_info
 from softhca.native import Buffer
-from softhca.wire.headers import MTU_CODES, PKEY_FULL_MEMBER
+from softhca.wire.headers import GUID_SIZE, MTU_CODES, PKEY_FULL_MEMBER
 from softhca.wire.mad import (
     BASE_VERSION,
     CLASS_PORT_INFO,
@@ -33,6 +32,8 @@ from softhca.wire.mad import (
     SwitchInfo,
 )
 from softhca.wire.sa import (
+    EXACT,
+    PACKET_LIFETIME,
     RECORD_UNIT,
     SA_CLASS_VERSION,
     SA_DATA_OFFSET,
@@ -44,7 +45,6 @@ from softhca.wire.sa import (
     Record,
     SaMad,
     SaStatus,
-    Selector,
     SmInfoRecord,
     SwitchInfoRecord,
 )
@@ -126,7 +126,7 @@ class Administrator:
                         from_lid=end.lid,
                         from_port=port.number,
                         to_port=peer.number,
-                        to_lid=end_port(peer).lid,
+                        to_lid=peer.end_port().lid,
                     )
                     if query.matches(record, "from_lid"):
                         yield record
@@ -170,9 +170,8 @@ def describe_path(
     lifetime = query.best("lifetime", PACKET_LIFETIME)
     if mtu is None or rate is None or lifetime is None:
         return None
-    record = PathRecord(sgid=source.gids[0], dgid=target.gids[0], slid=slid, dlid=dlid, pkey=pkey)
+    record = PathRecord(sgid=source.gids[0], dgid=target.gids[0], slid=slid, dlid=dlid, pkey=pkey, **EXACT)
     record.mtu, record.rate, record.lifetime, record.is_reversible = mtu, rate, lifetime, True
-    record.mtu_selector = record.rate_selector = record.lifetime_selector = Selector.EXACTLY
     for name in query.given.intersection(ECHOED):
         setattr(record, name, getattr(asked, name))
     return record

@@ -98,10 +98,10 @@ class NodeFirmware(Firmware):
         return port in self.managers and not is_for_firmware(mad) and self.managers[port].is_addressed(mad)
 
     def admit(self, mad: Buffer, burst: Burst, port: Port) -> None:
-        own: Port = self.node.ports.get(0, port)
+        own = port.end_port()
         peer = Address(burst.slid, burst.source_qp)
         peer.sl = burst.sl
-        peer.path_bits = burst.dlid & ((1 << own.lmc) - 1)
+        peer.path_bits = own.path_bits(burst.dlid)
         if burst.dest_qp == GSI_QPN:
             peer.pkey_index = own.find_pkey(burst.pkey)
             if peer.pkey_index < 0:
@@ -129,7 +129,7 @@ class NodeFirmware(Firmware):
                 exit_port.send(datagram(smp, PERMISSIVE_LID, PERMISSIVE_LID))
 
     def handle(self, mad: Buffer, peer: Address, port: Port) -> None:
-        own: Port = self.node.ports.get(0, port)
+        own = port.end_port()
         if is_for_firmware(mad):
             if answer_in_place(port, mad, False):
                 self.send(port, mad, peer)
@@ -150,7 +150,7 @@ class NodeFirmware(Firmware):
 
     def send_by_lid(self, port: Port, mad: Buffer, peer: Address) -> None:
         node = self.node
-        own: Port = node.ports.get(0, port)
+        own = port.end_port()
         burst = datagram(mad, own.lid | peer.path_bits, peer.lid)
         burst.sl = peer.sl
         if not is_smp(mad):

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Address
 
 from softhca.fabric.port import NO_GID, Port
-from softhca.management.queries import PACKET_LIFETIME, Query, rate_of
+from softhca.management.queries import Query, rate_of
 from softhca.management.tables import MULTICAST_CAP
 from softhca.wire.headers import DEFAULT_PKEY, FIRST_MULTICAST_LID, MTU_CODES, MULTICAST_GID_PREFIX
 from softhca.wire.ipoib import BROADCAST, BROADCAST_QKEY, mgid_of
 from softhca.wire.mad import Refused
-from softhca.wire.sa import RATE_CODES, JoinState, McMemberRecord, SaStatus, Selector
+from softhca.wire.sa import EXACT, PACKET_LIFETIME, RATE_CODES, JoinState, McMemberRecord, SaStatus
 
 BROADCAST_MGID = mgid_of(BROADCAST, DEFAULT_PKEY)  # IPoIB's, in the default partition
 ASSIGNED_MGIDS = IPv6Address("ff12:a01b:fe80::")
@@ -37,8 +37,7 @@ class Group:
 
 
 def group_record(mgid: bytes, mlid: int, **values: int) -> McMemberRecord:
-    selectors = dict.fromkeys(("mtu_selector", "rate_selector", "lifetime_selector"), Selector.EXACTLY)
-    return McMemberRecord(mgid=mgid, mlid=mlid, scope=mgid[1] & SCOPE_MASK, **selectors, **values)
+    return McMemberRecord(mgid=mgid, mlid=mlid, scope=mgid[1] & SCOPE_MASK, **EXACT, **values)
 
 
 class Groups:

@@ -1,6 +1,7 @@
 """The performance management agent: reads and clears the counters of a node's ports (IBA 16.1)."""
 
-from softhca.fabric.port import Counters, Port
+from softhca.fabric.counters import Counters
+from softhca.fabric.port import Port
 from softhca.management.ports import RESPONSE_TIME, addressed_port
 from softhca.native import Field
 from softhca.wire.mad import BASE_VERSION, CLASS_PORT_INFO, ClassPortInfo, MadStatus, Method, Refused

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Final
 
-from softhca.fabric.port import EVERY_RATE, GUID_SIZE, NO_GID, PhysicalState, Port, PortState
+from softhca.fabric.port import EVERY_RATE, NO_GID, PhysicalState, Port, PortState
 from softhca.fabric.rates import Speed, Width, speeds_up_to, widths_up_to
 from softhca.native import Buffer, Field
-from softhca.wire.headers import FIRST_MULTICAST_LID, MTU_BY_CODE, MTU_CODES
+from softhca.wire.headers import FIRST_MULTICAST_LID, GUID_SIZE, MTU_BY_CODE, MTU_CODES
 from softhca.wire.mad import MellanoxPortInfo, MoreCapability, PortCapability, PortInfo, Refused
 
 COMMON_CAPABILITIES: Final = (
@@ -61,7 +61,7 @@ def supported_speeds(port: Port) -> int:
 def get_port_info(arrival: Port, modifier: int) -> bytes:
     port = addressed_port(arrival, modifier & PORT_NUMBER_MASK)
     info = Buffer(PortInfo.SIZE)
-    if port.number == 0 or 0 not in port.node.ports:  # a switch's other ports have no address
+    if port.end_port() is port:  # a switch's other ports have no address
         describe_end_port(port, info)
     describe_rates(port, info)
     info.put(0, PortInfo.local_port, arrival.number)
@@ -124,7 +124,7 @@ def set_port_info(arrival: Port, modifier: int, data: bytes) -> None:
     info = Buffer(len(data))
     info.write(0, data)
     check_port_info(port, info)
-    if port.number == 0 or 0 not in port.node.ports:
+    if port.end_port() is port:
         configure_end_port(port, info)
     port.tuning = tuple([info.get(0, field) for field in TUNING])
     if info.get(0, PortInfo.neighbor_mtu) != NO_CHANGE:

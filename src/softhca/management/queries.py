@@ -11,7 +11,6 @@ from softhca.wire.sa import RATE_CODES, Record, SaStatus, Selector
 
 R = TypeVar("R", bound=Record)
 GIGABITS = {code: rate for rate, code in RATE_CODES.items()}
-PACKET_LIFETIME = 18  # 4.096 µs times two to this power: about a second
 SELECTED = ("mtu", "rate", "lifetime")
 COMPARISONS: dict[int, Callable[[float, float], bool]] = {
     Selector.GREATER: operator.gt,

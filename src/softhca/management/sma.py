@@ -54,7 +54,7 @@ def get_node_description(arrival: Port, modifier: int) -> bytes:
 
 def get_node_info(arrival: Port, modifier: int) -> bytes:
     node = arrival.node
-    port: Port = node.ports.get(0, arrival)
+    port = arrival.end_port()
     is_switch: bool = isinstance(node, Switch)
     info = Buffer(NodeInfo.SIZE)
     info.put(0, NodeInfo.base_version, BASE_VERSION)
@@ -89,7 +89,7 @@ ATTRIBUTES: Final[dict[int, tuple[Getter, Setter | None]]] = {
 
 def answer_smp(arrival: Port, smp: Buffer, is_trusted: bool) -> bool:
     """Turns a Get or a Set into its response. Returns False if its M_Key earns it none."""
-    port: Port = arrival.node.ports.get(0, arrival)
+    port = arrival.end_port()
     is_set: bool = smp.get(0, Smp.method) == Method.SET
     has_key: bool = is_trusted or port.m_key in (0, smp.get64(0, Smp.m_key))
     if not has_key and (is_set or port.m_key_protection >= REFUSES_GET):

@@ -4,10 +4,9 @@ that the SMP came through, and the SMP's attribute modifier."""
 import struct
 
 from softhca.fabric.nodes import NO_ROUTE, Switch
-from softhca.fabric.port import GUID_SIZE, NO_GID, Port
-from softhca.fabric.subnet import end_port
+from softhca.fabric.port import NO_GID, Port
 from softhca.management.ports import addressed_port
-from softhca.wire.headers import FIRST_MULTICAST_LID, MANAGEMENT_VL
+from softhca.wire.headers import FIRST_MULTICAST_LID, GUID_SIZE, MANAGEMENT_VL
 from softhca.wire.mad import GUIDS_PER_BLOCK, PKEYS_PER_BLOCK, SMP_DATA_SIZE, MadStatus, Refused, SwitchInfo
 
 WORDS = struct.Struct(f">{PKEYS_PER_BLOCK}H")
@@ -20,6 +19,7 @@ MLIDS_PER_BLOCK = 32
 PORTS_PER_MASK = 16
 MULTICAST_BLOCK_MASK = 0x1FF
 POSITION_SHIFT = 28
+HALF_MODIFIER, PORT_BITS, VL_BITS = 16, 8, 4
 
 
 def halves(modifier: int, low_bits: int) -> tuple[int, int]:
@@ -34,10 +34,10 @@ def block(length: int, size: int, number: int) -> range:
 
 def pkey_block(arrival: Port, modifier: int) -> tuple[list[int], range]:
     """Switches leave it to the end ports to enforce partitions, so only their port 0 has a table."""
-    number, index = halves(modifier, 16)
+    number, index = halves(modifier, HALF_MODIFIER)
     if number and isinstance(arrival.node, Switch):
         raise Refused
-    pkeys = end_port(arrival).pkeys
+    pkeys = arrival.end_port().pkeys
     return pkeys, block(len(pkeys), PKEYS_PER_BLOCK, index)
 
 
@@ -52,13 +52,13 @@ def set_pkeys(arrival: Port, modifier: int, data: bytes) -> None:
 
 
 def get_guids(arrival: Port, modifier: int) -> bytes:
-    gids = end_port(arrival).gids
+    gids = arrival.end_port().gids
     return b"".join(gids[index][-GUID_SIZE:] for index in block(len(gids), GUIDS_PER_BLOCK, modifier))
 
 
 def set_guids(arrival: Port, modifier: int, data: bytes) -> None:
     """The first GUID is the manufacturer's, and stays."""
-    gids = end_port(arrival).gids
+    gids = arrival.end_port().gids
     for place, index in enumerate(block(len(gids), GUIDS_PER_BLOCK, modifier)):
         guid = data[place * GUID_SIZE : (place + 1) * GUID_SIZE]
         if index:
@@ -69,24 +69,26 @@ def level_table(arrival: Port, modifier: int) -> tuple[Port, int]:
     """A switch has one for each pair of ports: the exit, and the number of the entry."""
     if not isinstance(arrival.node, Switch):
         return arrival, 0
-    entry, exit_number = halves(modifier, 8)
+    entry, exit_number = halves(modifier, PORT_BITS)
     return addressed_port(arrival, exit_number), addressed_port(arrival, entry).number
 
 
 def get_sl_to_vl(arrival: Port, modifier: int) -> bytes:
     port, entry = level_table(arrival, modifier)
     lanes = port.sl_to_vl.get(entry, EVERY_LEVEL_ON_VL0)
-    return bytes(high << 4 | low for high, low in zip(lanes[::2], lanes[1::2], strict=True))
+    return bytes(high << VL_BITS | low for high, low in zip(lanes[::2], lanes[1::2], strict=True))
 
 
 def set_sl_to_vl(arrival: Port, modifier: int, data: bytes) -> None:
     port, entry = level_table(arrival, modifier)
-    port.sl_to_vl[entry] = bytes(lane for pair in data[: SERVICE_LEVELS // 2] for lane in halves(pair, 4))
+    port.sl_to_vl[entry] = bytes(
+        lane for pair in data[: SERVICE_LEVELS // 2] for lane in halves(pair, VL_BITS)
+    )
     port.drops_levels = any(MANAGEMENT_VL in lanes for lanes in port.sl_to_vl.values())
 
 
 def arbitration_block(arrival: Port, modifier: int) -> tuple[Port, int]:
-    index, number = halves(modifier, 16)
+    index, number = halves(modifier, HALF_MODIFIER)
     if index not in ARBITRATION_BLOCKS:
         raise Refused
     return addressed_port(arrival, number) if isinstance(arrival.node, Switch) else arrival, index

@@ -21,7 +21,7 @@ from softhca.transport.context import QpContext
 from softhca.transport.keys import AccessError
 from softhca.transport.requester import Requester
 from softhca.transport.scatter import Placement, Scatter, describe_fault
-from softhca.transport.work import ATOMIC_SIZE, Completion, SendWqe
+from softhca.transport.work import ATOMIC_SIZE, MAX_FLUSH, Completion, SendWqe
 from softhca.wire.burst import Burst, psn_distance
 from softhca.wire.headers import AckKind, NakCode
 from softhca.wire.opcodes import Operation, Service
@@ -29,7 +29,6 @@ from softhca.wire.opcodes import Operation, Service
 TIMEOUT_UNIT: Final = 4096  # nanoseconds; the ACK timeout is this times 2 ** timeout
 RETRY_FOR_EVER: Final = 7
 MAX_RNR_BACKOFF: Final = 16 * MILLISECOND
-MAX_FLUSH: Final = 1024  # work requests in one turn
 
 # The delay that each RNR NAK timer code asks for, in units of 10 microseconds.
 RNR_DELAY_UNIT: Final = 10 * MICROSECOND

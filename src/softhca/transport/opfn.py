@@ -27,6 +27,7 @@ CODE_MASK = 0xF
 NO_CODE = 0
 TID_RDMA = 1
 TID_RDMA_MTU = 4096
+TID_RDMA_OFFER = {"qp_prefix": 0x80, "extra_pages": 63, "j_key": 32, "reads": 6, "writes": 4}
 Handler = Callable[[QpContext], int]
 """Gives a QP's word for one capability. Its low four bits are ignored; with no other bit, it is off."""
 
@@ -42,7 +43,7 @@ class TidRdmaWord(Layout, size=8):
 
 
 def tid_rdma_word(qp: QpContext) -> int:
-    word = TidRdmaWord(qp_prefix=0x80, extra_pages=63, timeout=qp.timeout, j_key=32, reads=6, writes=4)
+    word = TidRdmaWord(timeout=qp.timeout, **TID_RDMA_OFFER)
     return int.from_bytes(bytes(word)) if qp.mtu == TID_RDMA_MTU else 0
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from errno import ESRCH
-from typing import Final
 
 from softhca.native import Transfer
 from softhca.scheduler import Task
@@ -11,14 +10,12 @@ from softhca.transport.codes import Access, CompletionFlags, CompletionOpcode, Q
 from softhca.transport.context import QpContext
 from softhca.transport.keys import AccessError
 from softhca.transport.scatter import Placement, Scatter, describe_fault
-from softhca.transport.work import Completion, WorkError, Wqe
+from softhca.transport.work import MAX_FLUSH, Completion, WorkError, Wqe
 from softhca.wire.burst import Burst
 from softhca.wire.headers import SMI_QPN, Grh
 from softhca.wire.opcodes import Operation
 from softhca.wire.packet import global_header
 from softhca.wire.roce import network_header, packet_type
-
-MAX_FLUSH: Final = 1024  # receives in one turn
 
 
 class Responder(Task):
@@ -72,7 +69,7 @@ class Responder(Task):
         completion.source_qp = qp.dest_qpn
         completion.slid = burst.slid if qp.port.ethernet is None else 0
         completion.sl = burst.sl
-        completion.dlid_path_bits = burst.dlid & ((1 << qp.port.lmc) - 1)
+        completion.dlid_path_bits = qp.port.path_bits(burst.dlid)
         completion.pkey_index = qp.pkey_index
         completion.port = qp.port.number
         if burst.tail.operation is Operation.RDMA_WRITE:

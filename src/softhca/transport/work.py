@@ -16,6 +16,7 @@ from softhca.wire.roce import show_gid
 
 MAX_MESSAGE: Final = 1 << 31
 ATOMIC_SIZE: Final = 8
+MAX_FLUSH: Final = 1024  # work requests in one turn
 
 
 class WorkError(Exception):
@@ -81,7 +82,7 @@ class Path:
     def address(self, burst: Burst, port: Port) -> None:
         burst.dlid = self.dlid
         burst.sl = self.sl
-        burst.slid = port.lid | (self.source_path_bits & ((1 << port.lmc) - 1))
+        burst.slid = port.lid | port.path_bits(self.source_path_bits)
         if self.sgid_index >= 0:
             if port.gids[self.sgid_index] is not self.sgid:
                 self.build_grh(port.gids[self.sgid_index])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 
@@ -9,6 +10,13 @@ from softhca.fabric.port import PhysicalState, PortState
 from softhca.fabric.rates import Speed, Width
 from softhca.wire.headers import MTU_BY_CODE
 from softhca.wire.mad import PortInfo
+
+FIRMWARE_VERSION = struct.Struct(">3H")  # major, minor and subminor
+PAGE_SIZE_LIMIT = 1 << 32
+
+
+def firmware_version(major: int, minor: int, subminor: int) -> int:
+    return int.from_bytes(FIRMWARE_VERSION.pack(major, minor, subminor))
 
 
 class DeviceFlags(IntFlag):
@@ -73,7 +81,6 @@ class AtomicCap(IntEnum):
 @dataclass(frozen=True, kw_only=True)
 class DeviceAttributes:
     fw_ver: int
-    """Major, minor and subminor, 16 bits each."""
     node_guid: int
     sys_image_guid: int
     max_mr_size: int
@@ -109,7 +116,7 @@ class DeviceAttributes:
 
     @property
     def firmware(self) -> str:
-        return ".".join(str(self.fw_ver >> shift & 0xFFFF) for shift in (32, 16, 0))
+        return ".".join(map(str, FIRMWARE_VERSION.unpack(self.fw_ver.to_bytes(FIRMWARE_VERSION.size))))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,7 @@ from softhca.verbs.objects import (
 from softhca.verbs.qp import QpInit, QueuePair, SpecialQp
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import GSI_QPN, SMI_QPN, Grh, Lrh
+from softhca.wire.layout import U64_LIMIT
 from softhca.wire.mad import (
     MAD_SIZE,
     SMP_CLASSES,
@@ -45,7 +46,6 @@ from softhca.wire.mad import (
 
 R = TypeVar("R", bound=Resource)
 WRITING_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
-ADDRESS_LIMIT = 1 << 64
 
 
 @dataclass(frozen=True)
@@ -163,6 +163,10 @@ class Device(ABC):
         check_range("the GID index", index, 0, self.gid_counts[port] - 1)
         return self._query_gid(port, index)
 
+    def find_gid(self, port: int, gid: bytes) -> int | None:
+        indexes = range(0 if gid == NO_GID else self.query_port(port).gid_tbl_len)
+        return next((index for index in indexes if self.query_gid(port, index) == gid), None)
+
     def query_pkey(self, port: int, index: int) -> int:
         self.check_port(port)
         check_range("pkey_index", index, 0, self.attributes.max_pkeys - 1)
@@ -220,7 +224,7 @@ class Device(ABC):
         """Work requests address the region from `iova`, which is the memory's own address by default."""
         start = memory.address if iova is None else iova
         check_range("length", memory.length, 1, self.attributes.max_mr_size)
-        if max(start, memory.address) + memory.length > ADDRESS_LIMIT:
+        if max(start, memory.address) + memory.length > U64_LIMIT:
             raise invalid(f"{memory.length} bytes at {memory.address:#x} pass the end of the address space")
         if (start - memory.address) % PAGESIZE:
             raise invalid(f"iova {start:#x} and address {memory.address:#x} differ within a page")

@@ -17,19 +17,12 @@ LOCAL_MAC_PREFIX: Final = b"\x02\x00"
 IPV4_SIZE: Final = 4
 
 
-def masked_grh(data: bytes) -> bytes:
-    grh = Grh.parse(data)
-    grh.traffic_class, grh.flow_label, grh.hop_limit = 0xFF, 0xFFFFF, 0xFF
-    return bytes(grh)
-
-
 def invariant_crc(packet: bytes) -> bytes:
     """What a switch may change counts as ones, and with a GRH also what a router may change."""
     lrh, rest = Lrh.parse(packet), packet[Lrh.SIZE :]
     if lrh.next_header == NextHeader.GRH:
-        return roce.crc_over(roce.NO_LRH + masked_grh(rest), rest[Grh.SIZE :])
-    lrh.vl = 0xF
-    return roce.crc_over(bytes(lrh), rest)
+        return roce.crc_over(roce.invariant_part(Grh.parse(rest)), rest[Grh.SIZE :])
+    return roce.crc_over(bytes(lrh.with_ones(Lrh.vl)), rest)
 
 
 def with_crcs(packet: bytes) -> bytes:
@@ -50,19 +43,7 @@ def ethernet_frame(packet: Burst) -> bytes:
     grh, transport = packet.grh, encode_transport(packet)
     assert grh is not None
     macs = b"".join(LOCAL_MAC_PREFIX + gid[-IPV4_SIZE:] for gid in (grh.dgid, grh.sgid))
-    udp = roce.UdpHeader(source_port=roce.UDP_PORT, destination_port=roce.UDP_PORT)
-    udp.length = udp.SIZE + len(transport) + ICRC_SIZE
-    if roce.is_ipv4(grh.dgid):
-        ip = roce.ipv4_header(grh, len(transport) + ICRC_SIZE)
-        return (
-            macs
-            + ETHERTYPE_IPV4
-            + bytes(ip)
-            + bytes(udp)
-            + transport
-            + roce.icrc(ip, roce.UDP_PORT, transport)
-        )
-    ip6, masked_udp = bytes(roce.network_header(global_header(packet, grh))), roce.UdpHeader.parse(bytes(udp))
-    masked_udp.checksum = roce.CHECKSUM_MASK
-    icrc = roce.crc_over(roce.NO_LRH + masked_grh(ip6) + bytes(masked_udp), transport)
-    return macs + ETHERTYPE_IPV6 + ip6 + bytes(udp) + transport + icrc
+    ip = roce.ip_header(global_header(packet, grh))
+    ethertype = ETHERTYPE_IPV6 if isinstance(ip, Grh) else ETHERTYPE_IPV4
+    headers = macs + ethertype + bytes(ip) + bytes(roce.udp_header(transport))
+    return headers + transport + roce.icrc(ip, roce.UDP_PORT, transport)

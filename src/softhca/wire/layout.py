@@ -12,6 +12,7 @@ from softhca.native import Buffer, Field
 
 L = TypeVar("L", bound="Layout")
 WORD_BITS = 32
+U64_LIMIT = 1 << 64
 
 
 def bits(offset: int, lowest: int, width: int) -> Field:
@@ -108,6 +109,13 @@ class Layout(Buffer):
         layout = cls()
         layout.write(0, data[offset : offset + cls.SIZE])
         return layout
+
+    def with_ones(self, *fields: Field) -> Self:
+        """A copy in which all bits of these fields are set."""
+        copy = self.parse(bytes(self))
+        for field in fields:
+            copy.put(0, field, (1 << field.width) - 1)
+        return copy
 
     def __bytes__(self) -> bytes:
         return self.read(0, self.SIZE)

@@ -50,7 +50,6 @@ class Method(IntEnum):
 class MadStatus(IntEnum):
     OK = 0
     BAD_VERSION = 1 << 2
-    UNSUPPORTED_METHOD = 2 << 2
     UNSUPPORTED_ATTRIBUTE = 3 << 2
     INVALID_VALUE = 7 << 2
 
@@ -88,13 +87,11 @@ class PortCapability(IntFlag):
     TRAP = 1 << 3
     AUTOMATIC_MIGRATION = 1 << 5
     SL_MAPPING = 1 << 6
-    LED_INFO = 1 << 9
     SM_DISABLED = 1 << 10
     SYSTEM_IMAGE_GUID = 1 << 11
     EXTENDED_SPEEDS = 1 << 14
     MORE_CAPABILITIES = 1 << 15
     COMMUNICATION_MANAGEMENT = 1 << 16
-    VENDOR_CLASS = 1 << 20
     CAPABILITY_MASK_NOTICE = 1 << 22
     CLIENT_REREGISTRATION = 1 << 25
     IP_BASED_GIDS = 1 << 26  # Linux's use of the bit, on RoCE ports

@@ -12,7 +12,8 @@ from softhca.wire.packet import decode_transport
 
 FILE_HEADER: Final = struct.Struct("<IHH8xII")
 RECORD_HEADER: Final = struct.Struct("<IIII")  # seconds, nanoseconds, bytes kept, bytes in all
-ERF_TIME: Final = struct.Struct("<Q")  # seconds, with 32 bits after the point
+ERF_TIME: Final = struct.Struct("<Q")  # seconds, with a fraction
+ERF_FRACTION_BITS: Final = 32
 ERF_HEADER: Final = struct.Struct(">BBH2xH")  # type, flags, the record's length, the frame's length
 ERF_SIZE: Final = ERF_TIME.size + ERF_HEADER.size
 ERF_INFINIBAND: Final = 21
@@ -40,7 +41,7 @@ def record(link: LinkType, time: int, packet: Burst, has_payload: bool) -> bytes
         frame = frame[: -packet.length - ICRC_SIZE - frames.VCRC_SIZE * (link is LinkType.ERF)]
     if link is LinkType.ERF:
         erf = ERF_HEADER.pack(ERF_INFINIBAND, ERF_VARYING_LENGTH, ERF_SIZE + len(frame), size)
-        frame, size = ERF_TIME.pack((time << 32) // NANOSECONDS) + erf + frame, ERF_SIZE + size
+        frame, size = ERF_TIME.pack((time << ERF_FRACTION_BITS) // NANOSECONDS) + erf + frame, ERF_SIZE + size
     return RECORD_HEADER.pack(*divmod(time, NANOSECONDS), len(frame), size) + frame
 
 

@@ -90,13 +90,19 @@ def ipv4_header(route: Grh, length: int) -> Ipv4Header:
     return header
 
 
-def network_header(grh: Grh) -> Buffer:
-    """The 40 bytes before a received datagram. An IPv6 header is a GRH, with UDP behind it."""
+def ip_header(grh: Grh) -> Ipv4Header | Grh:
+    """An IPv6 header is a GRH, with UDP behind it."""
     if is_ipv4(grh.dgid):
-        return Ipv4Receive(header=ipv4_header(grh, grh.payload_length))
+        return ipv4_header(grh, grh.payload_length)
     header = Grh.parse(bytes(grh))
     header.next_header, header.payload_length = UDP_PROTOCOL, grh.payload_length + UdpHeader.SIZE
     return header
+
+
+def network_header(grh: Grh) -> Buffer:
+    """The 40 bytes before a received datagram."""
+    header = ip_header(grh)
+    return header if isinstance(header, Grh) else Ipv4Receive(header=header)
 
 
 def packet_type(grh: Grh) -> int:
@@ -113,13 +119,22 @@ def route_of(received: Grh) -> Grh:
     return Grh(traffic_class=header.tos, hop_limit=header.ttl, sgid=sgid, dgid=dgid)
 
 
-def icrc(ip: Ipv4Header, source_port: int, transport: bytes) -> bytes:
-    """Over all that no router changes. `transport` runs from the BTH to the end of the padding."""
-    masked = Ipv4Header.parse(bytes(ip))
-    masked.tos, masked.ttl, masked.checksum = 0xFF, 0xFF, CHECKSUM_MASK
-    udp = UdpHeader(source_port=source_port, destination_port=UDP_PORT, checksum=CHECKSUM_MASK)
-    udp.length = ip.length - Ipv4Header.SIZE
-    return crc_over(NO_LRH + bytes(masked) + bytes(udp), transport)
+def udp_header(transport: bytes, source_port: int = UDP_PORT) -> UdpHeader:
+    length = UdpHeader.SIZE + len(transport) + ICRC_SIZE
+    return UdpHeader(source_port=source_port, destination_port=UDP_PORT, length=length)
+
+
+def invariant_part(header: Ipv4Header | Grh) -> bytes:
+    """What a router may change counts as ones, and so does the LRH."""
+    if isinstance(header, Grh):
+        return NO_LRH + bytes(header.with_ones(Grh.traffic_class, Grh.flow_label, Grh.hop_limit))
+    return NO_LRH + bytes(header.with_ones(Ipv4Header.tos, Ipv4Header.ttl, Ipv4Header.checksum))
+
+
+def icrc(ip: Ipv4Header | Grh, source_port: int, transport: bytes) -> bytes:
+    """`transport` runs from the BTH to the end of the padding."""
+    udp = udp_header(transport, source_port).with_ones(UdpHeader.checksum)
+    return crc_over(invariant_part(ip) + bytes(udp), transport)
 
 
 def crc_over(masked_headers: bytes, transport: bytes) -> bytes:

@@ -13,6 +13,7 @@ from softhca.wire.mad import MAD_SIZE, NodeInfo, PortInfo, Rmpp, SmInfo, SwitchI
 SA_CLASS_VERSION: Final = 2
 SA_DATA_OFFSET: Final = 56
 RECORD_UNIT: Final = 8
+PACKET_LIFETIME: Final = 18  # 4.096 µs times two to this power: about a second
 RATE_CODES: Final = {  # by Gb/s
     2.5: 2,
     10: 3,
@@ -54,6 +55,9 @@ class Selector(IntEnum):
     LESS = 1
     EXACTLY = 2
     BEST = 3
+
+
+EXACT: Final = dict.fromkeys(("mtu_selector", "rate_selector", "lifetime_selector"), Selector.EXACTLY)
 
 
 class JoinState(IntFlag):

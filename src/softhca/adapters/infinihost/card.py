@@ -36,6 +36,7 @@ from softhca.transport.codes import QpState
 from softhca.transport.context import Resources
 from softhca.transport.hca import Hca
 from softhca.verbs.doorbell import Doorbell
+from softhca.wire.headers import WORD_SIZE
 from softhca.wire.layout import Layout
 
 MIB = 1 << 20
@@ -43,6 +44,12 @@ DDR_SIZE = 128 * MIB
 MSIX_VECTORS = 32
 INTERNAL_ERROR = 1  # the top byte, here 0, is the kind of catastrophe; the word must not be 0
 KNOWN_DOORBELLS = 1024
+INFINIBAND_CLASS = 0x0C06
+# In the PCI Express capability
+EXTENDED_TAGS = 0x20
+READS_OF_512_BYTES = 0x2000
+FIRST_GENERATION_X8 = 0x81
+HAS_L0S = 0x400
 
 
 def config_space(profile: Profile) -> ConfigSpace:
@@ -50,15 +57,15 @@ def config_space(profile: Profile) -> ConfigSpace:
         vendor=registers.MELLANOX_PCI_VENDOR,
         device=profile.device_id,
         revision=REVISION,
-        class_code=0x0C06,  # InfiniBand
+        class_code=INFINIBAND_CLASS,
         subsystem_vendor=registers.MELLANOX_PCI_VENDOR,
         subsystem=profile.device_id,
         power_version=2,
         express_version=1,
-        device_capabilities=0x20,  # extended tags, payloads of 128 bytes
-        device_control=0x2000,  # read requests of 512 bytes
-        link_capabilities=0x481,  # 2.5 GT/s, x8, L0s
-        link_status=0x81,
+        device_capabilities=EXTENDED_TAGS,
+        device_control=READS_OF_512_BYTES,
+        link_capabilities=FIRST_GENERATION_X8 | HAS_L0S,
+        link_status=FIRST_GENERATION_X8,
         msix_table=registers.MSIX_TABLE,
         msix_pending=registers.MSIX_PENDING,
     )
@@ -227,7 +234,7 @@ class Card(PciFunction):
 
     def decodes(self, bar: int, offset: int, size: int) -> bool:
         is_inside = bar in self.bars and 0 <= offset <= self.bars[bar].size - size
-        is_whole = bar == DDR_BAR or offset % control.WORD == size % control.WORD == 0
+        is_whole = bar == DDR_BAR or offset % WORD_SIZE == size % WORD_SIZE == 0
         if not (is_inside and is_whole and self.config.command & Command.MEMORY):
             self.explain(f"ignored an access of {size} bytes at {offset:#x} of BAR {bar}")
             return False
@@ -237,7 +244,7 @@ class Card(PciFunction):
         if not self.decodes(bar, offset, size):
             return b"\xff" * size
         if bar == CONTROL_BAR:
-            return b"".join(control.read_word(self, at) for at in range(offset, offset + size, control.WORD))
+            return b"".join(control.read_word(self, at) for at in range(offset, offset + size, WORD_SIZE))
         if bar == DDR_BAR and self.ddr is not None and self.ddr.buffer is not None:
             return self.ddr.buffer.read(offset, size)
         return bytes(size)
@@ -249,8 +256,8 @@ class Card(PciFunction):
             if self.ddr is not None and self.ddr.buffer is not None:
                 self.ddr.buffer.write(offset, data)
             return
-        for at in range(offset, offset + len(data), control.WORD):
-            word = data[at - offset : at - offset + control.WORD]
+        for at in range(offset, offset + len(data), WORD_SIZE):
+            word = data[at - offset : at - offset + WORD_SIZE]
             if bar == UAR_BAR:
                 self.write_doorbell(at, word)
             elif not control.write_word(self, at, word):
@@ -260,5 +267,5 @@ class Card(PciFunction):
         """The second word rings."""
         if offset % DOORBELL_SIZE == 0:
             self.high_halves[offset] = word
-        elif (high := self.high_halves.pop(offset - control.WORD, None)) is not None:
-            self.doorbell_at(offset - control.WORD).ring(int.from_bytes(high + word))
+        elif (high := self.high_halves.pop(offset - WORD_SIZE, None)) is not None:
+            self.doorbell_at(offset - WORD_SIZE).ring(int.from_bytes(high + word))

@@ -18,12 +18,12 @@ from softhca.adapters.infinihost.formats.registers import (
     RESET_VALUE,
     Hcr,
 )
+from softhca.wire.headers import WORD_SIZE
+from softhca.wire.layout import WORD_BITS
 
 if TYPE_CHECKING:
     from softhca.adapters.infinihost.card import Card
 
-WORD = 4
-WORD_BITS = 32
 WORD_MASK = (1 << WORD_BITS) - 1
 # A driver learns these from QUERY_FW.
 EQ_ARM = 0x80800
@@ -35,14 +35,14 @@ MAX_EQS = 64
 
 def read_word(card: Card, offset: int) -> bytes:
     if HCR <= offset < HCR + Hcr.SIZE:
-        return card.hcr.read(offset - HCR, WORD)
+        return card.hcr.read(offset - HCR, WORD_SIZE)
     if MSIX_TABLE <= offset < MSIX_TABLE + card.msix_table.size:
-        return card.msix_table.read(offset - MSIX_TABLE, WORD)
+        return card.msix_table.read(offset - MSIX_TABLE, WORD_SIZE)
     if offset == MSIX_PENDING:
-        return card.msix_pending.to_bytes(WORD, "little")
+        return card.msix_pending.to_bytes(WORD_SIZE, "little")
     if offset in (ECR, ECR + LOW_WORD) and not card.profile.is_memfree:
-        return (card.events.causes >> shift_of(offset) & WORD_MASK).to_bytes(WORD)
-    return card.error_word.to_bytes(WORD) if offset == ERROR_BUFFER else bytes(WORD)
+        return (card.events.causes >> shift_of(offset) & WORD_MASK).to_bytes(WORD_SIZE)
+    return card.error_word.to_bytes(WORD_SIZE) if offset == ERROR_BUFFER else bytes(WORD_SIZE)
 
 
 def shift_of(offset: int) -> int:

@@ -8,6 +8,7 @@ from typing import Final
 from softhca.adapters.bus import PAGE_MASK, BusError
 from softhca.adapters.infinihost.formats.entries import (
     CQE_OPCODES,
+    INDEX_MASK,
     RECEIVE_ERROR,
     SEND_ERROR,
     SYNDROMES,
@@ -21,7 +22,6 @@ from softhca.transport.codes import CompletionFlags, CompletionOpcode, Status
 from softhca.transport.queues import CompletionQueue, is_solicited
 from softhca.transport.work import Completion
 
-INDEX_MASK: Final = 0xFFFFFFFF
 # The engine's wr_id is the WQE's address. This bit above it means that the driver makes the CQE itself.
 IMPLIED: Final[U64] = 1 << 32
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from softhca.adapters.bus import PAGE_MASK, BusError
 from softhca.adapters.infinihost.formats.contexts import EqContext, EqState, QueueStatus
-from softhca.adapters.infinihost.formats.entries import Eqe, EventType
+from softhca.adapters.infinihost.formats.entries import INDEX_MASK, Eqe, EventType
 from softhca.adapters.infinihost.formats.registers import FIRST_MSIX_INTERRUPT, EqCommand, EqDoorbell
 from softhca.adapters.infinihost.translation import QueueMemory
 from softhca.adapters.pci import PciFunction
+from softhca.wire.layout import U64_LIMIT
 
-INDEX_MASK = 0xFFFFFFFF
 INTA_PIN = 8
 
 
@@ -31,7 +31,7 @@ class EventQueue:
         if self.unread() >= min(self.size, self.index_mask) and not context.ignores_overrun:
             context.status = QueueStatus.OVERFLOW
             raise BusError("it is full")
-        address = (context.start + context.producer % self.size * Eqe.SIZE) % (1 << 64)
+        address = (context.start + context.producer % self.size * Eqe.SIZE) % U64_LIMIT
         context.status = QueueStatus.WRITE_FAILED
         page, last_word = self.memory.page(address, Eqe.SIZE), Eqe.hardware_owns.offset
         page.copy(address & PAGE_MASK, entry, 0, last_word)

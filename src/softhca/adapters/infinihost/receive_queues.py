@@ -7,7 +7,13 @@ from typing import Final
 
 from softhca.adapters.bus import PAGE_MASK, BusError
 from softhca.adapters.infinihost.formats.contexts import STRIDE_SHIFT
-from softhca.adapters.infinihost.formats.entries import END_OF_LIST, WQE_SHIFT, Control, DataSegment
+from softhca.adapters.infinihost.formats.entries import (
+    COUNTER_MASK,
+    END_OF_LIST,
+    WQE_SHIFT,
+    Control,
+    DataSegment,
+)
 from softhca.adapters.infinihost.icm import Record
 from softhca.adapters.infinihost.send_queue import Chain
 from softhca.adapters.infinihost.translation import QueueMemory
@@ -16,7 +22,6 @@ from softhca.transport.codes import Status
 from softhca.transport.queues import ReceiveQueue
 from softhca.transport.work import Wqe
 
-COUNTER_MASK: Final = 0xFFFF
 ADDRESS_MASK: Final = 0xFFFFFFFF
 
 

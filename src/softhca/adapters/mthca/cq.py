@@ -9,6 +9,7 @@ from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, CommandStatu
 from softhca.adapters.infinihost.formats.contexts import CqContext
 from softhca.adapters.infinihost.formats.entries import (
     CQE_OPCODES,
+    INDEX_MASK,
     RECEIVE_ERROR,
     SEND_ERROR,
     SYNDROMES,
@@ -36,7 +37,6 @@ from softhca.wire.layout import Layout, u32, u64
 if TYPE_CHECKING:
     from softhca.adapters.mthca.device import MthcaDevice
 
-INDEX_MASK = 0xFFFFFFFF
 RESIZE = 1  # RESIZE_CQ's opcode modifier
 EMPTY = bytes(Cqe(hardware_owns=1))
 STATUSES = {syndrome: status for status, syndrome in SYNDROMES.items()}

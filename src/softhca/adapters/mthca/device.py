@@ -28,7 +28,7 @@ from softhca.adapters.mthca.srq import MthcaSrq
 from softhca.adapters.mthca.uar import MthcaContext, Uar, context_of
 from softhca.adapters.mthca.wqes import MthcaAh
 from softhca.adapters.pci import PciFunction
-from softhca.fabric.port import GUID_SIZE, NO_GID
+from softhca.fabric.port import NO_GID
 from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Access, Event
@@ -41,7 +41,7 @@ from softhca.verbs.objects import ProtectionDomain, Resource
 from softhca.verbs.qp import QpInit, SpecialQp
 from softhca.verbs.user import UserCall
 from softhca.wire import mad
-from softhca.wire.headers import GSI_QPN, SMI_QPN
+from softhca.wire.headers import GSI_QPN, GUID_SIZE, SMI_QPN
 from softhca.wire.mad import GUIDS_PER_BLOCK, PKEYS_PER_BLOCK, NodeInfo, PortInfo, Smp, SmpAttribute
 
 EVENTS = {kind: event for event, kind in EVENT_TYPES.items()}

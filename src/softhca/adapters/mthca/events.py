@@ -5,7 +5,7 @@ from collections.abc import Callable
 from softhca.adapters.infinihost.formats import registers
 from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, ArbelFirmware, Opcode
 from softhca.adapters.infinihost.formats.contexts import EqContext, EqState
-from softhca.adapters.infinihost.formats.entries import Eqe, EventType, QueueEqe
+from softhca.adapters.infinihost.formats.entries import INDEX_MASK, Eqe, EventType, QueueEqe
 from softhca.adapters.infinihost.formats.registers import (
     CONTROL_BAR,
     EQ_DOORBELL,
@@ -21,7 +21,6 @@ from softhca.scheduler import Scheduler, Task
 
 LOG_ENTRIES = 12
 ENTRIES = 1 << LOG_ENTRIES
-INDEX_MASK = 0xFFFFFFFF
 ASYNC_EVENTS = sum(1 << kind for kind in EventType if kind not in (EventType.COMPLETION, EventType.COMMAND))
 
 
@@ -33,7 +32,7 @@ class EventQueue(Task):
     ) -> None:
         super().__init__()
         hardware: Hardware = regions.hardware
-        self.hardware, self.uar, self.handle = hardware, uar, handle
+        self.hardware, self.uar, self.scheduler, self.handle = hardware, uar, scheduler, handle
         self.number = hardware.limits.num_rsvd_eqs
         self.consumer = 0
         self.buffer = QueueBuffer(regions, pd, ENTRIES * Eqe.SIZE)
@@ -56,7 +55,7 @@ class EventQueue(Task):
         hardware.commands.run(Opcode.MAP_EQ, self.number, ASYNC_EVENTS)
 
     def free(self) -> None:
-        self.runs_soon = False
+        self.scheduler.forget((self,))
         self.hardware.commands.run(Opcode.HW2SW_EQ, self.number, op_modifier=NO_OUTPUT)
         self.buffer.free()
 

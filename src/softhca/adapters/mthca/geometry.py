@@ -59,6 +59,7 @@ def shape_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[Ring
     else:
         overhead = Control.SIZE + (DatagramSegment.SIZE if init.service is Service.UD else RemoteSegment.SIZE)
     check_range("max_inline_data", asked.max_inline_data, 0, largest - overhead - InlineSegment.SIZE)
+    check_range("max_recv_wr", asked.max_recv_wr, 0, 1 << limits.log_max_qp_sz)  # even with an SRQ
     check_range("max_recv_sge", asked.max_recv_sge, 0, most_sges(limits))
 
     stride = stride_for(Control.SIZE + asked.max_recv_sge * DataSegment.SIZE)

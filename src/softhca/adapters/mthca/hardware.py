@@ -17,12 +17,12 @@ from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, DDR_BAR, UAR_BAR
 from softhca.adapters.mthca.hcr import CommandFailed, Commands
 from softhca.adapters.mthca.tables import CardMemory, Icm, Plan, Table
-from softhca.adapters.pci import Command, ConfigSpace, PciFunction, bar_register
+from softhca.adapters.pci import BAR_PAIR_SIZE, Command, ConfigSpace, PciFunction, bar_register
 from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
+from softhca.wire.headers import WORD_SIZE
 
 BAR_ADDRESSES = {CONTROL_BAR: 0xD000_0000, UAR_BAR: 0xD080_0000, DDR_BAR: 0xE000_0000}
-WORD = 4
 
 
 class Slots:
@@ -78,7 +78,7 @@ class Hardware:
 
     def enable(self) -> None:
         for bar, address in BAR_ADDRESSES.items():  # in a real machine the boot firmware does this
-            self.pci.write_config(bar_register(bar), address.to_bytes(8, "little"))
+            self.pci.write_config(bar_register(bar), address.to_bytes(BAR_PAIR_SIZE, "little"))
         self.pci.write_config(
             ConfigSpace.command.offset, (Command.MEMORY | Command.BUS_MASTER).to_bytes(2, "little")
         )
@@ -86,10 +86,10 @@ class Hardware:
 
     def write_register(self, address: int, value: int) -> None:
         """Takes an offset in BAR 0, or a bus address as QUERY_FW gives them."""
-        self.pci.write(CONTROL_BAR, address % BAR_ADDRESSES[CONTROL_BAR], value.to_bytes(WORD))
+        self.pci.write(CONTROL_BAR, address % BAR_ADDRESSES[CONTROL_BAR], value.to_bytes(WORD_SIZE))
 
     def read_register(self, offset: int) -> int:
-        return int.from_bytes(self.pci.read(CONTROL_BAR, offset, WORD))
+        return int.from_bytes(self.pci.read(CONTROL_BAR, offset, WORD_SIZE))
 
     def start_tavor(self) -> None:
         commands = self.commands

@@ -6,9 +6,16 @@ from softhca.adapters.mthca.geometry import largest_wqe, most_sges
 from softhca.adapters.mthca.hardware import Hardware
 from softhca.adapters.mthca.multicast import MAX_MEMBERS
 from softhca.adapters.mthca.tables import RDB_PER_QP
-from softhca.verbs.attributes import AtomicCap, DeviceAttributes, DeviceFlags
+from softhca.verbs.attributes import (
+    PAGE_SIZE_LIMIT,
+    AtomicCap,
+    DeviceAttributes,
+    DeviceFlags,
+    firmware_version,
+)
 from softhca.verbs.commands import Opcode, mask_without
 from softhca.verbs.device import UserInterface
+from softhca.wire.layout import U64_LIMIT
 from softhca.wire.mad import NodeInfo
 
 ABI_VERSION = 1
@@ -42,11 +49,11 @@ def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
         DeviceFlags.UD_AV_PORT_ENFORCE: limits.avp,
     }
     return DeviceAttributes(
-        fw_ver=firmware.major << 32 | firmware.minor << 16 | firmware.subminor,
+        fw_ver=firmware_version(firmware.major, firmware.minor, firmware.subminor),
         node_guid=node.node_guid,
         sys_image_guid=node.system_guid,
-        max_mr_size=(1 << 64) - 1,
-        page_size_cap=(1 << 32) - (1 << limits.log_pg_sz),
+        max_mr_size=U64_LIMIT - 1,
+        page_size_cap=PAGE_SIZE_LIMIT - (1 << limits.log_pg_sz),
         vendor_id=node.vendor_id,
         vendor_part_id=node.device_id,
         hw_ver=node.revision,

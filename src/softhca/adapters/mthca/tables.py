@@ -18,6 +18,8 @@ RDB_SIZE = 32
 MGM_SIZE = 256
 UARC_SIZE = 1 << 18
 LOG_UAR_BAR_UNIT = 20
+LOG_QPS, LOG_CQS, LOG_EQS = 16, 16, 5
+LOG_GROUPS, LOG_MPTS, LOG_MTTS = 13, 17, 23
 
 
 @dataclass
@@ -45,15 +47,15 @@ class Plan:
         def table(log_wanted: int, log_most: int, entry_size: int) -> Table:
             return Table(1 << min(log_wanted, log_most), entry_size)
 
-        self.qps = table(16, limits.log_max_qp, limits.qpc_entry_sz)
+        self.qps = table(LOG_QPS, limits.log_max_qp, limits.qpc_entry_sz)
         self.extended_qps = Table(self.qps.count, limits.eqpc_entry_sz)
         self.rdbs = Table(self.qps.count, RDB_PER_QP * RDB_SIZE)
         self.srqs = Table(1 << limits.log_max_srqs, limits.srq_entry_sz)
-        self.cqs = table(16, limits.log_max_cq, limits.cqc_entry_sz)
-        self.eqs = table(5, limits.log_max_eq, limits.eqc_entry_sz)
-        self.groups = table(13, limits.log_max_mcg, MGM_SIZE)
-        self.mpts = table(17, limits.log_max_mpts, Mpt.SIZE)
-        self.mtts = table(23, limits.log_max_mtts, Mtt.SIZE)
+        self.cqs = table(LOG_CQS, limits.log_max_cq, limits.cqc_entry_sz)
+        self.eqs = table(LOG_EQS, limits.log_max_eq, limits.eqc_entry_sz)
+        self.groups = table(LOG_GROUPS, limits.log_max_mcg, MGM_SIZE)
+        self.mpts = table(LOG_MPTS, limits.log_max_mpts, Mpt.SIZE)
+        self.mtts = table(LOG_MTTS, limits.log_max_mtts, Mtt.SIZE)
         self.uars = Table(1 << LOG_UAR_BAR_UNIT + limits.uar_sz - PAGE_SHIFT, limits.uar_scratch_entry_sz)
         self.uar_contexts = Table(self.uars.count, UARC_SIZE if is_memfree else 0)
         self.size = 0

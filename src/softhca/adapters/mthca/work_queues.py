@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from errno import ENOMEM
 
 from softhca.adapters.infinihost.formats.contexts import STRIDE_SHIFT
-from softhca.adapters.infinihost.formats.entries import WQE_SHIFT, Control
+from softhca.adapters.infinihost.formats.entries import COUNTER_MASK, WQE_SHIFT, Control
 from softhca.adapters.infinihost.formats.registers import (
     RECEIVE_DOORBELL,
     SEND_DOORBELL,
@@ -23,7 +23,6 @@ from softhca.native import Buffer
 from softhca.verbs.errors import VerbError
 from softhca.verbs.requests import ReceiveRequest
 
-COUNTER_MASK = 0xFFFF
 MAX_CHAIN = 255
 LINK_SIZE = Control.signaled.offset
 

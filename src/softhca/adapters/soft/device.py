@@ -20,7 +20,14 @@ from softhca.transport.hca import Hca, MulticastTable
 from softhca.transport.keys import KEY_TAG_BITS, KeyTable, Region
 from softhca.transport.windows import TAG_MASK, WindowType
 from softhca.transport.work import MAX_MESSAGE, Path
-from softhca.verbs.attributes import AtomicCap, DeviceAttributes, DeviceFlags, PortAttributes
+from softhca.verbs.attributes import (
+    PAGE_SIZE_LIMIT,
+    AtomicCap,
+    DeviceAttributes,
+    DeviceFlags,
+    PortAttributes,
+    firmware_version,
+)
 from softhca.verbs.commands import mask_without
 from softhca.verbs.device import Device, Memory, UserInterface
 from softhca.verbs.numbers import NumberPool
@@ -28,17 +35,25 @@ from softhca.verbs.objects import ProtectionDomain
 from softhca.verbs.qp import QpInit
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import MULTICAST_QPN
+from softhca.wire.layout import U64_LIMIT
 from softhca.wire.mad import PortCapability, PortInfo
 
 PKEYS = 16
 GIDS = 8
 FIRST_QPN = 0x10
 NUMBER_LIMIT = 1 << 24
+DISTINCT_GUIDS, NUMBERS_PER_GUID = 0x1000, 0x10
 NO_VENDOR = 0xFFFFFF
 MAX_QPS = 32768
 MAX_RD_ATOMIC = 16
 MAX_QUEUE_DEPTH = 32767  # one less than a power of two, as rings are
 MAX_SGE = 32
+MAX_CQ_DEPTH = (1 << 20) - 1
+MAX_REGIONS = 1 << 18
+MAX_PDS = 1 << 16
+MAX_WINDOWS = 1 << 16
+MAX_AHS = 1 << 18
+LOG_ACK_DELAY = 15
 MAX_GROUPS = 8192
 MAX_GROUP_MEMBERS = 256
 PORT_CAPABILITIES = (
@@ -73,11 +88,11 @@ def equip(adapter: ChannelAdapter) -> None:
 
 def describe(adapter: ChannelAdapter) -> DeviceAttributes:
     return DeviceAttributes(
-        fw_ver=1 << 32,
+        fw_ver=firmware_version(1, 0, 0),
         node_guid=adapter.guid,
         sys_image_guid=adapter.system_guid,
-        max_mr_size=(1 << 64) - 1,
-        page_size_cap=(1 << 32) - PAGESIZE,
+        max_mr_size=U64_LIMIT - 1,
+        page_size_cap=PAGE_SIZE_LIMIT - PAGESIZE,
         vendor_id=adapter.vendor_id,
         vendor_part_id=adapter.device_id,
         hw_ver=0,
@@ -87,23 +102,23 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
         max_sge=MAX_SGE,
         max_sge_rd=MAX_SGE,
         max_cq=MAX_QPS * 2,
-        max_cqe=(1 << 20) - 1,
-        max_mr=1 << 18,
-        max_pd=1 << 16,
+        max_cqe=MAX_CQ_DEPTH,
+        max_mr=MAX_REGIONS,
+        max_pd=MAX_PDS,
         max_qp_rd_atom=MAX_RD_ATOMIC,
         max_res_rd_atom=MAX_RD_ATOMIC * MAX_QPS,
         max_qp_init_rd_atom=MAX_RD_ATOMIC,
         atomic_cap=AtomicCap.HCA,
-        max_mw=1 << 16,
+        max_mw=MAX_WINDOWS,
         max_mcast_grp=MAX_GROUPS,
         max_mcast_qp_attach=MAX_GROUP_MEMBERS,
         max_total_mcast_qp_attach=MAX_GROUPS * MAX_GROUP_MEMBERS,
-        max_ah=1 << 18,
+        max_ah=MAX_AHS,
         max_srq=MAX_QPS,
         max_srq_wr=MAX_QUEUE_DEPTH,
         max_srq_sge=MAX_SGE,
         max_pkeys=PKEYS,
-        local_ca_ack_delay=15,
+        local_ca_ack_delay=LOG_ACK_DELAY,
         phys_port_cnt=len(adapter.ports),
         has_on_demand_paging=True,  # it pins nothing anyway
     )
@@ -130,7 +145,7 @@ class SoftDevice(Device):
         self.hca = Hca(Resources(adapter, self.keys, scheduler, explain), MulticastTable())
         self.paths: dict[int, dict[int, Path]] = {}  # by protection domain, then by AH number
         # Numbers differ between adapters, so a program that mixes up its own and its peer's fails here too.
-        skip = adapter.guid % 0x1000 * 0x10
+        skip = adapter.guid % DISTINCT_GUIDS * NUMBERS_PER_GUID
         self.qp_numbers = NumberPool(FIRST_QPN, MULTICAST_QPN, skip)
         self.key_slots = NumberPool(1, NUMBER_LIMIT, skip)
         self.pd_numbers = NumberPool(1, NUMBER_LIMIT)

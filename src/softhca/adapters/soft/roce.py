@@ -16,7 +16,9 @@ from softhca.verbs.errors import VerbError
 from softhca.wire.mad import PortCapability
 from softhca.wire.roce import show_gid
 
-PORT_CAPABILITIES = PortCapability.COMMUNICATION_MANAGEMENT | PortCapability.IP_BASED_GIDS
+PORT_CAPABILITIES = (
+    PortCapability.COMMUNICATION_MANAGEMENT | PortCapability.IP_BASED_GIDS | PortCapability.SM_DISABLED
+)
 NO_SUBNET: dict[str, Any] = dict.fromkeys(("lid", "lmc", "sm_lid", "sm_sl", "subnet_timeout"), 0)
 
 

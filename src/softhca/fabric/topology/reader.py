@@ -24,6 +24,7 @@ def pattern(text: str) -> re.Pattern[str]:
 GUID = r"(?:0x)?([0-9a-f]{1,16})"
 PORT = rf"\[\s*(\d+)\s*\](?:\s*\[ext\s+\d+\])?(?:\s*\({GUID}\))?"
 PORT_ROW = rf"(CA|SW|RT)\s+(\d+)\s+(\d+)\s+{GUID}"
+COLUMNS = re.compile(PORT_ROW).groups
 SETTING = pattern(
     rf"(vendid|devid|sysimgguid|(?:switch|ca|rt|hca)guid)\s*=\s*{GUID}(?:\({GUID}\))?\s*(?:#.*)?"
 )
@@ -111,18 +112,20 @@ class Reader:
                 )
             self.mentions.append(Mention(line, self.current, match))
         elif match := SETTING.fullmatch(text):
-            key = match[1].lower()
-            self.settings[key if key in ("vendid", "devid", "sysimgguid") else "guid"] = int(match[2], 16)
-            self.settings["portguid"] = int(match[3] or "0", 16) or self.settings.get("portguid", 0)
+            key, value, port_guid = (group.lower() for group in match.groups("0"))
+            self.settings[key if key in ("vendid", "devid", "sysimgguid") else "guid"] = int(value, 16)
+            self.settings["portguid"] = int(port_guid, 16) or self.settings.get("portguid", 0)
             self.current = None
         elif match := NODE.fullmatch(text):
             self.read_node(line, match)
         elif match := CABLE_ROW.fullmatch(text):
-            near = self.read_row(line, match.group(1, 2, 3, 4), match[10])
-            far = self.read_row(line, match.group(6, 7, 8, 9), match[11])
-            self.plan.connect(near, far, *read_rate(line, match[5]), line)
+            *columns, near_description, far_description = match.groups()
+            near = self.read_row(line, columns[:COLUMNS], near_description)
+            far = self.read_row(line, columns[-COLUMNS:], far_description)
+            self.plan.connect(near, far, *read_rate(line, columns[COLUMNS]), line)
         elif match := LONE_ROW.fullmatch(text):
-            self.read_row(line, match.group(1, 2, 3, 4), match[5])
+            *columns, description = match.groups()
+            self.read_row(line, columns, description)
         elif BEGINS_LIKE_OURS.match(text):
             raise TopologyError(
                 line, f"cannot read {text[:SHOWN]!r}: is it cut short, or are its quotes changed?"
@@ -152,12 +155,13 @@ class Reader:
             read_address(node.port(0), after)
         self.current = self.nodes[name] = self.plan.add(node)
 
-    def read_row(self, line: int, columns: tuple[str, ...], description: str | None) -> tuple[NodePlan, int]:
+    def read_row(self, line: int, columns: list[str], description: str | None) -> tuple[NodePlan, int]:
         """The -p form has no node GUIDs. Most adapters give port n the node's GUID plus n."""
-        is_switch, lid, number = columns[0].upper() == "SW", int(columns[1]), int(columns[2])
-        if number > MAX_SWITCH_PORTS:
-            raise TopologyError(line, f"the port is {number}, expected at most {MAX_SWITCH_PORTS}")
-        port_guid = int(columns[3], 16)
+        kind, lid, port_text, guid_text = columns
+        is_switch, number = kind.upper() == "SW", int(port_text)
+        if not (lowest := 0 if is_switch else 1) <= number <= MAX_SWITCH_PORTS:
+            raise TopologyError(line, f"the port is {number}, expected {lowest} to {MAX_SWITCH_PORTS}")
+        port_guid = int(guid_text, 16)
         guid = port_guid if is_switch else max(port_guid - number, 0)
         name = f"{'S' if is_switch else 'H'}-{guid:016x}"
         if name not in self.nodes:
@@ -168,7 +172,7 @@ class Reader:
         node.port(number)
         port = node.port(0 if is_switch else number)
         port.guid = port_guid
-        set_address(port, lid)
+        set_address(port, int(lid))
         return node, number
 
     def find_node(self, line: int, name: str, description: str | None) -> NodePlan:

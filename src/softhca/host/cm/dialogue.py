@@ -14,6 +14,7 @@ from softhca.management.cm.lookup import Inquiry, Lookup
 from softhca.management.cm.paths import offer_path
 from softhca.verbs.errors import check_range, invalid
 from softhca.wire.cm import Reason, Rej, Rep, Req, SidrRep, SidrReq, SidrStatus, Transport
+from softhca.wire.headers import QPN_MASK
 from softhca.wire.layout import Octets
 from softhca.wire.opcodes import Service
 
@@ -38,7 +39,7 @@ def private_data_of(parameters: ConnectionParameters) -> bytes:
 def account_of(identifier: Identifier, parameters: ConnectionParameters) -> dict[str, int]:
     """What a REQ and a REP both say about the sender's QP."""
     return {
-        "qpn": parameters.qpn,
+        "qpn": parameters.qpn & QPN_MASK,
         "starting_psn": identifier.starting_psn,
         "responder_resources": parameters.responder_resources,
         "initiator_depth": parameters.initiator_depth,
@@ -112,7 +113,8 @@ class Dialogue(Owner):
         if isinstance(self.exchange, Inquiry):
             if identifier.source is not None and identifier.source.family == AF_IB:
                 identifier.own_qkey = parameters.qkey
-            answer = SidrRep(qpn=parameters.qpn, qkey=identifier.qkey, private_data=fitted(SidrRep, data))
+            answer = SidrRep(qpn=parameters.qpn & QPN_MASK, qkey=identifier.qkey)
+            answer.private_data = fitted(SidrRep, data)
             self.exchange.answer(answer)
         elif parameters.is_valid:
             reply = Rep(private_data=fitted(Rep, data), **account_of(identifier, parameters))

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from errno import ENETUNREACH
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
 from softhca.fabric.port import PortState
 from softhca.host.addresses import WIRE_NETWORK, IpAddress
 from softhca.host.cm.arp import Neighbours
-from softhca.host.cm.datagrams import DatagramQp
+from softhca.host.cm.datagrams import IpoibQp
 from softhca.host.cm.endpoints import AF_IB
 from softhca.host.cm.interface import Found, GroupQuery, Interface, PathQuery
 from softhca.host.mad.port import MadPort
@@ -25,6 +25,7 @@ from softhca.wire.mad import Method
 from softhca.wire.sa import JoinState, McMemberRecord, PathRecord
 
 INHERITED = ("sl", "flow_label", "traffic_class")  # by a new group, from the broadcast group
+SIGNATURE = slice(2, 4)
 ASSIGNED_SIGNATURE = bytes.fromhex("a01b")  # of an MGID that the administrator has made up
 
 
@@ -37,7 +38,7 @@ class InfinibandInterface(Interface):
         self.is_joining = False
         self.has_lost_groups = False
         self.broadcast: McMemberRecord | None = None
-        self.datagrams: DatagramQp | None = None
+        self.datagrams: IpoibQp | None = None
 
     def close(self) -> None:
         super().close()
@@ -83,7 +84,7 @@ class InfinibandInterface(Interface):
             self.leave_broadcast()
             return
         self.broadcast, self.ipoib_qkey = outcome, outcome.qkey
-        self.datagrams = DatagramQp(self.device, self.number, outcome, self.scheduler, self.receive)
+        self.datagrams = IpoibQp(self.device, self.number, outcome, self.scheduler, self.receive)
         self.neighbours.ask_again()
 
     def leave_broadcast(self) -> None:
@@ -142,7 +143,8 @@ class InfinibandInterface(Interface):
         host = query.group.host
         if host.is_unspecified:
             return bytes(GID_SIZE)
-        if query.group.family == AF_IB or (host.version == 6 and host.packed[2:4] == ASSIGNED_SIGNATURE):
+        is_assigned = isinstance(host, IPv6Address) and host.packed[SIGNATURE] == ASSIGNED_SIGNATURE
+        if query.group.family == AF_IB or is_assigned:
             return host.packed
         return mgid_of(host, self.pkey, Signature.IPOIB if query.is_ipoib else Signature.RDMA_CM)
 

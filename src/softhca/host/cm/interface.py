@@ -75,10 +75,7 @@ class Interface(ABC):
         raise invalid(f"port {self.number} of {self.device.name} is not in partition {pkey:#06x}")
 
     def gid_index(self, gid: bytes) -> int | None:
-        for index in range(self.device.query_port(self.number).gid_tbl_len if any(gid) else 0):
-            if self.device.query_gid(self.number, index) == gid:
-                return index
-        return None
+        return self.device.find_gid(self.number, gid)
 
     def route(self, record: PathRecord | McMemberRecord, sgid: bytes, dgid: bytes) -> GlobalRoute:
         index = self.gid_index(sgid) or 0

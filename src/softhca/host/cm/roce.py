@@ -13,9 +13,8 @@ from softhca.transport.attributes import AddressVector, GlobalRoute
 from softhca.verbs.errors import VerbError, invalid
 from softhca.wire.headers import MTU_CODES
 from softhca.wire.roce import HOP_LIMIT, IPV4_GID_INDEX, gid_of, is_ipv4
-from softhca.wire.sa import McMemberRecord, PathRecord
+from softhca.wire.sa import PACKET_LIFETIME, McMemberRecord, PathRecord
 
-PACKET_LIFETIME = 18
 FLOW_LABELS = 1 << PathRecord.flow_label.width
 FLOW_FACTOR = 31  # Linux's hash of the two ports
 

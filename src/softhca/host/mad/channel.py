@@ -6,25 +6,24 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final, final
 
+from softhca.host.datagram_qp import SENDS, DatagramQp
 from softhca.management.messages import Address, Global, packet_of
 from softhca.native import Buffer
-from softhca.scheduler import Scheduler, Task
+from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector, GlobalRoute, QpAttributes
-from softhca.transport.codes import Access, CompletionFlags, QpState, Status, WorkOpcode
+from softhca.transport.codes import CompletionFlags, QpState, Status, WorkOpcode
 from softhca.transport.work import Completion
-from softhca.verbs.device import Device, Memory
+from softhca.verbs.device import Device
+from softhca.verbs.errors import VerbError
 from softhca.verbs.objects import AddressHandle, Resource
-from softhca.verbs.qp import QpCapacity, QpInit, SpecialQp
-from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
+from softhca.verbs.qp import SpecialQp
+from softhca.verbs.requests import SendRequest
 from softhca.wire.headers import GSI_QKEY, GSI_QPN, Grh
 from softhca.wire.mad import MAD_SIZE
-from softhca.wire.opcodes import Service
 from softhca.wire.roce import route_of
 
-SENDS: Final = 32
 RECEIVES: Final = 128  # room for several peers' RMPP windows at once
 SLOT_SIZE: Final = 512  # a GRH and a MAD, within one page
-BASE: Final = 0x10000
 MAX_BACKLOG: Final = 65536
 MAX_DESTINATIONS: Final = 64
 
@@ -39,7 +38,7 @@ class Destination:
         self.unfinished = 0
 
 
-class Channel(Task):
+class Channel(DatagramQp):
     def __init__(
         self,
         device: Device,
@@ -47,60 +46,28 @@ class Channel(Task):
         scheduler: Scheduler,
         deliver: Callable[[Buffer, Address], None],
     ) -> None:
-        Task.__init__(self)
-        self.device = device
+        DatagramQp.__init__(self, device, special, scheduler, RECEIVES, SLOT_SIZE)
         self.port: int = special.port
-        self.scheduler = scheduler
+        self.qkey: int = GSI_QKEY if special.number == GSI_QPN else 0
         self.deliver = deliver
-        self.memory = Buffer((SENDS + RECEIVES) * SLOT_SIZE)
-        self.pd = device.alloc_pd()
-        self.mr = device.register_memory(self.pd, Memory.local(self.memory, BASE), Access.LOCAL_WRITE)
-        self.cq = device.create_cq(SENDS + RECEIVES)
-        self.qp = device.create_qp(
-            self.pd, QpInit(Service.UD, self.cq, self.cq, QpCapacity(SENDS, RECEIVES), special=special)
-        )
         self.destinations: dict[tuple[object, ...], Destination] = {}
         self.free_slots: list[int] = list(range(SENDS))
         self.sending: dict[int, Destination] = {}
         self.backlog: deque[tuple[Buffer, Address]] = deque()
-        self.receives: list[ReceiveRequest] = [
-            ReceiveRequest([self.segment(slot, Grh.SIZE + MAD_SIZE)], slot)
-            for slot in range(SENDS, SENDS + RECEIVES)
-        ]
-        self.cq.on_completion = self.wake
-        self.start()
+        self.start(self.port, self.qkey)
 
-    def segment(self, slot: int, length: int) -> Segment:
-        return Segment(BASE + slot * SLOT_SIZE, length, self.mr.lkey)
-
-    def start(self) -> None:
-        qkey = GSI_QKEY if self.qp.init.special == (GSI_QPN, self.port) else 0
-        self.qp.modify(QpAttributes(state=QpState.INIT, pkey_index=0, qkey=qkey))
-        self.qp.post_receive(*self.receives)
-        self.qp.modify(QpAttributes(state=QpState.RTR))
-        self.qp.modify(QpAttributes(state=QpState.RTS, sq_psn=0))
-        self.cq.request_notification()
-
-    def resources(self) -> list[Resource]:
-        """In the order in which they can be destroyed."""
-        handles = [destination.ah for destination in self.destinations.values()]
-        return [self.qp, *handles, self.cq, self.mr, self.pd]
-
-    def close(self) -> None:
-        self.scheduler.forget((self,))
-        self.cq.on_completion = None
-        for resource in self.resources():
-            resource.destroy()
-
-    def wake(self) -> None:
-        self.scheduler.soon(self)
+    def address_handles(self) -> list[Resource]:
+        return [destination.ah for destination in self.destinations.values()]
 
     def send(self, mad: Buffer, peer: Address) -> None:
         if not self.free_slots:
             if len(self.backlog) < MAX_BACKLOG:
                 self.backlog.append((mad, peer))
             return
-        destination = self.find_destination(peer)
+        try:
+            destination = self.find_destination(peer)
+        except VerbError:  # a request may come from an address that nothing leads back to
+            return
         slot: int = self.free_slots[-1]
         request = destination.requests.get(slot)
         if request is None:
@@ -140,7 +107,7 @@ class Channel(Task):
         self.cq.request_notification()
         arrivals = []
         emptied = []
-        for completion in self.cq.poll(SENDS + RECEIVES):
+        for completion in self.cq.poll(self.slots):
             slot: int = completion.wr_id
             if slot < SENDS:
                 destination: Destination = self.sending.pop(slot)
@@ -163,14 +130,14 @@ class Channel(Task):
             self.deliver(mad, peer)
 
     def restart(self) -> None:
-        """Anyone can break the QP, with a datagram that is longer than a MAD."""
+        """Anyone can break the QP, with a datagram that is longer than a slot."""
         self.qp.modify(QpAttributes(state=QpState.RESET))
-        self.cq.poll(SENDS + RECEIVES)
+        self.cq.poll(self.slots)
         for destination in self.destinations.values():
             destination.unfinished = 0
         self.sending = {}
         self.free_slots = list(range(SENDS))
-        self.start()
+        self.start(self.port, self.qkey)
 
     def sender_of(self, completion: Completion) -> Address:
         peer = Address(completion.slid, completion.source_qp)
@@ -179,16 +146,9 @@ class Channel(Task):
         peer.pkey_index = completion.pkey_index
         if completion.flags & CompletionFlags.GRH:
             grh = route_of(Grh.at(self.memory, completion.wr_id * SLOT_SIZE))
-            peer.route = Global(
-                grh.sgid, self.gid_index(grh.dgid), grh.flow_label, grh.hop_limit, grh.traffic_class
-            )
+            index = self.device.find_gid(self.port, grh.dgid) or 0
+            peer.route = Global(grh.sgid, index, grh.flow_label, grh.hop_limit, grh.traffic_class)
         return peer
-
-    def gid_index(self, gid: bytes) -> int:
-        for index in range(self.device.query_port(self.port).gid_tbl_len):
-            if self.device.query_gid(self.port, index) == gid:
-                return index
-        return 0
 
 
 def address_vector(peer: Address, port: int) -> AddressVector:

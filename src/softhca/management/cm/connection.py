@@ -25,11 +25,10 @@ from softhca.management.cm.exchange import (
 from softhca.management.dispatch import MadError
 from softhca.management.messages import Address
 from softhca.wire.cm import Addressed, Drep, Dreq, Mra, Reason, Rej, Rep, Req, Rtu, Subject
+from softhca.wire.headers import GUID_SIZE
 
 if TYPE_CHECKING:
     from softhca.management.cm.manager import CommunicationManager
-
-GUID_SIZE = 8
 
 
 class State(Enum):

@@ -3,15 +3,14 @@
 from softhca.management.messages import Address
 from softhca.wire.cm import Req, RequestPath
 from softhca.wire.headers import PERMISSIVE_LID
-from softhca.wire.sa import PathRecord, Selector
+from softhca.wire.sa import EXACT, PathRecord
 
 SAME_FIELDS = ("flow_label", "rate", "traffic_class", "hop_limit", "sl")
 MAX_TIMEOUT = 31
 
 
 def exact_path(**values: int | bytes) -> PathRecord:
-    selectors = dict.fromkeys(("mtu_selector", "rate_selector", "lifetime_selector"), Selector.EXACTLY)
-    return PathRecord(is_reversible=True, path_count=1, **selectors, **values)
+    return PathRecord(is_reversible=True, path_count=1, **EXACT, **values)
 
 
 def ack_timeout(lifetime: int, ack_delay: int) -> int:

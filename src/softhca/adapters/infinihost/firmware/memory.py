@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from softhca.adapters.infinihost.firmware.table import Request, command, require
 from softhca.adapters.infinihost.formats.commands import MAILBOX_SIZE, NO_OUTPUT, MttHeader, Opcode
 from softhca.adapters.infinihost.formats.contexts import SOFTWARE_OWNS, Mpt, Mtt
+from softhca.wire.layout import U64_LIMIT
 
 if TYPE_CHECKING:
     from softhca.adapters.infinihost.card import Card
@@ -47,7 +48,7 @@ def write_translations(card: Card, request: Request) -> None:
     require(size <= MAILBOX_SIZE, f"{request.modifier} entries exceed a mailbox")
     address, mailbox = request.read(MttHeader).address, request.mailbox(request.in_param, size)
     require(
-        address % Mtt.SIZE == 0 and address + size < 1 << 64, f"{address:#x} is no address of an MTT entry"
+        address % Mtt.SIZE == 0 and address + size < U64_LIMIT, f"{address:#x} is no address of an MTT entry"
     )
     for offset in range(0, size - MttHeader.SIZE, Mtt.SIZE):
         card.memory.entry(address + offset, Mtt.SIZE).copy(0, mailbox, MttHeader.SIZE + offset, Mtt.SIZE)

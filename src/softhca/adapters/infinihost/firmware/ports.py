@@ -15,9 +15,9 @@ from softhca.adapters.infinihost.formats.commands import (
     Opcode,
     SetIb,
 )
-from softhca.fabric.port import GUID_SIZE, Port
+from softhca.fabric.port import Port
 from softhca.management.agents import answer_mad, change_port
-from softhca.wire.headers import MTU_BY_CODE
+from softhca.wire.headers import GUID_SIZE, MTU_BY_CODE
 
 if TYPE_CHECKING:
     from softhca.adapters.infinihost.card import Card

@@ -42,6 +42,7 @@ from softhca.transport.codes import Access, QpState
 from softhca.transport.context import Queues
 from softhca.transport.qp import QueuePair
 from softhca.wire.headers import GSI_QPN
+from softhca.wire.layout import WORD_BITS
 from softhca.wire.opcodes import Service
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def special_role(card: Card, index: int) -> tuple[int, int] | None:
 
 
 def make_receive_queue(card: Card, context: QpContext, memory: QueueMemory) -> CardReceiveQueue:
-    base, uar = context.base_high << 32, context.uar
+    base, uar = context.base_high << WORD_BITS, context.uar
     if context.has_srq:
         return card.queues.srqs[card.tables.srqs.find(context.srqn, card.queues.srqs)]
     if not card.profile.is_memfree:
@@ -90,7 +91,7 @@ def create(card: Card, number: int, context: QpContext) -> None:
     memory = QueueMemory(card.keys, context.wqe_lkey, context.pd, Access.LOCAL_READ)
     addresses = AddressReader(card.profile.is_memfree, bool(card.setup.checks_av_port))
     send = SendChains(
-        memory, context.base_high << 32, addresses, 1 << limits.log_max_qp_sz, limits.max_desc_sz_sq
+        memory, context.base_high << WORD_BITS, addresses, 1 << limits.log_max_qp_sz, limits.max_desc_sz_sq
     )
     queues = Queues(send, make_receive_queue(card, context, memory), send_cq, receive_cq)
     if role is None:

@@ -30,6 +30,7 @@ from softhca.adapters.infinihost.formats.registers import FIRST_MSIX_INTERRUPT
 from softhca.adapters.infinihost.receive_queues import CardReceiveQueue, ChainedReceives, CountedReceives
 from softhca.adapters.infinihost.translation import UNTRANSLATED, QueueMemory
 from softhca.transport.codes import Access, Event
+from softhca.wire.layout import U64_LIMIT, WORD_BITS
 
 if TYPE_CHECKING:
     from softhca.adapters.infinihost.card import Card
@@ -47,7 +48,7 @@ def require_size(kind: str, log_size: int, most: int) -> None:
 
 def require_buffer(start: int, log_size: int, entry_size: int) -> None:
     require(
-        start % entry_size == 0 and start + (entry_size << log_size) <= 1 << 64,
+        start % entry_size == 0 and start + (entry_size << log_size) <= U64_LIMIT,
         f"no queue can start at {start:#x}",
     )
 
@@ -152,7 +153,7 @@ def make_srq(card: Card, context: ArbelSrqContext | TavorSrqContext) -> CardRece
     most = card.profile.limits.log_max_srq_sz
     memory, base = (
         QueueMemory(card.keys, context.lkey, context.pd, Access.LOCAL_READ),
-        context.base_high << 32,
+        context.base_high << WORD_BITS,
     )
     if isinstance(context, TavorSrqContext):
         require(context.wqe_size, "its WQEs have no size")

@@ -3,6 +3,7 @@
 from enum import IntEnum
 from typing import Final
 
+from softhca.wire.headers import WORD_SIZE
 from softhca.wire.layout import Layout, Octets, bits
 from softhca.wire.mad import MAD_SIZE
 
@@ -135,7 +136,9 @@ class AdapterInfo(Layout, size=0x100):
 
 
 def swap_words(data: bytes) -> bytes:
-    return b"".join(data[at : at + 4].ljust(4, b"\0")[::-1] for at in range(0, len(data), 4))
+    return b"".join(
+        data[at : at + WORD_SIZE].ljust(WORD_SIZE, b"\0")[::-1] for at in range(0, len(data), WORD_SIZE)
+    )
 
 
 class PageMapping(Layout, size=16):

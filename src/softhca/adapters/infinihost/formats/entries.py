@@ -7,6 +7,8 @@ from softhca.transport.codes import CompletionOpcode, Event, Status, WorkOpcode
 from softhca.wire.layout import Layout, Nested, Octets, bits
 
 WQE_SHIFT: Final = 6  # WQEs begin at multiples of 64 bytes, and links leave those bits out
+INDEX_MASK: Final = 0xFFFFFFFF  # of the indexes of CQs and EQs
+COUNTER_MASK: Final = 0xFFFF  # of the counts of WQEs
 END_OF_LIST: Final = 0x100  # in place of an L_Key
 SEND_ERROR: Final = 0xFF  # opcodes of error CQEs
 RECEIVE_ERROR: Final = 0xFE

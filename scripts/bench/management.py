@@ -1,4 +1,4 @@
-"""Measures OpenSM's bring-up and ibnetdiscover beside ibsim, and their growth. See docs/management.md."""
+"""Measures OpenSM's bring-up and ibnetdiscover beside ibsim, and their growth."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from bench import compare
+from method import GIGA, MEGA, compare
 
 from softhca import Fabric
 
@@ -75,7 +75,7 @@ def fresh(simulator: Callable, topology: Path, measure: Callable[[Environment], 
 
 
 def peak_megabytes(pid: int | None) -> float:
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / MEGA
 
 
 def costs(radix: int) -> dict[str, float]:
@@ -91,7 +91,7 @@ def costs(radix: int) -> dict[str, float]:
             "built-in start, s": builtin,
             "OpenSM, s": bring_up(environment),
             "ibnetdiscover, s": discover(environment, radix)[0],
-            "daemon's CPU, s": int(Path(f"/proc/{fabric.pid}/schedstat").read_text().split()[0]) / 1e9,
+            "daemon's CPU, s": int(Path(f"/proc/{fabric.pid}/schedstat").read_text().split()[0]) / GIGA,
             "daemon's peak, MB": peak_megabytes(fabric.pid),
         }
 
@@ -103,15 +103,10 @@ def main() -> None:
             topology.write_text(discover(environment, RADIX)[1])
         measures = {"OpenSM bring-up": bring_up, "ibnetdiscover": lambda where: discover(where, RADIX)[0]}
         for title, measure in measures.items():
-            contenders = {"ibsim": on_ibsim, "softhca / ibsim": on_softhca}
-            compare(
-                f"{title}, fat-tree:{RADIX}",
-                "s",
-                {
-                    name: partial(fresh, simulator, topology, measure)
-                    for name, simulator in contenders.items()
-                },
+            peer, ours = (
+                partial(fresh, simulator, topology, measure) for simulator in (on_ibsim, on_softhca)
             )
+            compare(f"{title}, fat-tree:{RADIX}", "s", {"ibsim": peer}, {"softhca": ours})
     small, large = costs(RADIX), costs(LARGE_RADIX)
     print(f"Growth from fat-tree:{RADIX} to fat-tree:{LARGE_RADIX}")
     for name, value in small.items():

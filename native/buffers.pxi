@@ -1,0 +1,157 @@
+# Bytes whose every access is checked, and the fields in them.
+
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
+
+cdef extern from "<endian.h>":
+    uint16_t be16toh(uint16_t)
+    uint32_t be32toh(uint32_t)
+    uint64_t be64toh(uint64_t)
+
+cdef extern from "<sys/mman.h>":
+    int MADV_REMOVE
+
+
+cdef inline ulonglong load(unsigned char *at, Field field) noexcept:
+    if field.size == 4:
+        return be32toh((<uint32_t *>at)[0]) if field.big_endian else (<uint32_t *>at)[0]
+    if field.size == 8:
+        return be64toh((<uint64_t *>at)[0]) if field.big_endian else (<uint64_t *>at)[0]
+    if field.size == 2:
+        return be16toh((<uint16_t *>at)[0]) if field.big_endian else (<uint16_t *>at)[0]
+    return at[0]
+
+
+cdef inline void store(unsigned char *at, Field field, ulonglong word) noexcept:
+    if field.size == 4:
+        (<uint32_t *>at)[0] = be32toh(word) if field.big_endian else word
+    elif field.size == 8:
+        (<uint64_t *>at)[0] = be64toh(word) if field.big_endian else word
+    elif field.size == 2:
+        (<uint16_t *>at)[0] = be16toh(word) if field.big_endian else word
+    else:
+        at[0] = <uint8_t>word
+
+
+cdef class Field:
+    def __init__(self, offset, size, shift, width, big_endian):
+        if size not in (1, 2, 4, 8) or shift < 0 or not 0 < width <= size * 8 - shift:
+            raise ValueError(f"{width} bits from bit {shift} do not fit a word of {size} bytes")
+        self.offset, self.size, self.shift, self.width = offset, size, shift, width
+        self.big_endian = big_endian
+        self.mask = (1 << width) - 1
+
+    def __get__(self, instance, owner):
+        return self if instance is None else (<Buffer?>instance).get64(0, self)
+
+    def __set__(self, Buffer instance, ulonglong value):
+        if value > self.mask:
+            raise OverflowError(f"{value:#x} does not fit {self.width} bits")
+        instance.put(0, self, value)
+
+
+cdef int out_of_bounds(Buffer buffer, longlong offset, longlong length) except -1:
+    raise IndexError(f"{length} bytes at {offset} lie outside a buffer of {buffer.size}")
+
+
+cdef inline unsigned char *word_at(Buffer buffer, longlong base, Field field) except NULL:
+    cdef longlong offset = base + field.offset
+    if offset < 0 or offset > buffer.size - field.size:
+        out_of_bounds(buffer, offset, field.size)
+    return buffer.data + offset
+
+
+@cython.freelist(256)
+@cython.no_gc  # an owner is never part of a cycle, and must not be cleared before us
+cdef class Buffer:
+    def __init__(self, longlong size):
+        if self.data != NULL:
+            raise TypeError("a buffer keeps its memory")
+        reserve(self, size)
+        memset(self.data, 0, size)
+
+    def __dealloc__(self):
+        if self.owner is None:
+            PyMem_Free(self.data)
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.size, False, flags)
+
+    cdef unsigned char *at(self, longlong offset, longlong length) except NULL:
+        if offset < 0 or length < 0 or offset > self.size - length or self.data == NULL:
+            out_of_bounds(self, offset, length)
+        return self.data + offset
+
+    cpdef longlong get(self, longlong base, Field field) except? -1:
+        return load(word_at(self, base, field), field) >> field.shift & field.mask
+
+    cpdef ulonglong get64(self, longlong base, Field field) except? 0xBAD:
+        return load(word_at(self, base, field), field) >> field.shift & field.mask
+
+    cpdef put(self, longlong base, Field field, ulonglong value):
+        cdef unsigned char *at = word_at(self, base, field)
+        cdef ulonglong others = 0
+        if field.width < field.size * 8:
+            others = load(at, field) & ~(field.mask << field.shift)
+        store(at, field, others | (value & field.mask) << field.shift)
+
+    cpdef copy(self, longlong offset, Buffer source, longlong start, longlong length):
+        memmove(self.at(offset, length), source.at(start, length), length)
+
+    cpdef clear(self, longlong offset, longlong length):
+        memset(self.at(offset, length), 0, length)
+
+    cpdef Buffer part(self, longlong offset, longlong length):
+        return lend(Buffer.__new__(Buffer), self, offset, length)
+
+    def part_as(self, kind, longlong offset, longlong length):
+        return lend(kind.__new__(kind), self, offset, length)
+
+    def read(self, longlong offset, longlong length):
+        return self.at(offset, length)[:length]
+
+    def write(self, longlong offset, const unsigned char[::1] data):
+        if data.shape[0]:
+            memmove(self.at(offset, data.shape[0]), &data[0], data.shape[0])
+
+    def discard(self):
+        madvise(self.data, self.size, MADV_REMOVE)
+
+
+cdef reserve(Buffer buffer, longlong size):
+    buffer.data = <unsigned char *>PyMem_Malloc(size)
+    if buffer.data == NULL:
+        raise MemoryError
+    buffer.size = size
+
+
+cdef Buffer lend(Buffer view, Buffer owner, longlong offset, longlong length):
+    view.data, view.size, view.owner = owner.at(offset, length), length, owner
+    return view
+
+
+cpdef Buffer allocate(longlong size):
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    reserve(buffer, size)
+    return buffer
+
+
+cdef class Mapping:
+    cdef void *address
+    cdef size_t size
+
+    def __dealloc__(self):
+        if self.size:
+            munmap(self.address, self.size)
+
+
+def map_file(int descriptor, longlong offset, longlong size):
+    cdef Mapping mapping = Mapping()
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    mapping.address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, offset)
+    if mapping.address == MAP_FAILED:
+        raise OSError(errno, os.strerror(errno))
+    mapping.size = size
+    buffer.data, buffer.size, buffer.owner = <unsigned char *>mapping.address, size, mapping
+    return buffer

@@ -1,0 +1,19 @@
+"""Raw memory and system calls. src/softhca/native.pyi documents the interface."""
+
+import os
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
+from libc.errno cimport EFAULT, EINTR, ESRCH, errno
+from libc.string cimport memcpy, memmove, memset
+
+include "buffers.pxi"
+include "fifo.pxi"
+include "dma.pxi"
+include "system.pxi"
+
+U64 = int
+
+
+def short_lived(kind):
+    return kind

@@ -1,0 +1,10 @@
+"""Fuzz targets for all that softhca parses. Each takes bytes, and raises if it has found a bug."""
+
+INPUT_SIZE = 2000
+
+
+def targets():
+    from fuzz import files, management, verbs
+
+    found = (verbs.uverbs, verbs.queue_entries, management.umad, management.rdma_cm, management.roce)
+    return {target.__name__: target for target in (*found, files.vfio_user, files.topology)}

@@ -1,0 +1,114 @@
+"""A cluster in this process, and programs that talk to it as the shim would. Any bug raises."""
+
+import atexit
+import mmap
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from softhca.cluster import Cluster
+from softhca.host import protocol
+from softhca.host.connection import Connection
+from softhca.host.protocol import Greeting, ReplyHeader, RequestHeader, RequestKind, StepHeader, StepKind
+from softhca.loop import Loop
+from softhca.options import Options
+from softhca.scheduler import MICROSECOND, Scheduler
+
+ARENA_SIZE = 1 << 20
+STEPS = 6  # work may be endless, such as a SEND that waits for a receive
+SLEEPER = f"""
+import ctypes, mmap, sys
+arena = mmap.mmap(-1, {ARENA_SIZE + mmap.PAGESIZE})
+print(ctypes.addressof(ctypes.c_char.from_buffer(arena)), flush=True)
+sys.stdin.read()
+"""
+
+
+@cache
+def sleeper():
+    """The pid and memory that DMA reaches. With our own, a fuzzer could aim it at the fuzzer."""
+    process = subprocess.Popen(
+        [sys.executable, "-IS", "-c", SLEEPER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    atexit.register(process.communicate)
+    return process.pid, int(process.stdout.readline())
+
+
+class Lab:
+    def __init__(self, topology_file=None, **options):
+        self.folder = tempfile.TemporaryDirectory(prefix="softhca-fuzz-")
+        self.scheduler = Scheduler()
+        self.loop = Loop(self.scheduler)
+        self.cluster = Cluster(
+            Options(**options),
+            Path(self.folder.name),
+            self.scheduler,
+            lambda node, text: None,
+            None,
+            topology_file,
+        )
+        self.programs = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        with self.folder, self.loop.epoll:
+            self.end_programs()
+
+    def host(self, name):
+        return self.cluster.boot(self.cluster.find(name))
+
+    def run(self, pause=MICROSECOND):
+        for _ in range(STEPS):
+            self.scheduler.step(self.scheduler.now + pause)
+
+    def open(self, node, device):
+        self.programs.append(Program(self, node, device))
+        return self.programs[-1]
+
+    def end_programs(self):
+        """Whatever they did, nothing of theirs may stay."""
+        while self.programs:
+            self.programs.pop().close()
+        self.run()
+        for host in self.cluster.hosts:
+            assert not any(host.objects_of_programs(device) for device in host.devices.values())
+            assert host.cm is None or not host.cm.identifiers
+
+
+class Program:
+    def __init__(self, lab, node, device):
+        self.lab = lab
+        pid, self.arena = sleeper()
+        self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        self.descriptors = []
+        self.connection = Connection(lab.loop, theirs, pid, lab.host, lambda: None)
+        greeting = Greeting(guard=self.arena + ARENA_SIZE, path=f"{node}/{device}".encode())
+        assert self.call(RequestKind.OPEN, greeting, protocol.PROTOCOL_VERSION) is not None
+
+    def call(self, kind, data, value=0):
+        """Returns what the reply would copy into the program, or None after an error."""
+        self.socket.send(bytes(RequestHeader(kind=kind, value=value)) + bytes(data))
+        self.connection.run()
+        reply, descriptors, _, _ = socket.recv_fds(self.socket, protocol.MAX_MESSAGE, 2)
+        self.descriptors += descriptors
+        at, copied = ReplyHeader.SIZE, b""
+        while at < len(reply):
+            step = StepHeader.parse(reply, at)
+            at += StepHeader.SIZE
+            copied += reply[at : at + step.length] * (step.kind == StepKind.COPY)
+            at += step.length + -step.length % protocol.STEP_ALIGNMENT
+        return None if ReplyHeader.parse(reply).error else copied
+
+    def close(self):
+        self.connection.close()
+        self.socket.close()
+        for descriptor in self.descriptors:
+            with suppress(OSError):
+                os.close(descriptor)

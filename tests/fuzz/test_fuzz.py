@@ -1,0 +1,74 @@
+"""A few seeded inputs for each target, and what longer runs have found."""
+
+import random
+from errno import EINVAL
+from ipaddress import IPv4Address, IPv6Address
+from socket import AF_INET
+
+import pytest
+from rig import Rig
+
+from fuzz import INPUT_SIZE, targets
+from fuzz.lab import Lab
+from fuzz.management import PORT, cm_command, listen, new_id
+from softhca.fabric.topology.plan import TopologyError
+from softhca.fabric.topology.reader import read_topology
+from softhca.host.cm import abi
+from softhca.host.cm.endpoints import Endpoint
+from softhca.management.messages import Address, Global
+from softhca.verbs.errors import VerbError
+from softhca.verbs.qp import QpCapacity, QpInit
+from softhca.wire.headers import GSI_QPN, QPN_MASK
+from softhca.wire.mad import Mad
+from softhca.wire.opcodes import Service
+
+RUNS = {"queue_entries": 9, "topology": 300}
+
+
+@pytest.mark.parametrize("name", targets())
+def test_nearly_right_input_raises_nothing_and_leaves_nothing(name):
+    for seed in range(RUNS.get(name, 25)):
+        targets()[name](random.Random(seed).randbytes(INPUT_SIZE))
+
+
+def test_a_card_checks_the_receive_depth_of_a_qp_with_an_srq():
+    device = Rig("infinihost").devices[0]
+    pd, cq = device.alloc_pd(), device.create_cq(1)
+    init = QpInit(Service.RC, cq, cq, QpCapacity(max_recv_wr=1 << 28), device.create_srq(pd, 1, 1))
+    with pytest.raises(VerbError, match="max_recv_wr") as refusal:
+        device.create_qp(pd, init)
+    assert refusal.value.errno == EINVAL
+
+
+def test_rdma_cm_cuts_a_qp_number_to_its_field():
+    with Lab() as lab:
+        server, client = listen(lab), lab.open("node1", "rdma_cm")
+        handle = new_id(client, abi.PortSpace.TCP)
+        destination = bytes(Endpoint(AF_INET, IPv4Address("127.0.0.1"), PORT))
+        for opcode, request in (
+            (abi.Opcode.RESOLVE_ADDR, abi.ResolveAddress(handle=handle, destination=destination)),
+            (abi.Opcode.RESOLVE_ROUTE, abi.CommandWithValue(handle=handle)),
+            (
+                abi.Opcode.CONNECT,
+                abi.Connect(handle=handle, parameters=abi.ConnectionParameters(qpn=2**32 - 1)),
+            ),
+        ):
+            assert cm_command(client, opcode, request) is not None
+            lab.run()
+        event = abi.EventResponse.parse(cm_command(server, abi.Opcode.GET_EVENT, abi.GetEvent()))
+        assert abi.ConnectionParameters.parse(event.parameters).qpn == QPN_MASK
+
+
+def test_an_answer_to_an_address_that_nobody_has_is_lost():
+    with Lab(link="roce") as lab:
+        (registration,) = lab.host("node1").registrations.values()
+        peer = Address(0, GSI_QPN)
+        peer.route = Global(IPv6Address("::ffff:0.0.0.17").packed, 1, 0, 1, 0)
+        registration.mad_ports[1].transmit(Mad(mad_class=7), peer)
+        lab.run()
+        assert registration.counters[1].xmit_packets == 0
+
+
+def test_an_adapter_in_a_list_of_ports_has_no_port_0():
+    with pytest.raises(TopologyError, match="line 1: the port is 0, expected 1 to"):
+        read_topology(b"CA 1 0 0x0002c90300000100 4x SDR 'left'\n")

@@ -1,0 +1,166 @@
+"""Sixteen programs exchange verified data on mixed adapters, among random kills and faults.
+
+    soak.py [SECONDS [SEED]]
+
+A pair must succeed unless it was hit, and even then must never see a wrong byte. After each phase all
+programs end, and the daemon's memory and descriptors are measured.
+"""
+
+import os
+import random
+import re
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from subprocess import PIPE
+from typing import NamedTuple
+
+from harness import ADAPTERS, PATIENCE, verifier, wait_for, watched_fabric
+
+PAIRS = 8
+NODES = 6
+TICK = 0.05
+GRACE = 0.5  # for a pair that was hit: the survivor may wait for a message for ever
+COLLECTION_TIME = 1.3  # the daemon collects its garbage a second after a program has left
+WRONG_DATA = re.compile(r"differs|fetched|atomics left|received \d+ bytes")
+IMPAIRMENTS = ["drop=0.2%", "corrupt=0.2%", "duplicate=1%", "reorder=0.5%", "delay=500us", "clear", "clear"]
+OUTAGES = ["down", "fatal=device"]
+CHANCES = {"kill": 0.04, "impairment": 0.04, "outage": 0.008}  # in each tick
+ALLOWED_GROWTH = 1.1
+
+
+class Sample(NamedTuple):
+    kilobytes: int
+    descriptors: int
+
+
+class Pair:
+    def __init__(self, nodes, chance, folder):
+        folder.mkdir()
+        self.nodes = nodes
+        self.options = ["--atomics", "--timeout", 12, "--seed", chance.randrange(1 << 30)]
+        self.options += ["--mtu", chance.choice([256, 1024, 2048]), "--rounds", chance.randint(1, 3)]
+        self.options += ["--largest", chance.randint(1, 1 << 20)]
+        self.programs = [
+            node.popen(verifier(side, folder, *self.options), stdout=PIPE, stderr=PIPE, text=True)
+            for node, side in zip(nodes, "ab", strict=True)
+        ]
+        self.was_hit = False
+        self.deadline = time.monotonic() + PATIENCE
+
+    def hit(self):
+        self.was_hit = True
+        self.deadline = min(self.deadline, time.monotonic() + GRACE)
+
+    def is_over(self):
+        return time.monotonic() > self.deadline or all(one.poll() is not None for one in self.programs)
+
+    def finish(self):
+        """Returns how many bytes both sides have reported as verified."""
+        for program in self.programs:
+            program.kill()
+        printed = "".join(text for program in self.programs for text in program.communicate())
+        verified = re.findall(r"verified (\d+) bytes", printed)
+        story = f"{[node.name for node in self.nodes]} {self.options}: {printed}"
+        assert not WRONG_DATA.search(printed), story
+        assert self.was_hit or len(verified) == len(self.programs), story
+        return sum(map(int, verified))
+
+
+class Soak:
+    def __init__(self, fabric, seed, folder):
+        self.fabric, self.nodes, self.folder = fabric, fabric.nodes, folder
+        self.chance = random.Random(seed)
+        self.pairs = []
+        self.broken = None  # the node that has an outage
+        self.tally = Counter()
+
+    def pairs_on(self, node):
+        return [pair for pair in self.pairs if node in pair.nodes]
+
+    def replace_pairs(self):
+        for pair in [pair for pair in self.pairs if pair.is_over()]:
+            self.pairs.remove(pair)
+            self.tally["bytes verified"] += pair.finish()
+            self.tally["pairs finished"] += not pair.was_hit
+        while len(self.pairs) < PAIRS:
+            self.tally["pairs"] += 1
+            nodes = self.chance.choices([node for node in self.nodes if node != self.broken], k=2)
+            self.pairs.append(Pair(nodes, self.chance, self.folder / str(self.tally["pairs"])))
+
+    def repair(self):
+        def is_active():
+            return all(
+                end["state"] == "ACTIVE" for link in self.fabric.status()["links"] for end in link["ends"]
+            )
+
+        self.fabric.fault("clear")
+        wait_for(is_active)
+        self.broken = None
+
+    def disturb(self, kind):
+        node = self.chance.choice(self.nodes)
+        if kind == "kill":
+            pair = self.chance.choice(self.pairs)
+            pair.hit()
+            self.chance.choice(pair.programs).kill()
+        elif self.broken is not None:
+            return
+        elif kind == "impairment":
+            self.fabric.fault(self.chance.choice(IMPAIRMENTS), at=node.name)
+        else:
+            self.broken = node
+            for pair in self.pairs_on(node):
+                pair.hit()
+            self.fabric.fault(self.chance.choice(OUTAGES), at=node.name)
+        self.tally[f"{kind}s"] += 1
+
+    def phase(self, seconds):
+        end = time.monotonic() + seconds
+        try:
+            while time.monotonic() < end:
+                self.replace_pairs()
+                if self.broken is not None and not self.pairs_on(self.broken):
+                    self.repair()
+                for kind, chance in CHANCES.items():
+                    if self.chance.random() < chance:
+                        self.disturb(kind)
+                time.sleep(TICK)
+        finally:
+            for pair in self.pairs:
+                pair.hit()
+                for program in pair.programs:
+                    program.kill()
+        while self.pairs:
+            self.pairs.pop().finish()
+        self.repair()
+        return self.measure()
+
+    def measure(self):
+        wait_for(lambda: not any(node["processes"] for node in self.fabric.status()["nodes"]))
+        time.sleep(COLLECTION_TIME)
+        assert not any(one["objects"] for node in self.fabric.status()["nodes"] for one in node["devices"])
+        time.sleep(TICK)
+        memory = re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{self.fabric.pid}/status").read_text())
+        return Sample(int(memory[1]), len(os.listdir(f"/proc/{self.fabric.pid}/fd")))
+
+
+def soak(seconds, seed, phases):
+    """The first phase warms up: it loads the code and grows the heap."""
+    with (
+        watched_fabric(nodes=NODES, adapter=",".join(ADAPTERS), seed=seed, quiet=True) as fabric,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        run, samples = Soak(fabric, seed, Path(folder)), []
+        for _ in range(phases):
+            samples.append(run.phase(seconds / phases))
+            print(samples[-1], dict(run.tally), flush=True)
+    assert len({sample.descriptors for sample in samples}) == 1, samples
+    assert samples[-1].kilobytes <= samples[0].kilobytes * ALLOWED_GROWTH, samples
+    return run.tally
+
+
+if __name__ == "__main__":
+    soak(int(sys.argv[1]) if sys.argv[1:] else 1800, int(sys.argv[2]) if sys.argv[2:] else 1, 10)

@@ -1,0 +1,67 @@
+"""Programs that fork, juggle descriptors, use many threads, load the library late or outlive the daemon."""
+
+import sys
+
+import pytest
+from harness import PROGRAMS, SOFTHCA, run, softhca, wait_for
+
+from softhca import Fabric
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+    for name in ("habits", "threads"):
+        run("gcc", "-O1", PROGRAMS / f"{name}.c", "-libverbs", "-lrdmacm", "-pthread", "-o", folder / name)
+    run("gcc", "-shared", "-fPIC", PROGRAMS / "loopback.c", "-libverbs", "-o", folder / "loopback.so")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        "duplicate_the_device",
+        "duplicate_an_event_channel",
+        "take_every_number",
+        "close_what_is_unknown",
+        "close_everything",
+        "fork_and_exec",
+    ],
+)
+def test_its_data_still_arrives_and_it_leaves_nothing(shared_fabric, built, habit):
+    run(built / "habits", habit, env=shared_fabric.node("node1").environment())
+    wait_for(lambda: not shared_fabric.status()["nodes"][0]["devices"][0]["objects"])
+
+
+def test_many_threads_open_post_and_close_at_once(shared_fabric, built):
+    printed = run(built / "threads", env=shared_fabric.node("node1").environment()).stdout
+    assert printed == "10000 writes arrived\n"
+
+
+def test_libibverbs_may_come_through_dlopen(shared_fabric, built):
+    load = "import ctypes, sys; assert 'libibverbs' not in open('/proc/self/maps').read(); "
+    load += "ctypes.CDLL(sys.argv[1]).main()"
+    result = run(
+        sys.executable, "-c", load, built / "loopback.so", env=shared_fabric.node("node1").environment()
+    )
+    assert result.stdout == "arrived\n"
+
+
+def test_when_the_daemon_dies_every_wait_ends_with_an_error(adapter, built):
+    with Fabric(adapter=adapter) as fabric:
+        result = run(built / "habits", "kill_the_daemon", fabric.pid, env=fabric.node("node1").environment())
+        folder = fabric.folder
+    assert "has lost its device: the fabric has ended" in result.stderr
+    assert not folder.exists()
+
+
+def test_stock_programs_end_when_the_daemon_is_killed_under_them():
+    script = """
+        "$0" pair -- ib_send_bw -F -n 100000000 &
+        for _ in $(seq 300); do "$0" status --json | grep -q '"RTS"' && break; done
+        kill -9 $(tr ' ' '\\n' </proc/$PPID/task/$PPID/children | head -1)
+        wait $!
+    """
+    result = softhca("run", "--", "sh", "-c", script, SOFTHCA, status=None)
+    assert result.returncode
+    assert "has lost its device" in result.stderr

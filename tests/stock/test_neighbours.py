@@ -1,0 +1,42 @@
+"""One program's mistakes and greed never stop another. scripts/bench.py measures what they cost it."""
+
+import json
+
+import pytest
+from harness import SOFTHCA, nuisance, run, scenario, verify, wait_for
+from soak import soak
+
+
+@pytest.mark.parametrize(
+    "name", ["flood_with_work", "flood_with_commands", "stop_reading", "be_suspended", "scribble"]
+)
+def test_others_go_on_beside_a_nuisance(shared_fabric, tmp_path, name):
+    first, second = shared_fabric.nodes
+    with nuisance(first, name) as program:
+        verify(first, second, tmp_path)
+        assert program.poll() is None
+    wait_for(lambda: not shared_fabric.status()["nodes"][0]["devices"][0]["objects"])
+
+
+def test_past_the_stated_limits_a_program_gets_an_error(shared_fabric):
+    run(*scenario("exceed_limits"), env=shared_fabric.node("node1").environment())
+
+
+def test_a_reused_pid_receives_no_dma(adapter, tmp_path):
+    """In a pid namespace of its own, a test can choose the next pid."""
+    alone = [
+        "unshare",
+        "--map-current-user",
+        "--keep-caps",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+    ]
+    run(*alone, SOFTHCA, "run", "--adapter", adapter, "--", *scenario("reuse_a_pid", tmp_path))
+    assert json.loads((tmp_path / "verdict").read_text()) == "untouched"
+
+
+def test_a_short_soak():
+    tally = soak(seconds=12, seed=2, phases=2)
+    assert min(tally[what] for what in ("pairs finished", "kills", "impairments", "outages")) > 0
