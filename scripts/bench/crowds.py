@@ -1,6 +1,7 @@
 """What idle QPs, more switches and ill-behaved programs cost a busy QP."""
 
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -17,11 +18,19 @@ ROUNDS = 9
 IDLE_QPS = "10000"
 NUISANCES = ("flood_with_work", "flood_with_commands", "stop_reading", "be_suspended", "scribble")
 FEW = 4000
+SETTLING_TIME = 1.7
 
 
 def beside(fabric: Fabric, name: str) -> float:
     with nuisance(fabric.node("node1"), name):
         return latency(ends_of(fabric), FEW)()
+
+
+def then_settle(measure: Measure) -> float:
+    """A second after its programs have left, a daemon collects its garbage. That must not hit the next run."""
+    figure = measure()
+    time.sleep(SETTLING_TIME)
+    return figure
 
 
 def main() -> None:
@@ -32,13 +41,15 @@ def main() -> None:
         )
         for node in crowded.nodes:
             stack.enter_context(nuisance(node, "hold_idle_qps", IDLE_QPS))
-        ours = {"10,000 idle QPs": ends_of(crowded), "five switches": ends_of(tree, client="node16")}
         measures: dict[tuple[str, str], Callable[[Ends], Measure]] = {
             ("64-byte ib_send_lat", "us"): latency,
             ("64-byte ib_write_bw", "M/s"): message_rate,
         }
         for (title, unit), measure in measures.items():
-            contenders = {name: measure(ends) for name, ends in ours.items()}
+            contenders = {
+                "five switches": measure(ends_of(tree, client="node16")),
+                "10,000 idle QPs": partial(then_settle, measure(ends_of(crowded))),
+            }
             compare(title, unit, {"alone": measure(ends_of(plain))}, contenders, ROUNDS)
         neighbours = {name: partial(beside, plain, name) for name in NUISANCES}
         compare(

@@ -11,13 +11,24 @@ from softhca.scheduler import MICROSECOND, MILLISECOND, NEVER, SECOND, Scheduler
 
 FOR_EVER: Final = -1
 LONGEST_SLEEP: Final = 3600 * SECOND
-# A system call at each step would show, so an awake loop asks for its descriptors only now and then.
-BUSY_POLL_INTERVAL: Final = 100 * MICROSECOND
-IDLE_POLL_INTERVAL: Final = 10 * MICROSECOND
-LINGER: Final = 200 * MICROSECOND  # an answer often comes sooner than falling asleep and waking would pay
-# A process that keeps the processor for this long never gives way. Only a sleeper can take it from that one.
-LONG_ABSENCE: Final = 500 * MICROSECOND
+# These count in beats. A beat is a microsecond, or the time of a few system calls if that is longer.
+BUSY_POLL_INTERVAL: Final = 100  # a system call at each step would show
+IDLE_POLL_INTERVAL: Final = 10
+LINGER: Final = 200  # an answer often comes sooner than falling asleep and waking would pay
+LONG_ABSENCE: Final = 500  # whoever keeps the processor this long never gives way, except to a sleeper
 SHYNESS: Final = 20  # times such an absence: how long the loop then does not linger
+CALLS_IN_A_BEAT: Final = 3
+CALIBRATIONS: Final = 20
+
+
+def measure_beat(epoll: int) -> int:
+    """Under emulation everything takes many times as long."""
+    shortest: int = NEVER
+    for _ in range(CALIBRATIONS):
+        start = monotonic_ns()
+        await_descriptors(epoll, 0)
+        shortest = min(shortest, monotonic_ns() - start)
+    return max(shortest * CALLS_IN_A_BEAT, MICROSECOND)
 
 
 class Source:
@@ -42,11 +53,13 @@ class Loop:
         self.scheduler = scheduler
         self.epoll = select.epoll()
         self.epoll_number: int = self.epoll.fileno()
+        self.beat: int = measure_beat(self.epoll_number)
         self.handlers: dict[int, Callable[[], None]] = {}
         self.sources: list[Source] = []
         self.is_running = False
         self.polled_at = 0
         self.idle_since = 0
+        self.alert_until = 0
         self.shy_until = 0
         self.after_work: Timer | None = None  # started by any work, so it never keeps an idle loop awake
         self.after_work_delay = 0
@@ -71,9 +84,9 @@ class Loop:
             source.is_attended = True
             self.sources.append(source)
 
-    def expect_commands(self) -> None:
-        """They come through descriptors, which a sleeping loop sees sooner than a lingering one."""
-        self.shy_until = max(self.shy_until, self.scheduler.now + LINGER)
+    def expect_requests(self) -> None:
+        """A program that has asked through a descriptor is likely to ask again at once."""
+        self.alert_until = self.scheduler.now + LINGER * self.beat
 
     def stop(self) -> None:
         self.is_running = False
@@ -85,9 +98,9 @@ class Loop:
             now = monotonic_ns()
             self.look_at_sources(now)
             if scheduler.is_busy():
-                if now - self.polled_at > BUSY_POLL_INTERVAL:
+                if now - self.polled_at > BUSY_POLL_INTERVAL * self.beat:
                     self.poll(0)
-            elif self.sources:
+            elif self.sources or self.shy_until <= now < self.alert_until:
                 self.linger(now)
             else:
                 self.poll(self.time_to_alarm(now))
@@ -98,7 +111,7 @@ class Loop:
             scheduler.step(max(now, self.polled_at))
 
     def look_at_sources(self, now: int) -> None:
-        patience: int = 0 if now < self.shy_until else LINGER
+        patience: int = 0 if now < self.shy_until else LINGER * self.beat
         for index in range(len(self.sources) - 1, -1, -1):
             source: Source = self.sources[index]
             try:
@@ -113,12 +126,13 @@ class Loop:
     def linger(self, now: int) -> None:
         """The program whose answer we wait for may need this very processor."""
         self.idle_since = min(self.idle_since, now)
-        if now - max(self.idle_since, self.polled_at) > IDLE_POLL_INTERVAL:
-            self.poll(0)
-        elif now >= self.shy_until:
+        is_due: bool = now - max(self.idle_since, self.polled_at) > IDLE_POLL_INTERVAL * self.beat
+        if (is_due or now < self.alert_until) and self.poll(0):
+            return
+        if now >= self.shy_until:
             give_way()
             absence = monotonic_ns() - now
-            if absence > LONG_ABSENCE:
+            if absence > LONG_ABSENCE * self.beat:
                 self.shy_until = now + min(absence * SHYNESS, SECOND)
 
     def time_to_alarm(self, now: int) -> int:
@@ -126,7 +140,8 @@ class Loop:
         alarm = self.scheduler.next_alarm()
         return FOR_EVER if alarm == NEVER else -(-min(max(alarm - now, 0), LONGEST_SLEEP) // MILLISECOND)
 
-    def poll(self, milliseconds: int) -> None:
+    def poll(self, milliseconds: int) -> bool:
+        """Returns whether any descriptor was ready."""
         descriptors = await_descriptors(self.epoll_number, milliseconds)
         self.scheduler.now = self.polled_at = monotonic_ns()
         for descriptor in descriptors:
@@ -136,3 +151,4 @@ class Loop:
                     handler()
                 except Exception as error:
                     self.scheduler.on_bug(error)
+        return len(descriptors) > 0

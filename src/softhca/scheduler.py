@@ -45,6 +45,7 @@ class Lane:
     def __init__(self) -> None:
         self.tasks: Fifo[Task] = Fifo()
         self.owed = 0  # how many of them have waited since the round began
+        self.is_listed = False
 
 
 @final
@@ -62,6 +63,7 @@ class Scheduler:
         self.common_lane = Lane()
         self.lane: Lane = self.common_lane  # where new tasks go: the lane of whatever causes them
         self.busy_lanes: Fifo[Lane] = Fifo()
+        self.fresh_lanes: Fifo[Lane] = Fifo()  # they were idle, so they go before the busy ones
         self.round_began = 0
         self.owed = 0
         self.alarms: list[tuple[int, int, Alarm]] = []
@@ -82,9 +84,10 @@ class Scheduler:
     def queue(self, task: Task, lane: Lane) -> None:
         if not task.runs_later:
             task.runs_later = True
-            if not lane.tasks.count:
-                self.busy_lanes.push(lane)
             lane.tasks.push(task)
+            if not lane.is_listed:
+                lane.is_listed = True
+                self.fresh_lanes.push(lane)
 
     def forget(self, tasks: tuple[Task, ...]) -> None:
         """Takes back the turns that these tasks wait for."""
@@ -93,7 +96,7 @@ class Scheduler:
             task.runs_soon = task.runs_later = False
 
     def is_busy(self) -> bool:
-        return self.busy_lanes.count > 0 or self.this_turn.count > 0
+        return self.fresh_lanes.count > 0 or self.busy_lanes.count > 0 or self.this_turn.count > 0
 
     def next_alarm(self) -> int:
         if not self.alarms:
@@ -102,29 +105,31 @@ class Scheduler:
         return first.time
 
     def step(self, now: int) -> None:
-        """Gives each busy lane one turn."""
+        """Gives each lane that has tasks one turn."""
         self.now = now
         self.finish_turn()
         if not self.owed:
-            self.begin_round()
-        for _ in range(self.busy_lanes.count):
+            self.round_began = now
+            self.count_debts(self.fresh_lanes)
+            self.count_debts(self.busy_lanes)
+        busy = self.busy_lanes.count
+        for _ in range(self.fresh_lanes.count):
+            self.take_turn(self.fresh_lanes.take())
+        for _ in range(busy):
             self.take_turn(self.busy_lanes.take())
         self.lane = self.common_lane
         while not self.owed and self.next_alarm() <= self.round_began:
             self.ring(heappop(self.alarms)[2])
             self.finish_turn()
 
-    def begin_round(self) -> None:
-        self.round_began = self.now
-        for index in range(self.busy_lanes.count):
-            lane: Lane = self.busy_lanes.peek(index)
+    def count_debts(self, lanes: Fifo[Lane]) -> None:
+        for index in range(lanes.count):
+            lane: Lane = lanes.peek(index)
             lane.owed = lane.tasks.count
             self.owed += lane.owed
 
     def take_turn(self, lane: Lane) -> None:
         task: Task = lane.tasks.take()
-        if lane.tasks.count:
-            self.busy_lanes.push(lane)
         if lane.owed:
             lane.owed -= 1
             self.owed -= 1
@@ -133,6 +138,10 @@ class Scheduler:
             self.lane = lane
             self.perform(task)
             self.finish_turn()
+        if lane.tasks.count:
+            self.busy_lanes.push(lane)
+        else:
+            lane.is_listed = False
 
     def finish_turn(self) -> None:
         while self.this_turn.count:

@@ -27,10 +27,6 @@ LOOK_INTERVAL = 20 * MILLISECOND
 COLLECTION_DELAY = 1000 * MILLISECOND
 
 
-def collect_garbage() -> None:
-    gc.collect()
-
-
 def report_bug(error: Exception) -> None:
     write_line("internal error, please report it:\n" + "".join(traceback.format_exception(error)).rstrip())
 
@@ -63,10 +59,10 @@ class Server:
             injector.inject(spec)
         if options.capture is not None:
             injector.start_capture(options.capture, options.capture_at, not options.capture_headers)
-        self.loop.after_work = Timer(scheduler, self.publish_counters)
+        self.after_work = self.loop.after_work = Timer(scheduler, self.publish_counters)
         self.loop.after_work_delay = COUNTER_INTERVAL
         # A QP's parts refer to each other, and an idle daemon allocates too little to set off the collector.
-        self.collector = Timer(scheduler, collect_garbage)
+        self.collector = Timer(scheduler, self.collect_garbage)
         self.requests: dict[str, Callable[..., object]] = {
             "ping": dict,
             "status": self.status,
@@ -114,6 +110,13 @@ class Server:
         self.publish_counters()
         if not self.collector.is_running():
             self.collector.start(COLLECTION_DELAY)
+
+    def collect_garbage(self) -> None:
+        """With many QPs that takes long, so it waits until no program would notice."""
+        if self.after_work.is_running():
+            self.collector.start(COLLECTION_DELAY)
+        else:
+            gc.collect()
 
     def find_host(self, name: str) -> Host | None:
         machine = self.cluster.machines.get(name)

@@ -64,7 +64,7 @@ class Connection(Task):
         self.loop.look_at_sources(self.loop.scheduler.now)
         self.file.doorbells.fetch()
         self.loop.scheduler.queue(self, self.file.doorbells.lane)
-        self.loop.expect_commands()
+        self.loop.expect_requests()
 
     def run(self) -> None:
         try:

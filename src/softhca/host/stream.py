@@ -74,6 +74,7 @@ class StreamFile(Task):
         if self.is_congested:
             self.run()
         self.receive()
+        self.loop.expect_requests()
 
     def drain(self) -> None:
         """What the program wrote before an ioctl or a close comes first."""

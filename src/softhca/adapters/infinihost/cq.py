@@ -100,8 +100,8 @@ class CardCq(CompletionQueue):
 
 def write_entry(page: Buffer, at: int, completion: Completion) -> None:
     opcode = completion.opcode
-    is_send = opcode is not CompletionOpcode.RECV and opcode is not CompletionOpcode.RECV_RDMA_WITH_IMM
-    has_immediate = completion.flags & CompletionFlags.WITH_IMM != 0
+    is_send: bool = opcode is not CompletionOpcode.RECV and opcode is not CompletionOpcode.RECV_RDMA_WITH_IMM
+    has_immediate: bool = completion.flags & CompletionFlags.WITH_IMM != 0
     page.clear(at, Cqe.hardware_owns.offset)
     page.put(at, Cqe.qpn, completion.qpn)
     page.put(at, Cqe.wqe_address, completion.wr_id)

@@ -19,7 +19,7 @@ from softhca.adapters.infinihost.formats.entries import (
     RemoteSegment,
 )
 from softhca.adapters.infinihost.translation import QueueMemory
-from softhca.native import U64, Buffer, allocate, order, short_lived
+from softhca.native import U64, Buffer, Fifo, allocate, order, short_lived
 from softhca.transport.codes import SendFlags, Status
 from softhca.transport.context import QpContext
 from softhca.transport.queues import SendQueue
@@ -59,32 +59,32 @@ class SendChains(SendQueue):
         self.max_size = max_size
         self.qp: QpContext | None = None
         self.is_mlx = False
-        self.chains: list[Chain] = []
+        self.chains: Fifo[Chain] = Fifo()
         self.outstanding = 0
         self.is_failing = False
 
     def add(self, chain: Chain) -> bool:
-        if len(self.chains) >= self.depth:
+        if self.chains.count >= self.depth:
             return False
-        self.chains.append(chain)
+        self.chains.push(chain)
         return True
 
     def reset(self) -> None:
-        self.chains = []
+        self.chains.keep(0)
         self.outstanding = 0
 
     def retire(self, wqe: SendWqe) -> None:
         """A Tavor driver turns one error CQE into flushes for the rest of its chain."""
         self.outstanding -= 1
-        has_failed = wqe.status is not Status.SUCCESS
+        has_failed: bool = wqe.status is not Status.SUCCESS
         if has_failed and self.is_failing and wqe.wr_id & CHAINED and not self.is_counted:
             wqe.wr_id |= IMPLIED
         self.is_failing = has_failed
 
     def fetch(self) -> SendWqe | None:
-        if not self.chains:
+        if not self.chains.count:
             return None
-        chain: Chain = self.chains[0]
+        chain: Chain = self.chains.peek(0)
         wqe = SendWqe()
         wqe.wr_id = chain.address | (CHAINED if chain.is_begun else 0)
         wqe.flags = SendFlags.FENCE if chain.fence else 0
@@ -95,7 +95,7 @@ class SendChains(SendQueue):
         try:
             page = self.memory.page(self.base + chain.address, max(size, Control.SIZE))
         except BusError as error:
-            del self.chains[0]
+            self.chains.take()
             wqe.fail(Status.LOC_PROT_ERR, f"the WQE cannot be read: {error}")
             return wqe
         self.follow(chain, page, at)
@@ -110,9 +110,9 @@ class SendChains(SendQueue):
         chain.count -= 1
         chain.is_begun = True
         chain.size = page.get(at, Control.next_size)
-        is_last = not chain.size or page.get(at, Control.next_has_doorbell) != 0
+        is_last: bool = not chain.size or page.get(at, Control.next_has_doorbell) != 0
         if chain.count <= 0 or (is_last and not self.is_counted):
-            del self.chains[0]
+            self.chains.take()
             return
         order()
         chain.fence = page.get(at, Control.next_fence)
@@ -128,9 +128,9 @@ class SendChains(SendQueue):
         if self.outstanding > self.depth:
             raise WorkError(Status.LOC_QP_OP_ERR, f"more than {self.depth} WQEs are outstanding")
         wqe.kind = kind
-        is_datagram = qp.service is Service.UD and not self.is_mlx
-        is_remote = qp.service is not Service.UD and kind.operation is not Operation.SEND
-        needed = Control.SIZE + is_datagram * DatagramSegment.SIZE + is_remote * RemoteSegment.SIZE
+        is_datagram: bool = qp.service is Service.UD and not self.is_mlx
+        is_remote: bool = qp.service is not Service.UD and kind.operation is not Operation.SEND
+        needed: int = Control.SIZE + is_datagram * DatagramSegment.SIZE + is_remote * RemoteSegment.SIZE
         needed += (is_remote and kind.is_atomic) * AtomicSegment.SIZE
         if not needed <= end - at <= self.max_size:
             raise WorkError(
