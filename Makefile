@@ -19,7 +19,7 @@ demo:
 
 test:
 	scripts/install-packages $(TEST_PACKAGES)
-	scripts/as-ordinary-user $(MAKE) lint check
+	scripts/as-ordinary-user $(MAKE) check
 
 bench:
 	scripts/install-packages $(BENCH_PACKAGES)
@@ -36,8 +36,7 @@ lint: $(BIN)/pytest
 	$(BIN)/lint-imports
 
 check: $(BIN)/pytest build/rdma-core
-	$(BIN)/softhca vm --fetch
-	$(MAKE) -j2 -k --output-sync check-stock check-others
+	$(MAKE) -j3 -k --output-sync lint check-stock check-others
 
 # Only the first half uses this machine's TCP ports, so the two can run side by side.
 PORTLESS := tests/stock/test_programs.py tests/stock/test_rdma_core.py tests/stock/test_sysfs.py
@@ -46,6 +45,7 @@ check-stock:
 	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/stock $(PORTLESS:%=--ignore=%)
 
 check-others:
+	$(BIN)/softhca vm --fetch
 	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/engine tests/fuzz tests/guest $(PORTLESS)
 
 BENCHMARKS := data_path crowds guest start management

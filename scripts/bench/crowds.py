@@ -27,7 +27,7 @@ def beside(fabric: Fabric, name: str) -> float:
 
 
 def then_settle(measure: Measure) -> float:
-    """A second after its programs have left, a daemon collects its garbage. That must not hit the next run."""
+    """A second after its programs have left, a daemon collects its garbage. That must hit no other run."""
     figure = measure()
     time.sleep(SETTLING_TIME)
     return figure
