@@ -39,7 +39,7 @@ check: $(BIN)/pytest build/rdma-core
 	$(MAKE) -j3 -k --output-sync lint check-stock check-others
 
 # Only the first half uses this machine's TCP ports, so the two can run side by side.
-PORTLESS := tests/stock/test_programs.py tests/stock/test_rdma_core.py tests/stock/test_sysfs.py
+PORTLESS := $(patsubst %,tests/stock/test_%.py,habits neighbours programs rdma_core sysfs)
 
 check-stock:
 	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/stock $(PORTLESS:%=--ignore=%)

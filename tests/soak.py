@@ -6,6 +6,7 @@ A pair must succeed unless it was hit, and even then must never see a wrong byte
 programs end, and the daemon's memory and descriptors are measured.
 """
 
+import math
 import os
 import random
 import re
@@ -27,7 +28,7 @@ COLLECTION_TIME = 1.3  # the daemon collects its garbage a second after a progra
 WRONG_DATA = re.compile(r"differs|fetched|atomics left|received \d+ bytes")
 IMPAIRMENTS = ["drop=0.2%", "corrupt=0.2%", "duplicate=1%", "reorder=0.5%", "delay=500us", "clear", "clear"]
 OUTAGES = ["down", "fatal=device"]
-CHANCES = {"kill": 0.04, "impairment": 0.04, "outage": 0.008}  # in each tick
+INTERVALS = {"kill": 1.2, "impairment": 1.2, "outage": 6}  # on average, in seconds
 ALLOWED_GROWTH = 1.1
 
 
@@ -106,8 +107,6 @@ class Soak:
             pair = self.chance.choice(self.pairs)
             pair.hit()
             self.chance.choice(pair.programs).kill()
-        elif self.broken is not None:
-            return
         elif kind == "impairment":
             self.fabric.fault(self.chance.choice(IMPAIRMENTS), at=node.name)
         else:
@@ -118,15 +117,16 @@ class Soak:
         self.tally[f"{kind}s"] += 1
 
     def phase(self, seconds):
-        end = time.monotonic() + seconds
+        start = time.monotonic()
+        kinds = [kind for kind, interval in INTERVALS.items() for _ in range(math.ceil(seconds / interval))]
+        plan = sorted((start + self.chance.uniform(0, seconds), kind) for kind in kinds)
         try:
-            while time.monotonic() < end:
+            while plan or time.monotonic() < start + seconds:
                 self.replace_pairs()
                 if self.broken is not None and not self.pairs_on(self.broken):
                     self.repair()
-                for kind, chance in CHANCES.items():
-                    if self.chance.random() < chance:
-                        self.disturb(kind)
+                if plan and plan[0][0] <= time.monotonic() and self.broken is None:
+                    self.disturb(plan.pop(0)[1])
                 time.sleep(TICK)
         finally:
             for pair in self.pairs:

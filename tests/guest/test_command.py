@@ -78,7 +78,7 @@ def test_with_no_command_it_is_a_shell_on_a_terminal():
     with subprocess.Popen(command, env=os.environ | {"SHELL": "/bin/sh"}, **streams) as process:
         try:
             read_until(ours, rb"# $")
-            os.write(ours, b"cat /sys/class/infiniband/mthca0/hca_type; sleep 999\n")
+            os.write(ours, b"tail -f /sys/class/infiniband/mthca0/hca_type\n")
             read_until(ours, rb"compat mode")
             os.write(ours, b"\x03")
             read_until(ours, rb"# $")

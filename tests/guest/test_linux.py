@@ -14,7 +14,11 @@ from harness import SOFTHCA, verified_bytes, verifier, verify, wait_for, watched
 from softhca.cli.processes import family
 from softhca.host.process import PTRACE_SCOPE
 
-EXPECTED_LOG = re.compile(r"InfiniBand HCA driver v|Initializing 0000|enabling connected mode|mtu > 2044")
+# The last is IPoIB's own, when a join is answered before Linux has started the interface's queue.
+EXPECTED_LOG = re.compile(
+    r"InfiniBand HCA driver v|Initializing 0000|enabling connected mode|mtu > 2044"
+    r"|ipoib_mcast_join_finish:dev_queue_xmit failed to re-queue"
+)
 VERIFY = ("--mtu", 2048, "--timeout", 20)
 
 

@@ -51,9 +51,7 @@ def test_opensms_sweep_and_a_cm_handshake_dissect_and_outlive_a_crash(tmp_path):
     with Fabric(sm="opensm", capture=tmp_path / "file") as fabric:
         one, other = fabric.nodes
         serve_and_call((one, ["rping", "-s", "-C1"]), (other, ["rping", "-c", "-C1", "-a", one.address]))
-        folder = fabric.folder
         os.kill(fabric.pid, signal.SIGKILL)
-    run("rm", "-r", folder)
     seen = " ".join(dissect(tmp_path / "file", "_ws.col.Info"))
     for message in ("SubnGet(NodeInfo)", "SubnSet(PortInfo)", "ConnectRequest", "ConnectReply", "ReadyToUse"):
         assert message in seen

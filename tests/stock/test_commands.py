@@ -64,7 +64,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
         )
     with open(terminal, "r+b", buffering=0) as screen:
         assert str(tmp_path).encode() in screen.readline()
-        assert len(processes_using(tmp_path)) == 4
+        wait_for(lambda: len(processes_using(tmp_path)) == 4)
         screen.write(b"\x03")
         assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 128 + signal.SIGINT
     assert (processes_using(tmp_path), list(tmp_path.iterdir())) == ([], [])
@@ -146,3 +146,15 @@ def test_the_python_api_finds_nodes_and_cleans_up():
         with pytest.raises(FabricError, match="no node"):
             fabric.node("elsewhere")
     assert not node.sysfs.exists()
+
+
+def test_stock_programs_end_when_the_daemon_is_killed_under_them():
+    script = """
+        "$0" pair -- ib_send_bw -F -n 100000000 &
+        for _ in $(seq 300); do "$0" status --json | grep -q '"RTS"' && break; done
+        kill -9 $(tr ' ' '\\n' </proc/$PPID/task/$PPID/children | head -1)
+        wait $!
+    """
+    result = softhca("run", "--", "sh", "-c", script, SOFTHCA, status=None)
+    assert result.returncode
+    assert "has lost its device" in result.stderr

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from harness import PROGRAMS, SOFTHCA, run, softhca, wait_for
+from harness import PROGRAMS, run, wait_for
 
 from softhca import Fabric
 
@@ -53,15 +53,3 @@ def test_when_the_daemon_dies_every_wait_ends_with_an_error(adapter, built):
         folder = fabric.folder
     assert "has lost its device: the fabric has ended" in result.stderr
     assert not folder.exists()
-
-
-def test_stock_programs_end_when_the_daemon_is_killed_under_them():
-    script = """
-        "$0" pair -- ib_send_bw -F -n 100000000 &
-        for _ in $(seq 300); do "$0" status --json | grep -q '"RTS"' && break; done
-        kill -9 $(tr ' ' '\\n' </proc/$PPID/task/$PPID/children | head -1)
-        wait $!
-    """
-    result = softhca("run", "--", "sh", "-c", script, SOFTHCA, status=None)
-    assert result.returncode
-    assert "has lost its device" in result.stderr

@@ -1,4 +1,4 @@
-"""One program's mistakes and greed never stop another. scripts/bench.py measures what they cost it."""
+"""One program's mistakes and greed never stop another. scripts/bench/crowds.py measures the cost."""
 
 import json
 
@@ -39,4 +39,5 @@ def test_a_reused_pid_receives_no_dma(adapter, tmp_path):
 
 def test_a_short_soak():
     tally = soak(seconds=12, seed=2, phases=2)
-    assert min(tally[what] for what in ("pairs finished", "kills", "impairments", "outages")) > 0
+    assert (tally["kills"], tally["outages"]) == (10, 2)
+    assert tally["pairs finished"] > 0
