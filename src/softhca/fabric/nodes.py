@@ -103,6 +103,8 @@ class ChannelAdapter(Node):
         self.consumer: Consumer = NO_DRIVER
         self.port_listeners: list[Callable[[Port], None]] = []
         self.multicast_listeners: list[Callable[[Port, int, bool], None]] = []
+        self.active_ports: set[Port] = set()
+        self.on_active: Callable[[Port, bool], None] | None = None
 
     def has_driver(self) -> bool:
         return self.consumer is not NO_DRIVER
@@ -114,6 +116,15 @@ class ChannelAdapter(Node):
     def port_changed(self, port: Port) -> None:
         for listener in self.port_listeners:
             listener(port)
+        is_active: bool = port.state is PortState.ACTIVE
+        if self.on_active is not None and is_active != (port in self.active_ports):
+            self.active_ports ^= {port}
+            self.on_active(port, is_active)
+
+    def report_ports_to(self, device: Callable[[Port, bool], None]) -> None:
+        """It hears when a port becomes active or ceases to be. The device that was here before is let go."""
+        self.active_ports = {port for port in self.ports.values() if port.state is PortState.ACTIVE}
+        self.on_active = device
 
     def listen_to_multicast(self, port: Port, mlid: int, listening: bool) -> None:
         for listener in self.multicast_listeners:

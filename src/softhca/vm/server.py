@@ -113,4 +113,4 @@ class CardServer:
 
     def close(self) -> None:
         self.hang_up()
-        self.card.unplug()
+        self.card.reset()

@@ -29,7 +29,7 @@ from softhca.adapters.infinihost.translation import MptTable
 from softhca.adapters.infinihost.uar import doorbell_at
 from softhca.adapters.pci import Bar, Command, ConfigSpace, PciFunction
 from softhca.fabric.nodes import ChannelAdapter
-from softhca.fabric.port import Port, PortState
+from softhca.fabric.port import Port
 from softhca.native import map_file
 from softhca.scheduler import Scheduler, Timer
 from softhca.transport.codes import QpState
@@ -103,13 +103,12 @@ class Card(PciFunction):
         self.open_ports: dict[Port, Timer] = {}
         self.training_time = 0
         """How long a link takes to come up after INIT_IB."""
-        self.active_ports = {port for port in adapter.ports.values() if port.state is PortState.ACTIVE}
         self.idle_consumer = adapter.consumer
         self.ddr: Window | None = None
         self.memory = ContextMemory(self.bus)
         self.events = Events(self, self.trace, self.fail)
         self.reset()
-        adapter.port_listeners.append(self.port_changed)
+        adapter.report_ports_to(self.port_changed)
 
     def trace(self, text: str, fields: Layout | None = None) -> None:
         if self.tracer is not None:
@@ -123,10 +122,6 @@ class Card(PciFunction):
         self.hcr = registers.Hcr()
         self.error_word = self.msix_pending = 0
         self.set_intx(False)
-
-    def unplug(self) -> None:
-        self.reset()
-        self.adapter.port_listeners.remove(self.port_changed)
 
     def enable_ddr(self, start: int) -> None:
         """A file in memory, so that only the pages in use cost anything."""
@@ -195,12 +190,9 @@ class Card(PciFunction):
             self.events.post(Eqe(kind=EventType.LOCAL_CATASTROPHE))
             self.close_ports(self.adapter.ports.values())
 
-    def port_changed(self, port: Port) -> None:
-        is_active = port.state is PortState.ACTIVE
-        if is_active != (port in self.active_ports):
-            self.active_ports ^= {port}
-            subtype = PORT_ACTIVE if is_active else PORT_DOWN
-            self.events.post(PortEqe(kind=EventType.PORT_CHANGE, subtype=subtype, port=port.number))
+    def port_changed(self, port: Port, is_active: bool) -> None:
+        subtype = PORT_ACTIVE if is_active else PORT_DOWN
+        self.events.post(PortEqe(kind=EventType.PORT_CHANGE, subtype=subtype, port=port.number))
 
     # What the firmware needs of UARs
 

@@ -9,7 +9,7 @@ from softhca.adapters.soft.memory import SoftAh, SoftMr, SoftMw, SoftPd
 from softhca.adapters.soft.qp import SoftQp
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
 from softhca.fabric.nodes import ChannelAdapter
-from softhca.fabric.port import EIGHT_DATA_VLS, Port, PortState
+from softhca.fabric.port import EIGHT_DATA_VLS, Port
 from softhca.management.agents import answer_mad, change_port
 from softhca.management.ports import COMMON_CAPABILITIES, get_port_info
 from softhca.scheduler import Scheduler
@@ -150,14 +150,10 @@ class SoftDevice(Device):
         self.key_slots = NumberPool(1, NUMBER_LIMIT, skip)
         self.pd_numbers = NumberPool(1, NUMBER_LIMIT)
         self.ah_numbers = NumberPool(1, NUMBER_LIMIT)
-        self.active_ports = {port for port in adapter.ports.values() if port.state is PortState.ACTIVE}
-        adapter.port_listeners.append(self.port_changed)
+        adapter.report_ports_to(self.port_changed)
 
-    def port_changed(self, port: Port) -> None:
-        is_active = port.state is PortState.ACTIVE
-        if is_active != (port in self.active_ports):
-            self.active_ports ^= {port}
-            self.raise_event(Event.PORT_ACTIVE if is_active else Event.PORT_ERR, port.number)
+    def port_changed(self, port: Port, is_active: bool) -> None:
+        self.raise_event(Event.PORT_ACTIVE if is_active else Event.PORT_ERR, port.number)
 
     def path_to(self, av: AddressVector) -> Path:
         return Path(av)
