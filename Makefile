@@ -80,6 +80,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 $(BIN)/softhca: $(SOURCES) | $(BIN)/pip
+	@echo Compiling the hot modules. This takes a minute or two.
 	rm -rf build/wheel build/lib.*
 	$(BIN)/pip wheel -q --no-deps --wheel-dir build/wheel .
 	$(BIN)/pip install -q --force-reinstall build/wheel/softhca-*.whl

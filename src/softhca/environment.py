@@ -1,5 +1,6 @@
 """The environment variables that put a process on a node."""
 
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +11,8 @@ from softhca.options import FabricError
 FABRIC_VARIABLE = "SOFTHCA_FABRIC"
 NODE_VARIABLE = "SOFTHCA_NODE"
 SHIM = Path(__file__).with_name("libsofthca_shim.so")
-SYSTEM_PATH = "/usr/local/sbin:/usr/sbin:/sbin"  # where management tools are, and a user's PATH may not lead
+# Management tools are here, and an ordinary user's PATH may not lead to them.
+SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 PRELOAD_SEPARATOR = re.compile(r"[ :]")
 # AddressSanitizer stops a program if any library is loaded before its own.
 ASAN_OPTION = "verify_asan_link_order=0"
@@ -42,12 +44,18 @@ def preloadable_shim(folder: Path) -> str:
     return str(link)
 
 
+def tools_path(base: Mapping[str, str]) -> str:
+    folders = base.get("PATH", os.defpath).split(":")
+    return ":".join(folders + [folder for folder in SYSTEM_FOLDERS if folder not in folders])
+
+
 def node_variables(folder: Path, node: str, base: Mapping[str, str]) -> dict[str, str]:
     asan = base.get("ASAN_OPTIONS", "")
     return {
         **{name: value for name, value in STACK_DEFAULTS.items() if name not in base},
         FABRIC_VARIABLE: str(folder),
         NODE_VARIABLE: node,
+        "PATH": tools_path(base),
         "LD_PRELOAD": ":".join([*other_preloads(base), preloadable_shim(folder)]),
         "ASAN_OPTIONS": asan if ASAN_OPTION in asan else f"{ASAN_OPTION}:{asan}".rstrip(":"),
     }

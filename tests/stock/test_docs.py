@@ -18,8 +18,7 @@ BLOCKS = {
     for page in PAGES
     for number, block in enumerate(re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.M | re.S))
 }
-# The first is what runs this test, and test_install.py does the second.
-LEFT_OUT = re.compile(r"^(make test|pip install \.)\s.*", re.MULTILINE)
+LEFT_OUT = re.compile(r"^make test\s.*", re.MULTILINE)  # it is what runs this test
 MAKE = f'make() {{ command make -C "{ROOT}" "$@"; }}\n'
 
 
@@ -33,7 +32,7 @@ def test_a_block_succeeds(name, tmp_path):
     script = MAKE + LEFT_OUT.sub("", text)
     command = ["bash", "-ec", script] if language == "sh" else [sys.executable, "-c", text]
     environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",  # an ordinary user's, on Debian
         "XDG_RUNTIME_DIR": str(tmp_path),
     }
     with open(tmp_path / "printed", "w+") as printed:

@@ -1,5 +1,6 @@
 """Looks at what softhca needs from this machine, and says how to get what is missing."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from softhca.client import Fabric
-from softhca.environment import SHIM, SYSTEM_PATH
+from softhca.environment import SHIM, tools_path
 from softhca.options import FabricError
 
 OLDEST_MINOR = 39  # older rxe providers resolve Ethernet addresses themselves
@@ -92,7 +93,7 @@ def examine() -> Iterator[Finding]:
     except (FabricError, subprocess.TimeoutExpired) as error:
         yield Finding("fabric", False, str(error))
     for program, package in OPTIONAL_PROGRAMS.items():
-        path = shutil.which(program) or shutil.which(program, path=SYSTEM_PATH)
+        path = shutil.which(program, path=tools_path(os.environ))
         yield Finding(package, path is not None, path or install(package), is_required=False)
     yield examine_guests()
 

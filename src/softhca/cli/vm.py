@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from softhca.cli.programs import is_static, say
 from softhca.cli.supervisor import ENDING_SIGNALS, KILLED_BY_SIGNAL, Supervisor
 from softhca.client import Fabric
-from softhca.environment import FABRIC_VARIABLE, SYSTEM_PATH, without_node
+from softhca.environment import FABRIC_VARIABLE, tools_path, without_node
 from softhca.options import FabricError, Options
 from softhca.vm import debian, qemu
 from softhca.vm.initramfs import Job, pack
@@ -101,7 +101,7 @@ class Guest:
     def job(self, loan: dict[str, Any]) -> Job:
         environment = without_node(os.environ)
         environment.pop(FABRIC_VARIABLE, None)
-        environment["PATH"] = f"{environment.get('PATH', os.defpath)}:{SYSTEM_PATH}"
+        environment["PATH"] = tools_path(environment)
         command = self.request.command or [os.environ.get("SHELL", "/bin/sh")]
         terminal = os.get_terminal_size(STDIN) if self.has_terminal else None
         address = f"{loan['address']}/{PREFIX_LENGTH}"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from softhca.cluster import Cluster
-from softhca.environment import SYSTEM_PATH, node_variables
+from softhca.environment import node_variables, tools_path
 from softhca.fabric.port import Port, PortState
 from softhca.native import signal_when_orphaned
 from softhca.options import FabricError
@@ -27,7 +27,7 @@ OWN_FILES = {
 
 
 def find_opensm() -> str | None:
-    return shutil.which("opensm") or shutil.which("opensm", path=SYSTEM_PATH)
+    return shutil.which("opensm", path=tools_path(os.environ))
 
 
 class OpenSm:
