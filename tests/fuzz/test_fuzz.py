@@ -72,3 +72,8 @@ def test_an_answer_to_an_address_that_nobody_has_is_lost():
 def test_an_adapter_in_a_list_of_ports_has_no_port_0():
     with pytest.raises(TopologyError, match="line 1: the port is 0, expected 1 to"):
         read_topology(b"CA 1 0 0x0002c90300000100 4x SDR 'left'\n")
+
+
+def test_the_guids_of_an_adapters_ports_must_fit_behind_its_own():
+    with pytest.raises(TopologyError, match="line 2: GUID 0xffffffffffffffff leaves no room"):
+        read_topology(b'caguid=0xffffffffffffffff\nCa 2 "ann"\n')

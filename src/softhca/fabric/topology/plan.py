@@ -7,6 +7,7 @@ from softhca.fabric.rates import Speed, Width, narrower
 
 MAX_SWITCHES = 4096
 MAX_ADAPTERS = 32768
+MAX_ADAPTER_GUID = (1 << 64) - 1 - MAX_SWITCH_PORTS  # the GUIDs of its ports and its system follow it
 
 
 class TopologyError(Exception):
@@ -72,6 +73,8 @@ class Plan:
             raise TopologyError(
                 node.line, f"a fabric has at most {limit} {'switches' if node.is_switch else 'adapters'}"
             )
+        if not node.is_switch and node.guid > MAX_ADAPTER_GUID:
+            raise TopologyError(node.line, f"GUID {node.guid:#x} leaves no room for those of its ports")
         nodes.append(node)
         return node
 
