@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import select
+import time
 from collections.abc import Callable
 from typing import Final, final
 
 from softhca.native import await_descriptors, give_way, monotonic_ns
-from softhca.scheduler import MICROSECOND, MILLISECOND, NEVER, SECOND, Scheduler, Timer
+from softhca.scheduler import MICROSECOND, MILLISECOND, NEVER, SECOND, Balance, Scheduler, Timer
 
 FOR_EVER: Final = -1
 LONGEST_SLEEP: Final = 3600 * SECOND
@@ -15,6 +16,8 @@ LONGEST_SLEEP: Final = 3600 * SECOND
 BUSY_POLL_INTERVAL: Final = 100  # a system call at each step would show
 IDLE_POLL_INTERVAL: Final = 10
 LINGER: Final = 200  # an answer often comes sooner than falling asleep and waking would pay
+LONG_TURN: Final = 20  # a small message takes less
+ANSWER_TIME: Final = 40  # what a polling program needs to answer one
 LONG_ABSENCE: Final = 500  # whoever keeps the processor this long never gives way, except to a sleeper
 SHYNESS: Final = 20  # times such an absence: how long the loop then does not linger
 CALLS_IN_A_BEAT: Final = 3
@@ -93,14 +96,15 @@ class Loop:
 
     def run(self) -> None:
         scheduler = self.scheduler
+        scheduler.balance = Balance(time.monotonic_ns, LONG_TURN * self.beat, ANSWER_TIME * self.beat)
         self.is_running = True
         while self.is_running:
             now = monotonic_ns()
             self.look_at_sources(now)
-            if scheduler.is_busy():
+            if scheduler.is_ready(now):
                 if now - self.polled_at > BUSY_POLL_INTERVAL * self.beat:
                     self.poll(0)
-            elif self.sources or self.shy_until <= now < self.alert_until:
+            elif self.sources or scheduler.is_busy() or self.shy_until <= now < self.alert_until:
                 self.linger(now)
             else:
                 self.poll(self.time_to_alarm(now))

@@ -19,6 +19,10 @@ def reraise(error: Exception) -> None:
     raise error
 
 
+def stand_still() -> int:
+    return 0
+
+
 class Task:
     """Something that does a bounded amount of work each time it runs."""
 
@@ -46,6 +50,31 @@ class Lane:
         self.tasks: Fifo[Task] = Fifo()
         self.owed = 0  # how many of them have waited since the round began
         self.is_listed = False
+        self.is_heavy = False  # its last turn was long
+
+
+@final
+class Balance:
+    """Shares time, not turns, between heavy lanes and the others.
+
+    Strict turns would put a long one between each message and its answer. So after a short turn the heavy
+    lanes wait for its answer, until they have waited for as long as their own last turn took.
+    """
+
+    def __init__(self, clock: Callable[[], int], long_turn: int, answer_time: int) -> None:
+        self.clock = clock
+        self.long_turn = long_turn
+        self.answer_time = answer_time
+        self.even_at = 0
+        self.held_until = 0
+
+    def charge(self, lane: Lane, began: int) -> None:
+        now: int = self.clock()
+        lane.is_heavy = now - began > self.long_turn
+        if lane.is_heavy:
+            self.even_at = now + (now - began)
+        else:
+            self.held_until = min(now + self.answer_time, self.even_at)
 
 
 @final
@@ -63,7 +92,8 @@ class Scheduler:
         self.common_lane = Lane()
         self.lane: Lane = self.common_lane  # where new tasks go: the lane of whatever causes them
         self.busy_lanes: Fifo[Lane] = Fifo()
-        self.fresh_lanes: Fifo[Lane] = Fifo()  # they were idle, so they go before the busy ones
+        self.fresh_lanes: Fifo[Lane] = Fifo()  # idle until now, and not heavy: they go first
+        self.balance: Balance = Balance(stand_still, 0, 0)  # on a virtual clock, turns take no time
         self.round_began = 0
         self.owed = 0
         self.alarms: list[tuple[int, int, Alarm]] = []
@@ -87,7 +117,7 @@ class Scheduler:
             lane.tasks.push(task)
             if not lane.is_listed:
                 lane.is_listed = True
-                self.fresh_lanes.push(lane)
+                (self.busy_lanes if lane.is_heavy else self.fresh_lanes).push(lane)
 
     def forget(self, tasks: tuple[Task, ...]) -> None:
         """Takes back the turns that these tasks wait for."""
@@ -97,6 +127,12 @@ class Scheduler:
 
     def is_busy(self) -> bool:
         return self.fresh_lanes.count > 0 or self.busy_lanes.count > 0 or self.this_turn.count > 0
+
+    def is_ready(self, now: int) -> bool:
+        """Whether it is busy with more than lanes that may be held back."""
+        if self.fresh_lanes.count > 0 or self.this_turn.count > 0:
+            return True
+        return self.busy_lanes.count > 0 and now >= self.balance.held_until
 
     def next_alarm(self) -> int:
         if not self.alarms:
@@ -129,6 +165,9 @@ class Scheduler:
             self.owed += lane.owed
 
     def take_turn(self, lane: Lane) -> None:
+        if lane.is_heavy and self.now < self.balance.held_until:
+            self.busy_lanes.push(lane)
+            return
         task: Task = lane.tasks.take()
         if lane.owed:
             lane.owed -= 1
@@ -136,8 +175,10 @@ class Scheduler:
         if task.runs_later:
             task.runs_later = False
             self.lane = lane
+            began: int = self.balance.clock()
             self.perform(task)
             self.finish_turn()
+            self.balance.charge(lane, began)
         if lane.tasks.count:
             self.busy_lanes.push(lane)
         else:

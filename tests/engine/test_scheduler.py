@@ -1,11 +1,12 @@
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from softhca.native import Fifo
-from softhca.scheduler import Lane, Scheduler, Task, Timer
+from softhca.scheduler import Balance, Lane, Scheduler, Task, Timer
 
 
 class Busy(Task):
@@ -40,6 +41,46 @@ def test_a_timer_fires_only_after_all_that_waited_have_had_a_turn():
     for now in range(1000, 1030):
         scheduler.step(now)
     assert set(diary[: diary.index("timer")]) == tasks
+
+
+class Costly(Task):
+    """Each turn moves the clock on, and the task comes again after a pause."""
+
+    def __init__(self, world, cost, pause):
+        super().__init__()
+        self.world, self.cost, self.pause = world, cost, pause
+        self.lane, self.due, self.turns = Lane(), 0, 0
+
+    def run(self):
+        self.world.now += self.cost
+        self.due = self.world.now + self.pause
+        self.turns += 1
+
+
+def count_turns(*costs_and_pauses):
+    world, scheduler = SimpleNamespace(now=0), Scheduler()
+    scheduler.balance = Balance(lambda: world.now, long_turn=20, answer_time=40)
+    tasks = [Costly(world, *one) for one in costs_and_pauses]
+    while world.now < 100_000:
+        for task in tasks:
+            if task.due <= world.now:
+                scheduler.queue(task, task.lane)
+        scheduler.step(world.now)
+        world.now += 1
+    return [task.turns for task in tasks]
+
+
+FLOOD, PING_PONG, TRICKLE = (200, 0), (5, 10), (5, 5000)
+
+
+def test_a_flood_and_a_ping_pong_each_get_about_half_of_the_time():
+    shared = count_turns(FLOOD, PING_PONG)
+    alone = count_turns(FLOOD) + count_turns(PING_PONG)
+    assert shared == pytest.approx([turns / 2 for turns in alone], rel=0.1)
+
+
+def test_rare_messages_cost_a_flood_little():
+    assert count_turns(FLOOD, TRICKLE)[0] > 0.98 * count_turns(FLOOD)[0]
 
 
 @given(st.lists(st.sampled_from(["push", "push", "take", 0, 3])))
