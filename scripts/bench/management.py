@@ -16,6 +16,7 @@ from softhca import Fabric
 
 RADIX, LARGE_RADIX = 18, 40  # 1,458 and 16,000 nodes
 LIDS_PER_BLOCK = 64
+ROUNDS = 9
 TIMEOUT = 1800
 IBSIM_LIBRARIES = ("/usr/lib", "*/umad2sim/libumad2sim.so")
 Environment = Mapping[str, str]
@@ -106,7 +107,7 @@ def main() -> None:
             peer, ours = (
                 partial(fresh, simulator, topology, measure) for simulator in (on_ibsim, on_softhca)
             )
-            compare(f"{title}, fat-tree:{RADIX}", "s", {"ibsim": peer}, {"softhca": ours})
+            compare(f"{title}, fat-tree:{RADIX}", "s", {"ibsim": peer}, {"softhca": ours}, ROUNDS)
     small, large = costs(RADIX), costs(LARGE_RADIX)
     print(f"Growth from fat-tree:{RADIX} to fat-tree:{LARGE_RADIX}")
     for name, value in small.items():

@@ -156,6 +156,7 @@ class Host:
         device.raise_event(Event.DEVICE_FATAL)
         for connection in [connection for connection, used in self.connections.items() if used is device]:
             connection.close()
+        device.reap(len(device.abandoned))
         if self.cm is not None:
             self.cm.remove_device(device)
         registration = self.registrations.pop(device)

@@ -8,7 +8,6 @@ from softhca.fabric.nodes import Consumer
 from softhca.fabric.port import Port
 from softhca.native import Fifo
 from softhca.scheduler import Task
-from softhca.transport.codes import QpState
 from softhca.transport.context import Queues, Resources
 from softhca.transport.qp import QueuePair
 from softhca.wire.burst import Burst
@@ -109,7 +108,7 @@ class Hca(Consumer):
 
     def destroy_qp(self, qp: QueuePair) -> None:
         qp.on_state = qp.on_event = None
-        qp.set_state(QpState.RESET)
+        qp.stop()
         if qp.wire_number <= GSI_QPN:
             del self.inbox.special_qps[qp.port.number, qp.wire_number]
         else:

@@ -109,14 +109,18 @@ class QueuePair(QpContext):
         elif state is QpState.RTS or state is QpState.SQD:
             self.ring_send_doorbell()
 
-    def reset(self) -> None:
+    def stop(self) -> None:
         """Forgets all work, without completions."""
+        self.state = QpState.RESET
         self.completer.stop()
         self.scheduler.forget((self.requester, self.completer, self.responder))
         self.resources.pacer.forget((self.requester, self.responder))
         self.queues.send.reset()
         if not self.queues.receive.is_shared:
             self.queues.receive.reset()
+
+    def reset(self) -> None:
+        self.stop()
         self.requester = Requester(self)
         self.completer = Completer(self.requester)
         self.responder = self.new_responder()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from errno import EBUSY, ENOMEM
@@ -104,6 +104,8 @@ class Device(ABC):
         self.listeners: list[Callable[[Event, int], None]] = []
         """They hear the events of the device and its ports, with the port's number."""
         self.objects: Counter[str] = Counter()
+        self.abandoned: deque[Resource] = deque()
+        """What programs have left behind, in an order in which it can be destroyed."""
         self.multicast_members: Counter[bytes] = Counter()
         self.gid_counts: dict[int, int] = {}  # they never change, and a port query is slow
         self.special_qps: set[SpecialQp | None] = set()
@@ -117,6 +119,8 @@ class Device(ABC):
             listener(event, port)
 
     def create(self, kind: str, limit: int | None, make: Callable[[], R], *uses: Resource | None) -> R:
+        while self.abandoned and self.objects[kind] == limit:
+            self.reap(1)
         if limit is not None and self.objects[kind] >= limit:
             raise VerbError(ENOMEM, f"the device's limit of {limit} {kind}s is reached")
         resource = make()
@@ -130,6 +134,10 @@ class Device(ABC):
         self.objects[resource.KIND] -= 1
         for used in resource.uses:
             used.users.discard(resource)
+
+    def reap(self, count: int) -> None:
+        for _ in range(min(count, len(self.abandoned))):
+            self.abandoned.popleft().destroy()
 
     def check_port(self, port: int) -> None:
         check_range("port_num", port, 1, self.attributes.phys_port_cnt)

@@ -9,6 +9,7 @@ from softhca.host.process import Process
 from softhca.host.protocol import GATES
 from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
 from softhca.loop import Loop
+from softhca.scheduler import Lane, Scheduler, Task
 from softhca.transport.codes import Event
 from softhca.verbs.device import Device
 from softhca.verbs.errors import invalid
@@ -27,6 +28,7 @@ from softhca.verbs.qp import QueuePair
 
 R = TypeVar("R", bound=Resource)
 HANDLES = 1 << 24
+REAPED_IN_A_TURN = 32
 
 
 @dataclass
@@ -107,7 +109,8 @@ class VerbsFile:
         entry.resource.on_event = lambda event: source.post(bytes(AsyncEvent(event=event))[len(element) :])
 
     def close(self) -> None:
-        """Frees everything, users before what they use."""
+        """DMA ends at once. The objects go in parts, users before what they use."""
+        self.process.close()
         self.device.listeners.remove(self.device_event)
         self.doorbells.targets.clear()
         for channel in list(self.channels):
@@ -118,9 +121,22 @@ class VerbsFile:
         for region in self.mrs.entries.values():
             del self.host.locks.regions[region.resource]
         tables: list[Table[Any]] = [self.ahs, self.mws, self.qps, self.srqs, self.cqs, self.mrs, self.pds]
-        for table in tables:
-            for handle in list(table.entries):
-                table.destroy(handle)
-        if self.context is not None:
-            self.context.destroy()
-        self.process.close()
+        resources = [entry.resource for table in tables for entry in table.entries.values()]
+        resources += [] if self.context is None else [self.context]
+        self.device.abandoned.extendleft(reversed(resources))  # not behind those of a larger program
+        Reaper(self.device, self.loop.scheduler, self.doorbells.lane).run()
+
+
+class Reaper(Task):
+    """Ten thousand QPs take a second to destroy, and other programs must go on meanwhile."""
+
+    def __init__(self, device: Device, scheduler: Scheduler, lane: Lane) -> None:
+        super().__init__()
+        self.device = device
+        self.scheduler = scheduler
+        self.lane = lane
+
+    def run(self) -> None:
+        self.device.reap(REAPED_IN_A_TURN)
+        if self.device.abandoned:
+            self.scheduler.queue(self, self.lane)

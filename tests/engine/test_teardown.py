@@ -1,0 +1,56 @@
+"""What a program leaves behind is destroyed in turns."""
+
+from dataclasses import replace
+
+import pytest
+from fuzz.draw import Draw
+from fuzz.lab import Lab
+from fuzz.verbs import User
+
+from softhca.scheduler import MILLISECOND
+from softhca.verbs.commands import Opcode
+
+MANY = 500
+
+
+@pytest.fixture
+def lab(adapter):
+    with Lab(adapter=adapter) as lab:
+        yield lab
+        lab.scheduler.run_for(MILLISECOND)
+
+
+def leave(lab, pds):
+    """Returns the device, on which a program has just left that many more PDs."""
+    user = User(lab, Draw(b""))
+    for _ in range(pds):
+        user.must(Opcode.ALLOC_PD)
+    lab.programs.pop().close()
+    return user.file.device
+
+
+def left_over(lab, device):
+    return lab.host("node1").objects_of_programs(device)
+
+
+def test_a_small_program_is_served_and_freed_while_a_large_one_is_taken_apart(lab):
+    device = leave(lab, MANY)
+    before = left_over(lab, device)
+    leave(lab, 0)
+    assert MANY / 2 < left_over(lab, device)["PD"] <= before["PD"]
+    assert not left_over(lab, device)["QP"]
+    lab.scheduler.run_for(MILLISECOND)
+    assert not left_over(lab, device)
+
+
+def test_what_is_left_behind_does_not_count_against_the_limit(lab):
+    device = leave(lab, MANY)
+    device.attributes = replace(device.attributes, max_pd=device.objects["PD"])
+    device.alloc_pd().destroy()
+    assert left_over(lab, device)["PD"] > 0
+
+
+def test_a_device_can_be_reset_meanwhile(lab):
+    device = leave(lab, MANY)
+    lab.cluster.unload_drivers(lab.cluster.find("node1"))
+    assert not device.objects["PD"]
