@@ -1,6 +1,7 @@
 # Each target installs what it needs: Debian packages (through sudo, if any is missing) and a virtual environment.
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
+RESULTS := build/results
 WHEEL := $$(echo build/wheel/softhca-*.whl)
 SOURCES := $(shell find src native shim tools -type f ! -name '*.pyc' ! -path '*.egg-info/*') setup.py pyproject.toml
 
@@ -53,7 +54,8 @@ BENCHMARKS := data_path crowds guest start management
 measure: $(BIN)/softhca
 	$(BIN)/pip install -q "$(WHEEL)[bench]"
 	set -e; for name in $(BENCHMARKS); do PATH="$$PATH:/usr/sbin" $(BIN)/python scripts/bench/$$name.py; done
-	$(BIN)/python scripts/bench/plot.py build/performance.svg
+	mkdir -p $(RESULTS)
+	$(BIN)/python scripts/bench/plot.py $(RESULTS)/performance.svg
 
 run-soak: $(BIN)/softhca
 	$(BIN)/python tests/soak.py
@@ -71,9 +73,9 @@ run-fuzz: $(BIN)/softhca
 	rm -rf build/lib.*
 	CFLAGS="-fsanitize=address" $(BIN)/pip install -q --no-deps --target build/sanitized .
 	set -e; for name in $(FUZZ_TARGETS); do \
-		PYTHONPATH=build/interpreted:tests $(BIN)/python -m fuzz.explore $$name build/corpus/$$name \
-			-max_total_time=$(FUZZ_SECONDS) -timeout=60 -verbosity=0 -artifact_prefix=build/corpus/; \
-		$(SANITIZED) $(BIN)/python -m fuzz.replay $$name build/corpus/$$name $(FUZZ_SECONDS); \
+		PYTHONPATH=build/interpreted:tests $(BIN)/python -m fuzz.explore $$name $(RESULTS)/corpus/$$name \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=60 -verbosity=0 -artifact_prefix=$(RESULTS)/corpus/; \
+		$(SANITIZED) $(BIN)/python -m fuzz.replay $$name $(RESULTS)/corpus/$$name $(FUZZ_SECONDS); \
 	done
 
 $(BIN)/pip:
