@@ -59,6 +59,7 @@ def processes_using(folder):
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     pid, terminal = pty.fork()
     if pid == 0:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's background job inherits it as ignored
         os.execve(
             SOFTHCA, [SOFTHCA, "run", "--", "sh", "-c", STUBBORN], os.environ | {"TMPDIR": str(tmp_path)}
         )

@@ -52,10 +52,8 @@ def measured_sizes(adapter, *command):
 @pytest.mark.parametrize("operation", ["send", "write", "read"])
 def test_perftest_from_one_byte_to_8_mib(adapter, operation, kind):
     program = f"ib_{operation}_{kind}"
-    if (adapter, kind) == (
-        "soft",
-        "bw",
-    ) and operation != "read":  # -a is slow, as perftest measures the clock for each size
+    # -a is slow, as perftest measures the clock for each size.
+    if adapter == "soft" and program in ("ib_send_bw", "ib_write_bw"):
         assert measured_sizes(adapter, program, "-a", "-n", "20") == {1 << power for power in range(1, 24)}
     for size in (1, 8 << 20):
         assert measured_sizes(adapter, program, "-s", size, "-n", "20") == {size}
