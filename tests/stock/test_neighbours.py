@@ -39,5 +39,5 @@ def test_a_reused_pid_receives_no_dma(adapter, tmp_path):
 
 def test_a_short_soak():
     tally = soak(seconds=12, seed=2, phases=2)
-    assert (tally["kills"], tally["outages"]) == (10, 2)
+    assert (tally["kills"], tally["impairments"], tally["outages"]) == (10, 10, 2)
     assert tally["pairs finished"] > 0
