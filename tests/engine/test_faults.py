@@ -1,17 +1,12 @@
-import gc
-import weakref
-
 import pytest
 from harness import SHARED
 from hypothesis import given
 from hypothesis import strategies as st
 from rig import Rig, statuses
 
-from softhca.cluster import Cluster
 from softhca.fabric.faults import FORMS, Chance, Delay, Mishap, Rate, parse
 from softhca.fabric.taps import Impairment, tap_of
-from softhca.options import Options
-from softhca.scheduler import MILLISECOND, Scheduler
+from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.wire import frames, pcap, roce
@@ -117,19 +112,3 @@ def test_the_crcs_of_real_frames():
             assert roce.icrc(roce.Ipv4Header.parse(packet), int.from_bytes(packet[20:22]), packet[28:]) == crc
         else:
             assert roce.crc_over(roce.invariant_part(Grh.parse(packet)), packet[40:]) == crc
-
-
-def test_a_device_that_was_reset_is_freed(adapter, tmp_path):
-    cluster = Cluster(Options(adapter=adapter), tmp_path, Scheduler(), lambda node, text: None, None)
-    machine = cluster.find("node1")
-    host = cluster.boot(machine)
-    host.start_cm()
-    cluster.scheduler.run_for(MILLISECOND)
-    device = host.devices["uverbs0"]
-    old = weakref.ref(device if adapter == "soft" else device.hardware.pci)
-    del device
-    cluster.unload_drivers(machine)
-    cluster.load_drivers(machine, host)
-    cluster.scheduler.run_for(MILLISECOND)
-    gc.collect()
-    assert old() is None

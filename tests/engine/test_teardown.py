@@ -1,5 +1,7 @@
-"""What a program leaves behind is destroyed in turns."""
+"""What programs and devices leave behind is freed, a program's objects in turns."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -54,3 +56,17 @@ def test_a_device_can_be_reset_meanwhile(lab):
     device = leave(lab, MANY)
     lab.cluster.unload_drivers(lab.cluster.find("node1"))
     assert not device.objects["PD"]
+
+
+def test_a_device_that_was_reset_is_freed(adapter, lab):
+    machine, host = lab.cluster.find("node1"), lab.host("node1")
+    host.start_cm()
+    lab.scheduler.run_for(MILLISECOND)
+    device = host.devices["uverbs0"]
+    old = weakref.ref(device if adapter == "soft" else device.hardware.pci)
+    del device
+    lab.cluster.unload_drivers(machine)
+    lab.cluster.load_drivers(machine, host)
+    lab.scheduler.run_for(MILLISECOND)
+    gc.collect()
+    assert old() is None
