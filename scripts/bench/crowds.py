@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from method import Ends, Measure, compare, ends_of, latency, message_rate
+from method import MANY_ROUNDS, Ends, Measure, compare, ends_of, latency, message_rate
 
 from softhca import Fabric
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from harness import nuisance
 
-ROUNDS = 9
 IDLE_QPS = "10000"
 NUISANCES = ("flood_with_work", "flood_with_commands", "stop_reading", "be_suspended", "scribble")
 FEW = 4000
@@ -50,7 +49,7 @@ def main() -> None:
                 "five switches": measure(ends_of(tree, client="node16")),
                 "10,000 idle QPs": partial(then_settle, measure(ends_of(crowded))),
             }
-            compare(title, unit, {"alone": measure(ends_of(plain))}, contenders, ROUNDS)
+            compare(title, unit, {"alone": measure(ends_of(plain))}, contenders, MANY_ROUNDS)
         neighbours = {name: partial(beside, plain, name) for name in NUISANCES}
         compare(
             "64-byte ib_send_lat beside a nuisance", "us", {"alone": latency(ends_of(plain), FEW)}, neighbours

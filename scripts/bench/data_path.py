@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from method import (
     GIGA,
     KILO,
+    MANY_ROUNDS,
     MEGA,
     MIB,
     bandwidth,
@@ -24,7 +25,6 @@ from method import (
 from softhca import Fabric
 from softhca.options import ADAPTERS
 
-ROUNDS = 9  # these figures drift the most
 COPIES = 4000
 SMALL = 64
 
@@ -62,14 +62,16 @@ def main() -> None:
             ("64-byte ib_send_lat", "us", qperf(port, "tcp_lat", SMALL, KILO), latency),
             ("64-byte ib_write_bw", "M/s", qperf(port, "tcp_bw", SMALL, SMALL * MEGA), message_rate),
         ):
-            compare(title, unit, {"TCP": tcp}, {kind: measure(one) for kind, one in ends.items()}, ROUNDS)
+            compare(
+                title, unit, {"TCP": tcp}, {kind: measure(one) for kind, one in ends.items()}, MANY_ROUNDS
+            )
         peers = {"TCP": qperf(port, "tcp_bw", MIB, GIGA), "two copies": two_copies}
         ours = {
             f"{kind} {verb}": bandwidth(one, f"ib_{verb}_bw")
             for kind, one in ends.items()
             for verb in ("write", "read")
         }
-        compare("1 MiB ib_write_bw and ib_read_bw", "GB/s", peers, ours, ROUNDS)
+        compare("1 MiB ib_write_bw and ib_read_bw", "GB/s", peers, ours, MANY_ROUNDS)
 
 
 if __name__ == "__main__":

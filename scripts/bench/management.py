@@ -10,13 +10,12 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from method import GIGA, MEGA, compare
+from method import GIGA, MANY_ROUNDS, MEGA, compare
 
 from softhca import Fabric
 
 RADIX, LARGE_RADIX = 18, 40  # 1,458 and 16,000 nodes
 LIDS_PER_BLOCK = 64
-ROUNDS = 9
 TIMEOUT = 1800
 IBSIM_LIBRARIES = ("/usr/lib", "*/umad2sim/libumad2sim.so")
 Environment = Mapping[str, str]
@@ -107,7 +106,7 @@ def main() -> None:
             peer, ours = (
                 partial(fresh, simulator, topology, measure) for simulator in (on_ibsim, on_softhca)
             )
-            compare(f"{title}, fat-tree:{RADIX}", "s", {"ibsim": peer}, {"softhca": ours}, ROUNDS)
+            compare(f"{title}, fat-tree:{RADIX}", "s", {"ibsim": peer}, {"softhca": ours}, MANY_ROUNDS)
     small, large = costs(RADIX), costs(LARGE_RADIX)
     print(f"Growth from fat-tree:{RADIX} to fat-tree:{LARGE_RADIX}")
     for name, value in small.items():

@@ -15,6 +15,7 @@ from softhca import Fabric
 from softhca.cli.processes import is_listening
 
 ROUNDS = 5
+MANY_ROUNDS = 9  # for the figures that drift the most
 TIMEOUT = 300
 LOOK_INTERVAL = 0.05
 SOFTHCA = str(Path(sys.executable).with_name("softhca"))
