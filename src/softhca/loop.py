@@ -96,6 +96,7 @@ class Loop:
 
     def run(self) -> None:
         scheduler = self.scheduler
+        # The same clock as ours, which compiled code can call but cannot pass on.
         scheduler.balance = Balance(time.monotonic_ns, LONG_TURN * self.beat, ANSWER_TIME * self.beat)
         self.is_running = True
         while self.is_running:
