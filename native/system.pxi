@@ -17,6 +17,24 @@ cdef extern from "<sys/prctl.h>":
     int PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG
     int prctl(int, unsigned long, unsigned long, unsigned long, unsigned long)
 
+cdef extern from "<fcntl.h>":
+    int F_ADD_SEALS, F_GET_SEALS, F_SEAL_SEAL, F_SEAL_SHRINK
+    int fcntl(int, int, ...)
+
+cdef extern from "<sys/mman.h>":
+    unsigned MFD_ALLOW_SEALING, MFD_CLOEXEC
+    int memfd_create(const char *, unsigned)
+
+cdef extern from "<unistd.h>":
+    """
+    #include <sys/syscall.h>
+    #ifndef SYS_pidfd_open /* The headers may be older than the kernel. */
+    #define SYS_pidfd_open 434
+    #endif
+    """
+    long SYS_pidfd_open
+    long syscall(long, ...)
+
 cdef extern from *:
     int ATOMIC_SEQ_CST "__ATOMIC_SEQ_CST"
     int ATOMIC_ACQ_REL "__ATOMIC_ACQ_REL"
@@ -65,3 +83,26 @@ def adopt_orphans():
 
 def signal_when_orphaned(int number):
     prctl(PR_SET_PDEATHSIG, number, 0, 0, 0)
+
+
+cdef long checked(long outcome) except -1:
+    if outcome < 0:
+        raise OSError(errno, os.strerror(errno))
+    return outcome
+
+
+def open_pidfd(int pid):
+    return checked(syscall(SYS_pidfd_open, pid, 0))
+
+
+def create_memfd(str name):
+    return checked(memfd_create(name.encode(), MFD_CLOEXEC | MFD_ALLOW_SEALING))
+
+
+def forbid_shrinking(int memfd):
+    checked(fcntl(memfd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
+
+
+def can_shrink(int descriptor):
+    cdef int seals = fcntl(descriptor, F_GET_SEALS)
+    return seals < 0 or not seals & F_SEAL_SHRINK

@@ -117,3 +117,14 @@ def give_way() -> None:
 
 def adopt_orphans() -> None: ...
 def signal_when_orphaned(number: int) -> None: ...
+
+# Some builds of Python, such as conda's, lack the following calls in `os` and `fcntl`.
+
+def open_pidfd(pid: int) -> int:
+    """A descriptor that becomes readable when the process has ended."""
+
+def create_memfd(name: str) -> int:
+    """A file in memory, which is closed on exec."""
+
+def forbid_shrinking(memfd: int) -> None: ...
+def can_shrink(descriptor: int) -> bool: ...

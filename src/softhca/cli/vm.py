@@ -17,6 +17,7 @@ from softhca.cli.programs import is_static, say
 from softhca.cli.supervisor import ENDING_SIGNALS, KILLED_BY_SIGNAL, Supervisor
 from softhca.client import Fabric
 from softhca.environment import FABRIC_VARIABLE, tools_path, without_node
+from softhca.native import create_memfd
 from softhca.options import FabricError, Options
 from softhca.vm import debian, qemu
 from softhca.vm.initramfs import Job, pack
@@ -110,7 +111,7 @@ class Guest:
     def run(self, fabric: Fabric, loan: dict[str, Any]) -> int:
         with ExitStack() as stack:
             initramfs, log = (
-                stack.enter_context(open(os.memfd_create(name), "a+b", 0)) for name in ("initramfs", "log")
+                stack.enter_context(open(create_memfd(name), "a+b", 0)) for name in ("initramfs", "log")
             )
             initramfs.write(pack(self.job(loan), self.kernel, self.busybox))
             pairs = {name: socket.socketpair() for name in CHANNELS}

@@ -10,6 +10,7 @@ from softhca.daemon.listener import Listener
 from softhca.daemon.status import Json
 from softhca.loop import Loop
 from softhca.machines import Machine
+from softhca.native import open_pidfd
 from softhca.options import FabricError
 from softhca.scheduler import SECOND
 from softhca.wire.mad import PortCapability
@@ -62,7 +63,7 @@ class Guests:
             raise FabricError(f"programs use the adapter of {machine.name}: choose another node with --node")
         if any(len(one.ports) > PROFILES[kind].limits.num_ports for one in machine.adapters.values()):
             raise FabricError(f"an adapter of {machine.name} has more ports than an InfiniHost")
-        life = os.pidfd_open(borrower)
+        life = open_pidfd(borrower)
         self.cluster.unload_drivers(machine)
         self.loop.watch(life, partial(self.take_back, machine, machine.kind, life))
         machine.is_guest, machine.kind = True, kind

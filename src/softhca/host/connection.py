@@ -25,6 +25,7 @@ from softhca.host.stream import StreamFile
 from softhca.host.uverbs.dispatch import execute
 from softhca.host.uverbs.file import VerbsFile
 from softhca.loop import Loop
+from softhca.native import open_pidfd
 from softhca.scheduler import Task
 from softhca.verbs.errors import VerbError
 
@@ -166,7 +167,7 @@ class Connection(Task):
     def watch_exit(self) -> None:
         """A child made without libc's fork may hold the socket open after its parent is gone."""
         with suppress(OSError):  # the guard page protects the memory even then
-            self.loop.watch(self.own(os.pidfd_open(self.pid)), self.close)
+            self.loop.watch(self.own(open_pidfd(self.pid)), self.close)
 
     def send(self, reply: Reply, error: int) -> None:
         message = [bytes(ReplyHeader(error=error)), b"" if error else bytes(reply.steps)]

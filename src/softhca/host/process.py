@@ -1,6 +1,5 @@
 """A program that has a device open: its memory, and the memory that it shares with us."""
 
-import fcntl
 import os
 from collections.abc import Callable
 from errno import EFAULT, ENOMEM, EPERM
@@ -10,7 +9,7 @@ from pathlib import Path
 from softhca.host.doorbells import AREA_SIZE, DoorbellRing
 from softhca.host.protocol import MapStep, Reply, StepKind
 from softhca.loop import Loop
-from softhca.native import Buffer, ProcessSpace, Transfer, map_file
+from softhca.native import Buffer, ProcessSpace, Transfer, create_memfd, forbid_shrinking, map_file
 from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import VerbError, invalid
 from softhca.verbs.user import SharedMemory, UserProcess
@@ -43,9 +42,9 @@ class Process(UserProcess):
         self.pid = pid
         self.guard = guard
         self.space = ProcessSpace(pid, guard)
-        self.memfd = os.memfd_create("softhca-device", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.memfd = create_memfd("softhca-device")
         # If the program could shrink the file, our next access to a ring would be a SIGBUS.
-        fcntl.fcntl(self.memfd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        forbid_shrinking(self.memfd)
         self.chunk = Buffer(0)
         self.chunk_offset = 0
         self.chunk_used = 0

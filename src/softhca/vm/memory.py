@@ -1,11 +1,10 @@
 """A guest's RAM, on the card's bus."""
 
-import fcntl
 import os
 from errno import EEXIST, EINVAL, ENOSPC
 
 from softhca.adapters.bus import PAGE_SIZE, SLOT_SIZE, Bus, Window
-from softhca.native import map_file
+from softhca.native import can_shrink, map_file
 from softhca.vm.protocol import UNMAP_ALL, DmaMap, DmaUnmap, Permission, Refusal
 
 MAX_MAPPINGS = 256
@@ -33,7 +32,7 @@ class GuestMemory:
         if len(self.windows) == MAX_MAPPINGS:
             raise Refusal(ENOSPC, f"a guest may have {MAX_MAPPINGS} mappings")
         # A file that shrank under our mapping would end the whole fabric with SIGBUS.
-        if not is_sealed(descriptors[0]):
+        if can_shrink(descriptors[0]):
             raise Refusal(
                 EINVAL, "guest RAM must be a sealed memfd: use -object memory-backend-memfd,share=on"
             )
@@ -52,10 +51,3 @@ class GuestMemory:
 
     def close(self) -> None:
         self.revoke(self.windows[:])
-
-
-def is_sealed(descriptor: int) -> bool:
-    try:
-        return bool(fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK)
-    except OSError:
-        return False

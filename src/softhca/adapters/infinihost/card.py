@@ -1,6 +1,5 @@
 """The card: its state, and its face as a PCI function."""
 
-import os
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
@@ -30,7 +29,7 @@ from softhca.adapters.infinihost.uar import doorbell_at
 from softhca.adapters.pci import Bar, Command, ConfigSpace, PciFunction
 from softhca.fabric.nodes import ChannelAdapter
 from softhca.fabric.port import Port
-from softhca.native import map_file
+from softhca.native import create_memfd, map_file
 from softhca.scheduler import Scheduler, Timer
 from softhca.transport.codes import QpState
 from softhca.transport.context import Resources
@@ -125,7 +124,7 @@ class Card(PciFunction):
 
     def enable_ddr(self, start: int) -> None:
         """A file in memory, so that only the pages in use cost anything."""
-        with open(os.memfd_create("softhca-ddr"), "wb") as file:
+        with open(create_memfd("softhca-ddr"), "wb") as file:
             file.truncate(DDR_SIZE)
             self.ddr = self.bus.attach(start, map_file(file.fileno(), 0, DDR_SIZE))
         self.memory.ddr_start, self.memory.ddr_size = start, DDR_SIZE
