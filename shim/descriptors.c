@@ -4,9 +4,16 @@
  * a program that closes all that it does not know leaves them open, and one that wants their number gets it. */
 #include "shim.h"
 
-#include <linux/close_range.h>
 #include <stdarg.h>
 #include <sys/syscall.h>
+
+/* The headers may be older than the kernel. */
+#ifndef SYS_close_range
+#define SYS_close_range 436
+#endif
+#ifndef CLOSE_RANGE_CLOEXEC
+#define CLOSE_RANGE_CLOEXEC (1U << 2)
+#endif
 
 enum { SHELF = 256, SHELVES = 4096, DESCRIPTORS = SHELF * SHELVES, FIRST_HIDDEN_FD = 512 };
 
@@ -40,11 +47,17 @@ struct device *device_at(int fd)
 	return slot && !slot->is_hidden ? slot->device : NULL;
 }
 
+/* Before version 2.33, glibc has no symbol called fstat. */
+int real_fstat(int fd, struct stat *status)
+{
+	return syscall(SYS_fstat, fd, status);
+}
+
 ino_t inode_of(int fd)
 {
 	struct stat status;
 
-	return LIBC(fstat)(fd, &status) ? 0 : status.st_ino;
+	return real_fstat(fd, &status) ? 0 : status.st_ino;
 }
 
 bool is_device(dev_t file_system, ino_t inode, dev_t *number)

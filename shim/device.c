@@ -55,7 +55,7 @@ static int try_open(const char *name, dev_t number, int flags)
 	error = exchange(&device, REQUEST_OPEN, PROTOCOL_VERSION, &greeting, sizeof greeting, fds);
 	device.fd = fds[0];
 	device.kick = hide(fds[1]);
-	LIBC(fstat)(fds[0], &memfd);
+	real_fstat(fds[0], &memfd);
 	device.inode = memfd.st_ino;
 	device.file_system = memfd.st_dev;
 	device.socket_inode = inode_of(device.socket);

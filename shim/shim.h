@@ -91,6 +91,7 @@ struct device *device_at(int fd);
 bool is_device(dev_t file_system, ino_t inode, dev_t *number);
 bool enter_device(const struct device *device);
 int hide(int fd);
+int real_fstat(int fd, struct stat *status);
 ino_t inode_of(int fd);
 
 /* connection.c */
