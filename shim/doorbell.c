@@ -1,5 +1,6 @@
 /* The data path. A doorbell is an entry in a shared ring, and costs a system call only if the daemon sleeps. */
 #include "shim.h"
+#include "doorbell.h"
 #include "protocol.h"
 
 #include <sys/eventfd.h>

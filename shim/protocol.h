@@ -1,6 +1,5 @@
 /* What the shim and the daemon say to each other. softhca/host/protocol.py is the other half. */
 #pragma once
-#include <stdatomic.h>
 #include <stdint.h>
 
 enum { PROTOCOL_VERSION = 1, MAX_MESSAGE = 4096, MAX_DESCRIPTORS = 2 };
@@ -53,17 +52,4 @@ struct ioctl_request {
 
 struct record {
 	uint32_t size; /* of what follows */
-};
-
-enum { RING_ENTRIES = 1024, GATES = 65536, CACHE_LINE = 64 };
-enum { GATE_SEND = 1, GATE_RECEIVE = 2 };
-
-struct doorbells {
-	_Alignas(CACHE_LINE) _Atomic uint32_t produced;
-	_Alignas(CACHE_LINE) _Atomic uint32_t consumed;
-	_Alignas(CACHE_LINE) _Atomic uint32_t wants_kick;
-	_Alignas(CACHE_LINE) struct {
-		uint64_t target, value;
-	} ring[RING_ENTRIES];
-	_Atomic uint8_t gates[GATES]; /* by QP handle: which posts are to ring */
 };

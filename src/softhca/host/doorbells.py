@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from softhca.host.protocol import GATES, RING_ENTRIES, DoorbellEntry, DoorbellHeader, Gate
+from softhca.host.doorbell_area import GATES, RING_ENTRIES, DoorbellEntry, DoorbellHeader, Gate
 from softhca.loop import Loop, Source
 from softhca.native import Buffer, fence, order
 from softhca.scheduler import Lane

@@ -4,14 +4,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Final
 
-from softhca.wire.layout import Layout, Octets, u8, u32, u64
+from softhca.wire.layout import Layout, Octets, u32, u64
 
 PROTOCOL_VERSION: Final = 1
 MAX_MESSAGE: Final = 4096
 STEP_ALIGNMENT: Final = 8
-
-RING_ENTRIES: Final = 1024
-GATES: Final = 65536
 
 
 class RequestKind(IntEnum):
@@ -68,25 +65,6 @@ class StepHeader(Layout, size=16):
 class MapStep(Layout, size=16):
     offset = u64(0)
     length = u64(8)
-
-
-class DoorbellHeader(Layout, size=192):
-    """The ring's entries follow, then the gates."""
-
-    produced = u32(0)
-    consumed = u32(64)
-    wants_kick = u32(128)
-
-
-class DoorbellEntry(Layout, size=16):
-    target = u64(0)
-    value = u64(8)
-
-
-class Gate(Layout, size=1):
-    """Which posts to a QP are to ring: SEND_POSTED, RECEIVE_POSTED or both."""
-
-    rings = u8(0)
 
 
 @dataclass

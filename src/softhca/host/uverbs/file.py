@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from softhca.host.doorbell_area import GATES
 from softhca.host.events import EventChannel, EventSource
 from softhca.host.node import Host
 from softhca.host.process import Process
-from softhca.host.protocol import GATES
 from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
 from softhca.loop import Loop
 from softhca.scheduler import Lane, Scheduler, Task

@@ -1,0 +1,17 @@
+/* The memory through which a program rings its doorbells. softhca/host/doorbell_area.py is the other half. */
+#pragma once
+#include <stdatomic.h>
+#include <stdint.h>
+
+enum { RING_ENTRIES = 1024, GATES = 65536, CACHE_LINE = 64 };
+enum { GATE_SEND = 1, GATE_RECEIVE = 2 };
+
+struct doorbells {
+	_Alignas(CACHE_LINE) _Atomic uint32_t produced;
+	_Alignas(CACHE_LINE) _Atomic uint32_t consumed;
+	_Alignas(CACHE_LINE) _Atomic uint32_t wants_kick;
+	_Alignas(CACHE_LINE) struct {
+		uint64_t target, value;
+	} ring[RING_ENTRIES];
+	_Atomic uint8_t gates[GATES]; /* by QP handle: which posts are to ring */
+};
