@@ -231,7 +231,9 @@ class Device(ABC):
     ) -> MemoryRegion:
         """Work requests address the region from `iova`, which is the memory's own address by default."""
         start = memory.address if iova is None else iova
-        check_range("length", memory.length, 1, self.attributes.max_mr_size)
+        check_range("length", memory.length, 0, self.attributes.max_mr_size)
+        if not memory.length and not memory.address % PAGESIZE:
+            raise invalid("length is 0 and the address begins a page, so the region covers no page")
         if max(start, memory.address) + memory.length > U64_LIMIT:
             raise invalid(f"{memory.length} bytes at {memory.address:#x} pass the end of the address space")
         if (start - memory.address) % PAGESIZE:

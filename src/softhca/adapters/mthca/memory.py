@@ -145,8 +145,6 @@ class MthcaMr(MemoryRegion):
         self, device: MthcaDevice, pd: int, memory: Memory, access: int, iova: int, user: UserCall | None
     ) -> None:
         super().__init__(device)
-        if access & Access.ZERO_BASED:
-            raise invalid("this device has no zero-based regions")
         self.memory = memory
         self.context = None if user is None else user.context
         self.shared: Buffer | None = None

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from softhca.adapters.soft.abi import CreateAhResponse
 from softhca.transport.attributes import AddressVector
-from softhca.transport.codes import Access
 from softhca.transport.keys import LinearRegion
 from softhca.transport.windows import Window, WindowType
 from softhca.verbs.device import Memory
@@ -40,9 +39,8 @@ class SoftMr(MemoryRegion):
     ) -> None:
         super().__init__(device)
         self.lkey = self.rkey = device.new_key()
-        start = 0 if access & Access.ZERO_BASED else iova
         self.region = LinearRegion(
-            self.lkey, pd.number, access, start, memory.length, memory.space, memory.address
+            self.lkey, pd.number, access, iova, memory.length, memory.space, memory.address
         )
         device.keys.add(self.region)
 

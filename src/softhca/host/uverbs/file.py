@@ -1,6 +1,7 @@
 """An open verbs device: the objects that a program owns through it, by handle."""
 
 from dataclasses import dataclass
+from errno import ENOENT
 from typing import Any, Generic, TypeVar
 
 from softhca.host.doorbell_area import GATES
@@ -12,7 +13,7 @@ from softhca.loop import Loop
 from softhca.scheduler import Lane, Scheduler, Task
 from softhca.transport.codes import Event
 from softhca.verbs.device import Device
-from softhca.verbs.errors import invalid
+from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import (
     AddressHandle,
@@ -55,7 +56,7 @@ class Table(Generic[R]):
 
     def entry(self, handle: int) -> Entry[R]:
         if handle not in self.entries:
-            raise invalid(f"this context has no {self.kind} with handle {handle}")
+            raise VerbError(ENOENT, f"this context has no {self.kind} with handle {handle}")
         return self.entries[handle]
 
     def __getitem__(self, handle: int) -> R:

@@ -8,11 +8,14 @@ from softhca.transport.codes import Access
 from softhca.transport.windows import WindowType
 from softhca.verbs.commands import Opcode
 from softhca.verbs.device import Memory
-from softhca.verbs.errors import check_range, invalid
+from softhca.verbs.errors import check_range, invalid, unsupported
 
 ACCESS_ON_DEMAND = 1 << 6
 ACCESS_HUGETLB = 1 << 7
+ACCESS_FLUSH = 1 << 8 | 1 << 9
 ACCESS_OPTIONAL = 0x3FF00000  # hints, such as relaxed ordering, that a device may ignore
+# Mellanox's drivers accept ZERO_BASED for a region and ignore it: the iova alone sets the first address.
+IGNORED_ACCESS = ACCESS_OPTIONAL | ACCESS_HUGETLB | Access.ZERO_BASED.value
 
 
 @command(Opcode.ALLOC_PD, abi.Nothing, abi.Handle)
@@ -25,12 +28,20 @@ def dealloc_pd(call: Call, request: abi.Handle, response: None) -> None:
     call.file.pds.destroy(request.handle)
 
 
+def region_access(flags: int) -> int:
+    """Checks the flags of ibv_reg_mr, and returns the rights among them."""
+    access = flags & ~(IGNORED_ACCESS | ACCESS_ON_DEMAND | ACCESS_FLUSH)
+    if unknown := access & ~sum(Access):
+        raise invalid(f"the access flags {unknown:#x} are unknown")
+    if flags & ACCESS_FLUSH:
+        raise unsupported("the FLUSH operation")
+    return access
+
+
 @command(Opcode.REG_MR, abi.RegMr, abi.MrResponse)
 def reg_mr(call: Call, request: abi.RegMr, response: abi.MrResponse) -> None:
     file = call.file
-    access = request.access & ~(ACCESS_OPTIONAL | ACCESS_HUGETLB | ACCESS_ON_DEMAND)
-    if unknown := access & ~sum(Access):
-        raise invalid(f"the access flags {unknown:#x} are unknown")
+    access = region_access(request.access)
     memory = Memory(
         file.process.space, request.start, request.length, bool(request.access & ACCESS_ON_DEMAND)
     )
