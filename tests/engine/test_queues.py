@@ -1,10 +1,12 @@
+import re
 from errno import EBUSY, ENOMEM
 
 import pytest
 from rig import join
 
-from softhca.transport.codes import Event, QpState, SendFlags, Status
+from softhca.transport.codes import CompletionOpcode, Event, QpState, SendFlags, Status
 from softhca.transport.codes import WorkOpcode as Op
+from softhca.transport.work import UNDEFINED_VALUE
 from softhca.verbs.errors import VerbError
 from softhca.verbs.requests import ReceiveRequest
 
@@ -41,6 +43,45 @@ def test_a_cq_armed_for_solicited_work_wakes_for_that_and_for_errors(rig):
     b.modify(state=QpState.ERR)
     rig.run()
     assert len(seen) == 2
+
+
+def test_arming_notifies_at_once_of_an_entry_that_is_neither_polled_nor_notified(rig):
+    a, _ = rig.connect()
+    seen = notifications(a.send_cq)
+    a.post(Op.RDMA_WRITE, 8)
+    for _ in range(2):
+        rig.run()
+        a.send_cq.request_notification()
+        rig.run()
+        assert len(seen) == 1
+    a.post(Op.RDMA_WRITE, 8)
+    assert (len(a.sent()), len(seen)) == (2, 2)
+
+
+@pytest.mark.parametrize(("flags", "events"), [(0, 0), (SendFlags.SOLICITED, 1)])
+def test_arming_for_solicited_work_looks_only_at_solicited_entries(rig, flags, events):
+    a, b = rig.connect()
+    seen = notifications(b.recv_cq)
+    for _ in range(3):
+        b.receive(8)
+    a.send(8, flags=SendFlags.SIGNALED | SendFlags.SOLICITED)
+    assert len(b.received()) == 1
+    a.send(8, flags=SendFlags.SIGNALED | flags)
+    a.send(8)
+    b.recv_cq.request_notification(solicited_only=True)
+    rig.run()
+    assert len(seen) == events
+
+
+def test_a_failed_completion_has_no_opcode_or_length_and_is_explained_by_its_wr_id_or_none(rig):
+    a, b = rig.connect()
+    b.receive(4, wr_id=0x77)
+    for failed in (a.send(8, wr_id=0x66), *b.received()):
+        assert failed.status is not Status.SUCCESS
+        assert (failed.opcode, failed.byte_len) == (CompletionOpcode.UNDEFINED, UNDEFINED_VALUE)
+    named = re.findall(r"(receive|SEND)(?: \(wr_id (\w+)\))?: ", "\n".join(rig.explanations))
+    ids = ["0x77", "0x66"] if rig.kind == "soft" else ["", ""]
+    assert named == list(zip(["receive", "SEND"], ids, strict=True))
 
 
 def test_an_overrun_breaks_the_cq_and_its_qp(rig):

@@ -102,11 +102,20 @@ def test_a_datagram_with_no_receive_is_lost_for_good(rig):
     assert b.received() == []
 
 
-def test_datagram_lengths_are_checked_at_both_ends(rig):
+def test_a_datagram_too_long_for_its_receive_is_dropped_and_the_receive_takes_the_next(rig):
     a, b = rig.connect(Service.UD)
-    b.receive(100)
+    b.receive(140, wr_id=7)
+    data = a.fill(101)
+    a.send(101)
+    assert (b.received(), b.is_untouched()) == ([], True)
+    assert rig.explained("dropped a datagram of 101 bytes", "holds 140")
     a.send(100)
-    assert statuses(b.received()) == [Status.LOC_LEN_ERR]
+    assert [(got.wr_id, got.status) for got in b.received()] == [(7, Status.SUCCESS)]
+    assert b.read(100, 40) == data[:100]
+
+
+def test_a_datagram_longer_than_the_mtu_is_the_senders_error(rig):
+    a, _ = rig.connect(Service.UD)
     assert a.send(a.device.query_port(1).active_mtu + 1).status is Status.LOC_LEN_ERR
 
 

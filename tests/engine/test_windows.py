@@ -1,7 +1,8 @@
 import pytest
-from rig import BASE, join
+from rig import BASE, join, statuses
 
-from softhca.transport.codes import Access, CompletionFlags, Status
+from softhca.scheduler import SECOND
+from softhca.transport.codes import Access, CompletionFlags, QpState, Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.transport.windows import WindowType
 from softhca.transport.work import Binding
@@ -52,10 +53,27 @@ def test_send_with_invalidate_closes_the_window_and_tells_the_receiver(soft):
     assert a.do(Op.RDMA_WRITE, 8, to=1000, rkey=window.rkey).status is Status.REM_ACCESS_ERR
 
 
-def test_a_region_cannot_be_invalidated(soft):
+@pytest.mark.parametrize("length", [0, 8, 3000])
+def test_a_refused_send_with_invalidate_is_the_receivers_error_alone(soft, length):
     a, b = soft.connect()
-    b.receive(8)
-    assert a.do(Op.SEND_WITH_INV, 8, invalidate_rkey=b.mr.rkey).status is Status.REM_INV_REQ_ERR
+    for _ in range(3):
+        b.receive(4096)
+    a.post(Op.SEND, 8)
+    a.post(Op.SEND_WITH_INV, length, invalidate_rkey=b.mr.rkey)
+    a.post(Op.SEND, 8)
+    assert statuses(a.sent(SECOND)) == [Status.SUCCESS, Status.SUCCESS, Status.RETRY_EXC_ERR]
+    assert statuses(b.received()) == [Status.SUCCESS, Status.MW_BIND_ERR, Status.WR_FLUSH_ERR]
+    assert (b.state, b.events) == (QpState.ERR, [])
+    assert soft.explained("SEND with invalidate", "not the current key of a memory window")
+
+
+def test_a_refused_local_invalidate_is_a_bind_error_and_leaves_the_window(soft):
+    a, b = soft.connect()
+    window, _ = bound(b, WindowType.TYPE_2)
+    c, d = soft.end(0), soft.end(1, pd=b.pd)
+    join(c, d)
+    assert d.do(Op.LOCAL_INV, invalidate_rkey=window.rkey).status is Status.MW_BIND_ERR
+    assert a.do(Op.RDMA_WRITE, 8, to=1000, rkey=window.rkey).status is Status.SUCCESS
 
 
 @pytest.mark.parametrize(

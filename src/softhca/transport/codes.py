@@ -75,6 +75,8 @@ class CompletionOpcode(IntEnum):
     BIND_MW = 5
     LOCAL_INV = 6
     ATOMIC_WRITE = 9
+    UNDEFINED = 127
+    """No opcode of libibverbs. A failed completion shows it, since hardware gives such a completion none."""
     RECV = 128
     RECV_RDMA_WITH_IMM = 129
 

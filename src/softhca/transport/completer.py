@@ -253,7 +253,8 @@ class Completer(Task):
             if not (qp.signals_all or wqe.flags & SendFlags.SIGNALED):
                 return
         elif wqe.status is not Status.WR_FLUSH_ERR:
-            qp.explain(f"{wqe.kind.opcode.name} (wr_id {wqe.wr_id:#x}): {wqe.status.name}: {wqe.reason}")
+            request = qp.queues.send_cq.name_request(wqe.kind.opcode.name, wqe.wr_id)
+            qp.explain(f"{request}: {wqe.status.name}: {wqe.reason}")
         completion = Completion()
         completion.wr_id = wqe.wr_id
         completion.status = wqe.status

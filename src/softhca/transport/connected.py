@@ -7,7 +7,6 @@ from softhca.transport.codes import Access, QpState, describe_access
 from softhca.transport.context import QpContext
 from softhca.transport.keys import AccessError, Region
 from softhca.transport.responder import Responder
-from softhca.transport.windows import find_invalidatable
 from softhca.transport.work import MAX_MESSAGE, WorkError
 from softhca.wire.burst import Burst, psn_distance
 from softhca.wire.headers import PSN_MASK
@@ -91,18 +90,9 @@ class ConnectedResponder(Responder):
             self.msn = (self.msn + 1) & PSN_MASK
 
     def place_send(self, burst: Burst) -> None:
-        qp = self.qp
         if not self.take_receive():
             raise NotReady
-        window = None
-        if burst.tail.has_invalidate:
-            try:
-                window = find_invalidatable(qp.keys, burst.invalidate_rkey, qp.pd, qp.number)
-            except AccessError as error:
-                raise InvalidRequest(str(error)) from None
         self.fill_receive(self.scatter.prepare(burst), self.received, burst.length)
-        if window is not None:
-            window.unbind()
 
     def place_write(self, burst: Burst) -> None:
         self.check_allowed(Access.REMOTE_WRITE)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import Enum, auto
 
+from softhca.native import U64
 from softhca.transport.codes import Event, Status
 from softhca.transport.work import Completion, SendWqe, Wqe
 
@@ -58,6 +59,10 @@ class CompletionQueue:
     def __init__(self) -> None:
         self.arming = Arming.DISARMED
         self.is_overrun = False
+        # Entries are numbered from 1, and the numbers do not wrap.
+        self.newest = 0
+        self.newest_solicited = 0
+        self.newest_notified = 0
         self.on_completion: Callable[[], None] | None = None
         self.on_event: Callable[[Event], None] | None = None
 
@@ -65,18 +70,43 @@ class CompletionQueue:
         """Writes an entry. Returns False if there is no room."""
         raise NotImplementedError
 
+    def name_request(self, what: str, wr_id: U64) -> str:
+        """How an explanation refers to a request that completes here."""
+        return f"{what} (wr_id {wr_id:#x})"
+
+    def unpolled(self) -> int:
+        raise NotImplementedError
+
+    def takes(self, completion: Completion) -> bool:
+        """Whether this completion gets an entry. Some drivers make certain completions by themselves."""
+        return True
+
     def arm(self, solicited_only: bool) -> None:
+        """Asks for one event. An entry that is neither polled nor covered by an event raises it at once.
+
+        The specification promises an event only for later entries. Mellanox's adapters do more, and programs
+        such as UCX rely on it: they poll until the CQ is empty, arm it, and sleep without polling again.
+        """
         if self.arming is not Arming.ANY:
             self.arming = Arming.SOLICITED if solicited_only else Arming.ANY
+        wanted: int = self.newest_solicited if solicited_only else self.newest
+        if wanted > max(self.newest - self.unpolled(), self.newest_notified):
+            self.notify()
 
     def add(self, completion: Completion) -> bool:
         """Returns False once the queue has overrun, which is final (IBA 11.6.3.2)."""
         if self.is_overrun:
             return False
+        if not self.takes(completion):
+            return True
         if not self.store(completion):
             self.overrun()
             return False
-        if self.arming is Arming.ANY or (self.arming is Arming.SOLICITED and is_solicited(completion)):
+        self.newest += 1
+        is_solicited: bool = completion.solicited or completion.status is not Status.SUCCESS
+        if is_solicited:
+            self.newest_solicited = self.newest
+        if self.arming is Arming.ANY or (self.arming is Arming.SOLICITED and is_solicited):
             self.notify()
         return True
 
@@ -87,9 +117,6 @@ class CompletionQueue:
 
     def notify(self) -> None:
         self.arming = Arming.DISARMED
+        self.newest_notified = self.newest
         if self.on_completion is not None:
             self.on_completion()
-
-
-def is_solicited(completion: Completion) -> bool:
-    return completion.solicited or completion.status is not Status.SUCCESS

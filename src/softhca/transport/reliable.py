@@ -12,7 +12,8 @@ from softhca.transport.connected import ConnectedResponder, InvalidRequest, NotR
 from softhca.transport.context import QpContext
 from softhca.transport.keys import AccessError, Region
 from softhca.transport.replies import Replies, Reply, ReplyFailed
-from softhca.transport.scatter import describe_fault
+from softhca.transport.scatter import Placement, describe_fault
+from softhca.transport.windows import find_invalidatable
 from softhca.transport.work import ATOMIC_SIZE, MAX_MESSAGE, WorkError
 from softhca.wire.burst import Burst, packets_for, psn_distance
 from softhca.wire.headers import NO_CREDIT_COUNT, PSN_MASK, AckKind, NakCode
@@ -31,7 +32,7 @@ class ReliableResponder(ConnectedResponder):
         self.is_ack_due = False
         self.nak: Burst | None = None  # like an ACK, it waits behind the replies to earlier requests
         self.is_out_of_sequence = False  # a NAK has asked for expected_psn, and one is enough
-        self.is_doomed = False  # that NAK is fatal
+        self.is_doomed = False  # the QP fails as soon as its last ACK or NAK is sent
         self.final_event: Event | None = None
 
     def receive(self, burst: Burst) -> None:
@@ -69,6 +70,23 @@ class ReliableResponder(ConnectedResponder):
         if not self.is_doomed:
             self.is_out_of_sequence = False
             self.nak = None
+        if burst.tail.has_invalidate:
+            self.invalidate(burst.invalidate_rkey)
+
+    def invalidate(self, rkey: int) -> None:
+        """The last step of a SEND with invalidate.
+
+        The message has been delivered by now, so the sender gets its ACK even if the key is refused. That is
+        an error of the receiver alone (class J in IBA 9.9.3), whose QP fails after the ACK.
+        """
+        qp = self.qp
+        try:
+            find_invalidatable(qp.keys, rkey, qp.pd, qp.number).unbind()
+        except AccessError as error:
+            placement: Placement = self.scatter.placements.peek(self.scatter.placements.count - 1)
+            assert placement.completion is not None
+            self.mark_failed(placement.completion, Status.MW_BIND_ERR, f"SEND with invalidate: {error}")
+            self.is_doomed = True
 
     def make_room(self, operation: Operation) -> bool:
         """Before a READ or an atomic: earlier writes must be in memory, and a reply slot free."""

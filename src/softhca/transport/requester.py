@@ -7,7 +7,7 @@ from typing import Final
 
 from softhca.native import Buffer, Fifo, Transfer
 from softhca.scheduler import Task
-from softhca.transport.codes import Access, QpState, SendFlags, Status, WorkOpcode
+from softhca.transport.codes import Access, QpState, SendFlags, Status
 from softhca.transport.context import QpContext
 from softhca.transport.keys import AccessError
 from softhca.transport.pacer import WINDOW
@@ -144,8 +144,8 @@ class Requester(Task):
             else:
                 find_invalidatable(qp.keys, wqe.invalidate_rkey, qp.pd, qp.number).unbind()
         except AccessError as error:
-            is_bind = wqe.kind.opcode is WorkOpcode.BIND_MW
-            raise WorkError(Status.MW_BIND_ERR if is_bind else Status.LOC_QP_OP_ERR, str(error)) from None
+            # This status is the specification's "memory management operation error", for both kinds of work.
+            raise WorkError(Status.MW_BIND_ERR, str(error)) from None
 
     def stage_burst(self, wqe: SendWqe) -> bool:
         qp = self.qp

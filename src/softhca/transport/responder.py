@@ -92,9 +92,13 @@ class Responder(Task):
 
     def report(self, completion: Completion, status: Status, reason: str) -> None:
         """Completes a receive with an error."""
-        completion.status = status
-        self.qp.explain(f"receive (wr_id {completion.wr_id:#x}): {status.name}: {reason}")
+        self.mark_failed(completion, status, reason)
         self.qp.complete(self.qp.queues.receive_cq, completion)
+
+    def mark_failed(self, completion: Completion, status: Status, reason: str) -> None:
+        completion.status = status
+        request = self.qp.queues.receive_cq.name_request("receive", completion.wr_id)
+        self.qp.explain(f"{request}: {status.name}: {reason}")
 
     def fail_receive(self, status: Status, reason: str) -> None:
         """The current receive is at fault. That ends the QP, after the messages that came before."""
@@ -178,7 +182,7 @@ class DatagramResponder(Responder):
             qp.port.counters.qkey_violations += 1
             qp.explain(f"dropped a datagram with Q_Key {burst.qkey:#x}: the QP has {qp.qkey:#x}")
             return
-        if not self.take_receive():
+        if not self.take_receive() or not self.check_room(burst):
             return
         before = self.scatter.transfer.size
         try:
@@ -189,8 +193,7 @@ class DatagramResponder(Responder):
             self.fill_receive(self.scatter.prepare(burst), Grh.SIZE, burst.length)
         except WorkError as error:
             self.scatter.transfer.truncate(before)
-            note = f", with {Grh.SIZE} for a GRH" if error.status is Status.LOC_LEN_ERR else ""
-            self.fail_receive(error.status, f"{error}{note}")
+            self.fail_receive(error.status, str(error))
             return
         completion = self.end_receive(burst, Grh.SIZE + burst.length)
         completion.source_qp = burst.source_qp
@@ -199,3 +202,15 @@ class DatagramResponder(Responder):
             if qp.port.ethernet is not None:
                 completion.sl = packet_type(burst.grh)
         self.scatter.commit(burst).completion = completion
+
+    def check_room(self, burst: Burst) -> bool:
+        """Anyone can send a long datagram, so it must not break the QP. The receive waits for the next."""
+        wqe = self.wqe
+        assert wqe is not None
+        if wqe.status is not Status.SUCCESS or Grh.SIZE + burst.length <= wqe.length:
+            return True
+        self.qp.explain(
+            f"dropped a datagram of {burst.length} bytes: the receive holds {wqe.length}, "
+            f"and the first {Grh.SIZE} of a receive are for a GRH"
+        )
+        return False

@@ -16,6 +16,7 @@ from softhca.wire.roce import show_gid
 
 MAX_MESSAGE: Final = 1 << 31
 ATOMIC_SIZE: Final = 8
+UNDEFINED_VALUE: Final = 0xDEADDEAD
 MAX_FLUSH: Final = 1024  # work requests in one turn
 
 
@@ -203,6 +204,16 @@ class Completion:
         self.dlid_path_bits = 0
         self.pkey_index = 0
         self.port = 0
+
+    def hide_undefined(self) -> None:
+        """Call this on a failed completion, in which only wr_id, status and qpn are defined (IBA 11.4.2.1).
+
+        The other fields get values that are plainly wrong, so that a program that reads them is not lucky.
+        """
+        self.opcode = CompletionOpcode.UNDEFINED
+        self.flags = 0
+        self.byte_len = self.immediate = self.invalidated_rkey = self.source_qp = UNDEFINED_VALUE
+        self.slid = self.sl = self.dlid_path_bits = self.pkey_index = UNDEFINED_VALUE
 
     def __repr__(self) -> str:
         return f"<{self.opcode.name} {self.status.name}, wr_id {self.wr_id}, {self.byte_len} bytes>"

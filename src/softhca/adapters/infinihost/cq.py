@@ -19,7 +19,7 @@ from softhca.adapters.infinihost.icm import Record
 from softhca.adapters.infinihost.translation import QueueMemory
 from softhca.native import U64, Buffer, order
 from softhca.transport.codes import CompletionFlags, CompletionOpcode, Status
-from softhca.transport.queues import CompletionQueue, is_solicited
+from softhca.transport.queues import CompletionQueue
 from softhca.transport.work import Completion
 
 # The engine's wr_id is the WQE's address. This bit above it means that the driver makes the CQE itself.
@@ -42,9 +42,6 @@ class CardCq(CompletionQueue):
         self.consumer = 0
         self.ignores_overrun = False
         self.fault = ""
-        self.written = 0  # these three count entries, and do not wrap
-        self.solicited = 0
-        self.notified = 0
 
     def use_buffer(self, memory: QueueMemory, start: U64, size: int) -> None:
         unpolled = self.unpolled()
@@ -66,20 +63,14 @@ class CardCq(CompletionQueue):
             self.consumer = self.record.read()
         return self.unpolled()
 
-    def request_event(self, solicited_only: bool) -> None:
-        """A doorbell takes time. An entry that the driver cannot have seen raises the event at once."""
-        self.arm(solicited_only)
-        newest = self.solicited if solicited_only else self.written
-        if newest > max(self.written - self.unpolled(), self.notified):
-            self.notify()
+    def name_request(self, what: str, wr_id: U64) -> str:
+        """The program's wr_id stays in the provider library, so the card never learns it."""
+        return what
 
-    def notify(self) -> None:
-        self.notified = self.written
-        CompletionQueue.notify(self)
+    def takes(self, completion: Completion) -> bool:
+        return not completion.wr_id & IMPLIED
 
     def store(self, completion: Completion) -> bool:
-        if completion.wr_id & IMPLIED:
-            return True
         capacity: int = min(self.size, self.index_mask)
         if self.unpolled() >= capacity and self.catch_up() >= capacity and not self.ignores_overrun:
             return False
@@ -92,9 +83,6 @@ class CardCq(CompletionQueue):
             return False
         write_entry(page, address & PAGE_MASK, completion)
         self.producer = (self.producer + 1) & INDEX_MASK
-        self.written += 1
-        if is_solicited(completion):
-            self.solicited = self.written
         return True
 
 

@@ -138,7 +138,7 @@ class CqRegister(Register):
             )
         elif self.queues.is_memfree and command in (ArbelCqCommand.ARM, ArbelCqCommand.ARM_SOLICITED):
             cq.consumer = parameter
-            cq.request_event(command == ArbelCqCommand.ARM_SOLICITED)
+            cq.arm(command == ArbelCqCommand.ARM_SOLICITED)
         elif self.queues.is_memfree or not self.obey_tavor(cq, command, parameter):
             self.queues.complain(f"ignored a doorbell of CQ {number:#x}: command {command} is not supported")
 
@@ -148,7 +148,7 @@ class CqRegister(Register):
         elif command == TavorCqCommand.SET_CI:
             cq.consumer = parameter
         elif command in (TavorCqCommand.ARM, TavorCqCommand.ARM_SOLICITED):
-            cq.request_event(command == TavorCqCommand.ARM_SOLICITED)
+            cq.arm(command == TavorCqCommand.ARM_SOLICITED)
         else:
             return False
         return True

@@ -75,7 +75,7 @@ def read_completion(cqe: Cqe) -> Completion:
     completion.qpn = cqe.qpn
     if cqe.opcode in (SEND_ERROR, RECEIVE_ERROR):
         completion.status = STATUSES[ErrorCqe.at(cqe).syndrome]
-        completion.opcode = CompletionOpcode.SEND if is_send(cqe) else CompletionOpcode.RECV
+        completion.hide_undefined()
         return completion
     completion.opcode, has_immediate = MEANINGS[is_send(cqe), cqe.opcode]
     completion.flags = has_immediate * CompletionFlags.WITH_IMM | cqe.has_grh * CompletionFlags.GRH

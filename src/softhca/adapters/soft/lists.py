@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from errno import ENOMEM
 
 from softhca.native import Buffer
+from softhca.transport.codes import Status
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
 from softhca.transport.work import WORK_KINDS, Completion, SendWqe, Wqe
 from softhca.verbs.errors import VerbError, check_range, invalid
@@ -101,7 +102,12 @@ class CompletionList(CompletionQueue):
     def take(self, count: int) -> list[Completion]:
         return [self.completions.popleft() for _ in range(min(count, len(self.completions)))]
 
+    def unpolled(self) -> int:
+        return len(self.completions)
+
     def store(self, completion: Completion) -> bool:
+        if completion.status is not Status.SUCCESS:
+            completion.hide_undefined()
         has_room = len(self.completions) < self.capacity
         if has_room:
             self.completions.append(completion)

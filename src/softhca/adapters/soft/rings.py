@@ -6,16 +6,18 @@ and each field of an entry is read once.
 
 from __future__ import annotations
 
-from typing import final
+from typing import Final, final
 
 from softhca.adapters.soft.abi import CompletionEntry, ReceiveEntry, RingHeader, SendEntry, SgeEntry
 from softhca.native import U64, Buffer, allocate, order
-from softhca.transport.codes import CompletionFlags, SendFlags, Status, WorkOpcode
+from softhca.transport.codes import CompletionFlags, CompletionOpcode, SendFlags, Status, WorkOpcode
 from softhca.transport.qp import QueuePair
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
 from softhca.transport.work import WORK_KINDS, Binding, Completion, Path, SendWqe, WorkKind, Wqe
 from softhca.verbs.doorbell import SEND_POSTED, Doorbell
 from softhca.wire.opcodes import Operation
+
+RECEIVE_BIT: Final = CompletionOpcode.RECV.value
 
 
 def ring_size(entries: int, entry_size: int) -> int:
@@ -196,26 +198,35 @@ class CompletionRing(CompletionQueue):
         CompletionQueue.__init__(self)
         self.ring = ring
 
+    def unpolled(self) -> int:
+        return self.ring.unpolled()
+
     def store(self, completion: Completion) -> bool:
         if self.ring.unpolled() == self.ring.mask:
             return False
+        opcode: int = completion.opcode
+        has_failed: bool = completion.status is not Status.SUCCESS
+        if has_failed:
+            completion.hide_undefined()
+            # Programs tell receives from sends by one bit of the opcode, so that bit is made wrong too.
+            opcode = completion.opcode | ~opcode & RECEIVE_BIT
         memory = self.ring.memory
         at = self.ring.slot(self.ring.index)
         memory.clear(at, CompletionEntry.SIZE)
         memory.put(at, CompletionEntry.wr_id, completion.wr_id)
         memory.put(at, CompletionEntry.status, completion.status)
-        memory.put(at, CompletionEntry.opcode, completion.opcode)
+        memory.put(at, CompletionEntry.opcode, opcode)
         memory.put(at, CompletionEntry.byte_len, completion.byte_len)
         memory.put(at, CompletionEntry.qpn, completion.qpn)
         memory.put(at, CompletionEntry.flags, completion.flags)
-        if completion.port:
+        if completion.port or has_failed:
             describe_arrival(memory, at, completion)
         self.ring.produce(1)
         return True
 
 
 def describe_arrival(memory: Buffer, at: int, completion: Completion) -> None:
-    """The fields that only a successful receive has."""
+    """The fields that mean something only for a successful receive."""
     if completion.flags & CompletionFlags.WITH_INV:
         memory.put(at, CompletionEntry.invalidated_rkey, completion.invalidated_rkey)
     else:

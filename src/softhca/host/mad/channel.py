@@ -130,7 +130,7 @@ class Channel(DatagramQp):
             self.deliver(mad, peer)
 
     def restart(self) -> None:
-        """Anyone can break the QP, with a datagram that is longer than a slot."""
+        """Work that fails stops the QP, and the port must go on receiving MADs."""
         self.qp.modify(QpAttributes(state=QpState.RESET))
         self.cq.poll(self.slots)
         for destination in self.destinations.values():
