@@ -10,12 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from softhca.options import FabricError
+from softhca.shortages import cause_of
 
 SUITE = "trixie"
 BACKPORTS = f"{SUITE}-backports"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
 LOADER = f"{LIBRARIES}/ld-linux-x86-64.so.2"
+# QEMU takes a folder of this name, beside the program that was started, as the root of its own paths.
+BUNDLE = f"{LIBRARIES}/qemu-bundle"
 
 
 def cache_folder() -> Path:
@@ -28,9 +31,18 @@ def launcher(root: Path, program: str) -> list[str]:
 
 
 def output(*command: str | Path, cwd: Path | None = None) -> str:
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode:
-        raise FabricError(f"{Path(command[0]).name} failed: {result.stderr.strip().rpartition(chr(10))[2]}")
+    """If the program fails, the error has its own last words."""
+    name = Path(command[0]).name
+    try:
+        result = subprocess.run(
+            command, cwd=cwd, capture_output=True, text=True, errors="replace", check=False
+        )
+    except OSError as error:
+        raise FabricError(f"cannot run {name}: {cause_of(error)}") from None
+    if status := result.returncode:
+        ending = f"status {status}" if status > 0 else f"signal {-status}"
+        last_line = result.stderr.strip().rpartition("\n")[2]
+        raise FabricError(f"{name} ended with {ending}: {last_line or 'it gave no reason'}")
     return result.stdout
 
 
@@ -76,6 +88,12 @@ def download(work: Path) -> list[Path]:
     return sorted(work.glob("archives/*.deb"))
 
 
+def keep_apart(root: Path) -> None:
+    """Otherwise QEMU takes each module that we did not fetch from the machine's own QEMU, and aborts."""
+    if not (root / BUNDLE).is_symlink():
+        (root / BUNDLE).symlink_to(os.path.relpath(root, root / LIBRARIES))
+
+
 def fetch(tell: Callable[[str], None]) -> None:
     """The folder appears whole or not at all."""
     target = cache_folder()
@@ -83,6 +101,7 @@ def fetch(tell: Callable[[str], None]) -> None:
     with open(target.parent / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if target.exists():
+            keep_apart(target)  # version 0.1.0 did not
             return
         with tempfile.TemporaryDirectory(dir=target.parent) as name:
             work, root = Path(name), Path(name) / "root"
@@ -92,4 +111,5 @@ def fetch(tell: Callable[[str], None]) -> None:
             (root / "lib").symlink_to("usr/lib")
             for modules in root.glob("lib/modules/*"):
                 output(*launcher(root, "usr/sbin/depmod"), "-b", root, modules.name)
+            keep_apart(root)
             root.rename(target)

@@ -4,11 +4,10 @@ import os
 import platform
 import shutil
 import struct
-import subprocess
 from pathlib import Path
 
 from softhca.options import FabricError
-from softhca.vm.debian import LIBRARIES, cache_folder, launcher
+from softhca.vm.debian import LIBRARIES, cache_folder, launcher, output
 
 QEMU = "qemu-system-x86_64"
 FETCH_HINT = "`softhca vm --fetch` gets one"
@@ -27,10 +26,7 @@ def find_qemu(choice: str | None) -> list[str]:
     program = shutil.which(choice or QEMU)
     if program is None:
         raise FabricError(f"there is no program {choice or QEMU!r}: {FETCH_HINT}")
-    if (
-        b"vfio-user-pci"
-        not in subprocess.run([program, "-device", "help"], capture_output=True, check=False).stdout
-    ):
+    if "vfio-user-pci" not in output(program, "-device", "help"):
         raise FabricError(
             f"{program!r} has no vfio-user-pci device, as QEMU 10.1.1 and later do: {FETCH_HINT}"
         )
