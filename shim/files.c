@@ -1,117 +1,15 @@
-/* The libc calls that take a path. */
-#include "shim.h"
+/* The libc calls that take a path, apart from stat and those that list folders. */
+#include "paths.h"
 
 #include <linux/netlink.h>
 #include <stdarg.h>
 #include <sys/socket.h>
-#include <sys/sysmacros.h>
-
-/* An ordinary user cannot make device nodes. A file of this mode stands for one; its size is the number. */
-#define STAND_IN_MODE (S_IFREG | S_ISVTX | 0666)
-#define DEVICE_MODE (S_IFCHR | 0666)
-
-static bool is_stand_in(mode_t mode, dev_t file_system)
-{
-	struct statx root;
-
-	return mode == STAND_IN_MODE && node_root() && !LIBC(statx)(AT_FDCWD, node_root(), 0, 0, &root) &&
-	       makedev(root.stx_dev_major, root.stx_dev_minor) == file_system;
-}
-
-/* An open device is a memfd or a socket. */
-static bool is_nameless(mode_t mode, nlink_t links)
-{
-	return !links || S_ISSOCK(mode);
-}
-
-static int show_device(int result, struct stat *status)
-{
-	if (result)
-		return result;
-	if (is_stand_in(status->st_mode, status->st_dev))
-		status->st_rdev = status->st_size;
-	else if (!is_nameless(status->st_mode, status->st_nlink) || !is_device(status->st_dev, status->st_ino, &status->st_rdev))
-		return 0;
-	status->st_mode = DEVICE_MODE;
-	status->st_size = 0;
-	return 0;
-}
-
-/* On the 64-bit systems that we support, each call and its "64" twin take the same structures. */
-_Static_assert(sizeof(struct stat) == sizeof(struct stat64), "softhca needs a 64-bit system");
-#define TWINS(DEFINE, name) DEFINE(name) DEFINE(name##64)
-
-#define STAT(name) \
-	WRAP(int, name, const char *path, struct stat *status) \
-	{ \
-		return show_device(NEXT(name)(REDIRECT(AT_FDCWD, path), status), status); \
-	}
-TWINS(STAT, stat)
-TWINS(STAT, lstat)
-
-#define FSTAT(name) \
-	WRAP(int, name, int fd, struct stat *status) \
-	{ \
-		return show_device(NEXT(name)(fd, status), status); \
-	}
-TWINS(FSTAT, fstat)
-
-#define FSTATAT(name) \
-	WRAP(int, name, int folder, const char *path, struct stat *status, int flags) \
-	{ \
-		return show_device(NEXT(name)(folder, REDIRECT(folder, path), status, flags), status); \
-	}
-TWINS(FSTATAT, fstatat)
-
-/* What programs built before glibc 2.33 call. */
-#define OLD_STATS(suffix) \
-	WRAP(int, __xstat##suffix, int version, const char *path, struct stat *status) \
-	{ \
-		(void)version; \
-		return shim_stat(path, status); \
-	} \
-	WRAP(int, __lxstat##suffix, int version, const char *path, struct stat *status) \
-	{ \
-		(void)version; \
-		return shim_lstat(path, status); \
-	} \
-	WRAP(int, __fxstat##suffix, int version, int fd, struct stat *status) \
-	{ \
-		(void)version; \
-		return shim_fstat(fd, status); \
-	} \
-	WRAP(int, __fxstatat##suffix, int version, int folder, const char *path, struct stat *status, int flags) \
-	{ \
-		(void)version; \
-		return shim_fstatat(folder, path, status, flags); \
-	}
-OLD_STATS()
-OLD_STATS(64)
-
-WRAP(int, statx, int folder, const char *path, int flags, unsigned mask, struct statx *status)
-{
-	int result = NEXT(statx)(folder, REDIRECT(folder, path), flags, mask, status);
-	dev_t number, file_system;
-
-	if (result)
-		return result;
-	file_system = makedev(status->stx_dev_major, status->stx_dev_minor);
-	if (is_stand_in(status->stx_mode, file_system))
-		number = status->stx_size;
-	else if (!is_nameless(status->stx_mode, status->stx_nlink) || !is_device(file_system, status->stx_ino, &number))
-		return 0;
-	status->stx_mode = DEVICE_MODE;
-	status->stx_size = 0;
-	status->stx_rdev_major = major(number);
-	status->stx_rdev_minor = minor(number);
-	return 0;
-}
 
 static int open_ours(const char *path, int flags, mode_t mode)
 {
 	struct stat status;
 
-	if (!(flags & (O_PATH | O_DIRECTORY)) && !LIBC(stat)(path, &status) &&
+	if (!(flags & (O_PATH | O_DIRECTORY)) && !real_fstatat(AT_FDCWD, path, &status, 0) &&
 	    is_stand_in(status.st_mode, status.st_dev))
 		return open_device(strrchr(path, '/') + 1, status.st_size, flags);
 	return LIBC(open)(path, flags, mode);
@@ -178,14 +76,45 @@ BY_PATH(ssize_t, getxattr, (, const char *key, void *value, size_t size), (, key
 BY_PATH(ssize_t, lgetxattr, (, const char *key, void *value, size_t size), (, key, value, size))
 BY_PATH(ssize_t, listxattr, (, char *keys, size_t size), (, keys, size))
 BY_PATH(ssize_t, llistxattr, (, char *keys, size_t size), (, keys, size))
-BY_PATH(int, scandir, (, void *names, void *filter, void *order), (, names, filter, order))
-BY_PATH(int, scandir64, (, void *names, void *filter, void *order), (, names, filter, order))
+BY_PATH(FILE *, freopen, (, const char *mode, FILE *stream), (, mode, stream))
+BY_PATH(FILE *, freopen64, (, const char *mode, FILE *stream), (, mode, stream))
+BY_PATH(long, pathconf, (, int name), (, name))
 BY_FOLDER(int, faccessat, (, int mode, int flags), (, mode, flags))
 BY_FOLDER(ssize_t, readlinkat, (, char *text, size_t size), (, text, size))
+BY_FOLDER(ssize_t, __readlinkat_chk, (, char *text, size_t size, size_t room), (, text, size, room))
 
+WRAP(int, inotify_add_watch, int watcher, const char *path, uint32_t events)
+{
+	return NEXT(inotify_add_watch)(watcher, REDIRECT(AT_FDCWD, path), events);
+}
+
+/* A relative path is left alone, because the new process may have moved to another folder before it opens it. */
+WRAP(int, posix_spawn_file_actions_addopen, void *actions, int fd, const char *path, int flags, mode_t mode)
+{
+	const char *ours = path[0] == '/' ? REDIRECT(AT_FDCWD, path) : path;
+
+	return NEXT(posix_spawn_file_actions_addopen)(actions, fd, ours, flags, mode);
+}
+
+/* The real path is longer than the one that we show, so a buffer may be too small for the real one alone. */
 WRAP(char *, getcwd, char *buffer, size_t size)
 {
-	return hide_root(NEXT(getcwd)(buffer, size));
+	char *path = hide_root(NEXT(getcwd)(buffer, size));
+
+	if (path || errno != ERANGE || !buffer || !node_root())
+		return path;
+	path = hide_root(NEXT(getcwd)(alloca(PATH_MAX), PATH_MAX));
+	return path && strlen(path) < size ? strcpy(buffer, path) : NULL;
+}
+
+WRAP(char *, __getcwd_chk, char *buffer, size_t size, size_t room)
+{
+	return room < size ? NEXT(__getcwd_chk)(buffer, size, room) : shim_getcwd(buffer, size);
+}
+
+WRAP(char *, get_current_dir_name, void)
+{
+	return hide_root(NEXT(get_current_dir_name)());
 }
 
 /* Never passes NULL on: some loaders hand us the old version of realpath, which refuses it. */

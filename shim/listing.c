@@ -1,23 +1,19 @@
-/* Listings of /sys/class and /dev, which show the node's InfiniBand entries in place of the host's. */
-#include "shim.h"
+/* Listings of the folders that hold mount points. They show the node's entries in place of the host's. */
+#include "paths.h"
 
-#include <dirent.h>
 #include <glob.h>
+#include <stddef.h>
 
 enum { MAX_LISTINGS = 32 };
-static const char *const parents[] = { "/sys/class", "/dev" };
 
-/* A parent that is being listed, and the node's folder of the same name, which follows it. */
+/* A host's folder that is being listed, and the node's folder of the same name, which follows it. */
 static struct listing {
 	DIR *_Atomic host;
 	DIR *node;
+	const struct mount *mount;
+	long node_entries; /* how many of them the program has read */
 } listings[MAX_LISTINGS];
 static atomic_int listings_open;
-
-static bool is_ours(const struct dirent *entry)
-{
-	return !strncmp(entry->d_name, "infiniband", strlen("infiniband"));
-}
 
 static struct listing *find(DIR *host)
 {
@@ -27,18 +23,25 @@ static struct listing *find(DIR *host)
 	return NULL;
 }
 
-static void follow_with_node(DIR *host, const char *parent)
+static bool join(char *path, const char *top, const struct mount *mount)
+{
+	return snprintf(path, PATH_MAX, "%s%s", top, mount->parent) < PATH_MAX;
+}
+
+static void follow_with_node(DIR *host, const struct mount *mount)
 {
 	char path[PATH_MAX];
 	DIR *node;
 
-	if (snprintf(path, sizeof path, "%s%s", node_root(), parent) >= PATH_MAX || !(node = LIBC(opendir)(path)))
+	if (!join(path, node_root(), mount) || !(node = LIBC(opendir)(path)))
 		return;
 	for (size_t i = 0; i < COUNT(listings); i++) {
 		DIR *vacant = NULL;
 
 		if (atomic_compare_exchange_strong(&listings[i].host, &vacant, host)) {
 			listings[i].node = node;
+			listings[i].mount = mount;
+			listings[i].node_entries = 0;
 			listings_open++;
 			return;
 		}
@@ -46,22 +49,37 @@ static void follow_with_node(DIR *host, const char *parent)
 	LIBC(closedir)(node);
 }
 
-static DIR *watch(DIR *host)
+/* Finds the mount whose parent, below `top`, is this folder. `known` keeps the parents for the next call. */
+static const struct mount *mount_in(const struct stat *folder, const char *top, struct stat *known)
 {
-	static struct stat known[COUNT(parents)];
+	char path[PATH_MAX];
+
+	for (size_t i = 0; i < COUNT(mounts); i++) {
+		if (!known[i].st_ino && join(path, top, &mounts[i]))
+			real_fstatat(AT_FDCWD, path, &known[i], 0);
+		if (is_same_file(folder, &known[i]))
+			return &mounts[i];
+	}
+	return NULL;
+}
+
+static DIR *watch(DIR *folder)
+{
+	static struct stat host_parents[COUNT(mounts)], node_parents[COUNT(mounts)];
+	const struct mount *mount;
 	struct stat status;
 	int saved = errno;
 
-	if (!host || !node_root() || LIBC(fstat)(dirfd(host), &status))
-		return host;
-	for (size_t i = 0; i < COUNT(parents); i++) {
-		if (!known[i].st_ino)
-			LIBC(stat)(parents[i], &known[i]);
-		if (status.st_ino == known[i].st_ino && status.st_dev == known[i].st_dev)
-			follow_with_node(host, parents[i]);
+	if (!folder || !node_root() || real_fstat(dirfd(folder), &status))
+		return folder;
+	if ((mount = mount_in(&status, "", host_parents))) {
+		follow_with_node(folder, mount);
+		is_walking_real_folder = false;
+	} else if (mount_in(&status, node_root(), node_parents)) {
+		is_walking_real_folder = true;
 	}
 	errno = saved;
-	return host;
+	return folder;
 }
 
 WRAP(DIR *, opendir, const char *path)
@@ -81,31 +99,63 @@ static struct dirent *next_entry(DIR *host, struct dirent *(*read_next)(DIR *))
 	struct listing *listing = find(host);
 	struct dirent *entry;
 
-	while ((entry = read_next(host)) && listing && is_ours(entry))
+	while ((entry = read_next(host)) && listing && starts_with(entry->d_name, listing->mount->prefix))
 		continue;
-	if (!entry && listing)
-		while ((entry = read_next(listing->node)) && !is_ours(entry))
-			continue;
+	if (entry || !listing)
+		return entry;
+	while ((entry = read_next(listing->node)) && !starts_with(entry->d_name, listing->mount->prefix))
+		continue;
+	listing->node_entries += entry != NULL;
 	return entry;
 }
 
-WRAP(struct dirent *, readdir, DIR *host)
-{
-	return next_entry(host, NEXT(readdir));
-}
+#define READDIR(name) \
+	WRAP(struct dirent *, name, DIR *host) \
+	{ \
+		return next_entry(host, NEXT(name)); \
+	} \
+	WRAP(int, name##_r, DIR *host, struct dirent *copy, struct dirent **entry) \
+	{ \
+		if (!find(host)) \
+			return NEXT(name##_r)(host, copy, entry); \
+		if ((*entry = shim_##name(host))) \
+			*entry = memcpy(copy, *entry, offsetof(struct dirent, d_name) + strlen((*entry)->d_name) + 1); \
+		return 0; \
+	}
+TWINS(READDIR, readdir)
 
-WRAP(struct dirent *, readdir64, DIR *host)
+static void rewind_node(struct listing *listing)
 {
-	return next_entry(host, NEXT(readdir64));
+	if (listing) {
+		LIBC(rewinddir)(listing->node);
+		listing->node_entries = 0;
+	}
 }
 
 WRAP(void, rewinddir, DIR *host)
 {
+	rewind_node(find(host));
+	NEXT(rewinddir)(host);
+}
+
+/* The kernel's positions are never negative, and -1 means failure. Those below it count the node's entries. */
+WRAP(long, telldir, DIR *host)
+{
 	struct listing *listing = find(host);
 
-	if (listing)
-		NEXT(rewinddir)(listing->node);
-	NEXT(rewinddir)(host);
+	return listing && listing->node_entries ? -1 - listing->node_entries : NEXT(telldir)(host);
+}
+
+WRAP(void, seekdir, DIR *host, long position)
+{
+	struct listing *listing = find(host);
+
+	rewind_node(listing);
+	if (!listing || position >= 0)
+		NEXT(seekdir)(host, position);
+	else
+		while (listing->node_entries < -1 - position && shim_readdir(host))
+			continue;
 }
 
 WRAP(int, closedir, DIR *host)
@@ -120,20 +170,86 @@ WRAP(int, closedir, DIR *host)
 	return NEXT(closedir)(host);
 }
 
+int is_not_dot(const struct dirent *entry)
+{
+	return strcmp(entry->d_name, ".") && strcmp(entry->d_name, "..");
+}
+
+void free_entries(struct dirent **entries, int count)
+{
+	for (int i = 0; i < count; i++)
+		free(entries[i]);
+	free(entries);
+}
+
+/* glibc's scandir reads a folder without calling readdir, so it would not find the node's entries. */
+int scan_folder(int folder, const char *path, struct dirent ***entries, entry_filter *filter, entry_order *order)
+{
+	int fd = LIBC(openat)(folder, REDIRECT(folder, path), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	DIR *stream = fd < 0 ? NULL : shim_fdopendir(fd);
+	struct dirent *entry, **found = NULL, **longer;
+	int count = 0, saved = errno, error;
+
+	if (!stream) {
+		if (fd >= 0)
+			LIBC(close)(fd);
+		return -1;
+	}
+	for (errno = 0; (entry = shim_readdir(stream)); errno = 0) {
+		if (filter && !filter(entry))
+			continue;
+		if (!(longer = reallocarray(found, count + 1, sizeof *found)))
+			break;
+		found = longer;
+		if (!(found[count] = malloc(entry->d_reclen)))
+			break;
+		memcpy(found[count++], entry, entry->d_reclen);
+	}
+	error = errno;
+	shim_closedir(stream);
+	errno = error ?: saved;
+	if (error) {
+		free_entries(found, count);
+		return -1;
+	}
+	if (order && count)
+		qsort(found, count, sizeof *found, (comparison_fn_t)order);
+	*entries = found;
+	return count;
+}
+
+#define SCANDIR(suffix) \
+	WRAP(int, scandirat##suffix, int folder, const char *path, void *entries, void *filter, void *order) \
+	{ \
+		return node_root() ? scan_folder(folder, path, entries, filter, order) : \
+				     NEXT(scandirat##suffix)(folder, path, entries, filter, order); \
+	} \
+	WRAP(int, scandir##suffix, const char *path, void *entries, void *filter, void *order) \
+	{ \
+		return shim_scandirat##suffix(AT_FDCWD, path, entries, filter, order); \
+	}
+SCANDIR()
+SCANDIR(64)
+
+static bool may_match_ours(const char *pattern)
+{
+	if (pattern[0] != '/')
+		return may_be_ours(pattern) || leads_to_node(".");
+	return starts_with(pattern, "/sys/") || starts_with(pattern, "/dev/");
+}
+
 /* glob() calls libc's own functions from inside, unless it is given others. */
 #define GLOB(name) \
 	WRAP(int, name, const char *pattern, int flags, void *on_error, glob_t *found) \
 	{ \
-		if (node_root() && !(flags & GLOB_ALTDIRFUNC) && \
-		    (!strncmp(pattern, "/sys/", strlen("/sys/")) || !strncmp(pattern, "/dev/", strlen("/dev/")))) { \
+		if (node_root() && pattern && found && !(flags & GLOB_ALTDIRFUNC) && may_match_ours(pattern)) { \
 			found->gl_opendir = (void *)shim_opendir; \
 			found->gl_readdir = (void *)shim_readdir; \
 			found->gl_closedir = (void *)shim_closedir; \
-			found->gl_stat = stat; \
-			found->gl_lstat = lstat; \
+			found->gl_stat = node_stat; \
+			found->gl_lstat = node_lstat; \
 			flags |= GLOB_ALTDIRFUNC; \
 		} \
 		return NEXT(name)(pattern, flags, on_error, found); \
 	}
-GLOB(glob)
-GLOB(glob64)
+TWINS(GLOB, glob)

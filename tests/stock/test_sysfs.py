@@ -1,9 +1,11 @@
 import sys
 
 import pytest
-from harness import run, softhca, verify, wait_for, watched_fabric
+from harness import PROGRAMS, run, softhca, verify, wait_for, watched_fabric
 
 PORT = "/sys/class/infiniband/softhca0/ports/1"
+DEVICE = "/sys/devices/softhca/adapter0/infiniband/softhca0"
+UVERBS = "/sys/devices/softhca/adapter0/infiniband_verbs/uverbs0"
 GLOB = """
 import ctypes
 found = (ctypes.c_size_t * 9)()
@@ -29,10 +31,23 @@ def node():
         ("ls /sys/class | grep infiniband", "infiniband infiniband_mad infiniband_verbs"),
         ("echo /sys/class/infiniband/*/ports/*/state", f"{PORT}/state {PORT.replace('a0', 'a1')}/state"),
         ("echo /dev/infini*/uverbs*", "/dev/infiniband/uverbs0 /dev/infiniband/uverbs1"),
-        ("find /sys/class/infiniband/softhca0 -name lid", f"{PORT}/lid"),
-        (f"cd {PORT} && /bin/pwd && cat state link_layer", f"{PORT} 4: ACTIVE InfiniBand"),
+        ("find /sys/class/infiniband/softhca0/ -name lid", f"{PORT}/lid"),
+        (f"cd {PORT} && /bin/pwd && cat state link_layer", f"{DEVICE}/ports/1 4: ACTIVE InfiniBand"),
         ("cd /sys/class && cat ./infiniband//softhca1/node_desc", "node2 softhca1"),
-        ("realpath /sys/class/infiniband_verbs/uverbs1/device", "/sys/class/infiniband/softhca1/device"),
+        ("realpath /sys/class/infiniband_verbs/uverbs1/device", "/sys/devices/softhca/adapter1"),
+        ("readlink /sys/class/infiniband/softhca0", "../../devices/softhca/adapter0/infiniband/softhca0"),
+        ("readlink /sys/class/infiniband/softhca1/device", "../../../adapter1"),
+        ("ls /sys/class/infiniband/softhca1/device/infiniband_verbs", "uverbs1"),
+        ("ls /sys/class/misc | grep rdma", "rdma_cm"),
+        ("find /sys/class /sys/devices/ -name 'uverbs0'", f"/sys/class/infiniband_verbs/uverbs0 {UVERBS}"),
+        ("cd /sys && find . -name lid -execdir cat {} + -o -type d ! -readable -prune | sort", "0x3 0x4"),
+        ("cat /sys/class/infiniband/../net/lo/type", "772"),
+        ("cat /sys/class/net/lo/../../../softhca/adapter0/numa_node", "-1"),
+        ("cd /sys/class/infiniband && cat ../net/lo/type ../infiniband_mad/umad1/ibdev", "772 softhca1"),
+        (f"cd {PORT} && cd -P ../../../../../.. && /bin/pwd && ls -d system", "/sys/devices system"),
+        ("ls /sys/class/infiniband/softhca0/..", "softhca0"),
+        ("test /dev/infiniband/.. -ef /dev && test /dev/infiniband/../.. -ef / && echo same", "same"),
+        ("test -e /dev/infiniband/missing/../uverbs0 -o -e /dev/infiniband/uverbs0/.. || echo no", "no"),
         ("stat -c '%F %t:%T' /dev/infiniband/uverbs1", "character special file e7:c1"),
         (f"ls -l {PORT}/lid | cut -c1-10", "-r--r--r--"),
         ("ibv_devices | grep -c softhca", "2"),
@@ -47,6 +62,31 @@ def test_shell_tools_see_the_nodes_files(node, script, expected):
 def test_pathlib_and_libc_glob_see_them(node):
     assert run(sys.executable, "-c", PATHLIB, env=node.environment()).stdout.split() == ["0x3", "0x4"]
     assert run(sys.executable, "-c", GLOB, env=node.environment()).stdout == "2\n"
+
+
+def test_find_climbs_out_of_the_real_folder_as_it_came_in(node):
+    command = ("find", node.sysfs, "-name", "lid")
+    assert run(*command, env=node.environment()).stdout == run(*command).stdout != ""
+
+
+@pytest.fixture(scope="module")
+def files_program(tmp_path_factory):
+    program = tmp_path_factory.mktemp("files") / "files"
+    run("gcc", "-O2", "-D_FORTIFY_SOURCE=2", PROGRAMS / "files.c", "-o", program)
+    return program
+
+
+def test_libcs_other_calls_reach_the_nodes_files(node, files_program):
+    assert run(files_program, "calls", env=node.environment()).stdout == "all calls agree\n"
+
+
+@pytest.mark.parametrize("walker", ["nftw", "fts"])
+def test_a_walk_of_the_nodes_files_is_what_glibc_makes_of_the_real_folder(node, files_program, walker):
+    tops = ["devices/softhca", "class/infiniband/", "class/infiniband/softhca1", "class/infiniband/missing"]
+    ours = run(files_program, walker, *(f"/sys/{top}" for top in tops), env=node.environment()).stdout
+    glibcs = run(files_program, walker, *(f"{node.sysfs}/{top}" for top in tops)).stdout
+    assert ours.splitlines() == glibcs.replace(str(node.sysfs), "/sys").splitlines()
+    assert f"{DEVICE}/ports/1/lid" in ours
 
 
 def test_other_paths_with_the_same_words_are_left_alone(tmp_path):

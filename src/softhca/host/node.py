@@ -18,9 +18,12 @@ from softhca.host.mad.port import MadPort
 from softhca.host.mad.umad import UmadFile
 from softhca.host.memlock import MemoryLocks
 from softhca.host.stream import StreamFile
-from softhca.host.sysfs import Tree, counter_files, device_files, read_counters
+from softhca.host.sysfs import adapter_files, adapter_folder, counter_files, device_files, read_counters
+from softhca.host.tree import Tree
 from softhca.loop import Loop
+from softhca.options import FabricError
 from softhca.scheduler import Scheduler, Task
+from softhca.shortages import cannot_write
 from softhca.transport.codes import Event
 from softhca.verbs.device import Device
 
@@ -33,8 +36,9 @@ CM_DEVICE = "rdma_cm"
 CM_MAJOR, CM_MINOR = 10, 58  # a "misc" device
 INFINIBAND_MAJOR = 231
 FIRST_MINORS = {"umad": 0, "issm": 64, "uverbs": 192}
-VERBS_CLASS = "sys/class/infiniband_verbs"
-MAD_CLASS = "sys/class/infiniband_mad"
+DEVICE_CLASS = "infiniband"
+VERBS_CLASS = "infiniband_verbs"
+MAD_CLASS = "infiniband_mad"
 
 
 class Closable(Protocol):
@@ -50,6 +54,8 @@ class StreamDevice(NamedTuple):
 @dataclass
 class Registration:
     counters: Mapping[int, Counters]
+    folder: str
+    """Its adapter's, in sysfs."""
     published: object = None
     mad_ports: dict[int, MadPort] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
@@ -82,6 +88,7 @@ class Host:
         self.scheduler = scheduler
         self.explain = explain
         self.tree = Tree(root)
+        self.has_reported_backlog = False
         self.locks = MemoryLocks()
         self.devices: dict[str, Device] = {}
         self.streams: dict[str, StreamDevice] = {}
@@ -112,31 +119,43 @@ class Host:
         """`counters` are those of its ports, by number."""
         names = {known.name for known in self.devices.values()}
         device.name = name or next(free for n in count() if (free := device.name_pattern % n) not in names)
-        self.registrations[device] = Registration(counters)
+        taken = {known.folder for known in self.registrations.values()}
+        folder = next(free for n in count() if (free := adapter_folder(n)) not in taken)
+        self.registrations[device] = Registration(counters, folder)
+        self.tree.update(folder, adapter_files(device))
         file_name = self.add_file(
             device, "uverbs", VERBS_CLASS, abi_version=device.user_interface.abi_version
         )
         self.devices[file_name] = device
-        self.tree.update(VERBS_CLASS, {"abi_version": UVERBS_ABI_VERSION})
-        self.tree.link(f"{VERBS_CLASS}/{file_name}/device", f"../../infiniband/{device.name}/device")
+        self.tree.update(f"sys/class/{VERBS_CLASS}", {"abi_version": UVERBS_ABI_VERSION})
         providers = {known.user_interface.provider for known in self.devices.values()}
         self.tree.write("providers", "\n".join(sorted(providers)))
-        self.tree.update(MAD_CLASS, {"abi_version": umad_abi.ABI_VERSION})
+        self.tree.update(f"sys/class/{MAD_CLASS}", {"abi_version": umad_abi.ABI_VERSION})
         for number in counters:
             self.add_mad_port(device, number)
         self.publish(device)
+        self.link_interface(device, DEVICE_CLASS, device.name)
         # First, so that a program which hears of a change finds it in sysfs.
         device.listeners.insert(0, lambda event, port: self.publish(device))
         if self.cm is not None:
             self.cm.add_device(device, self.registrations[device].mad_ports.values())
 
+    def interface_folder(self, device: Device, sysfs_class: str, name: str) -> str:
+        return f"{self.registrations[device].folder}/{sysfs_class}/{name}"
+
+    def link_interface(self, device: Device, sysfs_class: str, name: str) -> None:
+        folder = self.interface_folder(device, sysfs_class, name)
+        self.tree.link(f"{folder}/device", self.registrations[device].folder)
+        self.tree.link(f"sys/class/{sysfs_class}/{name}", folder)
+
     def add_file(self, device: Device, stem: str, sysfs_class: str, **attributes: object) -> str:
         index = next(n for n in count() if f"{stem}{n}" not in self.devices.keys() | self.streams.keys())
         name, minor = f"{stem}{index}", FIRST_MINORS[stem] + index
         self.tree.update(
-            f"{sysfs_class}/{name}",
+            self.interface_folder(device, sysfs_class, name),
             {"ibdev": device.name, "dev": f"{INFINIBAND_MAJOR}:{minor}", **attributes},
         )
+        self.link_interface(device, sysfs_class, name)
         self.tree.add_device_node(name, os.makedev(INFINIBAND_MAJOR, minor))
         self.registrations[device].files[name] = sysfs_class
         return name
@@ -163,12 +182,13 @@ class Host:
         device.listeners.clear()
         for port in registration.mad_ports.values():
             port.close()
-        self.tree.remove(f"sys/class/infiniband/{device.name}")
+        self.tree.remove(f"sys/class/{DEVICE_CLASS}/{device.name}")
         for name, sysfs_class in registration.files.items():
             self.devices.pop(name, None)
             self.streams.pop(name, None)
-            self.tree.remove(f"{sysfs_class}/{name}")
+            self.tree.remove(f"sys/class/{sysfs_class}/{name}")
             self.tree.remove(f"dev/infiniband/{name}")
+        self.tree.remove(registration.folder)
         device.close()
 
     def objects_of_programs(self, device: Device) -> Counter[str]:
@@ -186,7 +206,7 @@ class Host:
             self.publish(device)
 
     def publish(self, device: Device) -> None:
-        self.tree.update(f"sys/class/infiniband/{device.name}", device_files(device))
+        self.tree.update(self.interface_folder(device, DEVICE_CLASS, device.name), device_files(device))
         self.publish_counters(device)
 
     def publish_counters(self, device: Device) -> None:
@@ -194,4 +214,24 @@ class Host:
         values = [read_counters(counters) for counters in registration.counters.values()]
         if values != registration.published:
             registration.published = values
-            self.tree.update(f"sys/class/infiniband/{device.name}", counter_files(registration.counters))
+            folder = self.interface_folder(device, DEVICE_CLASS, device.name)
+            self.tree.update(folder, counter_files(registration.counters))
+
+    def require_files(self) -> None:
+        """No program may start on a node whose files are incomplete, because it would find no device."""
+        try:
+            self.tree.catch_up()
+        except OSError as error:
+            self.has_reported_backlog = True
+            cause = cannot_write(error)
+            raise FabricError(f"the files of {self.name} cannot be written: {cause}") from None
+        self.has_reported_backlog = False
+
+    def retry_files(self) -> None:
+        """Programs that already run would read stale files, so the first failure is explained."""
+        is_news = not self.has_reported_backlog
+        try:
+            self.require_files()
+        except FabricError as error:
+            if is_news:
+                self.explain(str(error))

@@ -1,22 +1,21 @@
-"""A node's /sys and /dev, as a real folder. The shim shows it to programs at the usual paths."""
+"""What a node shows in /sys.
 
-import os
-import shutil
-import stat
-from collections.abc import Iterator, Mapping
+As in Linux, an adapter has a folder under /sys/devices. Each of its interfaces is a folder below that,
+sorted by class, such as `infiniband/softhca0` and `infiniband_verbs/uverbs0`. An interface has a link in
+/sys/class, and a link called `device` that leads back to its adapter.
+"""
+
+from collections.abc import Mapping
 from operator import attrgetter
-from pathlib import Path
 
 from softhca.fabric.counters import Counters
 from softhca.fabric.port import NO_GID, PhysicalState
 from softhca.fabric.rates import describe_rate
+from softhca.host.tree import Files
 from softhca.verbs.device import Device
 from softhca.wire.headers import GUID_SIZE
 
 NETDEV = "lo"  # where a node's address is; programs ask the real kernel about the name
-READ_ONLY = 0o444
-WRITABLE = 0o644
-DEVICE_STAND_IN = stat.S_ISVTX | 0o666  # see shim/files.c
 PHYSICAL_STATES = {
     PhysicalState.POLLING: "Polling",
     PhysicalState.DISABLED: "Disabled",
@@ -47,11 +46,21 @@ COUNTERS = {
 }
 read_counters = attrgetter(*COUNTERS.values())
 
-Files = Iterator[tuple[str, object]]
-
 
 def format_guid(guid: int) -> str:
     return guid.to_bytes(GUID_SIZE).hex(":", 2)
+
+
+def adapter_folder(index: int) -> str:
+    """The shim shows a folder of /sys/devices only if the table in shim/paths.c lists it."""
+    return f"sys/devices/softhca/adapter{index}"
+
+
+def adapter_files(device: Device) -> Files:
+    yield "modalias", device.user_interface.modalias
+    yield "numa_node", -1
+    yield f"net/{NETDEV}/dev_port", 0
+    yield from device.user_interface.bus_sysfs.items()
 
 
 def device_files(device: Device) -> Files:
@@ -61,9 +70,6 @@ def device_files(device: Device) -> Files:
     yield "node_guid", format_guid(attributes.node_guid)
     yield "sys_image_guid", format_guid(attributes.sys_image_guid)
     yield "fw_ver", attributes.firmware
-    yield "device/modalias", device.user_interface.modalias
-    yield "device/numa_node", -1
-    yield f"device/net/{NETDEV}/dev_port", 0
     yield from device.user_interface.sysfs.items()
     for port in range(1, attributes.phys_port_cnt + 1):
         yield from ((f"ports/{port}/{name}", value) for name, value in port_files(device, port))
@@ -95,52 +101,3 @@ def counter_files(ports: Mapping[int, Counters]) -> Files:
     for port, counters in ports.items():
         for name, counter in COUNTERS.items():
             yield f"ports/{port}/counters/{name}", getattr(counters, counter)
-
-
-class Tree:
-    """Writes only what has changed, and in place, so that a reader never finds a file missing or empty."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.texts: dict[str, str] = {}
-        self.folders: set[str] = set()
-
-    def prepare(self, name: str) -> str:
-        path = f"{self.root}/{name}"
-        folder = os.path.dirname(path)
-        if folder not in self.folders:
-            os.makedirs(folder, exist_ok=True)
-            self.folders.add(folder)
-        return path
-
-    def update(self, folder: str, files: Files | Mapping[str, object]) -> None:
-        for name, value in files.items() if isinstance(files, Mapping) else files:
-            self.write(f"{folder}/{name}", f"{value}\n")
-
-    def write(self, name: str, text: str) -> None:
-        if self.texts.get(name) == text:
-            return
-        path = self.prepare(name)
-        if name in self.texts:
-            os.chmod(path, WRITABLE)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, READ_ONLY), "wb", 0) as file:
-            file.truncate(file.write(text.encode()))
-            os.chmod(file.fileno(), READ_ONLY)
-        self.texts[name] = text
-
-    def remove(self, name: str) -> None:
-        path = self.root / name
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
-        self.texts = {known: text for known, text in self.texts.items() if not known.startswith(f"{name}/")}
-        self.folders.clear()
-
-    def link(self, name: str, target: str) -> None:
-        os.symlink(target, self.prepare(name))
-
-    def add_device_node(self, name: str, number: int) -> None:
-        with open(self.prepare(f"dev/infiniband/{name}"), "wb") as file:
-            file.truncate(number)
-            os.chmod(file.fileno(), DEVICE_STAND_IN)

@@ -60,6 +60,8 @@ class UserInterface:
     has_extended_cqs: bool = False
     sysfs: dict[str, str] = field(default_factory=dict)
     """The driver's own attributes."""
+    bus_sysfs: dict[str, str] = field(default_factory=dict)
+    """The attributes that the adapter has as a device on a bus, such as its PCI ids."""
 
 
 @dataclass(frozen=True)

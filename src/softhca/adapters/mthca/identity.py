@@ -98,7 +98,6 @@ def describe_interface(hardware: Hardware, node: NodeInfo) -> UserInterface:
             "hw_rev": f"{node.revision:x}",
             "hca_type": "MT25208" if hardware.is_memfree else "MT25208 (MT23108 compat mode)",
             "board_id": swap_words(hardware.adapter_info.board_id).rstrip(b"\0").decode(),
-            "device/vendor": f"{config.vendor:#06x}",
-            "device/device": f"{config.device:#06x}",
         },
+        bus_sysfs={"vendor": f"{config.vendor:#06x}", "device": f"{config.device:#06x}"},
     )

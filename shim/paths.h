@@ -1,0 +1,36 @@
+/* What the files that show a node's folder share with each other. */
+#pragma once
+#include "shim.h"
+
+#include <dirent.h>
+
+/* On the 64-bit systems that we support, each call and its "64" twin take the same structures. */
+_Static_assert(sizeof(struct stat) == sizeof(struct stat64), "softhca needs a 64-bit system");
+#define TWINS(DEFINE, name) DEFINE(name) DEFINE(name##64)
+
+/* In the host's folder `parent`, the names that begin with `prefix` are the node's. They behave as if the
+ * node's folders of the same paths were mounted there. */
+struct mount {
+	const char *parent, *prefix;
+};
+enum { MOUNT_COUNT = 4 };
+
+/* paths.c */
+extern const struct mount mounts[MOUNT_COUNT];
+extern _Thread_local bool is_walking_real_folder;
+bool starts_with(const char *text, const char *prefix);
+bool leads_to_node(const char *path);
+
+/* status.c */
+int real_fstatat(int folder, const char *path, struct stat *status, int flags);
+int node_stat(const char *path, struct stat *status);
+int node_lstat(const char *path, struct stat *status);
+bool is_stand_in(mode_t mode, dev_t file_system);
+bool is_same_file(const struct stat *one, const struct stat *other);
+
+/* listing.c */
+typedef int entry_filter(const struct dirent *);
+typedef int entry_order(const struct dirent **, const struct dirent **);
+int scan_folder(int folder, const char *path, struct dirent ***entries, entry_filter *filter, entry_order *order);
+void free_entries(struct dirent **entries, int count);
+int is_not_dot(const struct dirent *entry);
