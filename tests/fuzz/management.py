@@ -155,20 +155,22 @@ def rdma_cm(data):
         programs = [listen(lab), lab.open("node2", "rdma_cm")]
         draw.hints = mad_hints(lab)
         hosts = ["127.77.0.1", "127.77.0.1", "198.18.0.1", "127.77.0.2", "127.0.0.1", "0.0.0.0", "224.0.0.1"]
+        hosts.append("127.0.1.1")
         places = [Endpoint(AF_INET, IPv4Address(host), PORT) for host in hosts]
         places += [Endpoint.anywhere(AF_INET6), Endpoint.anywhere(AF_IB)]
         places += [Endpoint.of_service(draw.hints["gid"][0], service) for service in draw.hints["service_id"]]
         draw.hints |= dict.fromkeys(("source", "destination", "address"), tuple(map(bytes, places)))
-        draw.hints |= {"port_space": list(cm_abi.PortSpace), "qp_type": [2, 3, 4], "value": range(4)}
+        draw.hints |= {"port_space": list(cm_abi.PortSpace), "qp_type": [2, 3, 4], "value": [*range(4), 1, 1]}
         draw.hints |= {"name": range(4), "level": [0, 0, 1], "length": [1, 4, cm_abi.PathData.SIZE]}
         draw.hints |= {
             "is_valid": [1],
             "user_handle": [1],
-            "source_size": [0, 0, 16],
             "private_data_size": [0, 36],
         }
-        usual = [cm_abi.Opcode.RESOLVE_ADDR, cm_abi.Opcode.RESOLVE_ROUTE, cm_abi.Opcode.CONNECT]
+        draw.hints["source"] += (b"",) * len(places) * 2  # Most programs give no source.
         while draw:
+            resolve = draw.choice([cm_abi.Opcode.RESOLVE_ADDR, cm_abi.Opcode.RESOLVE_IP])
+            usual = [resolve, cm_abi.Opcode.RESOLVE_ROUTE, cm_abi.Opcode.CONNECT]
             program = draw.choice(programs)
             fresh = [new_id(program, draw.choice([cm_abi.PortSpace.TCP, cm_abi.PortSpace.UDP]))]
             for opcode in [*usual[: draw.below(5)], *(draw.choice(COMMANDS) for _ in range(3))]:

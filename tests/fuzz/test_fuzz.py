@@ -47,7 +47,7 @@ def test_rdma_cm_cuts_a_qp_number_to_its_field():
         destination = bytes(Endpoint(AF_INET, IPv4Address("127.0.0.1"), PORT))
         for opcode, request in (
             (abi.Opcode.RESOLVE_ADDR, abi.ResolveAddress(handle=handle, destination=destination)),
-            (abi.Opcode.RESOLVE_ROUTE, abi.CommandWithValue(handle=handle)),
+            (abi.Opcode.RESOLVE_ROUTE, abi.CommandWithValue(handle=handle, value=1000)),
             (
                 abi.Opcode.CONNECT,
                 abi.Connect(handle=handle, parameters=abi.ConnectionParameters(qpn=2**32 - 1)),

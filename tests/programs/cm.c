@@ -106,7 +106,7 @@ static void converse(void)
 	int poller = epoll_create1(0);
 	uint8_t timeout = 11;
 
-	CHECK(rdma_bind_addr(rival, (struct sockaddr *)&address) && errno == EADDRINUSE);
+	CHECK(rdma_bind_addr(rival, (struct sockaddr *)&address) && (errno == EADDRINUSE || errno == EADDRNOTAVAIL));
 	CHECK(!fcntl(passive->fd, F_SETFL, O_NONBLOCK) && !poll(&waiting, 1, 0));
 	CHECK(rdma_get_cm_event(passive, &none) && errno == EAGAIN);
 	CHECK(!fcntl(passive->fd, F_SETFL, 0) && !epoll_ctl(poller, EPOLL_CTL_ADD, passive->fd, &ready));

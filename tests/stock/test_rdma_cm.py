@@ -82,7 +82,7 @@ def test_mckey_receives_what_is_sent_to_its_group():
         ("connect", "127.77.0.2", "REJECTED 8"),
         ("look-up", "127.77.0.2", "UNREACHABLE 1"),
         ("connect", "127.77.0.9", f"ADDR_ERROR {-errno.ETIMEDOUT}"),
-        ("connect", "127.1.2.3", f"ADDR_ERROR {-errno.ENETUNREACH}"),
+        ("connect", "192.0.2.3", f"ADDR_ERROR {-errno.ENETUNREACH}"),
     ],
 )
 @pytest.mark.parametrize("link", ["ib", "roce"])
@@ -98,7 +98,7 @@ def test_without_a_subnet_manager_there_is_no_route(cm):
 
 
 @on_both_links
-@pytest.mark.parametrize("address", ["127.77.0.1", "198.18.0.1", "127.0.0.1", "::1", "gid"])
+@pytest.mark.parametrize("address", ["127.77.0.1", "198.18.0.1", "127.0.0.1", "127.0.1.1", "::1", "gid"])
 def test_parameters_private_data_rejection_migration_and_polling(nodes, cm, address):
     if address == "gid":
         address = "gid=" + (nodes[0].sysfs / "class/infiniband/softhca0/ports/1/gids/0").read_text().strip()

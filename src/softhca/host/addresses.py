@@ -10,6 +10,7 @@ from typing import TypeVar
 IpAddress = IPv4Address | IPv6Address
 A = TypeVar("A", bound=IpAddress)
 LOCALHOST = IPv4Address("127.0.0.1")  # to rdma_cm, the caller's own node
+LOOPBACK_NETWORK = IPv4Network("127.0.0.0/8")
 NODE_NETWORK = IPv4Network("127.77.0.0/16")
 WIRE_NETWORK = IPv4Network("198.18.0.0/16")
 

@@ -1,15 +1,18 @@
 """The commands of /dev/infiniband/rdma_cm and their responses (rdma_user_cm.h).
 
-librdmacm has older forms of bind, resolve, query and join, which it uses only where AF_IB is missing.
+Bind, resolve, query and join each have an older form, with room for IP addresses only. librdmacm sends those
+until it has found that the kernel knows AF_IB, so a thread that races with that test sends them too.
 """
 
 from enum import IntEnum
 
 from softhca.host.uverbs.abi import AhAttributes
+from softhca.wire.headers import GID_SIZE
 from softhca.wire.layout import Layout, Nested, Octets, bits, u8, u16, u32, u64
 from softhca.wire.sa import PathRecord
 
 ADDRESS_ROOM = 128
+IP_ADDRESS_ROOM = 28  # the size of a sockaddr_in6
 PRIVATE_DATA_ROOM = 256
 PRIMARY_PATH = 0x2B  # for management and data, in both directions
 
@@ -17,7 +20,10 @@ PRIMARY_PATH = 0x2B  # for management and data, in both directions
 class Opcode(IntEnum):
     CREATE_ID = 0
     DESTROY_ID = 1
+    BIND_IP = 2
+    RESOLVE_IP = 3
     RESOLVE_ROUTE = 4
+    QUERY_ROUTE = 5
     CONNECT = 6
     LISTEN = 7
     ACCEPT = 8
@@ -27,6 +33,7 @@ class Opcode(IntEnum):
     GET_EVENT = 12
     SET_OPTION = 14
     NOTIFY = 15
+    JOIN_IP_MULTICAST = 16
     LEAVE_MULTICAST = 17
     MIGRATE_ID = 18
     QUERY = 19
@@ -63,6 +70,11 @@ class Query(IntEnum):
     ADDRESS = 0
     PATH = 1
     GID = 2
+
+
+class JoinFlag(IntEnum):
+    FULL_MEMBER = 0
+    SEND_ONLY_FULL_MEMBER = 1
 
 
 class Option:
@@ -114,9 +126,20 @@ class Bind(Command, size=136):
     address = Octets(8, ADDRESS_ROOM)
 
 
+class BindIp(Layout, size=40):
+    address = Octets(8, IP_ADDRESS_ROOM)
+    handle = u32(36)
+
+
+class ResolveIp(Layout, size=64):
+    source = Octets(0, IP_ADDRESS_ROOM)
+    destination = Octets(28, IP_ADDRESS_ROOM)
+    handle = u32(56)
+    timeout_ms = u32(60)
+
+
 class ResolveAddress(Command, size=272):
     timeout_ms = u32(4)
-    source_size = u16(8)
     source = Octets(16, ADDRESS_ROOM)
     destination = Octets(144, ADDRESS_ROOM)
 
@@ -139,6 +162,39 @@ class PathData(Layout, size=72):
 class PathResponse(Layout, size=80):
     count = u32(0)
     path = Nested(8, PathData)
+
+
+class UserPathRecord(Layout, size=64):
+    """A path record as QUERY_ROUTE gives it. The fields have the names of PathRecord's."""
+
+    dgid = Octets(0, GID_SIZE)
+    sgid = Octets(16, GID_SIZE)
+    dlid = bits(32, 16, 16)
+    slid = bits(32, 0, 16)
+    is_raw = u32(36)
+    flow_label = bits(40, 0, 32)
+    is_reversible = u32(44)
+    mtu = u32(48)
+    pkey = bits(52, 16, 16)
+    hop_limit = u8(54)
+    traffic_class = u8(55)
+    path_count = u8(56)
+    sl = u8(57)
+    mtu_selector = u8(58)
+    rate_selector = u8(59)
+    rate = u8(60)
+    lifetime_selector = u8(61)
+    lifetime = u8(62)
+    preference = u8(63)
+
+
+class RouteResponse(Layout, size=200):
+    guid = bits(0, 0, 64)
+    path = Nested(8, UserPathRecord)
+    source = Octets(136, IP_ADDRESS_ROOM)
+    destination = Octets(164, IP_ADDRESS_ROOM)
+    path_count = u32(192)
+    port = u8(196)
 
 
 class ConnectionParameters(Layout, size=272):
@@ -184,8 +240,15 @@ class Join(Layout, size=152):
     response = u64(0)
     user_handle = u64(8)
     handle = u32(16)
-    is_send_only = u16(22)
+    flags = u16(22)
     address = Octets(24, ADDRESS_ROOM)
+
+
+class JoinIp(Layout, size=48):
+    response = u64(0)
+    user_handle = u64(8)
+    address = Octets(16, IP_ADDRESS_ROOM)
+    handle = u32(44)
 
 
 class SetOption(Layout, size=24):

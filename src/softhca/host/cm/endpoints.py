@@ -1,13 +1,12 @@
 """An address and a port, as programs write them and as requests carry them."""
 
 from dataclasses import dataclass
-from errno import EAFNOSUPPORT
 from ipaddress import IPv4Address, IPv6Address
 from socket import AF_INET, AF_INET6
 from typing import Self
 
 from softhca.host.addresses import LOCALHOST, IpAddress, to_wire
-from softhca.verbs.errors import VerbError
+from softhca.verbs.errors import invalid
 from softhca.wire.cm import IpHeader
 from softhca.wire.headers import DEFAULT_PKEY, GID_SIZE
 from softhca.wire.ipoib import IP_ADDRESS_SIZE
@@ -68,10 +67,10 @@ class Endpoint:
             return cls(AF_INET, IPv4Address(Ipv4SocketAddress.parse(data).host), head.port)
         if head.family == AF_INET6:
             return cls(AF_INET6, IPv6Address(Ipv6SocketAddress.parse(data).host), head.port)
-        if head.family == AF_IB:
+        if head.family == AF_IB and len(data) >= IbSocketAddress.SIZE:
             native = IbSocketAddress.parse(data)
             return cls.of_service(native.gid, native.service_id & native.service_mask)
-        raise VerbError(EAFNOSUPPORT, f"address family {head.family} is not AF_INET, AF_INET6 or AF_IB")
+        raise invalid(f"this command takes no address of family {head.family}")
 
     def __bytes__(self) -> bytes:
         if self.family != AF_IB:

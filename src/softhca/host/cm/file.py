@@ -1,6 +1,6 @@
 """An open rdma_cm device. Each command is a function, found through a table, that returns its response."""
 
-import sys
+import struct
 from collections.abc import Callable
 from errno import EAGAIN, EFAULT, EINVAL, EISCONN, ENOENT, ENOSPC, ENOSYS
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from softhca.host.cm import abi
 from softhca.host.cm.abi import Opcode, Option
 from softhca.host.cm.channel import EventChannel
-from softhca.host.cm.endpoints import Endpoint
+from softhca.host.cm.endpoints import Endpoint, SocketAddress
 from softhca.host.cm.identifier import Identifier, Phase
 from softhca.host.cm.multicast import Membership
 from softhca.host.cm.stack import Stack
@@ -16,7 +16,6 @@ from softhca.host.cm.transitions import attributes_for
 from softhca.host.protocol import Reply, StepKind
 from softhca.host.uverbs.qp import SERVICES
 from softhca.management.cm.connection import State
-from softhca.management.cm.paths import MAX_TIMEOUT
 from softhca.management.dispatch import MadError
 from softhca.native import ProcessSpace, Transfer
 from softhca.scheduler import MILLISECOND, SECOND
@@ -30,6 +29,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Layout | None])
 COMMANDS: dict[int, tuple[type[Layout], Callable[["CmFile", Any], Layout | None]]] = {}
 SHORTEST_WAIT, LONGEST_WAIT = 100 * MILLISECOND, 120 * SECOND
 MAX_OPTION_SIZE = 4096
+BYTE, INT = struct.Struct("B"), struct.Struct("i")
 STATUS_MASK = (1 << abi.EventResponse.status.width) - 1
 SPACE_SERVICES = {
     abi.PortSpace.TCP.value: Service.RC,
@@ -52,8 +52,10 @@ class CmFile:
 
     def find(self, handle: int) -> Identifier:
         identifier = self.stack.identifiers.get(handle)
-        if identifier is None or identifier.channel is not self.channel:
-            raise VerbError(ENOENT, f"this event channel has no id {handle}")
+        if identifier is None:
+            raise VerbError(ENOENT, f"this node has no id {handle}")
+        if identifier.channel is not self.channel:
+            raise invalid(f"id {handle} belongs to another event channel")
         return identifier
 
     def read(self, address: int, length: int) -> bytes:
@@ -71,7 +73,7 @@ class CmFile:
         header = abi.Header.parse(data)
         if header.command not in COMMANDS:
             self.stack.explain(f"rdma_cm command {header.command} is not supported")
-            raise VerbError(ENOSYS, "no such command")
+            raise VerbError(EINVAL if header.command > max(Opcode) else ENOSYS, "no such command")
         layout, handler = COMMANDS[header.command]
         try:
             if len(data) < abi.Header.SIZE + layout.SIZE:
@@ -150,7 +152,8 @@ def get_cm_event(file: CmFile, request: abi.GetEvent) -> Layout:
 
 
 @command(Opcode.BIND, abi.Bind)
-def bind_addr(file: CmFile, request: abi.Bind) -> None:
+@command(Opcode.BIND_IP, abi.BindIp)
+def bind_addr(file: CmFile, request: abi.Bind | abi.BindIp) -> None:
     file.find(request.handle).bind(Endpoint.parse(request.address))
 
 
@@ -160,29 +163,56 @@ def listen(file: CmFile, request: abi.CommandWithValue) -> None:
 
 
 @command(Opcode.RESOLVE_ADDR, abi.ResolveAddress)
-def resolve_addr(file: CmFile, request: abi.ResolveAddress) -> None:
-    source = Endpoint.parse(request.source) if request.source_size else None
+@command(Opcode.RESOLVE_IP, abi.ResolveIp)
+def resolve_addr(file: CmFile, request: abi.ResolveAddress | abi.ResolveIp) -> None:
+    source = Endpoint.parse(request.source) if SocketAddress.parse(request.source).family else None
     destination = Endpoint.parse(request.destination)
     file.find(request.handle).resolve_address(source, destination, patience(request.timeout_ms))
 
 
 @command(Opcode.RESOLVE_ROUTE, abi.CommandWithValue)
 def resolve_route(file: CmFile, request: abi.CommandWithValue) -> None:
-    file.find(request.handle).resolve_route(patience(request.value))
+    identifier = file.find(request.handle)
+    if not request.value:
+        raise invalid("timeout_ms is 0")
+    identifier.resolve_route(patience(request.value))
+
+
+@command(Opcode.QUERY_ROUTE, abi.Question)
+def query_route(file: CmFile, request: abi.Question) -> Layout:
+    """Gives at once what the three kinds of QUERY give."""
+    identifier = file.find(request.handle)
+    source, destination = (end[: abi.IP_ADDRESS_ROOM] for end in socket_addresses(identifier))
+    response = abi.RouteResponse(source=source, destination=destination)
+    if (interface := identifier.interface) is None:
+        return response
+    response.guid, response.port = interface.device.attributes.node_guid, interface.number
+    if identifier.path is None:
+        response.path = abi.UserPathRecord(sgid=identifier.sgid, dgid=identifier.dgid, pkey=interface.pkey)
+    else:
+        values = {name: getattr(identifier.path, name) for name in abi.UserPathRecord.FIELDS}
+        response.path, response.path_count = abi.UserPathRecord(**values), 1
+    return response
+
+
+def socket_addresses(identifier: Identifier) -> list[bytes]:
+    """The source and the destination. One that is not known yet is empty."""
+    return [b"" if end is None else bytes(end) for end in (identifier.local_address, identifier.destination)]
 
 
 @command(Opcode.QUERY, abi.Question)
 def query(file: CmFile, request: abi.Question) -> Layout:
     identifier = file.find(request.handle)
-    check_range("the query", request.value, min(abi.Query), max(abi.Query))
+    if request.value > max(abi.Query):
+        raise VerbError(ENOSYS, f"there is no query {request.value}")
     if request.value == abi.Query.PATH:
         if identifier.path is None:
             return abi.PathResponse()
         return abi.PathResponse(count=1, path=abi.PathData(flags=abi.PRIMARY_PATH, record=identifier.path))
-    ends = identifier.local_address, identifier.destination
     if request.value == abi.Query.GID:
-        ends = Endpoint.of_service(identifier.sgid), Endpoint.of_service(identifier.dgid)
-    source, destination = (b"" if end is None else bytes(end) for end in ends)
+        source, destination = (bytes(Endpoint.of_service(gid)) for gid in (identifier.sgid, identifier.dgid))
+    else:
+        source, destination = socket_addresses(identifier)
     response = abi.AddressResponse(source=source, destination=destination)
     response.source_size, response.destination_size = len(source), len(destination)
     if (interface := identifier.interface) is not None:
@@ -237,26 +267,30 @@ def notify(file: CmFile, request: abi.CommandWithValue) -> None:
     connection.notice_traffic()
 
 
+def option_value(data: bytes, kind: struct.Struct) -> int:
+    check_range("optlen", len(data), kind.size, kind.size)
+    return int(kind.unpack(data)[0])
+
+
 @command(Opcode.SET_OPTION, abi.SetOption)
 def set_option(file: CmFile, request: abi.SetOption) -> None:
     identifier, data = file.find(request.handle), file.read(request.address, request.length)
-    value = int.from_bytes(data, sys.byteorder)
     match request.level, request.name:
         case Option.TOS:
-            check_range("optlen", len(data), 1, 1)
-            identifier.tos = value
+            identifier.tos = option_value(data, BYTE)
         case Option.ACK_TIMEOUT:
-            check_range("the ACK timeout", value, 0, MAX_TIMEOUT)
-            identifier.ack_timeout = value
+            if identifier.service is not Service.RC:
+                raise invalid(f"only an RC id has an ACK timeout, and this one is {identifier.service.name}")
+            identifier.ack_timeout = option_value(data, BYTE)
         case Option.REUSE_ADDRESS:
-            identifier.require(Phase.IDLE, *([Phase.BOUND] if value else []))
-            identifier.reuses_address = bool(value)
+            identifier.set_reuse_address(bool(option_value(data, INT)))
         case Option.ONE_FAMILY:
             identifier.require(Phase.IDLE, Phase.BOUND)
-            identifier.keeps_to_family = bool(value)
+            identifier.keeps_to_family = bool(option_value(data, INT))
         case Option.PATH:
-            starts = range(0, len(data) - abi.PathData.SIZE + 1, abi.PathData.SIZE)
-            paths = (abi.PathData.parse(data, start) for start in starts)
+            if len(data) % abi.PathData.SIZE:
+                raise invalid(f"optlen is {len(data)}, expected a multiple of {abi.PathData.SIZE}")
+            paths = (abi.PathData.parse(data, start) for start in range(0, len(data), abi.PathData.SIZE))
             if (primary := next((one for one in paths if one.flags == abi.PRIMARY_PATH), None)) is None:
                 raise invalid("none of the paths is a primary one for both directions")
             identifier.set_path(primary.record)
@@ -265,14 +299,16 @@ def set_option(file: CmFile, request: abi.SetOption) -> None:
 
 
 @command(Opcode.JOIN_MULTICAST, abi.Join)
-def join_multicast(file: CmFile, request: abi.Join) -> Layout:
+@command(Opcode.JOIN_IP_MULTICAST, abi.JoinIp)
+def join_multicast(file: CmFile, request: abi.Join | abi.JoinIp) -> Layout:
+    flags = request.flags if isinstance(request, abi.Join) else abi.JoinFlag.FULL_MEMBER
+    check_range("join_flags", flags, min(abi.JoinFlag).value, max(abi.JoinFlag).value)
     identifier, group = file.find(request.handle), Endpoint.parse(request.address)
     identifier.require(Phase.BOUND, Phase.ADDRESS_RESOLVED)
     if identifier.service is not Service.UD:
         raise invalid("only an id of a datagram port space can join a group")
-    return abi.Number(
-        value=Membership(identifier, request.user_handle, group, bool(request.is_send_only)).handle
-    )
+    is_send_only = flags == abi.JoinFlag.SEND_ONLY_FULL_MEMBER
+    return abi.Number(value=Membership(identifier, request.user_handle, group, is_send_only).handle)
 
 
 @command(Opcode.LEAVE_MULTICAST, abi.Question)

@@ -8,7 +8,7 @@ from errno import EADDRNOTAVAIL, ENODEV, errorcode
 from random import randint
 from socket import AF_INET, AF_INET6
 
-from softhca.host.addresses import LOCALHOST, WIRE_NETWORK, from_wire, is_outside, to_wire
+from softhca.host.addresses import LOCALHOST, WIRE_NETWORK, IpAddress, from_wire, is_outside, to_wire
 from softhca.host.cm.abi import ConnectionParameters, EventKind, PortSpace
 from softhca.host.cm.channel import CmEvent, EventChannel
 from softhca.host.cm.dialogue import Dialogue, describe_request
@@ -64,7 +64,7 @@ class Identifier:
         self.tos: int | None = None
         self.ack_timeout: int | None = None
         self.reuses_address = False
-        self.keeps_to_family = False
+        self.keeps_to_family: bool | None = None  # AFONLY; if it is not set, binding decides
         stack.identifiers[self.handle] = self
         channel.identifiers.add(self)
 
@@ -116,23 +116,35 @@ class Identifier:
 
     def bind(self, endpoint: Endpoint) -> None:
         self.require(Phase.IDLE)
-        interface = self.stack.interface_for(endpoint)
-        if interface is None and not endpoint.host.is_unspecified:
+        is_wildcard = self.stack.is_wildcard(endpoint.host)
+        # sysfs names lo as the device's interface, so programs take its first address to be the device's.
+        has_device = not is_wildcard or endpoint.host == LOCALHOST
+        interface = self.stack.interface_for(endpoint) if has_device else None
+        if interface is None and not is_wildcard:
             error = EADDRNOTAVAIL if self.stack.interfaces else ENODEV
             raise VerbError(error, f"no device has {endpoint.host}: this node is {self.stack.address}")
         if endpoint.space and endpoint.space != self.space:
             if self.space != PortSpace.IB or endpoint.space not in (PortSpace.TCP, PortSpace.UDP):
                 raise invalid(f"the service ID is of port space {endpoint.space:#x}, not {self.space:#x}")
             self.space = endpoint.space
+        if self.keeps_to_family is None:
+            self.keeps_to_family = endpoint.family == AF_INET
         self.source = replace(endpoint, port=self.stack.claim_port(self, endpoint), space=self.space)
         if interface is not None:
             self.attach(interface, endpoint)
         self.phase = Phase.BOUND
 
+    def set_reuse_address(self, reuses_address: bool) -> None:
+        if not reuses_address:
+            self.require(Phase.IDLE)
+        elif self.is_listening:
+            raise invalid("an id that listens cannot share its port")
+        self.reuses_address = reuses_address
+
     def listen(self, backlog: int) -> None:
         if self.phase is Phase.IDLE:
             self.bind(Endpoint.anywhere(AF_INET))
-        self.require(Phase.BOUND, Phase.LISTENING)
+        self.require(Phase.BOUND)
         assert self.source is not None
         self.stack.check_port(self, self.source, may_share=False)
         self.phase, self.reuses_address = Phase.LISTENING, False
@@ -143,7 +155,8 @@ class Identifier:
             return False
         if isinstance(exchange, Inquiry) != (self.service is Service.UD):
             return False
-        if self.source.host in LOCALHOSTS and is_outside(self.stack.address):  # keep it off the real network
+        # A program that listens on a loopback address does not expect calls from the real network.
+        if is_outside(self.stack.address) and self.stack.is_loopback(self.source.host):
             route = exchange.peer.route
             if route is None or interface.gid_index(route.gid) is None:
                 return False
@@ -224,14 +237,17 @@ class Identifier:
             return
         assert interface is not None
         self.attach(interface, self.source)
-        if self.source.host.is_unspecified or self.source.host in LOCALHOSTS:
-            peer = self.destination.host
-            own = to_wire(self.stack.address) if peer in WIRE_NETWORK else self.stack.address
-            is_native = self.source.family == AF_IB
-            host = Endpoint.of_service(self.sgid).host if is_native else peer if peer in LOCALHOSTS else own
-            self.source = replace(self.source, host=host)
+        if self.stack.is_wildcard(self.source.host):
+            self.source = replace(self.source, host=self.source_host_for(self.destination))
         self.dgid, self.phase = outcome, Phase.ADDRESS_RESOLVED
         self.post(EventKind.ADDR_RESOLVED)
+
+    def source_host_for(self, destination: Endpoint) -> IpAddress:
+        if destination.family == AF_IB:
+            return Endpoint.of_service(self.sgid).host
+        if self.stack.is_loopback(destination.host):
+            return LOCALHOSTS[destination.family != AF_INET]
+        return to_wire(self.stack.address) if destination.host in WIRE_NETWORK else self.stack.address
 
     def resolve_route(self, timeout: int) -> None:
         self.require(Phase.ADDRESS_RESOLVED)

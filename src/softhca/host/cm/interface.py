@@ -64,6 +64,10 @@ class Interface(ABC):
     def set_address(self, address: IpAddress | None) -> None:  # noqa: B027
         """One interface of a node has the node's address."""
 
+    def is_neighbour(self, address: IpAddress) -> bool:
+        """Whether the port knows, without asking anyone, that packets can go to this address."""
+        return False
+
     @property
     def pkey(self) -> int:
         return self.device.query_pkey(self.number, 0) | PKEY_FULL_MEMBER

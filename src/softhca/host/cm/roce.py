@@ -13,10 +13,12 @@ from softhca.transport.attributes import AddressVector, GlobalRoute
 from softhca.verbs.errors import VerbError, invalid
 from softhca.wire.headers import MTU_CODES
 from softhca.wire.roce import HOP_LIMIT, IPV4_GID_INDEX, gid_of, is_ipv4
-from softhca.wire.sa import PACKET_LIFETIME, McMemberRecord, PathRecord
+from softhca.wire.sa import McMemberRecord, PathRecord
 
 FLOW_LABELS = 1 << PathRecord.flow_label.width
 FLOW_FACTOR = 31  # Linux's hash of the two ports
+PACKET_LIFETIME = 16  # 4.096 µs times two to this power, as Linux 6.12 assumes on Ethernet
+LIFETIME_CODES = 1 << PathRecord.lifetime.width
 
 
 class RoceInterface(Interface):
@@ -27,17 +29,21 @@ class RoceInterface(Interface):
     def is_usable(self) -> bool:
         return is_ipv4(self.gid)
 
-    def resolve(self, address: IpAddress, timeout: int, found: Found) -> None:
+    def is_neighbour(self, address: IpAddress) -> bool:
         if not isinstance(address, IPv4Address):
-            found(ENETUNREACH)
-            return
-        gid = gid_of(address)
+            return False
+        route = GlobalRoute(gid_of(address), IPV4_GID_INDEX)
         try:
-            self.device.check_address(AddressVector(0, self.number, route=GlobalRoute(gid, IPV4_GID_INDEX)))
+            self.device.check_address(AddressVector(0, self.number, route=route))
         except VerbError:
-            found(ETIMEDOUT if address in WIRE_NETWORK else ENETUNREACH)
+            return False
+        return True
+
+    def resolve(self, address: IpAddress, timeout: int, found: Found) -> None:
+        if isinstance(address, IPv4Address) and self.is_neighbour(address):
+            found(gid_of(address))
         else:
-            found(gid)
+            found(ETIMEDOUT if address in WIRE_NETWORK else ENETUNREACH)
 
     def find_path(self, query: PathQuery, timeout: int, done: Outcome[PathRecord]) -> None:
         path = exact_path(
@@ -49,7 +55,7 @@ class RoceInterface(Interface):
             hop_limit=HOP_LIMIT,
             traffic_class=query.tos or 0,
             mtu=MTU_CODES[self.device.query_port(self.number).active_mtu],
-            lifetime=PACKET_LIFETIME if query.ack_timeout is None else max(query.ack_timeout - 1, 0),
+            lifetime=(query.ack_timeout - 1) % LIFETIME_CODES if query.ack_timeout else PACKET_LIFETIME,
         )
         done(path)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from errno import EADDRINUSE, EADDRNOTAVAIL
+from errno import EACCES, EADDRINUSE, EADDRNOTAVAIL
 from ipaddress import IPv4Address
 from random import randrange
-from socket import AF_INET6
 from typing import TYPE_CHECKING
 
-from softhca.host.addresses import IpAddress, to_wire
+from softhca.host.addresses import LOOPBACK_NETWORK, NODE_NETWORK, IpAddress, to_wire
+from softhca.host.capabilities import Capability, require_capability
 from softhca.host.cm.endpoints import AF_IB, LOCALHOSTS, PORT_BITS, PORT_MASK, Endpoint, read_ip_header
 from softhca.host.cm.infiniband import InfinibandInterface
 from softhca.host.cm.interface import Interface
@@ -29,6 +29,7 @@ from softhca.wire.cm import Reason, SidrRep, SidrStatus
 if TYPE_CHECKING:
     from softhca.host.cm.identifier import Identifier
 
+PRIVILEGED_PORTS = range(1, 1024)
 EPHEMERAL_PORTS = range(32768, 61000)
 MAX_HANDLES = 1 << 16  # librdmacm's table of ids has no more
 ENDS_MEMBERSHIPS = (Event.PORT_ERR, Event.LID_CHANGE, Event.SM_CHANGE, Event.CLIENT_REREGISTER)
@@ -98,8 +99,21 @@ class Stack:
         for one in self.interfaces:
             one.set_address(to_wire(self.address) if one is self.primary else None)
 
+    def is_loopback(self, host: IpAddress) -> bool:
+        """To Linux, all of 127.0.0.0/8 is the caller's own host. Here, a part of it names nodes."""
+        if host in LOCALHOSTS:
+            return True
+        if host not in LOOPBACK_NETWORK or host in NODE_NETWORK:
+            return False
+        # Fabrics on one machine that use --listen reach each other at loopback addresses.
+        return not (self.address.is_loopback and self.primary is not None and self.primary.is_neighbour(host))
+
+    def is_wildcard(self, host: IpAddress) -> bool:
+        """Linux binds an id to a loopback address as it does to 0.0.0.0: to all addresses and no device."""
+        return host.is_unspecified or self.is_loopback(host)
+
     def is_own(self, host: IpAddress) -> bool:
-        return host in LOCALHOSTS or to_wire(host) == to_wire(self.address)
+        return self.is_loopback(host) or to_wire(host) == to_wire(self.address)
 
     def interface_for(self, endpoint: Endpoint) -> Interface | None:
         """The one that has an address, if any."""
@@ -110,6 +124,8 @@ class Stack:
 
     def claim_port(self, identifier: Identifier, endpoint: Endpoint) -> int:
         port = endpoint.port or self.free_port(identifier.space)
+        if port in PRIVILEGED_PORTS:
+            require_capability(identifier.channel.pid, Capability.NET_BIND_SERVICE, EACCES, f"port {port}")
         self.check_port(identifier, replace(endpoint, port=port), identifier.reuses_address)
         self.bindings.setdefault((identifier.space, port), []).append(identifier)
         return port
@@ -122,15 +138,18 @@ class Stack:
         raise VerbError(EADDRNOTAVAIL, "every ephemeral port of this node is in use")
 
     def check_port(self, identifier: Identifier, endpoint: Endpoint, may_share: bool) -> None:
-        """All of a node's addresses are one, so only the family can keep two users of a port apart."""
         for other in self.bindings.get((identifier.space, endpoint.port), ()):
             assert other.source is not None
-            are_apart = other.source.family != endpoint.family and all(
-                one.keeps_to_family or family != AF_INET6
-                for one, family in ((identifier, endpoint.family), (other, other.source.family))
-            )
-            if other is not identifier and not are_apart and not (may_share and other.reuses_address):
-                raise VerbError(EADDRINUSE, f"port {endpoint.port} is in use on this node")
+            if other is identifier or (may_share and other.reuses_address):
+                continue
+            is_same_family = other.source.family == endpoint.family
+            if not is_same_family and identifier.keeps_to_family and other.keeps_to_family:
+                continue
+            reason = f"port {endpoint.port} is in use on this node"
+            if self.is_wildcard(endpoint.host) or self.is_wildcard(other.source.host):
+                raise VerbError(EADDRNOTAVAIL, reason)
+            if is_same_family and to_wire(endpoint.host) == to_wire(other.source.host):
+                raise VerbError(EADDRINUSE, reason)
 
     def release_port(self, identifier: Identifier, port: int) -> None:
         users = self.bindings.get((identifier.space, port), [])
