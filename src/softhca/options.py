@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from softhca.text import printable
+
 MAX_NODES = 254  # generated nodes share one switch
 MAX_DEVICES = 32
 ADAPTERS = ("soft", "infinihost", "infinihost-tavor")
@@ -19,6 +21,13 @@ FAT_TREE_RADIXES = {str(radix): radix for radix in range(2, 49, 2)}
 
 class FabricError(Exception):
     """softhca itself cannot do what was asked. The text is one line that names the cause."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(printable(text))
+
+
+class InternalError(FabricError):
+    """The fabric's daemon has met a bug of softhca's, or has died. The notes hold its tracebacks."""
 
 
 def check_real_address(text: str) -> None:

@@ -14,10 +14,17 @@ from pathlib import Path
 from statistics import mode
 from typing import Any
 
-from softhca.cli.status import printable, totals
+from softhca.cli.status import totals
 from softhca.options import FabricError
+from softhca.overwriting import check_replaceable
+from softhca.text import printable
 
 FORMATS = {".svg": "svg", ".png": "png", ".dot": None, ".gv": None}
+KINDS = {  # by format: what such a file is called, and how it is known
+    "svg": ("an SVG picture", rb"\A(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg\b"),
+    "png": ("a PNG picture", rb"\A\x89PNG"),
+    None: ("a Graphviz graph", rb"(?m)^[ \t]*(strict\s+)?(di)?graph\b[^\n{]*\s*\{"),
+}
 MAX_SWITCHES = 512  # Graphviz takes minutes beyond
 LAYOUT_TIMEOUT = 300
 ROWS_PER_COLUMN = 12
@@ -135,6 +142,7 @@ def check_target(path: Path) -> None:
         raise FabricError(f"cannot tell the format of {str(path)!r}: end its name in .svg, .png or .dot")
     if FORMATS[path.suffix.lower()] and not shutil.which("dot"):
         raise FabricError("SVG and PNG need Graphviz: sudo apt-get install graphviz, or draw a .dot file")
+    check_replaceable(path, *KINDS[FORMATS[path.suffix.lower()]])
 
 
 def draw(status: Json, path: Path) -> None:

@@ -6,6 +6,8 @@ import struct
 import sys
 from contextlib import suppress
 
+from softhca.text import printable
+
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127
 ELF64_MAGIC = b"\x7fELF\x02"
@@ -24,7 +26,7 @@ class CannotRun(Exception):
 
 
 def say(text: str) -> None:
-    print(f"softhca: {text}", file=sys.stderr, flush=True)
+    print(f"softhca: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def is_static(path: str) -> bool:

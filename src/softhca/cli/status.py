@@ -3,10 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-
-def printable(text: str) -> str:
-    """A name from a file must not steer the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in text)
+from softhca.text import printable
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from softhca.fabric.port import Port
 from softhca.fabric.taps import Watcher, remove_idle_tap, tap_of
 from softhca.options import FabricError
+from softhca.overwriting import check_replaceable
 from softhca.wire import pcap
 from softhca.wire.burst import Burst
 
@@ -20,12 +21,16 @@ class Capture:
         self.warn = warn
         self.watched: list[tuple[Port, list[Watcher]]] = []
         self.size = 0
+        check_replaceable(path, "a capture", pcap.SIGNATURE)
         try:
             if path.is_fifo():
                 raise FabricError(f"cannot capture to {str(path)!r}: a pipe's reader could stall the fabric")
             self.file = open(path, "wb", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise FabricError(f"cannot capture to {str(path)!r}: {error.strerror}") from None
+        if self.file.isatty():
+            self.file.close()
+            raise FabricError(f"cannot capture to {str(path)!r}: packets would garble the terminal")
         self.append(pcap.file_header(self.link))
 
     def watch(self, ports: Sequence[Port], is_whole_fabric: bool) -> None:

@@ -8,23 +8,28 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from softhca.scheduler import SECOND, Scheduler, Timer
+from softhca.text import printable
 
 KEPT_LINES = 200
 LINES_AT_ONCE = 20
 LINE_INTERVAL = SECOND // 2
 
 
-def write_line(text: str) -> None:
-    """Drops the line rather than wait for a reader: the whole fabric would wait too."""
+def write_if_ready(data: bytes) -> None:
+    """Drops what standard error has no room for: if we waited for its reader, the whole fabric would too."""
     with suppress(OSError):
-        if select.select([], [sys.stderr], [], 0)[1]:
-            os.write(sys.stderr.fileno(), f"softhca: {text}".encode()[: select.PIPE_BUF - 1] + b"\n")
+        while data and select.select([], [sys.stderr], [], 0)[1]:
+            data = data[os.write(sys.stderr.fileno(), data[: select.PIPE_BUF]) :]
+
+
+def write_line(text: str) -> None:
+    write_if_ready(f"softhca: {printable(text)}".encode()[: select.PIPE_BUF - 1] + b"\n")
 
 
 def write_trace(node: str, text: str) -> None:
     """This one waits for its reader, since a trace with gaps would mislead."""
     with suppress(OSError):
-        print(f"softhca: {node}: {text}", file=sys.stderr, flush=True)
+        print(printable(f"softhca: {node}: {text}"), file=sys.stderr, flush=True)
 
 
 @dataclass
@@ -49,7 +54,7 @@ class Explainer:
         return self.count, [line for number, line in self.kept if number >= start]
 
     def explain(self, node: str, text: str) -> None:
-        self.kept.append((self.count, f"{node}: {text}"))
+        self.kept.append((self.count, printable(f"{node}: {text}")))
         self.count += 1
         if self.quiet:
             return

@@ -19,6 +19,8 @@ ERF_SIZE: Final = ERF_TIME.size + ERF_HEADER.size
 ERF_INFINIBAND: Final = 21
 ERF_VARYING_LENGTH: Final = 0x04
 NANOSECOND_MAGIC: Final = 0xA1B23C4D
+# Any capture begins so: pcap in microseconds or nanoseconds and in either byte order, or pcapng.
+SIGNATURE: Final = rb"\A(\xa1\xb2(\xc3\xd4|\x3c\x4d)|(\xd4\xc3|\x4d\x3c)\xb2\xa1|\n\r\r\n)"
 VERSION: Final = (2, 4)
 NANOSECONDS: Final = 10**9
 LARGEST_FRAME: Final = 0xFFFF
