@@ -6,21 +6,22 @@ import json
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, Self
 
 from softhca import lasting
 from softhca.environment import FABRIC_VARIABLE, node_variables, without_node
-from softhca.folder import CONTROL_SOCKET, socket_path
-from softhca.options import FabricError, Options
+from softhca.folder import CONTROL_SOCKET, INTERNAL_ERROR_FLAG, socket_path
+from softhca.options import FabricError, InternalError, Options
 from softhca.progress import Progress
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ def open_topology(path: str) -> BinaryIO:
         raise FabricError(f"cannot read the topology {path!r}: {error.strerror}") from None
 
 
-def await_folder(announcements: IO[bytes], shows_progress: bool) -> Path:
+def await_start(announcements: IO[bytes], shows_progress: bool) -> dict[str, Any]:
+    """Returns the daemon's first line that is not about progress. It is empty if the daemon has died."""
     poller = select.poll()
     poller.register(announcements, select.POLLIN)
     answer = {"progress": "reading the topology"}
@@ -79,10 +81,18 @@ def await_folder(announcements: IO[bytes], shows_progress: bool) -> Path:
         while "progress" in answer:
             progress.show(answer["progress"])
             if poller.poll(PROGRESS_INTERVAL_MS):
-                answer = json.loads(announcements.readline() or '{"error": "the daemon ended at once"}')
-    if "error" in answer:
-        raise FabricError(answer["error"])
-    return Path(answer["folder"])
+                answer = parse_announcement(announcements.readline())
+    return answer
+
+
+def parse_announcement(line: bytes) -> dict[str, Any]:
+    return json.loads(line) if line.endswith(b"\n") else {}
+
+
+def death_of(daemon: subprocess.Popen[bytes]) -> InternalError:
+    status = daemon.wait()
+    cause = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+    return InternalError(f"the fabric's daemon died with {cause}")
 
 
 class Fabric:
@@ -92,6 +102,8 @@ class Fabric:
         self.options = Options(**options)
         self._folder: Path | None = None
         self._daemon: subprocess.Popen[bytes] | None = None
+        self._errors_told = 0
+        """How many of the daemon's internal errors have been raised, or came before we joined."""
 
     @classmethod
     def current(cls) -> Self | None:
@@ -129,21 +141,66 @@ class Fabric:
     def __enter__(self) -> Self:
         if self._folder is None:
             self._start()
+        elif self._daemon is None:
+            self._errors_told = max((number for number, _ in self._internal_errors()), default=0)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        daemon, self._daemon = self._daemon, None
-        if daemon is None:
-            return
-        folder, self._folder = self._folder, None
+        """Raises InternalError if the daemon has had one, even in place of another exception."""
+        if (daemon := self._daemon) is None:
+            self.check()
+        elif last_line := self._stop(daemon):
+            self._raise_new(last_line["internal_errors"])
+        else:
+            raise death_of(daemon)
+
+    def _stop(self, daemon: subprocess.Popen[bytes]) -> dict[str, Any]:
+        """Returns the daemon's last line, which is empty if it has died."""
+        folder, self._folder, self._daemon = self._folder, None, None
         with daemon:
             daemon.terminate()
             try:
-                daemon.wait(STOP_TIMEOUT)
+                output, _ = daemon.communicate(timeout=STOP_TIMEOUT)
             except subprocess.TimeoutExpired:
                 daemon.kill()
+                output, _ = daemon.communicate()
         if folder is not None:  # a daemon that was killed has left it behind
             shutil.rmtree(folder, ignore_errors=True)
+        return parse_announcement(output.splitlines(keepends=True)[-1]) if output else {}
+
+    def check(self) -> None:
+        """Raises InternalError if the daemon has died, or has had an internal error since the last check."""
+        self._raise_new(self._internal_errors())
+
+    def has_internal_error(self) -> bool:
+        """Whether `check` would show a traceback. A healthy daemon is not woken for this."""
+        if not (self.folder / INTERNAL_ERROR_FLAG).exists():
+            return False
+        with suppress(InternalError):
+            return any(number > self._errors_told for number, _ in self._internal_errors())
+        return False
+
+    def _internal_errors(self) -> list[tuple[int, str]]:
+        try:
+            return list(self._ask("internal_errors"))
+        except FabricError as error:
+            if self._folder is None or not self._folder.exists():  # Only an orderly end removes the folder.
+                return []
+            raise InternalError(f"the fabric's daemon has died or hangs: {error}") from None
+
+    def _raise_new(self, errors: list[tuple[int, str]]) -> None:
+        new = [text for number, text in errors if number > self._errors_told]
+        if new:
+            self._errors_told = max(number for number, _ in errors)
+            error = InternalError("the fabric's daemon has had an internal error: please report it")
+            for text in new:
+                error.add_note(text)
+            raise error
+
+    def reap_daemon(self) -> None:
+        """For an owner that waits for any of its children, and would otherwise take the daemon's status."""
+        if self._daemon is not None:
+            self._daemon.wait()
 
     def _start(self, log: BinaryIO | None = None) -> None:
         """With a log for its standard error, the daemon leaves our session too."""
@@ -153,7 +210,7 @@ class Fabric:
             descriptors = [] if path is None else [stack.enter_context(open_topology(path)).fileno()]
             arguments = [json.dumps(asdict(self.options)), *map(str, descriptors)]
             # Its own process group keeps the terminal's Ctrl-C from it, so it outlives the programs.
-            self._daemon = subprocess.Popen(
+            daemon = self._daemon = subprocess.Popen(
                 [sys.executable, "-P", "-m", "softhca.daemon", *arguments],
                 bufsize=0,
                 stdin=subprocess.PIPE,
@@ -164,18 +221,31 @@ class Fabric:
                 process_group=0 if log is None else None,
                 start_new_session=log is not None,
             )
-        assert self._daemon.stdout is not None
+        assert daemon.stdout is not None
+        self._errors_told = 0
         try:
-            self._folder = await_folder(self._daemon.stdout, shows_progress=not self.options.quiet)
+            answer = await_start(daemon.stdout, shows_progress=not self.options.quiet)
         except BaseException:
-            self.__exit__()
+            self._stop(daemon)
             raise
+        if "folder" in answer:
+            self._folder = Path(answer["folder"])
+            return
+        if not answer:
+            daemon.wait()  # so that the status is its own, and not that of our signal
+        self._stop(daemon)
+        if not answer:
+            raise death_of(daemon)
+        self._raise_new(answer["internal_errors"])
+        raise FabricError(answer["error"] or "the fabric was stopped while it started")
 
     def up(self) -> None:
         """Starts the fabric as the one that lasts until `down`."""
         with lasting.locked_state() as state:
             if self.lasting() is not None:
                 raise FabricError("a fabric is up already: `softhca down` stops it")
+            with suppress(FileNotFoundError):  # It may tell why the last fabric died.
+                (state / lasting.LOG).replace(state / lasting.PREVIOUS_LOG)
             with open(state / lasting.LOG, "wb") as log:
                 self._start(log)
             (state / lasting.LINK).unlink(missing_ok=True)
@@ -185,10 +255,13 @@ class Fabric:
 
     @classmethod
     def down(cls) -> None:
-        """Stops the fabric that `up` started, and waits until it is gone."""
+        """Stops the fabric that `up` started, waits until it is gone, and raises its internal errors."""
         with lasting.locked_state() as state:
             if (fabric := cls.lasting()) is None:
-                raise FabricError("no fabric is up")
+                death = lasting.describe_death()
+                (state / lasting.LINK).unlink(missing_ok=True)
+                raise FabricError("no fabric is up") if death is None else InternalError(death)
+            errors = fabric._internal_errors()
             fabric._ask("stop")
             deadline = time.monotonic() + STOP_TIMEOUT
             while fabric.folder.exists():
@@ -196,6 +269,7 @@ class Fabric:
                     raise FabricError(f"the fabric at {fabric.folder} did not stop within {STOP_TIMEOUT} s")
                 time.sleep(STOP_INTERVAL)
             (state / lasting.LINK).unlink()
+            fabric._raise_new(errors)
 
     def _ask(self, request: str, **arguments: Any) -> Any:
         try:
@@ -218,12 +292,19 @@ class Fabric:
         status: dict[str, Any] = self._ask("status")
         return status
 
-    def node(self, name: str) -> Node:
-        """Finds a node by its name or by a GUID."""
+    def node(self, name: str | None = None) -> Node:
+        """Finds a node by its name or by a GUID. With no name, it is the default node."""
         found = self._ask("boot", node=name)
         return Node(self, found["name"], found["address"], Path(found["sysfs"]))
 
-    def lend_cards(self, node: str, adapter: str | None = None) -> dict[str, Any]:
+    def default_pair(self) -> tuple[Node, Node]:
+        """Where `softhca pair` runs its server and its client."""
+        names = self._ask("default_nodes")
+        if not names[1:]:
+            raise FabricError("a pair needs two hosts, and this fabric has no node 'node2' that is one")
+        return self.node(names[0]), self.node(names[1])
+
+    def lend_cards(self, node: str | None, adapter: str | None = None) -> dict[str, Any]:
         """Makes a node's adapters InfiniHosts, and serves each on one of the vfio-user `sockets`."""
         loan: dict[str, Any] = self._ask("lend_cards", node=node, adapter=adapter, borrower=os.getpid())
         return loan

@@ -4,13 +4,15 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from ipaddress import IPv4Address
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
 from softhca.adapters.kinds import KINDS, Log
 from softhca.fabric.ethernet import Ethernet
 from softhca.fabric.nodes import ChannelAdapter
-from softhca.fabric.port import NO_GID
+from softhca.fabric.port import NO_GID, Port
 from softhca.fabric.subnet import Subnet
 from softhca.fabric.topology.builder import build
 from softhca.fabric.topology.plan import NodePlan, TopologyError
@@ -27,6 +29,7 @@ from softhca.wire.roce import IPV4_GID_INDEX, gid_of
 
 NodeLog = Callable[[str, str], None]  # takes a node's name and a line
 NUMBERED = re.compile(r"node([1-9][0-9]{0,5})")
+USUAL_DEFAULTS = ("node1", "node2")
 
 
 class Cluster:
@@ -53,6 +56,16 @@ class Cluster:
         except TopologyError as error:
             raise FabricError(f"{options.topology!r}: {error}" if options.topology else str(error)) from None
         self.machines = {machine.name: machine for machine in machines}
+        self.origin: Port | None = None
+        """The port from which a saved topology was discovered."""
+        origins = []
+        if plan.origin is not None:
+            machine, device = places[plan.origin[0]]
+            self.origin = machine.adapters[device].ports[plan.origin[1]]
+            origins.append(machine)
+        self.default_machines = self.choose_defaults(origins)
+        if options.listen is not None:
+            self.find(None).address = IPv4Address(options.listen)
         mailroom = Mailroom(scheduler)
         for node in self.subnet.nodes:
             NodeFirmware(node, mailroom)
@@ -68,8 +81,21 @@ class Cluster:
             tell(f"routing {len(plan.switches)} switches")
             self.manager.sweep()
 
-    def find(self, name: str) -> Machine:
-        """Finds a node by its name, as `nodeN` by its place, or by the GUID of an adapter or port."""
+    def choose_defaults(self, origins: list[Machine]) -> list[Machine]:
+        """The hosts for a command that names none: the default node, and then a peer for it."""
+        usual = [self.find(name) for name in USUAL_DEFAULTS[: len(self.machines)]]
+        candidates = dict.fromkeys([*origins, *usual, *self.machines.values()])
+        return list(islice((one for one in candidates if not one.is_aggregation_node), len(USUAL_DEFAULTS)))
+
+    def find(self, name: str | None) -> Machine:
+        """Finds a node by its name, as `nodeN` by its place, or by the GUID of an adapter or port.
+
+        None stands for the default node.
+        """
+        if name is None:
+            if not self.default_machines:
+                raise FabricError("this fabric has no host: it has only switches and their aggregation nodes")
+            return self.default_machines[0]
         if name in self.machines:
             return self.machines[name]
         if (numbered := NUMBERED.fullmatch(name)) and int(numbered[1]) <= len(self.machines):

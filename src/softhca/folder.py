@@ -7,6 +7,7 @@ from pathlib import Path
 
 CONTROL_SOCKET = "control"
 DEVICE_SOCKET = "devices"
+INTERNAL_ERROR_FLAG = "had-internal-error"  # looking for this file does not wake the daemon
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from softhca.options import FabricError
 
 LINK = "fabric"
 LOG = "log"
+PREVIOUS_LOG = "log.old"
 
 
 def state_folder() -> Path:
@@ -36,6 +37,13 @@ def recorded_folder() -> Path | None:
         return None
     check_private(folder)
     return folder
+
+
+def describe_death() -> str | None:
+    """For when no fabric answers. `down` removes the link, so a link that remains tells of another end."""
+    if not os.path.islink(state_folder() / LINK):
+        return None
+    return f"the fabric that was up has ended without `softhca down`: its log is {state_folder() / LOG}"
 
 
 @contextmanager

@@ -40,6 +40,11 @@ class Machine:
         return to_wire(self.address)
 
     @property
+    def is_aggregation_node(self) -> bool:
+        """Such a node is part of a switch, and no program runs there."""
+        return all(plan.is_aggregation_node for plan in self.plans.values())
+
+    @property
     def first_port(self) -> Port | None:
         """The first that has a cable."""
         ports = (port for adapter in self.adapters.values() for port in adapter.ports.values())
@@ -48,8 +53,7 @@ class Machine:
 
 def new_machine(options: Options, index: int, name: str) -> Machine:
     kinds = options.adapters
-    address = IPv4Address(options.listen) if options.listen and not index else NODE_NETWORK[index + 1]
-    return Machine(name, address, kinds[index % len(kinds)])
+    return Machine(name, NODE_NETWORK[index + 1], kinds[index % len(kinds)])
 
 
 def generate(options: Options, adapter_count: int) -> list[Machine]:

@@ -1,6 +1,7 @@
 """The `fabric` fixture. pytest finds this plugin once softhca is installed."""
 
 import os
+import traceback
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ import pytest
 
 from softhca.client import Fabric
 from softhca.environment import NODE_VARIABLE
-from softhca.options import FabricError
+from softhca.options import FabricError, InternalError
 
 if TYPE_CHECKING:
     import pluggy
@@ -33,10 +34,26 @@ def fabric(request: pytest.FixtureRequest) -> Iterator[Fabric]:
             joined.fault("clear")
 
 
-@pytest.hookimpl(hookwrapper=True)
+def fail_on_internal_error(watched: Fabric, report: pytest.TestReport) -> None:
+    """Whatever the test has found, passed or skipped, it has not found it on a sound fabric."""
+    try:
+        watched.check()
+    except InternalError as error:
+        text = "".join(traceback.format_exception_only(error))
+        if report.failed:
+            report.sections.append(("softhca's internal error", text))
+        else:
+            report.outcome, report.longrepr = "failed", text
+            vars(report).pop("wasxfail", None)
+
+
+# The first wrapper has the last word, so an xfail mark cannot excuse an internal error.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, "pluggy.Result[pytest.TestReport]", None]:
     report = (yield).get_result()
-    if report.when == "call" and report.failed and WATCHED in item.stash:
+    if report.when == "call" and WATCHED in item.stash:
         watched, start = item.stash[WATCHED]
-        with suppress(FabricError):
-            report.sections.append(("softhca's explanations", "\n".join(watched.explanations(start))))
+        fail_on_internal_error(watched, report)
+        if report.failed:
+            with suppress(FabricError):
+                report.sections.append(("softhca's explanations", "\n".join(watched.explanations(start))))

@@ -9,7 +9,7 @@ from harness import SOFTHCA, run, scenario, serve_and_call, softhca, verify
 from scapy.contrib.roce import BTH
 from scapy.layers.l2 import Ether
 
-from softhca import Fabric
+from softhca import Fabric, InternalError
 from softhca.native import Buffer
 from softhca.wire import frames, pcap
 from softhca.wire.burst import Burst
@@ -48,7 +48,7 @@ def test_every_opcode_dissects(tmp_path):
 
 
 def test_opensms_sweep_and_a_cm_handshake_dissect_and_outlive_a_crash(tmp_path):
-    with Fabric(sm="opensm", capture=tmp_path / "file") as fabric:
+    with pytest.raises(InternalError), Fabric(sm="opensm", capture=tmp_path / "file") as fabric:  # noqa: PT012
         one, other = fabric.nodes
         serve_and_call((one, ["rping", "-s", "-C1"]), (other, ["rping", "-c", "-C1", "-a", one.address]))
         os.kill(fabric.pid, signal.SIGKILL)

@@ -5,7 +5,7 @@ import sys
 import pytest
 from harness import PROGRAMS, run, wait_for
 
-from softhca import Fabric
+from softhca import Fabric, InternalError
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def test_libibverbs_may_come_through_dlopen(shared_fabric, built):
 
 
 def test_when_the_daemon_dies_every_wait_ends_with_an_error(adapter, built):
-    with Fabric(adapter=adapter) as fabric:
+    with pytest.raises(InternalError, match="died"), Fabric(adapter=adapter) as fabric:  # noqa: PT012
         result = run(built / "habits", "kill_the_daemon", fabric.pid, env=fabric.node("node1").environment())
         folder = fabric.folder
     assert "has lost its device: the fabric has ended" in result.stderr

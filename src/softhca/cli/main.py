@@ -22,6 +22,7 @@ OWN_FAILURE = 125
 LISTEN_TIMEOUT = 60
 TOP_INTERVALS = click.FloatRange(0.01, 3600)
 TAKES_COMMAND = {"allow_interspersed_args": False}
+DEFAULT_NODE = "default node1, or the one that a topology was saved on"
 
 command_argument = click.argument("command", nargs=-1, required=True, metavar="-- CMD...")
 
@@ -29,9 +30,8 @@ command_argument = click.argument("command", nargs=-1, required=True, metavar="-
 def current_fabric() -> Fabric:
     fabric = Fabric.current()
     if fabric is None:
-        raise FabricError(
-            "no fabric is running here: start one with `softhca up`, or use this inside `softhca run -- CMD`"
-        )
+        advice = "start one with `softhca up`, or use this inside `softhca run -- CMD`"
+        raise FabricError(lasting.describe_death() or f"no fabric is running here: {advice}")
     return fabric
 
 
@@ -43,9 +43,9 @@ def softhca() -> None:
 
 @softhca.command(context_settings=TAKES_COMMAND)
 @fabric_options
-@click.option("--node", default="node1", metavar="NAME", help="Where CMD runs (default node1).")
+@click.option("--node", metavar="NAME", help=f"Where CMD runs ({DEFAULT_NODE}).")
 @command_argument
-def run(command: tuple[str, ...], node: str, **options: Any) -> int:
+def run(command: tuple[str, ...], node: str | None, **options: Any) -> int:
     """Start a fabric, run CMD on a node, and stop."""
     warn_if_static(command[0])
     with Fabric(**given(options)) as fabric, Supervisor(fabric) as supervisor:
@@ -60,14 +60,13 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
     """Run CMD as a server on node 1 and as its client on node 2.
 
     The client starts once the server listens, with node 1's address as its last argument.
+    If a topology says which node it was saved on, the server runs there.
     They join the current fabric, unless there is none or options describe another.
     """
     warn_if_static(command[0])
     current = None if given(options).keys() - {"quiet"} else Fabric.current()
     with current or Fabric(**given(options)) as fabric, Supervisor(fabric) as supervisor:
-        first, second = fabric.node("node1"), fabric.node("node2")
-        if first == second:  # a file has a host of one of these names in the other's place
-            first, second = (fabric.node(node["name"]) for node in fabric.status()["nodes"][:2])
+        first, second = fabric.default_pair()
         server = supervisor.start(first, command)
         if not supervisor.wait_until(
             lambda: not supervisor.running() or is_listening(server.pid, first.listeners()),
@@ -88,7 +87,7 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
 
 @softhca.command(context_settings=TAKES_COMMAND)
 @fabric_options
-@click.option("--node", default="node1", metavar="NAME", help="The node that the guest is (default node1).")
+@click.option("--node", metavar="NAME", help=f"The node that the guest is ({DEFAULT_NODE}).")
 @click.option("--qemu", metavar="PROGRAM", help="QEMU 10.1.1 or later.")
 @click.option(
     "--kernel", type=click.Path(path_type=Path), help="A vmlinuz with its modules in ../lib/modules."
@@ -178,7 +177,8 @@ def status(as_json: bool) -> None:
     fabric = current_fabric()
     if as_json:
         _ = fabric.nodes  # so that each sysfs folder that we name exists
-    print(json.dumps(fabric.status(), indent=2) if as_json else render(fabric.status()))
+    print(json.dumps(fabric.status(), indent=2) if as_json else render(fabric.status()), flush=True)
+    fabric.check()
 
 
 @softhca.command()
@@ -219,6 +219,8 @@ def main() -> NoReturn:
     except click.ClickException as error:
         say(" ".join(error.format_message().split()))
     except FabricError as error:
+        for traceback in getattr(error, "__notes__", ()):
+            print(traceback, file=sys.stderr)
         say(str(error))
     except CannotRun as error:
         say(str(error))

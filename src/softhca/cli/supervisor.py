@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +20,9 @@ SI_KERNEL = 0x80
 KILLED_BY_SIGNAL = 128
 GRACE = 2.0
 POLL_INTERVAL = 0.01
+HEALTH_INTERVAL = 1.0
+GRACE_AFTER_INTERNAL_ERROR = 5.0
+STDIN = 0
 
 
 def exit_status(process: subprocess.Popen[bytes]) -> int:
@@ -31,6 +35,7 @@ class Supervisor:
         self.children: list[subprocess.Popen[bytes]] = []
         self.failures: list[int] = []
         self.interruption: int | None = None
+        self.has_given_up = False
 
     def __enter__(self) -> Self:
         self.ignored = {number for number in WATCHED_SIGNALS if signal.getsignal(number) is signal.SIG_IGN}
@@ -73,7 +78,9 @@ class Supervisor:
         with suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 child = next((child for child in self.running() if child.pid == ended.si_pid), None)
-                if child is None:
+                if ended.si_pid == self.fabric.pid:
+                    self.fabric.reap_daemon()
+                elif child is None:
                     os.waitpid(ended.si_pid, 0)
                 elif child.wait():
                     self.failures.append(exit_status(child))
@@ -104,8 +111,26 @@ class Supervisor:
             elif received := signal.sigtimedwait(WATCHED_SIGNALS, min(left, interval)):
                 self.pass_on(received)
 
+    def watch_fabric(self, is_over: threading.Event) -> None:
+        """After an internal error, a program may wait for ever for work that the daemon has lost."""
+        while not self.fabric.has_internal_error():
+            if is_over.wait(HEALTH_INTERVAL):
+                return
+        if not is_over.wait(GRACE_AFTER_INTERNAL_ERROR):
+            self.has_given_up = True
+            os.kill(os.getpid(), signal.SIGCHLD)  # This makes `wait_until` test its condition.
+
     def finish(self) -> int:
         """Waits for all programs, but not long once one has failed: its peer may wait for it for ever."""
-        self.wait_until(lambda: bool(self.failures) or not self.running())
+        is_over = threading.Event()
+        watcher = threading.Thread(target=self.watch_fabric, args=(is_over,), daemon=True)
+        if not os.isatty(STDIN):  # A user at a terminal sees the error, and may have unsaved work in a shell.
+            watcher.start()
+        self.wait_until(lambda: bool(self.failures) or not self.running() or self.has_given_up)
+        is_over.set()
+        if watcher.is_alive():
+            watcher.join()
+        if self.has_given_up:
+            self.fabric.check()
         self.wait_until(lambda: not self.running(), GRACE)
         return self.failures[0] if self.failures else 0

@@ -32,7 +32,7 @@ PANIC = "Kernel panic"
 
 class Request(NamedTuple):
     command: tuple[str, ...]
-    node: str
+    node: str | None
     qemu: str | None
     kernel: Path | None
     append: str

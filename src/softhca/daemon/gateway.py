@@ -27,9 +27,9 @@ PACKETS_PER_TURN = 32
 
 
 def open_gateway(loop: Loop, cluster: Cluster) -> None:
-    machine = next(iter(cluster.machines.values()), None)
-    if machine is None or (port := machine.first_port) is None:
-        raise FabricError("--listen needs a first node with a cable")
+    machine = cluster.find(None)
+    if (port := machine.first_port) is None:
+        raise FabricError(f"--listen needs a cable at {machine.name}")
     Gateway(loop, port, machine.address, partial(cluster.explain, machine.name))
     cluster.wake(machine.address)
 

@@ -52,7 +52,7 @@ class Guests:
         self.cluster = cluster
         self.loans: dict[Machine, Loan] = {}
 
-    def lend(self, node: str, adapter: str | None, borrower: int) -> Json:
+    def lend(self, node: str | None, adapter: str | None, borrower: int) -> Json:
         if self.cluster.is_roce:
             raise FabricError("a guest has an InfiniHost, which is InfiniBand only, and this fabric is RoCE")
         machine = self.cluster.find(node)

@@ -74,12 +74,22 @@ def last_line(path: Path) -> str:
 
 
 class Managers:
-    """An OpenSM on the first adapter of each island."""
+    """An OpenSM on each island: where the topology was saved, or else on the first host."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.running: list[OpenSm] = []
         self.ports: list[Port] = []
+
+    def candidates(self) -> list[Port]:
+        """The ports that an OpenSM may run on, the best first."""
+        cluster = self.cluster
+        hosts = [one for one in cluster.machines.values() if not one.is_aggregation_node]
+        machines = (*cluster.default_machines[:1], *hosts)
+        ports = [
+            port for one in machines for adapter in one.adapters.values() for port in adapter.ports.values()
+        ]
+        return sorted(ports, key=lambda port: port is not cluster.origin)
 
     def start(self) -> None:
         if (program := find_opensm()) is None:
@@ -87,10 +97,9 @@ class Managers:
         subnet = self.cluster.subnet
         islands = {port: number for number, island in enumerate(subnet.islands()) for port in island}
         homes: dict[int, Port] = {}
-        for port in (
-            port for adapter in subnet.adapters for port in adapter.ports.values() if port in islands
-        ):
-            homes.setdefault(islands[port], port)
+        for port in self.candidates():
+            if port in islands:
+                homes.setdefault(islands[port], port)
         if len(homes) > MAX_ISLANDS:
             raise FabricError(
                 f"the topology falls into {len(homes)} islands, and --sm opensm takes {MAX_ISLANDS}"

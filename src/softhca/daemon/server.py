@@ -3,16 +3,16 @@
 import gc
 import socket
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 from softhca.cluster import Cluster
 from softhca.daemon.control import ControlConnection
-from softhca.daemon.explainer import Explainer, write_line, write_trace
+from softhca.daemon.explainer import Explainer, write_trace
 from softhca.daemon.guests import Guests
 from softhca.daemon.injector import Injector
+from softhca.daemon.internal_errors import InternalErrors
 from softhca.daemon.listener import Listener
 from softhca.daemon.status import Json, describe, describe_node
 from softhca.folder import CONTROL_SOCKET, DEVICE_SOCKET
@@ -27,17 +27,18 @@ LOOK_INTERVAL = 20 * MILLISECOND
 COLLECTION_DELAY = 1000 * MILLISECOND
 
 
-def report_bug(error: Exception) -> None:
-    write_line("internal error, please report it:\n" + "".join(traceback.format_exception(error)).rstrip())
-
-
 class Server:
     def __init__(
-        self, options: Options, folder: Path, topology: BinaryIO | None, tell: Callable[[str], None]
+        self,
+        options: Options,
+        folder: Path,
+        topology: BinaryIO | None,
+        tell: Callable[[str], None],
+        errors: InternalErrors,
     ) -> None:
         self.is_stopped = False
         scheduler = Scheduler()
-        scheduler.on_bug = report_bug
+        scheduler.on_bug = errors.report
         self.loop = Loop(scheduler)
         self.explainer = Explainer(scheduler, options.quiet)
         self.cluster = Cluster(
@@ -74,22 +75,35 @@ class Server:
             "start_capture": injector.start_capture,
             "stop_capture": injector.stop_capture,
             "explanations": self.explainer.recent,
+            "internal_errors": errors.describe,
+            "default_nodes": self.default_nodes,
         }
-        self.listeners = [
-            Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller),
-            Listener(self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, self.admit_program),
-        ]
+        Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller)
+        self.program_listener = Listener(
+            self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, self.admit_program
+        )
 
     def stop(self) -> None:
         self.is_stopped = True
         self.loop.stop()
 
-    def run_until(self, is_done: Callable[[], bool]) -> None:
+    def run_for(self, duration: int) -> None:
         pause = Timer(self.loop.scheduler, self.loop.stop)
-        while not self.is_stopped and not is_done():
-            pause.start(LOOK_INTERVAL)
-            self.loop.run()
+        pause.start(duration)
+        self.loop.run()
         pause.cancel()
+
+    def run_until(self, is_done: Callable[[], bool]) -> None:
+        while not self.is_stopped and not is_done():
+            self.run_for(LOOK_INTERVAL)
+
+    def shut_down(self) -> None:
+        if self.cluster.options.listen is not None:
+            from softhca.daemon.shutdown import finish_disconnects
+
+            self.program_listener.close()
+            finish_disconnects(self.cluster, self.run_for)
+        self.explainer.report_withheld()
 
     def detach(self) -> Json:
         """From now on the fabric outlives its owner."""
@@ -131,7 +145,10 @@ class Server:
         self.publish_counters()
         return describe(self.cluster)
 
-    def boot(self, node: str) -> Json:
+    def default_nodes(self) -> list[str]:
+        return [machine.name for machine in self.cluster.default_machines]
+
+    def boot(self, node: str | None) -> Json:
         machine = self.cluster.find(node)
         self.cluster.boot(machine)
         return describe_node(self.cluster, machine)

@@ -8,6 +8,7 @@ from softhca.fabric.rates import Speed, Width, narrower
 MAX_SWITCHES = 4096
 MAX_ADAPTERS = 32768
 MAX_ADAPTER_GUID = (1 << 64) - 1 - MAX_SWITCH_PORTS  # the GUIDs of its ports and its system follow it
+AGGREGATION_NODE_IDS = (0x2C9, 0xCF09)  # vendor and device
 
 
 class TopologyError(Exception):
@@ -43,6 +44,12 @@ class NodePlan:
     def port(self, number: int) -> PortPlan:
         return self.ports.setdefault(number, PortPlan())
 
+    @property
+    def is_aggregation_node(self) -> bool:
+        """The part of a Mellanox switch that computes reductions (SHARP). It looks like an adapter."""
+        is_called_so = "aggregation node" in self.description.lower()
+        return is_called_so or (self.vendor_id, self.device_id) == AGGREGATION_NODE_IDS
+
 
 End = tuple[NodePlan, int]
 
@@ -66,6 +73,8 @@ class Plan:
         self.adapters: list[NodePlan] = []
         self.cables: list[Cable] = []
         self.plugged: dict[End, Cable] = {}
+        self.origin: End | None = None
+        """The adapter's port from which the fabric was discovered, if the source tells."""
 
     def add(self, node: NodePlan) -> NodePlan:
         nodes, limit = (self.switches, MAX_SWITCHES) if node.is_switch else (self.adapters, MAX_ADAPTERS)

@@ -5,10 +5,11 @@ A line that begins like one of theirs must be whole. Any other is a heading, a c
 
 import re
 from dataclasses import dataclass
+from itertools import chain
 
 from softhca.fabric.nodes import MAX_SWITCH_PORTS
 from softhca.fabric.rates import Speed, Width
-from softhca.fabric.topology.plan import NodePlan, Plan, PortPlan, TopologyError
+from softhca.fabric.topology.plan import End, NodePlan, Plan, PortPlan, TopologyError
 from softhca.wire.headers import FIRST_MULTICAST_LID
 
 MAX_FILE_SIZE = 64 << 20
@@ -40,6 +41,10 @@ NO_BREAK_SPACE = "\xa0"
 GUID_NAME = pattern(r"([SHR])-([0-9a-f]{16})")
 ADDRESS = pattern(r"\blid\s+(\d+)(?:\s+lmc\s+(\d+))?")
 RATE = pattern(r"\b(\d+)x\s*(?:([a-z]DR(?:10)?)\b)?")
+# ibnetdiscover names the node that it ran on in its heading, and with -s in its first line of progress.
+ORIGIN = pattern(
+    rf"#\s*Initiated from node\s+{GUID}(?:\s+port\s+{GUID})?|DR path [^>]*; 0 -> new [a-z ]+\{{{GUID}\}}"
+)
 IBSIM_OPTION = pattern(r"\b([wse])\s*=\s*(\d+)")
 WIDTHS = {width.lanes: width for width in Width}
 IBSIM_SPEEDS = {
@@ -100,6 +105,7 @@ class Reader:
         self.settings: dict[str, int] = {}
         self.current: NodePlan | None = None
         self.mentions: list[Mention] = []
+        self.origin_guids: list[int] = []
 
     def read_line(self, line: int, text: str) -> None:
         if len(text) > MAX_LINE:
@@ -126,6 +132,8 @@ class Reader:
         elif match := LONE_ROW.fullmatch(text):
             *columns, description = match.groups()
             self.read_row(line, columns, description)
+        elif match := ORIGIN.match(text):
+            self.origin_guids = self.origin_guids or [int(guid, 16) for guid in match.groups() if guid]
         elif BEGINS_LIKE_OURS.match(text):
             raise TopologyError(
                 line, f"cannot read {text[:SHOWN]!r}: is it cut short, or are its quotes changed?"
@@ -207,6 +215,13 @@ class Reader:
         if not far.port_count and description is not None:
             read_address(far.port(0 if far.is_switch else int(far_number)), after)
 
+    def find_origin(self) -> End | None:
+        """The port's GUID is the better clue, since an adapter may have two ports."""
+        ends = [(node, number) for node, number in self.plan.plugged if not node.is_switch]
+        by_port = (end for end in ends if end[0].port(end[1]).guid in self.origin_guids)
+        by_node = (end for end in ends if end[0].guid in self.origin_guids)
+        return next(chain(by_port, by_node), None)
+
 
 def read_topology(data: bytes) -> Plan:
     if len(data) > MAX_FILE_SIZE:
@@ -223,5 +238,6 @@ def read_topology(data: bytes) -> Plan:
         raise TopologyError(
             0, "it describes no node: expected the output of ibnetdiscover, or a net file of ibsim"
         )
+    reader.plan.origin = reader.find_origin()
     reader.plan.finish()
     return reader.plan
