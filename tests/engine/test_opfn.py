@@ -69,6 +69,20 @@ def test_a_restarted_peer_replaces_its_word():
     assert words(a, b) == [{1: TID_WORD + (1 << 32)}, {1: TID_WORD}]
 
 
+@pytest.mark.parametrize("cause", ["modify", "bad key"])
+def test_the_error_state_forgets_what_was_negotiated(cause):
+    _, a, b = connected(opfn.HANDLERS, opfn.HANDLERS)
+    a.do(Op.RDMA_WRITE, 8)
+    assert words(a, b) == [{1: TID_WORD}] * 2
+    if cause == "modify":
+        a.modify(state=QpState.ERR)
+    else:
+        assert a.do(Op.RDMA_WRITE, 8, lkey=1).status is Status.LOC_PROT_ERR
+    negotiation = a.qp.engine.negotiation
+    assert (a.state, negotiation.is_extended, negotiation.completed) == (QpState.ERR, False, set())
+    assert words(a, b) == [{}, {1: TID_WORD}]
+
+
 @pytest.mark.parametrize("is_peer_back", [True, False])
 def test_a_timeout_is_silent_and_later_work_has_its_own_outcome(is_peer_back):
     rig, a, _ = connected(opfn.HANDLERS, {}, retry_cnt=2)

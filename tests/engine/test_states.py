@@ -34,15 +34,25 @@ def test_a_refused_change_names_its_cause_and_changes_nothing(rig, attributes, c
     ("attributes", "cause"),
     [
         ({"av": AddressVector(1, port=0)}, "ah_attr.port_num is 0"),
-        ({"av": AddressVector(1, route=GlobalRoute(bytes(16), sgid_index=3))}, "empty entry"),
+        ({"av": AddressVector(1, route=GlobalRoute(bytes(16), sgid_index=99))}, "the GID index is 99"),
         ({"path_mtu": 8192}, "path_mtu"),
         ({"max_dest_rd_atomic": 200}, "max_dest_rd_atomic"),
-        ({"timeout": 32}, "timeout is 32"),
     ],
 )
 def test_values_out_of_range_are_refused(rig, attributes, cause):
     with pytest.raises(VerbError, match=cause):
         rig.connect(**attributes)
+
+
+def test_values_too_wide_for_the_adapter_are_cut_and_the_connection_works(rig):
+    a, b = rig.end(0), rig.end(1)
+    for end, peer in ((a, b), (b, a)):
+        end.connect(peer, timeout=32 + 10, min_rnr_timer=64 + 9, dest_qpn=1 << 24 | peer.qp.number)
+    got = a.qp.query()
+    assert (got.timeout, got.min_rnr_timer, got.dest_qpn) == (10, 9, b.qp.number)
+    data = a.fill(100)
+    rig.wire.drop_next("RC_RDMA_WRITE_ONLY")
+    assert (a.do(Op.RDMA_WRITE, 100).status, b.read(100)) == (Status.SUCCESS, data)
 
 
 def test_query_returns_what_was_set(rig):

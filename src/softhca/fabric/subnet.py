@@ -6,9 +6,10 @@ from softhca.fabric.nodes import MAX_SWITCH_PORTS, ChannelAdapter, Switch
 from softhca.fabric.port import Link, Node, Port
 from softhca.fabric.rates import Speed, Width
 
-# The locally administered bit is set, so these are no vendor's GUIDs.
-FIRST_ADAPTER_GUID = 0x0200_5348_0000_0000
-FIRST_SWITCH_GUID = 0x0200_5348_8000_0000
+# The locally administered bit is set, so these are no vendor's GUIDs. They must not begin with 0x02:
+# SRP makes a service ID of a node's GUID, and the CM keeps the IDs that begin so for itself.
+FIRST_ADAPTER_GUID = 0x0600_5348_0000_0000
+FIRST_SWITCH_GUID = 0x0600_5348_8000_0000
 GUIDS_PER_NODE = 0x10
 USUAL_SWITCH_PORTS = 36
 

@@ -95,9 +95,12 @@ class Negotiation(SendQueue):
         self.user_queue.retire(wqe)
 
     def reset(self) -> None:
-        if self.is_extended:
-            self.trace("reset", NO_CODE)
         self.user_queue.reset()
+        self.end("reset")
+
+    def end(self, cause: str) -> None:
+        if self.is_extended:
+            self.trace(cause, NO_CODE)
         self.forget()
 
     def settle(self, word: int) -> None:
@@ -225,6 +228,11 @@ class OpfnQp(QueuePair):
         self.requester = OpfnRequester(self)
         self.completer = OpfnCompleter(self.requester, self.negotiation)
         self.responder = OpfnResponder(self, self.negotiation)
+
+    def set_state(self, state: QpState) -> None:
+        super().set_state(state)
+        if state is QpState.ERR:
+            self.negotiation.end("error")
 
     def reset(self) -> None:
         super().reset()

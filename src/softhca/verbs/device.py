@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from errno import EBUSY, ENOMEM
+from errno import EBUSY, ENODATA, ENOMEM
 from mmap import PAGESIZE
 from typing import TypeVar
 
@@ -30,7 +30,7 @@ from softhca.verbs.objects import (
 )
 from softhca.verbs.qp import QpInit, QueuePair, SpecialQp
 from softhca.verbs.user import UserCall
-from softhca.wire.headers import GSI_QPN, SMI_QPN, Grh, Lrh
+from softhca.wire.headers import GSI_QPN, GUID_SIZE, SMI_QPN, Grh, Lrh
 from softhca.wire.layout import U64_LIMIT
 from softhca.wire.mad import (
     MAD_SIZE,
@@ -158,24 +158,26 @@ class Device(ABC):
         if av.route is not None:
             check_range("flow_label", av.route.flow_label, 0, (1 << Grh.flow_label.width) - 1)
             if self.query_gid(av.port, av.route.sgid_index) == NO_GID:
-                hint = (
-                    "see ibv_devinfo -v" if self.protocol(av.port).is_roce else "an InfiniBand port has GID 0"
-                )
-                raise invalid(f"sgid_index {av.route.sgid_index} is an empty entry; {hint}")
+                reason = f"sgid_index {av.route.sgid_index} is an empty entry; see ibv_devinfo -v"
+                raise VerbError(ENODATA, reason)
 
     def query_port(self, port: int) -> PortAttributes:
         self.check_port(port)
         return self._query_port(port)
 
     def query_gid(self, port: int, index: int) -> bytes:
+        """An unused entry is all zeros on RoCE. On InfiniBand only its GUID is, after the subnet's prefix."""
         if port not in self.gid_counts:
             self.gid_counts[port] = self.query_port(port).gid_tbl_len
         check_range("the GID index", index, 0, self.gid_counts[port] - 1)
-        return self._query_gid(port, index)
+        gid = self._query_gid(port, index)
+        if gid == NO_GID and not self.protocol(port).is_roce:
+            return self._query_gid(port, 0)[:-GUID_SIZE] + bytes(GUID_SIZE)
+        return gid
 
     def find_gid(self, port: int, gid: bytes) -> int | None:
         indexes = range(0 if gid == NO_GID else self.query_port(port).gid_tbl_len)
-        return next((index for index in indexes if self.query_gid(port, index) == gid), None)
+        return next((index for index in indexes if self._query_gid(port, index) == gid), None)
 
     def query_pkey(self, port: int, index: int) -> int:
         self.check_port(port)

@@ -29,10 +29,18 @@ from softhca.wire.roce import is_multicast_gid
 if TYPE_CHECKING:
     from softhca.verbs.device import Device
 
-MAX_TIMER_CODE = 31
+TIMER_MASK = 31
 RETRY_MASK = 7
 # Drivers cut these to the width of the adapter's field, and programs rely on that.
-TRUNCATED = {"rq_psn": PSN_MASK, "sq_psn": PSN_MASK, "retry_cnt": RETRY_MASK, "rnr_retry": RETRY_MASK}
+TRUNCATED = {
+    "rq_psn": PSN_MASK,
+    "sq_psn": PSN_MASK,
+    "dest_qpn": QPN_MASK,
+    "retry_cnt": RETRY_MASK,
+    "rnr_retry": RETRY_MASK,
+    "timeout": TIMER_MASK,
+    "min_rnr_timer": TIMER_MASK,
+}
 SENDING_STATES = (QpState.RTS, QpState.SQD, QpState.SQE, QpState.ERR)
 
 
@@ -73,6 +81,7 @@ class QueuePair(Resource):
         super().__init__(device)
         self.init = init
         self.groups: dict[tuple[bytes, int], int] = {}  # the port that joined, by GID and LID
+        self.repeated_groups: set[tuple[bytes, int]] = set()  # attached again, with another LID
         # For a driver whose provider rings by QP handle: the doorbell, and who must hear of each new state.
         self.doorbell: Doorbell | None = None
         self.on_state: Callable[[QpState], None] | None = None
@@ -98,15 +107,14 @@ class QueuePair(Resource):
             raise invalid("the send queue is still draining: wait for the SQ_DRAINED event")
         self.check_values(change, change.port or present.port or 1)
         cut = {name: value & mask for name, mask in TRUNCATED.items() if (value := getattr(change, name))}
+        if change.alt_path is not None:
+            cut["alt_path"] = replace(change.alt_path, timeout=change.alt_path.timeout & TIMER_MASK)
         self._modify(replace(change, state=target, **cut), present.state)
 
     def check_values(self, change: QpAttributes, port: int) -> None:
         device = self.device
         check_range("port_num", change.port, 1, device.attributes.phys_port_cnt)
         check_range("pkey_index", change.pkey_index, 0, device.attributes.max_pkeys - 1)
-        check_range("dest_qp_num", change.dest_qpn, 0, QPN_MASK)
-        check_range("timeout", change.timeout, 0, MAX_TIMER_CODE)
-        check_range("min_rnr_timer", change.min_rnr_timer, 0, MAX_TIMER_CODE)
         check_range("max_rd_atomic", change.max_qp_rd_atomic, 0, device.attributes.max_qp_init_rd_atom)
         check_range("max_dest_rd_atomic", change.max_dest_rd_atomic, 0, device.attributes.max_qp_rd_atom)
         if change.path_mtu is not None:
@@ -121,7 +129,6 @@ class QueuePair(Resource):
                 raise invalid("a RoCE port has no alternate path")
             check_range("alt_ah_attr.port_num", alternate.av.port, alternate.port, alternate.port)
             check_range("alt_pkey_index", alternate.pkey_index, 0, device.attributes.max_pkeys - 1)
-            check_range("alt_timeout", alternate.timeout, 0, MAX_TIMER_CODE)
             device.check_address(alternate.av)
 
     def attach_multicast(self, gid: bytes, lid: int) -> None:
@@ -134,6 +141,7 @@ class QueuePair(Resource):
         elif gid[0] != MULTICAST_GID_PREFIX or not FIRST_MULTICAST_LID <= lid < PERMISSIVE_LID:
             raise invalid("a multicast GID begins with 0xff, and its LID lies from 0xc000 to 0xfffe")
         if any(gid == known for known, _ in self.groups):
+            self.repeated_groups.add((gid, lid))
             return
         limits, members = self.device.attributes, self.device.multicast_members
         if members[gid] >= limits.max_mcast_qp_attach or len(members.keys() | {gid}) > limits.max_mcast_grp:
@@ -144,8 +152,11 @@ class QueuePair(Resource):
         members[gid] += 1
 
     def detach_multicast(self, gid: bytes, lid: int) -> None:
-        if (gid, lid) not in self.groups:
+        """An adapter knows a group by its GID alone, so any LID that the QP was attached with ends it all."""
+        if (gid, lid) not in self.groups and (gid, lid) not in self.repeated_groups:
             raise invalid("the QP is not attached to that multicast group")
+        lid = next(first_lid for known, first_lid in self.groups if known == gid)
+        self.repeated_groups = {group for group in self.repeated_groups if group[0] != gid}
         self._detach_multicast(gid, lid)
         self.device.listen_to_group(self.groups.pop((gid, lid)), lid, False)
         self.device.multicast_members[gid] -= 1

@@ -12,9 +12,9 @@ from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
 from softhca.transport.work import Path
 from softhca.verbs.attributes import CoreCapability, DeviceFlags, PortAttributes
-from softhca.verbs.errors import VerbError
+from softhca.verbs.errors import VerbError, invalid
 from softhca.wire.mad import PortCapability
-from softhca.wire.roce import show_gid
+from softhca.wire.roce import is_ipv4, is_multicast_gid, show_gid
 
 PORT_CAPABILITIES = (
     PortCapability.COMMUNICATION_MANAGEMENT | PortCapability.IP_BASED_GIDS | PortCapability.SM_DISABLED
@@ -35,11 +35,15 @@ class RoceDevice(SoftDevice):
         port = self.adapter.ports[av.port]
         assert av.route is not None
         assert port.ethernet is not None
-        address = port.ethernet.resolve(port.gids[av.route.sgid_index], av.route.dgid)
-        if address is None:
-            raise VerbError(
-                ETIMEDOUT, f"GID {av.route.sgid_index} has no neighbour {show_gid(av.route.dgid)}"
+        sgid, dgid = port.gids[av.route.sgid_index], av.route.dgid
+        if is_ipv4(sgid) != is_ipv4(dgid) and not is_multicast_gid(dgid):
+            raise invalid(
+                f"of GID {av.route.sgid_index}, {show_gid(sgid)}, and the destination, {show_gid(dgid)}, "
+                "one is IPv4 and the other IPv6: give both ends the same kind of GID"
             )
+        address = port.ethernet.resolve(sgid, dgid)
+        if address is None:
+            raise VerbError(ETIMEDOUT, f"GID {av.route.sgid_index} has no neighbour {show_gid(dgid)}")
         return address
 
     def check_address(self, av: AddressVector) -> None:

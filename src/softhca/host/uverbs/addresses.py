@@ -4,9 +4,11 @@ from dataclasses import asdict, fields
 
 from softhca.host.uverbs.abi import AhAttributes, QpDestination
 from softhca.transport.attributes import AddressVector, GlobalRoute
-from softhca.wire.headers import Grh
+from softhca.wire.headers import Grh, Lrh
 
-FLOW_LABEL_MASK = (1 << Grh.flow_label.width) - 1  # drivers cut it to the field, and programs rely on that
+# Drivers cut these to the width of the packet's field, and programs rely on that.
+FLOW_LABEL_MASK = (1 << Grh.flow_label.width) - 1
+SL_MASK = (1 << Lrh.sl.width) - 1
 LOCAL_FIELDS = [field.name for field in fields(AddressVector) if field.name != "route"]
 GLOBAL_FIELDS = [field.name for field in fields(GlobalRoute)]
 
@@ -15,7 +17,9 @@ def read_address(source: AhAttributes | QpDestination) -> AddressVector:
     values = {name: getattr(source, name) for name in GLOBAL_FIELDS}
     values["flow_label"] &= FLOW_LABEL_MASK
     route = GlobalRoute(**values) if source.is_global else None
-    return AddressVector(**{name: getattr(source, name) for name in LOCAL_FIELDS}, route=route)
+    local = {name: getattr(source, name) for name in LOCAL_FIELDS}
+    local["sl"] &= SL_MASK
+    return AddressVector(**local, route=route)
 
 
 def fields_of(av: AddressVector) -> dict[str, int | bytes]:

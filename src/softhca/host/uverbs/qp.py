@@ -2,8 +2,10 @@
 
 from dataclasses import asdict
 from enum import IntEnum
+from errno import EPERM
 from typing import Any, TypeVar
 
+from softhca.host.capabilities import Capability, require_capability
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address, write_address
@@ -20,6 +22,9 @@ from softhca.wire.opcodes import Service
 
 E = TypeVar("E", bound=IntEnum)
 SERVICES = {2: Service.RC, 3: Service.UC, 4: Service.UD}
+RAW_PACKET = 8
+OTHER_QP_TYPES = {RAW_PACKET: "raw packet", 9: "XRC", 10: "XRC", 0xFF: "a vendor's own"}
+CONTROLLED_QKEY = 1 << 31  # Q_Keys with this bit are kept for privileged software (IBA 10.2.5)
 MASK_BITS = {name: 1 << bit for bit, name in enumerate((*ATTRIBUTE_NAMES[:-1], "cap", "dest_qpn"))}
 
 
@@ -40,14 +45,22 @@ def connect_doorbell(file: VerbsFile, entry: Entry[QueuePair]) -> None:
         entry.resource.on_state = set_gate
 
 
+def service_of(call: Call, qp_type: int) -> Service:
+    if qp_type == RAW_PACKET:
+        require_capability(call.file.process.pid, Capability.NET_RAW, EPERM, "a raw packet QP")
+    if qp_type in OTHER_QP_TYPES:
+        raise unsupported(f"{OTHER_QP_TYPES[qp_type]} QPs, only RC, UC and UD")
+    if qp_type not in SERVICES:
+        raise invalid(f"a program cannot create a QP of type {qp_type}")
+    return SERVICES[qp_type]
+
+
 @command(Opcode.CREATE_QP, abi.CreateQp, abi.QpResponse)
 def create_qp(call: Call, request: abi.CreateQp, response: abi.QpResponse) -> None:
-    file = call.file
-    if request.qp_type not in SERVICES:
-        raise unsupported(f"QP type {request.qp_type}, only RC, UC and UD")
+    file, service = call.file, service_of(call, request.qp_type)
     send_cq, recv_cq = file.cqs.entry(request.send_cq), file.cqs.entry(request.recv_cq)
     init = QpInit(
-        SERVICES[request.qp_type],
+        service,
         send_cq.resource,
         recv_cq.resource,
         QpCapacity(**{name: getattr(request.capacity, name) for name in abi.Capacity.FIELDS}),
@@ -106,6 +119,9 @@ def modify_qp(call: Call, request: abi.ModifyQp, response: None) -> None:
     if unknown := request.mask & ~sum(MASK_BITS.values()):
         raise unsupported(f"the attributes {unknown:#x} in the mask")
     given = [name for name, bit in MASK_BITS.items() if request.mask & bit]
+    if "qkey" in given and request.values.qkey & CONTROLLED_QKEY:
+        what = f"Q_Key {request.values.qkey:#x}, whose top bit is set,"
+        require_capability(call.file.process.pid, Capability.NET_RAW, EPERM, what)
     qp.modify(QpAttributes(**{name: read_attribute(request, name) for name in given}))
 
 

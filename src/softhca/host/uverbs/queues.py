@@ -1,12 +1,14 @@
 """Commands on completion channels, completion queues and shared receive queues."""
 
+from errno import EBADF
+
 from softhca.host.events import EventSource
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.device import COMPLETION_VECTORS
 from softhca.host.uverbs.table import Call, command, events_read
 from softhca.verbs.commands import Opcode
-from softhca.verbs.errors import check_range, invalid, unsupported
+from softhca.verbs.errors import VerbError, check_range, unsupported
 
 SRQ_MAX_WR = 1
 SRQ_LIMIT = 2
@@ -23,7 +25,7 @@ def create_cq(call: Call, request: abi.CreateCq, response: abi.CqResponse) -> No
     check_range("comp_vector", request.comp_vector, 0, COMPLETION_VECTORS - 1)
     channel = file.channel_numbers.get(request.comp_channel)
     if request.comp_channel != abi.NO_CHANNEL and (channel is None or not channel.is_open):
-        raise invalid(f"descriptor {request.comp_channel} is not a completion channel of this context")
+        raise VerbError(EBADF, f"descriptor {request.comp_channel} is no completion channel of this context")
     cq = file.device.create_cq(request.entries, call.user)
     entry = file.cqs.add(cq, request.user_handle)
     file.report_events(entry)
@@ -38,7 +40,8 @@ def create_cq(call: Call, request: abi.CreateCq, response: abi.CqResponse) -> No
 
 @command(Opcode.CREATE_CQ_EX, abi.CreateCqEx, abi.CqResponseEx)
 def create_cq_ex(call: Call, request: abi.CreateCqEx, response: abi.CqResponseEx) -> None:
-    if request.comp_mask or request.flags:
+    check_range("comp_mask", request.comp_mask, 0, 0)
+    if request.flags:
         raise unsupported("completion timestamps or ignoring an overrun")
     create_cq(call, request, response)
     response.response_length = response.SIZE
