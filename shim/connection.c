@@ -58,6 +58,8 @@ static int take_step(struct device *device, const struct step *step, const int *
 		break;
 	case STEP_DOORBELLS:
 		return map_doorbells(device, fds[0], step->address) ? 0 : errno;
+	case STEP_SLOTS:
+		return map_slots(device, step->address) ? 0 : errno;
 	case STEP_MAP:
 		address = mmap(address, map->length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, device->fd, map->offset);
 		return address == MAP_FAILED ? errno : 0;

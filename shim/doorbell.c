@@ -34,6 +34,7 @@ void unmap_doorbells(struct device *device)
 		munmap(device->doorbells, sizeof(struct doorbells));
 	if (device->uar)
 		munmap((void *)device->uar, getpagesize());
+	unmap_slots(device);
 }
 
 static bool ring(struct device *device, uint64_t target, uint64_t value, bool is_urgent)

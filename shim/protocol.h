@@ -32,6 +32,7 @@ enum step_kind {
 	STEP_WATCH_UAR_ON_POLL, /* the same, and also when it polls or posts a receive */
 	STEP_STREAM,	       /* the device's descriptor is a socket that carries records */
 	STEP_CHANNEL,	       /* it is a socket that is readable when a write would not fail with EAGAIN */
+	STEP_SLOTS,	       /* the table of work queues' slots is at offset `address` of the device */
 };
 
 struct step {

@@ -59,7 +59,9 @@ char *hide_root(char *path);
 void check_providers(const void *caller);
 __attribute__((format(printf, 1, 2))) void complain(const char *format, ...);
 
+enum { WINDOWS = 24 };
 struct doorbells;
+struct slot_table;
 struct provider_ops {
 	int (*poll_cq)(void *cq, int count, void *completions);
 	int (*req_notify_cq)(void *cq, int solicited_only);
@@ -67,6 +69,9 @@ struct provider_ops {
 	int (*post_recv)(void *qp, void *requests, void *bad);
 	int (*post_srq_recv)(void *srq, void *requests, void *bad);
 	int (*start_poll)(void *cq, void *attributes);
+	void (*end_poll)(void *cq);
+	uint32_t (*read_vendor_err)(void *cq);
+	uint32_t (*read_wc_flags)(void *cq);
 };
 enum device_state { DEVICE_CLOSED, DEVICE_OPEN, DEVICE_INHERITED };
 struct device {
@@ -78,6 +83,8 @@ struct device {
 	_Atomic int socket, kick;  /* hidden from the program */
 	pthread_mutex_t call_lock, ring_lock, uar_lock, read_lock, write_lock;
 	struct doorbells *doorbells;
+	struct slot_table *slots;
+	char *_Atomic windows[WINDOWS]; /* our own mappings of the device */
 	_Atomic uint64_t *uar;
 	bool rings_on_poll, is_stream, is_channel;
 	_Atomic bool is_closing, is_lost;
@@ -116,7 +123,13 @@ void ring_for_receive(struct device *device, uint32_t qp_handle);
 
 /* hooks.c */
 void hook_context(struct device *device, void *object);
+
+/* polling.c */
 void hook_extended_cq(struct device *device, void *cq);
+
+/* slots.c */
+bool map_slots(struct device *device, off_t offset);
+void unmap_slots(struct device *device);
 
 /* stream.c */
 struct device *stream_at(int fd);

@@ -23,6 +23,7 @@ from softhca.transport.codes import QpState, WorkOpcode
 from softhca.transport.states import TRANSITIONS
 from softhca.verbs.commands import EXTENDED, Opcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
+from softhca.verbs.user import QUEUE_HANDLES
 from softhca.wire.roce import IPV4_GID_INDEX, gid_of
 
 DEPTH = 8
@@ -213,7 +214,17 @@ def post_in_a_ring(user, draw):
     completions = rxe.RingHeader.at(queues.send_cq.ring.memory)
     draw.hints["consumer"] = [completions.producer]
     completions.consumer = draw.number("consumer", 32)
+    scribble_on_slots(user.file.context.slots.memory, handle, draw)
+    header.send_limit = draw.layout(rxe.SendLimit).whole
     user.ring(handle, draw.choice([SEND_POSTED, SEND_POSTED, SEND_POSTED, RECEIVE_POSTED]))
+
+
+def scribble_on_slots(table, handle, draw):
+    """The daemon reads these counts when it resets the QP."""
+    table.write(handle * rxe.QpSlots.SIZE, draw.layout(rxe.QpSlots))
+    receive_queues = table.size - 2 * QUEUE_HANDLES * rxe.ReceiveSlots.SIZE
+    for index in (handle, QUEUE_HANDLES):
+        table.write(receive_queues + index * rxe.ReceiveSlots.SIZE, draw.layout(rxe.ReceiveSlots))
 
 
 def post_on_a_card(user, draw):

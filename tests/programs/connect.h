@@ -12,15 +12,8 @@ struct loop {
 	char *memory;
 };
 
-static struct loop connect_to_self(struct ibv_context *context)
+static void connect_qp_to_itself(struct ibv_qp *qp)
 {
-	struct ibv_pd *pd = ibv_alloc_pd(context);
-	struct ibv_cq *cq = ibv_create_cq(context, 1, NULL, NULL, 0);
-	char *memory = calloc(2, HALF);
-	struct ibv_mr *mr = ibv_reg_mr(pd, memory, 2 * HALF, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
-	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = cq, .cap = { 1, 1, 1, 1 },
-					 .qp_type = IBV_QPT_RC, .sq_sig_all = 1 };
-	struct ibv_qp *qp = ibv_create_qp(pd, &init);
 	struct ibv_qp_attr attr = { .port_num = 1, .qp_access_flags = IBV_ACCESS_REMOTE_WRITE, .timeout = 14,
 				    .path_mtu = IBV_MTU_1024, .dest_qp_num = qp->qp_num, .ah_attr.port_num = 1 };
 	const int masks[] = {
@@ -31,10 +24,23 @@ static struct loop connect_to_self(struct ibv_context *context)
 	};
 	struct ibv_port_attr port;
 
-	ibv_query_port(context, 1, &port);
+	ibv_query_port(qp->context, 1, &port);
 	attr.ah_attr.dlid = port.lid;
 	for (attr.qp_state = IBV_QPS_INIT; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
 		ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[attr.qp_state - IBV_QPS_INIT]);
+}
+
+static struct loop connect_to_self(struct ibv_context *context)
+{
+	struct ibv_pd *pd = ibv_alloc_pd(context);
+	struct ibv_cq *cq = ibv_create_cq(context, 1, NULL, NULL, 0);
+	char *memory = calloc(2, HALF);
+	struct ibv_mr *mr = ibv_reg_mr(pd, memory, 2 * HALF, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = cq, .cap = { 1, 1, 1, 1 },
+					 .qp_type = IBV_QPT_RC, .sq_sig_all = 1 };
+	struct ibv_qp *qp = ibv_create_qp(pd, &init);
+
+	connect_qp_to_itself(qp);
 	return (struct loop){ qp, mr, memory };
 }
 

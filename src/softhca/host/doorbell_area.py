@@ -2,10 +2,11 @@
 
 from typing import Final
 
+from softhca.verbs.user import QUEUE_HANDLES
 from softhca.wire.layout import Layout, u8, u32, u64
 
 RING_ENTRIES: Final = 1024
-GATES: Final = 65536
+GATES: Final = QUEUE_HANDLES
 
 
 class DoorbellHeader(Layout, size=192):

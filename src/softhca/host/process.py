@@ -76,6 +76,11 @@ class Process(UserProcess):
         self.chunk_used += size
         return SharedMemory(self.chunk.part(start, size), self.chunk_offset + start)
 
+    def share_slot_table(self, size: int) -> Buffer:
+        table = self.share(size)
+        self.steps.add(StepKind.SLOTS, table.offset)
+        return table.buffer
+
     def adopt(self, address: int, length: int) -> Buffer:
         if address % PAGESIZE:
             raise invalid(f"the provider's queue at {address:#x} does not begin a page")

@@ -30,6 +30,7 @@ class StepKind(IntEnum):
     WATCH_UAR_ON_POLL = 7
     STREAM = 8
     CHANNEL = 9
+    SLOTS = 10
 
 
 class RequestHeader(Layout, size=8):

@@ -44,6 +44,15 @@ class Queues:
         self.send_cq = send_cq
         self.receive_cq = receive_cq
 
+    def add_receipt(self, completion: Completion) -> None:
+        """An adapter may note in a completion which slots of these queues are free once it is polled."""
+
+    def reset(self) -> None:
+        """Drops what is posted. The receives of an SRQ stay, for the other QPs."""
+        self.send.reset()
+        if not self.receive.is_shared:
+            self.receive.reset()
+
 
 class QpContext(Task):
     """As a task it runs only to fail, so that an overrun CQ never pulls the QP from under its own feet."""
@@ -93,6 +102,7 @@ class QpContext(Task):
 
     def complete(self, cq: CompletionQueue, completion: Completion) -> None:
         completion.qpn = self.number
+        self.queues.add_receipt(completion)
         if not cq.add(completion):
             self.scheduler.soon(self)
 

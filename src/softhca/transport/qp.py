@@ -115,9 +115,7 @@ class QueuePair(QpContext):
         self.completer.stop()
         self.scheduler.forget((self.requester, self.completer, self.responder))
         self.resources.pacer.forget((self.requester, self.responder))
-        self.queues.send.reset()
-        if not self.queues.receive.is_shared:
-            self.queues.receive.reset()
+        self.queues.reset()
 
     def reset(self) -> None:
         self.stop()

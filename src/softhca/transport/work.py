@@ -204,6 +204,13 @@ class Completion:
         self.dlid_path_bits = 0
         self.pkey_index = 0
         self.port = 0
+        # The receipt, which only some adapters need: see `Queues.add_receipt`.
+        self.qp_handle = 0
+        self.generation = 0
+        self.sends_finished = 0
+
+    def is_receive(self) -> bool:
+        return self.opcode is CompletionOpcode.RECV or self.opcode is CompletionOpcode.RECV_RDMA_WITH_IMM
 
     def hide_undefined(self) -> None:
         """Call this on a failed completion, in which only wr_id, status and qpn are defined (IBA 11.4.2.1).

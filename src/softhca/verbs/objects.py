@@ -33,6 +33,9 @@ class Resource(ABC):
     def __str__(self) -> str:
         return self.KIND
 
+    def set_handle(self, handle: int) -> None:  # noqa: B027
+        """Tells the driver the number by which a program names this object."""
+
     def raise_event(self, event: Event) -> None:
         if self.on_event is not None:
             self.on_event(event)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Final, TypeVar
 
 from softhca.native import AddressSpace, Buffer
 from softhca.verbs.doorbell import Doorbell
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from softhca.verbs.objects import UserContext
 
 L = TypeVar("L", bound=Layout)
+QUEUE_HANDLES: Final = 65536
+"""The handles of QPs and SRQs are below this, since they index tables in shared memory."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class UserProcess(ABC):
     @abstractmethod
     def share(self, size: int) -> SharedMemory:
         """New memory, zeroed. The driver discards its buffer when it is done."""
+
+    @abstractmethod
+    def share_slot_table(self, size: int) -> Buffer:
+        """Memory in which the shim is to count the slots of work queues, for a provider that does not."""
 
     @abstractmethod
     def adopt(self, address: int, length: int) -> Buffer:

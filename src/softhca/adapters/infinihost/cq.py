@@ -18,7 +18,7 @@ from softhca.adapters.infinihost.formats.entries import (
 from softhca.adapters.infinihost.icm import Record
 from softhca.adapters.infinihost.translation import QueueMemory
 from softhca.native import U64, Buffer, order
-from softhca.transport.codes import CompletionFlags, CompletionOpcode, Status
+from softhca.transport.codes import CompletionFlags, Status
 from softhca.transport.queues import CompletionQueue
 from softhca.transport.work import Completion
 
@@ -87,15 +87,14 @@ class CardCq(CompletionQueue):
 
 
 def write_entry(page: Buffer, at: int, completion: Completion) -> None:
-    opcode = completion.opcode
-    is_send: bool = opcode is not CompletionOpcode.RECV and opcode is not CompletionOpcode.RECV_RDMA_WITH_IMM
+    is_send: bool = not completion.is_receive()
     has_immediate: bool = completion.flags & CompletionFlags.WITH_IMM != 0
     page.clear(at, Cqe.hardware_owns.offset)
     page.put(at, Cqe.qpn, completion.qpn)
     page.put(at, Cqe.wqe_address, completion.wr_id)
     if completion.status is Status.SUCCESS:
         page.put(at, Cqe.byte_count, completion.byte_len)
-        page.put(at, Cqe.opcode, CQE_OPCODES[opcode][has_immediate])
+        page.put(at, Cqe.opcode, CQE_OPCODES[completion.opcode][has_immediate])
     else:
         page.put(at, ErrorCqe.syndrome, SYNDROMES[completion.status])
         page.put(at, Cqe.opcode, SEND_ERROR if is_send else RECEIVE_ERROR)

@@ -37,6 +37,8 @@ class RingHeader(Layout, size=384):
     index_mask = u32(4)
     producer = u32(128)
     consumer = u32(256)
+    send_limit = u64(256)
+    """In a send ring: the consumer index and the padding after it, which change together. See `SendLimit`."""
 
 
 class SgeEntry(Layout, size=16):
@@ -79,18 +81,46 @@ class SendEntry(Layout, size=208):
 
 
 class CompletionEntry(Layout, size=48):
+    """The receipt is our own. It takes the place of vendor_err, and the upper bits of the flags."""
+
     wr_id = u64(0)
     status = u32(8)
     opcode = u32(12)
-    vendor_error = u32(16)
+    receipt_qp_handle = u16(16)
+    receipt_generation = u16(18)
     byte_len = u32(20)
     immediate = bits(24, 0, 32)
     invalidated_rkey = u32(24)
     qpn = u32(28)
     source_qp = u32(32)
-    flags = u32(36)
+    flags = u8(36)
+    receipt_is_send = u8(37)
+    receipt_sends_finished = u16(38)
     pkey_index = u16(40)
     slid = u16(42)
     sl = u8(44)
     dlid_path_bits = u8(45)
     port = u8(46)
+
+
+# The rest is what we share with the shim. slots.py explains it.
+
+
+class SendLimit(Layout, size=8):
+    consumer = u32(0)
+    sends_finished = u16(4)
+    generation = u16(6)
+    whole = u64(0)
+
+
+class QpSlots(Layout, size=24):
+    send_ring = u64(0)
+    send_depth = u32(8)
+    generation = u32(12)
+    receive_queue = u32(16)
+    receives_polled = u32(20)
+
+
+class ReceiveSlots(Layout, size=8):
+    taken = u32(0)
+    allowed = u32(4)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from mmap import PAGESIZE
 
 from softhca.adapters.soft.abi import ABI_VERSION
+from softhca.adapters.soft.context import SoftContext
 from softhca.adapters.soft.memory import SoftAh, SoftMr, SoftMw, SoftPd
 from softhca.adapters.soft.qp import SoftQp
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
@@ -44,9 +45,11 @@ FIRST_QPN = 0x10
 NUMBER_LIMIT = 1 << 24
 DISTINCT_GUIDS, NUMBERS_PER_GUID = 0x1000, 0x10
 NO_VENDOR = 0xFFFFFF
-MAX_QPS = 32768
+# The provider maps each ring by itself, and Linux allows a process 65,530 mappings by default. A QP has two.
+MAX_RINGS = 64000
+MAX_QPS = MAX_RINGS // 2
 MAX_RD_ATOMIC = 16
-MAX_QUEUE_DEPTH = 32767  # one less than a power of two, as rings are
+MAX_QUEUE_DEPTH = 32768
 MAX_SGE = 32
 MAX_CQ_DEPTH = (1 << 20) - 1
 MAX_REGIONS = 1 << 18
@@ -101,7 +104,7 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
         device_cap_flags=CAPABILITIES,
         max_sge=MAX_SGE,
         max_sge_rd=MAX_SGE,
-        max_cq=MAX_QPS * 2,
+        max_cq=MAX_RINGS,
         max_cqe=MAX_CQ_DEPTH,
         max_mr=MAX_REGIONS,
         max_pd=MAX_PDS,
@@ -115,7 +118,7 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
         max_total_mcast_qp_attach=MAX_GROUPS * MAX_GROUP_MEMBERS,
         max_ah=MAX_AHS,
         max_srq=MAX_QPS,
-        max_srq_wr=MAX_QUEUE_DEPTH,
+        max_srq_wr=MAX_QUEUE_DEPTH - 1,
         max_srq_sge=MAX_SGE,
         max_pkeys=PKEYS,
         local_ca_ack_delay=LOG_ACK_DELAY,
@@ -183,6 +186,9 @@ class SoftDevice(Device):
 
     def _query_pkey(self, port: int, index: int) -> int:
         return self.adapter.ports[port].pkeys[index]
+
+    def _open_context(self, user: UserCall) -> SoftContext:
+        return SoftContext(self, user)
 
     def _alloc_pd(self, user: UserCall | None) -> SoftPd:
         return SoftPd(self)

@@ -6,14 +6,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from softhca.adapters.soft.abi import CreateQpResponse, SendEntry, SgeEntry
+from softhca.adapters.soft.context import context_of, map_info
 from softhca.adapters.soft.lists import ReceiveList, SendList, wqe_of
 from softhca.adapters.soft.memory import SoftAh
-from softhca.adapters.soft.queues import SoftCq, SoftSrq, share_receive_ring, share_ring
+from softhca.adapters.soft.queues import SoftCq, SoftSrq
 from softhca.adapters.soft.rings import QpDoorbell, ReceiveRing, Ring, SendRing
+from softhca.adapters.soft.slots import CountedQueues
 from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import QpState
 from softhca.transport.context import Queues
-from softhca.transport.queues import ReceiveQueue, SendQueue
+from softhca.transport.queues import CompletionQueue
 from softhca.transport.windows import Window
 from softhca.transport.work import SendWqe
 from softhca.verbs.errors import check_range, invalid
@@ -29,6 +31,11 @@ if TYPE_CHECKING:
 MAX_INLINE = 1024
 
 
+def granted_depth(asked: int) -> int:
+    """Mellanox's adapters round the depth of a QP's queues up to a power of two."""
+    return 1 << (asked - 1).bit_length() if asked else 0
+
+
 class SoftQp(QueuePair):
     device: SoftDevice
 
@@ -39,10 +46,10 @@ class SoftQp(QueuePair):
         assert isinstance(init.recv_cq, SoftCq)
         self.capacity = init.capacity
         self.rings: list[Ring] = []
-        response = CreateQpResponse()
-        send = self.send_queue = self.make_send_queue(pd, user, response)
-        receive = self.make_receive_queue(pd, user, response)
-        queues = Queues(send, receive, init.send_cq.queue, init.recv_cq.queue)
+        cqs = init.send_cq.queue, init.recv_cq.queue
+        if isinstance(init.srq, SoftSrq):
+            self.capacity = replace(self.capacity, max_recv_wr=0, max_recv_sge=0)
+        queues = self.make_lists(pd, *cqs) if user is None else self.make_rings(pd, user, *cqs)
         if init.special is None:
             self.number = device.qp_numbers.take()
             self.engine = device.hca.create_qp(self.number, init.service, pd.number, queues)
@@ -53,37 +60,54 @@ class SoftQp(QueuePair):
         self.engine.on_event = self.raise_event
         self.engine.on_state = self.state_changed
         self.doorbell = QpDoorbell(self.engine)
-        if user is not None:
-            user.response = bytes(response)
 
-    def make_send_queue(
-        self, pd: ProtectionDomain, user: UserCall | None, response: CreateQpResponse
-    ) -> SendQueue:
+    def make_lists(
+        self, pd: ProtectionDomain, send_cq: CompletionQueue, receive_cq: CompletionQueue
+    ) -> Queues:
+        srq, asked = self.init.srq, self.capacity
+        own = ReceiveList(pd.number, False, asked.max_recv_wr, asked.max_recv_sge)
+        return Queues(
+            SendList(asked.max_send_wr), srq.queue if isinstance(srq, SoftSrq) else own, send_cq, receive_cq
+        )
+
+    def make_rings(
+        self, pd: ProtectionDomain, user: UserCall, send_cq: CompletionQueue, receive_cq: CompletionQueue
+    ) -> Queues:
+        self.context = context_of(user)
+        srq, send = self.init.srq, self.make_send_ring(pd)
+        response = CreateQpResponse(send_ring=map_info(send.ring))
+        if isinstance(srq, SoftSrq):
+            receive = srq.queue
+        else:
+            receive = self.make_receive_ring(pd)
+            response.receive_ring = map_info(receive.ring)
+        user.response = bytes(response)
+        return CountedQueues(
+            send, receive, send_cq, receive_cq, self.context.slots, self.capacity.max_recv_wr
+        )
+
+    def make_send_ring(self, pd: ProtectionDomain) -> SendRing:
         asked = self.capacity
-        if user is None:
-            return SendList(asked.max_send_wr)
-        room = max(asked.max_inline_data, max(asked.max_send_sge, 1) * SgeEntry.SIZE)
-        ring, response.send_ring = share_ring(user, asked.max_send_wr, SendEntry.SIZE + room)
+        depth, max_sge = granted_depth(asked.max_send_wr), max(asked.max_send_sge, 1)
+        room = max(asked.max_inline_data, max_sge * SgeEntry.SIZE)
+        ring = self.context.new_ring(depth, SendEntry.SIZE + room)
         self.rings.append(ring)
-        max_sge = max(asked.max_send_sge, 1)
-        self.capacity = replace(asked, max_send_wr=ring.mask, max_send_sge=max_sge, max_inline_data=room)
+        self.capacity = replace(asked, max_send_wr=depth, max_send_sge=max_sge, max_inline_data=room)
         paths = self.device.paths[pd.number] if self.init.service is Service.UD else None
-        return SendRing(ring, max_sge, room, paths)
+        return SendRing(ring, depth, max_sge, room, paths)
 
-    def make_receive_queue(
-        self, pd: ProtectionDomain, user: UserCall | None, response: CreateQpResponse
-    ) -> ReceiveQueue:
+    def make_receive_ring(self, pd: ProtectionDomain) -> ReceiveRing:
         asked = self.capacity
-        if isinstance(self.init.srq, SoftSrq):
-            self.capacity = replace(asked, max_recv_wr=0, max_recv_sge=0)
-            return self.init.srq.queue
-        if user is None:
-            return ReceiveList(pd.number, False, asked.max_recv_wr, asked.max_recv_sge)
-        max_sge = max(asked.max_recv_sge, 1)
-        ring, response.receive_ring = share_receive_ring(user, asked.max_recv_wr, max_sge)
+        depth, max_sge = granted_depth(asked.max_recv_wr), max(asked.max_recv_sge, 1)
+        ring = self.context.new_receive_ring(depth, max_sge)
         self.rings.append(ring)
-        self.capacity = replace(asked, max_recv_wr=ring.mask, max_recv_sge=max_sge)
+        self.capacity = replace(asked, max_recv_wr=depth, max_recv_sge=max_sge)
         return ReceiveRing(pd.number, False, ring, max_sge)
+
+    def set_handle(self, handle: int) -> None:
+        srq, queues = self.init.srq, self.engine.queues
+        assert isinstance(queues, CountedQueues)
+        queues.start_counting(handle, srq.slots_index if isinstance(srq, SoftSrq) else handle)
 
     def state_changed(self, state: QpState) -> None:
         if self.on_state is not None:
@@ -96,7 +120,7 @@ class SoftQp(QueuePair):
         return self.engine.is_draining
 
     def post_send(self, *requests: SendRequest) -> None:
-        queue = self.send_queue
+        queue = self.engine.queues.send
         if self.engine.state not in SENDING_STATES:
             queue.reset()  # a provider fills its ring before it asks us
             raise invalid(f"sends need the RTS state, and the QP is in {self.engine.state.name}")
@@ -146,4 +170,4 @@ class SoftQp(QueuePair):
                 if isinstance(region, Window) and region.only_qpn == self.number:
                     region.unbind()
         for ring in self.rings:
-            ring.memory.discard()
+            self.context.free_ring(ring)

@@ -4,34 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from softhca.adapters.soft.abi import (
-    CompletionEntry,
-    CreateSrqResponse,
-    MapInfo,
-    ModifySrqCommand,
-    ReceiveEntry,
-    SgeEntry,
-)
+from softhca.adapters.soft.abi import CompletionEntry, CreateSrqResponse, ModifySrqCommand
+from softhca.adapters.soft.context import context_of, map_info
 from softhca.adapters.soft.lists import CompletionList, ReceiveList
-from softhca.adapters.soft.rings import CompletionRing, ReceiveRing, Ring, ring_size
+from softhca.adapters.soft.rings import CompletionRing, ReceiveRing, Ring
 from softhca.transport.codes import Event
 from softhca.transport.work import Completion
 from softhca.verbs.errors import invalid
 from softhca.verbs.objects import CompletionQueue, ProtectionDomain, SharedReceiveQueue
 from softhca.verbs.requests import ReceiveRequest
-from softhca.verbs.user import UserCall
+from softhca.verbs.user import QUEUE_HANDLES, UserCall
 
 if TYPE_CHECKING:
     from softhca.adapters.soft.device import SoftDevice
-
-
-def share_ring(user: UserCall, entries: int, entry_size: int) -> tuple[Ring, MapInfo]:
-    shared = user.process.share(ring_size(entries, entry_size))
-    return Ring(shared.buffer, entries, entry_size), MapInfo(offset=shared.offset, length=shared.buffer.size)
-
-
-def share_receive_ring(user: UserCall, entries: int, max_sge: int) -> tuple[Ring, MapInfo]:
-    return share_ring(user, entries, ReceiveEntry.SIZE + max_sge * SgeEntry.SIZE)
 
 
 def check_room(entries: int, needed: int) -> None:
@@ -48,13 +33,14 @@ class SoftCq(CompletionQueue):
         if user is None:
             self.queue, self.entries = CompletionList(entries), entries
         else:
+            self.context = context_of(user)
             self.queue = CompletionRing(self.new_ring(entries, user))
         self.queue.on_completion = self.notify
         self.queue.on_event = self.overrun
 
     def new_ring(self, entries: int, user: UserCall) -> Ring:
-        ring, where = share_ring(user, entries, CompletionEntry.SIZE)
-        self.entries, user.response = ring.mask, bytes(where)
+        ring = self.context.new_ring(entries, CompletionEntry.SIZE)
+        self.entries, user.response = ring.mask, bytes(map_info(ring))
         return ring
 
     def overrun(self, event: Event) -> None:
@@ -80,11 +66,11 @@ class SoftCq(CompletionQueue):
         self.queue.ring = self.new_ring(entries, user)
         self.queue.ring.take_over(old, old.index - count, count)
         self.queue.ring.produce(count)
-        old.memory.discard()
+        self.context.free_ring(old)
 
     def _destroy(self) -> None:
         if isinstance(self.queue, CompletionRing):
-            self.queue.ring.memory.discard()
+            self.context.free_ring(self.queue.ring)
 
 
 class SoftSrq(SharedReceiveQueue):
@@ -100,10 +86,15 @@ class SoftSrq(SharedReceiveQueue):
         if user is None:
             self.queue = ReceiveList(pd.number, True, max_wr, self.max_sge)
         else:
-            ring, where = share_receive_ring(user, max_wr, self.max_sge)
+            self.context = context_of(user)
+            ring = self.context.new_receive_ring(max_wr, self.max_sge)
             self.queue, self.max_wr = ReceiveRing(pd.number, True, ring, self.max_sge), ring.mask
-            user.response = bytes(CreateSrqResponse(ring=where))
+            user.response = bytes(CreateSrqResponse(ring=map_info(ring)))
         self.queue.on_event = self.raise_event
+
+    def set_handle(self, handle: int) -> None:
+        self.slots_index = QUEUE_HANDLES + handle
+        self.context.slots.empty_receives(self.slots_index, self.max_wr)
 
     def query_limit(self) -> int:
         return self.queue.limit
@@ -125,12 +116,13 @@ class SoftSrq(SharedReceiveQueue):
         assert user is not None
         address = user.parse(ModifySrqCommand).map_info_address
         old = self.queue.ring
-        ring, where = share_receive_ring(user, max_wr, self.max_sge)
+        ring = self.context.new_receive_ring(max_wr, self.max_sge)
         ring.take_over(old, old.index, count)
+        self.context.slots.allow_more_receives(self.slots_index, ring.mask - self.max_wr)
         self.queue.ring, self.max_wr = ring, ring.mask
-        user.copies.append((address, bytes(where)))
-        old.memory.discard()
+        user.copies.append((address, bytes(map_info(ring))))
+        self.context.free_ring(old)
 
     def _destroy(self) -> None:
         if isinstance(self.queue, ReceiveRing):
-            self.queue.ring.memory.discard()
+            self.context.free_ring(self.queue.ring)

@@ -8,7 +8,14 @@ from __future__ import annotations
 
 from typing import Final, final
 
-from softhca.adapters.soft.abi import CompletionEntry, ReceiveEntry, RingHeader, SendEntry, SgeEntry
+from softhca.adapters.soft.abi import (
+    CompletionEntry,
+    ReceiveEntry,
+    RingHeader,
+    SendEntry,
+    SendLimit,
+    SgeEntry,
+)
 from softhca.native import U64, Buffer, allocate, order
 from softhca.transport.codes import CompletionFlags, CompletionOpcode, SendFlags, Status, WorkOpcode
 from softhca.transport.qp import QueuePair
@@ -30,10 +37,11 @@ def bits_for(value: int) -> int:
 
 @final
 class Ring:
-    """`index` is the producer or the consumer index, whichever is ours."""
+    """`index` is the producer or the consumer index, whichever is ours. The program maps it at `offset`."""
 
-    def __init__(self, memory: Buffer, entries: int, entry_size: int) -> None:
+    def __init__(self, memory: Buffer, offset: int, entries: int, entry_size: int) -> None:
         self.memory = memory
+        self.offset = offset
         self.shift: int = bits_for(entry_size - 1)
         self.mask: int = (1 << bits_for(entries)) - 1
         self.index = 0
@@ -49,8 +57,11 @@ class Ring:
         order()
         return count
 
-    def consume(self, count: int) -> None:
+    def advance(self, count: int) -> None:
         self.index = (self.index + count) & self.mask
+
+    def consume(self, count: int) -> None:
+        self.advance(count)
         order()
         self.memory.put(0, RingHeader.consumer, self.index)
 
@@ -61,7 +72,7 @@ class Ring:
         return count
 
     def produce(self, count: int) -> None:
-        self.index = (self.index + count) & self.mask
+        self.advance(count)
         order()
         self.memory.put(0, RingHeader.producer, self.index)
 
@@ -83,14 +94,22 @@ def read_sges(wqe: Wqe, memory: Buffer, at: int, count: int, limit: int) -> None
 
 
 class SendRing(SendQueue):
-    """`paths` has the address handles of the QP's domain, by number; a connected QP has None."""
+    """`paths` has the address handles of the QP's domain, by number; a connected QP has None.
 
-    def __init__(self, ring: Ring, max_sge: int, max_inline: int, paths: dict[int, Path] | None) -> None:
+    The shim moves this ring's consumer index as the program polls (see slots.py). We set it only at a reset.
+    """
+
+    def __init__(
+        self, ring: Ring, depth: int, max_sge: int, max_inline: int, paths: dict[int, Path] | None
+    ) -> None:
         self.ring = ring
+        self.depth = depth
         self.max_sge = max_sge
         self.max_inline = max_inline
         self.paths = paths
         self.fetched = 0
+        self.finished = 0  # does not wrap
+        self.generation = 0
 
     def fetch(self) -> SendWqe | None:
         if self.ring.posted() <= self.fetched:
@@ -162,11 +181,20 @@ class SendRing(SendQueue):
 
     def retire(self, wqe: SendWqe) -> None:
         self.fetched -= 1
-        self.ring.consume(1)
+        self.finished += 1
+        self.ring.advance(1)
 
     def reset(self) -> None:
+        posted = self.ring.posted()
         self.fetched = 0
-        self.ring.consume(self.ring.posted())
+        self.finished += posted
+        self.ring.advance(posted)
+        limit = Buffer(SendLimit.SIZE)
+        # The provider always leaves one slot empty before the consumer index.
+        limit.put(0, SendLimit.consumer, (self.finished + self.depth + 1) & self.ring.mask)
+        limit.put(0, SendLimit.sends_finished, self.finished)
+        limit.put(0, SendLimit.generation, self.generation)
+        self.ring.memory.put(0, RingHeader.send_limit, limit.get64(0, SendLimit.whole))
 
 
 class ReceiveRing(ReceiveQueue):
@@ -205,11 +233,12 @@ class CompletionRing(CompletionQueue):
         if self.ring.unpolled() == self.ring.mask:
             return False
         opcode: int = completion.opcode
+        is_send: bool = not completion.is_receive()
         has_failed: bool = completion.status is not Status.SUCCESS
         if has_failed:
             completion.hide_undefined()
             # Programs tell receives from sends by one bit of the opcode, so that bit is made wrong too.
-            opcode = completion.opcode | ~opcode & RECEIVE_BIT
+            opcode = completion.opcode | is_send * RECEIVE_BIT
         memory = self.ring.memory
         at = self.ring.slot(self.ring.index)
         memory.clear(at, CompletionEntry.SIZE)
@@ -219,6 +248,10 @@ class CompletionRing(CompletionQueue):
         memory.put(at, CompletionEntry.byte_len, completion.byte_len)
         memory.put(at, CompletionEntry.qpn, completion.qpn)
         memory.put(at, CompletionEntry.flags, completion.flags)
+        memory.put(at, CompletionEntry.receipt_qp_handle, completion.qp_handle)
+        memory.put(at, CompletionEntry.receipt_generation, completion.generation)
+        memory.put(at, CompletionEntry.receipt_is_send, is_send)
+        memory.put(at, CompletionEntry.receipt_sends_finished, completion.sends_finished)
         if completion.port or has_failed:
             describe_arrival(memory, at, completion)
         self.ring.produce(1)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from errno import ENOENT
 from typing import Any, Generic, TypeVar
 
-from softhca.host.doorbell_area import GATES
 from softhca.host.events import EventChannel, EventSource
 from softhca.host.node import Host
 from softhca.host.process import Process
@@ -26,6 +25,7 @@ from softhca.verbs.objects import (
     UserContext,
 )
 from softhca.verbs.qp import QueuePair
+from softhca.verbs.user import QUEUE_HANDLES
 
 R = TypeVar("R", bound=Resource)
 HANDLES = 1 << 24
@@ -52,6 +52,7 @@ class Table(Generic[R]):
     def add(self, resource: R, user_handle: int = 0) -> Entry[R]:
         entry = Entry(resource, self.handles.take(), user_handle)
         self.entries[entry.handle] = entry
+        resource.set_handle(entry.handle)
         return entry
 
     def entry(self, handle: int) -> Entry[R]:
@@ -85,8 +86,8 @@ class VerbsFile:
         self.mws = Table[MemoryWindow]("MW")
         self.ahs = Table[AddressHandle]("AH")
         self.cqs = Table[CompletionQueue]("CQ")
-        self.srqs = Table[SharedReceiveQueue]("SRQ")
-        self.qps = Table[QueuePair]("QP", GATES)
+        self.srqs = Table[SharedReceiveQueue]("SRQ", QUEUE_HANDLES)
+        self.qps = Table[QueuePair]("QP", QUEUE_HANDLES)
         device.listeners.append(self.device_event)
 
     def open_channel(self, record_size: int) -> EventChannel:

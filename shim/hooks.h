@@ -1,0 +1,47 @@
+/* What the hooks on a provider's data path share. A program calls that path through pointers in public structures. */
+#pragma once
+#include "shim.h"
+#include "slots.h"
+
+/* The beginnings of libibverbs' structures. Programs inline their layout, so it cannot change. */
+enum { OP_POLL_CQ = 11, OP_REQ_NOTIFY_CQ, OP_POST_SRQ_RECV = 20, OP_POST_SEND = 25, OP_POST_RECV, OPS = 32 };
+struct ibv_context {
+	void *device, *ops[OPS];
+	int cmd_fd;
+};
+struct ibv_recv_wr {
+	uint64_t wr_id;
+	struct ibv_recv_wr *next;
+	void *sg_list;
+	int num_sge;
+};
+
+#define HOOK(slot, name) \
+	if ((slot) && (slot) != (void *)name) { \
+		device->provider.name = (slot); \
+		atomic_thread_fence(memory_order_release); \
+		(slot) = name; \
+	}
+
+/* QPs, CQs and SRQs all begin with their context. There is none if the program has closed its descriptor. */
+static inline struct device *device_of(void *object)
+{
+	struct ibv_context *context = *(struct ibv_context **)object;
+	struct device *device = device_at(context->cmd_fd);
+
+	return device && device->context == context ? device : NULL;
+}
+
+/* hooks.c */
+void begin_ringing(struct device *device);
+void end_ringing(struct device *device, bool is_urgent);
+
+/* polling.c */
+void hook_polling(struct device *device, struct ibv_context *context);
+
+/* slots.c */
+typedef int post_function(void *queue, void *requests, void *bad);
+/* Returns false if the completion's QP has been reset or destroyed. The program must then not see it. */
+bool free_slots(struct device *device, struct receipt receipt);
+int post_counted_receives(struct receive_slots *slots, post_function *post, void *queue, struct ibv_recv_wr *list,
+			  struct ibv_recv_wr **bad);

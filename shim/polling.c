@@ -1,0 +1,173 @@
+/* Hooks on a provider's polling, both ibv_poll_cq and that of extended CQs. */
+#include "shim.h"
+#include "hooks.h"
+
+#include <sched.h>
+
+struct ibv_wc {
+	uint64_t wr_id;
+	uint32_t status, opcode, vendor_err, byte_len, imm_data, qp_num, src_qp, wc_flags;
+	uint16_t pkey_index, slid;
+	uint8_t sl, dlid_path_bits;
+};
+struct ibv_cq_ex {
+	struct ibv_context *context;
+	void *channel, *cq_context;
+	uint32_t handle, cqe;
+	pthread_mutex_t mutex;
+	pthread_cond_t cond;
+	uint32_t comp_events_completed, async_events_completed;
+	/* The thread that holds the provider's lock, or 0. This is comp_mask, which libibverbs does not use. */
+	_Atomic uint32_t polling_thread;
+	uint32_t status;
+	uint64_t wr_id;
+	void *start_poll, *next_poll, *end_poll, *read_opcode, *read_vendor_err;
+	void *read_byte_len, *read_imm_data, *read_qp_num, *read_src_qp, *read_wc_flags;
+};
+
+/* The adapter is a process too, and needs a core: a poll that finds nothing gives way. */
+static bool await_adapter(struct device *device)
+{
+	sched_yield();
+	return !is_lost(device);
+}
+
+/* Hands the completions over without their receipts, and leaves out those of a QP that was reset or destroyed. */
+static int poll_and_free_slots(struct device *device, void *cq, int count, struct ibv_wc *completions)
+{
+	int kept = 0, asked, found;
+
+	do {
+		struct ibv_wc *first = completions + kept;
+
+		asked = count - kept;
+		found = device->provider.poll_cq(cq, asked, first);
+		for (struct ibv_wc *wc = first; wc < first + found; wc++) {
+			const struct receipt receipt = { .vendor_err = wc->vendor_err, .wc_flags = wc->wc_flags };
+
+			if (!free_slots(device, receipt))
+				continue;
+			wc->vendor_err = 0;
+			wc->wc_flags = receipt.flags;
+			if (wc != completions + kept)
+				completions[kept] = *wc;
+			kept++;
+		}
+	} while (found == asked && kept < count);
+	return kept;
+}
+
+static int poll_cq(void *cq, int count, void *completions)
+{
+	struct device *device = device_of(cq);
+	int found;
+
+	if (!device)
+		return -EIO;
+	if (device->rings_on_poll)
+		begin_ringing(device);
+	found = device->slots ? poll_and_free_slots(device, cq, count, completions) :
+				device->provider.poll_cq(cq, count, completions);
+	if (device->rings_on_poll)
+		end_ringing(device, false);
+	return found || await_adapter(device) ? found : -EIO;
+}
+
+static uint32_t this_thread(void)
+{
+	static _Atomic uint32_t threads;
+	static _Thread_local uint32_t number;
+
+	return number ? number : (number = ++threads);
+}
+
+static bool free_slots_of_current(struct device *device, struct ibv_cq_ex *cq)
+{
+	return free_slots(device, (struct receipt){ .vendor_err = device->provider.read_vendor_err(cq),
+						    .wc_flags = device->provider.read_wc_flags(cq) });
+}
+
+/* Makes the oldest completion the current one. Its slots are free from now on, before the batch ends. */
+static int take_completion(struct device *device, struct ibv_cq_ex *cq, void *attributes)
+{
+	int error;
+
+	while (!(error = device->provider.start_poll(cq, attributes)) && !free_slots_of_current(device, cq))
+		device->provider.end_poll(cq);
+	if (!error)
+		atomic_store_explicit(&cq->polling_thread, this_thread(), memory_order_relaxed);
+	return error;
+}
+
+static int start_poll(struct ibv_cq_ex *cq, void *attributes)
+{
+	struct device *device = device_of(cq);
+	int error = device ? take_completion(device, cq, attributes) : EIO;
+
+	return error != ENOENT || await_adapter(device) ? error : EIO;
+}
+
+/* This thread's batches in which next_poll has found nothing. For the provider, they have ended already. */
+static _Thread_local unsigned drained_batches;
+
+static void end_poll(struct ibv_cq_ex *cq)
+{
+	struct device *device = device_of(cq);
+
+	if (!device)
+		return;
+	if (cq->polling_thread == this_thread()) {
+		atomic_store_explicit(&cq->polling_thread, 0, memory_order_relaxed);
+		device->provider.end_poll(cq);
+	} else if (drained_batches) {
+		drained_batches--;
+	} else { /* the thread was inside the provider's start_poll when we hooked the CQ */
+		free_slots_of_current(device, cq);
+		device->provider.end_poll(cq);
+	}
+}
+
+/* We never call the provider's own. Before rdma-core 59, ending a batch after it has found nothing unlocks the CQ
+ * twice, and before 55 it also skips an entry. */
+static int next_poll(struct ibv_cq_ex *cq)
+{
+	struct device *device = device_of(cq);
+	uint32_t no_attributes = 0;
+	int error;
+
+	end_poll(cq);
+	error = device ? take_completion(device, cq, &no_attributes) : EIO;
+	drained_batches += error != 0;
+	return error;
+}
+
+static uint32_t read_vendor_err(struct ibv_cq_ex *cq)
+{
+	(void)cq;
+	return 0;
+}
+
+static uint32_t read_wc_flags(struct ibv_cq_ex *cq)
+{
+	struct device *device = device_of(cq);
+
+	return device ? (struct receipt){ .wc_flags = device->provider.read_wc_flags(cq) }.flags : 0;
+}
+
+void hook_polling(struct device *device, struct ibv_context *context)
+{
+	HOOK(context->ops[OP_POLL_CQ], poll_cq)
+}
+
+void hook_extended_cq(struct device *device, void *object)
+{
+	struct ibv_cq_ex *cq = object;
+
+	if (!device->slots || !cq->start_poll)
+		return;
+	HOOK(cq->read_vendor_err, read_vendor_err)
+	HOOK(cq->read_wc_flags, read_wc_flags)
+	HOOK(cq->end_poll, end_poll)
+	cq->next_poll = next_poll;
+	HOOK(cq->start_poll, start_poll)
+}

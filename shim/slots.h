@@ -1,0 +1,49 @@
+/* The memory in which the slots of work queues are counted. softhca/adapters/soft/slots.py is the other half, and
+ * explains the scheme. */
+#pragma once
+#include <stdatomic.h>
+#include <stdint.h>
+
+enum { QUEUE_HANDLES = 65536 };
+
+struct slot_table {
+	struct qp_slots {
+		uint64_t send_ring; /* its offset in the device */
+		uint32_t send_depth;
+		_Atomic uint32_t generation;
+		uint32_t receive_queue; /* an index of `receive_queues` */
+		_Atomic uint32_t receives_polled;
+	} qps[QUEUE_HANDLES];
+	struct receive_slots {
+		_Atomic uint32_t taken, allowed;
+	} receive_queues[2 * QUEUE_HANDLES]; /* by QP handle, then by SRQ handle */
+};
+
+/* A completion carries a receipt in two of its fields. The program never sees it. */
+struct receipt {
+	union {
+		uint32_t vendor_err;
+		struct {
+			uint16_t qp_handle, generation;
+		};
+	};
+	union {
+		uint32_t wc_flags;
+		struct {
+			uint8_t flags, is_send;
+			uint16_t sends_finished;
+		};
+	};
+};
+
+/* The provider refuses a send if the producer index would reach `index`. The rest lies in the ring's padding. */
+struct send_limit {
+	_Alignas(uint64_t) uint32_t index;
+	uint16_t sends_finished, generation;
+};
+
+struct send_ring {
+	uint32_t log2_entry_size, index_mask;
+	_Alignas(128) _Atomic uint32_t producer;
+	_Alignas(128) _Atomic struct send_limit limit;
+};

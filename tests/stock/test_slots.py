@@ -1,0 +1,47 @@
+"""A program's queues behave as on Mellanox's adapters. The InfiniHost's provider library is the judge."""
+
+import pytest
+from harness import PROGRAMS, run, softhca, watched_fabric
+
+CASES = [
+    "unsignalled",
+    "shared_cq",
+    "resized_cq",
+    "flushed",
+    "reset",
+    "destroyed",
+    "receives",
+    "shared_receives",
+    "threads",
+    "far_queue",
+    "armed_late",
+    "undefined_fields",
+]
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    path = tmp_path_factory.mktemp("programs") / "slots"
+    run("gcc", "-O1", PROGRAMS / "slots.c", "-libverbs", "-pthread", "-o", path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def soft():
+    with watched_fabric() as fabric:
+        yield fabric.node("node1").environment()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_with_the_classic_calls(shared_fabric, program, case):
+    assert run(program, case, "classic", env=shared_fabric.node("node1").environment()).stdout == "passed\n"
+
+
+@pytest.mark.parametrize("case", [*CASES, "inside_a_batch"])
+def test_with_the_extended_calls(soft, program, case):
+    assert run(program, case, "extended", env=soft).stdout == "passed\n"
+
+
+def test_ucx_may_sleep_until_its_next_event(adapter):
+    command = ["ucx_perftest", "-t", "tag_lat", "-n", 200, "-w", 5, "-E", "sleep"]
+    assert "Final:" in softhca("pair", "--adapter", adapter, "--", *command).stdout
