@@ -37,7 +37,8 @@ cdef class Fifo:
 
 
 cdef class AddressSpace:
-    cdef readonly int error
+    cdef public int error
+    cdef AddressSpace route  # the one that makes this one's copies, if it is another
     cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1
 
 
@@ -56,6 +57,7 @@ cdef class Transfer:
     cdef readonly longlong size, moved
     cdef readonly int error
     cdef grow(self)
+    cdef AddressSpace space_at(self, longlong index)
     cdef run(self, bint write)
     cpdef source(self, Buffer buffer, longlong offset)
     cpdef add(self, AddressSpace space, ulonglong address, longlong length)

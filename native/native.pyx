@@ -9,8 +9,10 @@ from libc.string cimport memcpy, memmove, memset
 
 include "buffers.pxi"
 include "fifo.pxi"
-include "dma.pxi"
 include "system.pxi"
+include "spaces.pxi"
+include "process.pxi"
+include "transfer.pxi"
 
 U64 = int
 

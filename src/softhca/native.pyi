@@ -67,7 +67,16 @@ class Fifo(Generic[_T]):
         """Drops all but the oldest `count`."""
 
 class AddressSpace:
-    """What DMA reaches. In this base class every address faults."""
+    """What DMA reaches. In this base class every address faults.
+
+    A processor sees the ranges of a write in order, and the last 8 bytes of each after its rest. A range that
+    is one aligned 8-byte word is read in one piece.
+    """
+
+    error: int
+    """Why the last copy stopped early."""
+    def copy(self, buffer: Buffer, address: U64, write: bool) -> int:
+        """Writes or fills the whole buffer at once. Returns how many bytes it moved."""
 
 class LocalSpace(AddressSpace):
     """A buffer of this process, seen at addresses from `base`."""
@@ -81,10 +90,25 @@ class ProcessSpace(AddressSpace):
 
     A pid outlives an exec and is reused after an exit. So each system call starts at `guard`, a random
     address that only this address space has mapped, and moves nothing once that is gone.
+
+    `memory_file` is a descriptor of the process's /proc/PID/mem. It is the slower way, for when Linux refuses
+    process_vm_readv, or the main thread has ended. With `ignores_protection` it also serves the pages that
+    mprotect has closed.
     """
 
-    def __init__(self, pid: int, guard: U64) -> None: ...
+    def __init__(
+        self, pid: int, guard: U64, memory_file: int = -1, ignores_protection: bool = False
+    ) -> None: ...
     def close(self) -> None: ...
+
+class PinnedSpace(AddressSpace):
+    """A process's memory as one region sees it. Until `divert`, the process's space makes its copies."""
+
+    def __init__(self, process: AddressSpace) -> None: ...
+    def divert(self) -> None:
+        """From now on each range goes to `copy_diverted`."""
+    def copy_diverted(self, buffer: Buffer, address: U64, write: bool) -> int:
+        """A subclass defines it, to work like `copy`. It must not keep the buffer."""
 
 class Transfer:
     """Copies that are collected, then made with as few system calls as possible."""
@@ -94,7 +118,7 @@ class Transfer:
     moved: int
     """Bytes that the last read or write moved before it ended or failed."""
     error: int
-    """Why that one failed: EFAULT for a bad address, ESRCH if the address space is gone, else 0."""
+    """Why that one failed: EFAULT for a bad address, ESRCH if the address space is gone, or 0."""
     def source(self, buffer: Buffer, offset: int) -> None:
         """For a write: the ranges that are added next take their bytes from here."""
     def add(self, space: AddressSpace, address: U64, length: int) -> None: ...

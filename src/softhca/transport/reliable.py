@@ -120,20 +120,20 @@ class ReliableResponder(ConnectedResponder):
             )
         region = self.check_key(burst.rkey, access, burst.address, ATOMIC_SIZE)
         reply = Reply(burst)
-        transfer: Transfer = self.scatter.prepare(burst) if is_write else self.scatter.transfer
-        if not is_write and not self.compute(reply, region):
+        if is_write:
+            region.map(self.scatter.prepare(burst), burst.address - region.start, ATOMIC_SIZE)
+            self.scatter.commit(burst)
+        elif not self.compute(reply, region):
             return
-        region.map(transfer, burst.address - region.start, ATOMIC_SIZE)
-        self.scatter.commit(burst)
         if self.write():
             self.queue_reply(reply)
             self.atomic_results.append(reply)
             del self.atomic_results[:-MAX_REPLIES]
 
     def compute(self, reply: Reply, region: Region) -> bool:
-        """Reads the operand, and makes the new value the source of the next write."""
+        """Reads the operand, and queues the write of its new value. Returns False after a fault."""
         request = reply.request
-        transfer = self.scatter.transfer
+        transfer: Transfer = self.scatter.transfer
         region.map(transfer, request.address - region.start, ATOMIC_SIZE)
         operand: Buffer = transfer.read()
         if transfer.error:
@@ -145,8 +145,12 @@ class ReliableResponder(ConnectedResponder):
             value = (value + request.swap_add) & ALL_64_BITS
         elif value == request.compare:
             value = request.swap_add
-        operand.write(0, int.to_bytes(value, ATOMIC_SIZE, byteorder))
-        transfer.source(operand, 0)
+        # Writing an unchanged value back would undo what a processor has stored there since we read it.
+        if value != reply.original:
+            operand.write(0, int.to_bytes(value, ATOMIC_SIZE, byteorder))
+            transfer.source(operand, 0)
+            region.map(transfer, request.address - region.start, ATOMIC_SIZE)
+            self.scatter.commit(request)
         return True
 
     def queue_reply(self, reply: Reply) -> None:

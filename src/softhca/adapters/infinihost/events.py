@@ -8,6 +8,7 @@ from softhca.adapters.infinihost.formats.entries import INDEX_MASK, Eqe, EventTy
 from softhca.adapters.infinihost.formats.registers import FIRST_MSIX_INTERRUPT, EqCommand, EqDoorbell
 from softhca.adapters.infinihost.translation import QueueMemory
 from softhca.adapters.pci import PciFunction
+from softhca.native import order
 from softhca.wire.layout import U64_LIMIT
 
 INTA_PIN = 8
@@ -35,6 +36,7 @@ class EventQueue:
         context.status = QueueStatus.WRITE_FAILED
         page, last_word = self.memory.page(address, Eqe.SIZE), Eqe.hardware_owns.offset
         page.copy(address & PAGE_MASK, entry, 0, last_word)
+        order()
         page.put(address & PAGE_MASK, Eqe.hardware_owns, 0)
         context.status, context.producer = QueueStatus.OK, (context.producer + 1) & INDEX_MASK
 

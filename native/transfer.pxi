@@ -1,77 +1,4 @@
-# Address spaces, and batches of copies to and from them.
-
-cdef extern from "<sys/uio.h>":
-    ssize_t process_vm_readv(int, const iovec *, size_t, const iovec *, size_t, unsigned long)
-    ssize_t process_vm_writev(int, const iovec *, size_t, const iovec *, size_t, unsigned long)
-
-cdef enum:
-    MAX_IOVECS = 1024  # the kernel's limit for one call
-
-
-cdef class AddressSpace:
-    cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1:
-        self.error = EFAULT
-        return 0
-
-
-cdef class LocalSpace(AddressSpace):
-    def __init__(self, Buffer buffer not None, ulonglong base):
-        self.buffer, self.base = buffer, base
-
-    cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1:
-        cdef ulonglong offset, length, size = self.buffer.size
-        cdef longlong index, moved = 0
-        self.error = EFAULT
-        for index in range(count):
-            offset = <size_t>remote[index].iov_base - self.base
-            if offset >= size:
-                break
-            length = min(remote[index].iov_len, size - offset)
-            if write:
-                memmove(self.buffer.data + offset, local[index].iov_base, length)
-            else:
-                memmove(local[index].iov_base, self.buffer.data + offset, length)
-            moved += length
-            if length < remote[index].iov_len:
-                break
-        return moved
-
-
-cdef class ProcessSpace(AddressSpace):
-    cdef int pid
-    cdef size_t guard
-
-    def __init__(self, int pid, size_t guard):
-        self.pid, self.guard = pid, guard
-
-    def close(self):
-        self.pid = 0
-
-    cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1:
-        cdef iovec near[MAX_IOVECS]
-        cdef iovec far[MAX_IOVECS]
-        cdef char token = 0
-        cdef ssize_t moved
-        self.error = ESRCH
-        if self.pid == 0:
-            return 0
-        near[0].iov_base, near[0].iov_len = &token, 1
-        far[0].iov_base, far[0].iov_len = <void *>self.guard, 1
-        memcpy(near + 1, local, count * sizeof(iovec))
-        memcpy(far + 1, remote, count * sizeof(iovec))
-        if write:
-            moved = process_vm_writev(self.pid, near, count + 1, far, count + 1, 0)
-        else:
-            moved = process_vm_readv(self.pid, near, count + 1, far, count + 1, 0)
-        if moved > 0:
-            self.error = EFAULT
-            return moved - 1
-        if errno == EFAULT or errno == ESRCH:  # not even the guard is there
-            self.pid = 0
-        else:
-            self.error = errno
-        return 0
-
+# Batches of copies to and from address spaces.
 
 cdef class Transfer:
     def __cinit__(self):
@@ -97,12 +24,17 @@ cdef class Transfer:
         cdef size_t near = self.size  # read() adds the base of its buffer
         if length <= 0:
             return
+        if space is None:
+            raise TypeError("a range needs an address space")
         if self.sources.count:
             near = <size_t>(<Buffer>self.sources.peek(self.sources.count - 1)).at(self.cursor, length)
             self.cursor += length
         self.size += length
-        if (count and self.spaces.peek(count - 1) is space
-                and end(self.remote[count - 1]) == address and end(self.local[count - 1]) == near):
+        # An address space keeps the order of ranges, and never tears a word that is a range of its own.
+        # So only reads of more than a word are joined.
+        if (count and not self.sources.count and self.spaces.peek(count - 1) is space
+                and end(self.remote[count - 1]) == address
+                and length != WORD and self.remote[count - 1].iov_len != WORD):
             self.remote[count - 1].iov_len += length
             self.local[count - 1].iov_len += length
             return
@@ -124,13 +56,17 @@ cdef class Transfer:
         if not self.size:
             self.sources.keep(0)
 
+    cdef AddressSpace space_at(self, longlong index):
+        cdef AddressSpace space = <AddressSpace>self.spaces.peek(index)
+        return space if space.route is None else space.route
+
     cdef run(self, bint write):
         cdef longlong first = 0, last, expected = 0, count = self.spaces.count
         cdef AddressSpace space
         self.moved = self.error = 0
         while first < count and not self.error:
-            space, last = self.spaces.peek(first), first
-            while last < count and last - first < MAX_IOVECS - 1 and self.spaces.peek(last) is space:
+            space, last = self.space_at(first), first
+            while last < count and last - first < MAX_RANGES and self.space_at(last) is space:
                 expected += self.local[last].iov_len
                 last += 1
             self.moved += space.move(self.local + first, self.remote + first, last - first, write)
@@ -153,10 +89,6 @@ cdef class Transfer:
         if self.size and not self.sources.count:
             raise ValueError("this transfer is a read")
         self.run(True)
-
-
-cdef inline size_t end(iovec vector) noexcept:
-    return <size_t>vector.iov_base + vector.iov_len
 
 
 cdef iovec *enlarged(iovec *vectors, longlong count) except NULL:
