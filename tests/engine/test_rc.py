@@ -249,6 +249,7 @@ def test_partitions_need_the_same_key_and_one_full_member(rig, mine, theirs, wor
     a.port.pkeys[1], b.port.pkeys[1] = mine, theirs
     assert a.do(Op.RDMA_WRITE, 8).status is (Status.SUCCESS if works else Status.RETRY_EXC_ERR)
     assert b.device.query_port(1).bad_pkey_cntr == (0 if works else 8)
+    assert rig.explained("both ends are limited members of partition 0x0001") == (mine == theirs)
 
 
 @pytest.mark.parametrize("retries", [0, 3])

@@ -8,6 +8,7 @@ from softhca.transport.attributes import AddressVector, GlobalRoute
 from softhca.transport.codes import Event, QpState, Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.verbs.errors import VerbError
+from softhca.wire.opcodes import Service
 
 TO_INIT = {"state": QpState.INIT, "pkey_index": 0, "port": 1, "access_flags": 0}
 
@@ -53,6 +54,18 @@ def test_values_too_wide_for_the_adapter_are_cut_and_the_connection_works(rig):
     data = a.fill(100)
     rig.wire.drop_next("RC_RDMA_WRITE_ONLY")
     assert (a.do(Op.RDMA_WRITE, 100).status, b.read(100)) == (Status.SUCCESS, data)
+
+
+def test_a_group_that_was_attached_with_two_lids_is_left_with_either(rig):
+    """Linux does the same, but then cannot destroy the QP, so no guest is asked."""
+    end, group = rig.end(0, Service.UD), b"\xff\x12".ljust(16, b"\1")
+    for lid in (0xC001, 0xC002):
+        end.qp.attach_multicast(group, lid)
+    end.qp.detach_multicast(group, 0xC002)
+    with pytest.raises(VerbError, match="not attached"):
+        end.qp.detach_multicast(group, 0xC001)
+    end.qp.destroy()
+    assert not end.device.multicast_members
 
 
 def test_query_returns_what_was_set(rig):

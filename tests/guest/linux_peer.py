@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from subprocess import PIPE
 
+import answers
 from guests import Guest, until
 from harness import PATIENCE, counter, run, verified_bytes, verifier, wait_for, watched_fabric
 
@@ -65,6 +66,13 @@ def move_data(guest, node, folder):
     print("roce SEND, WRITE, READ and atomics", flush=True)
 
 
+def compare_answers(guest, node, folder):
+    program = answers.build(folder)
+    linux = guest.run([program, "rxe0", THEIRS])
+    answers.compare(linux, program, node, "softhca0", "The soft adapter and Soft-RoCE")
+    print("roce answers", flush=True)
+
+
 def main(folder):
     for command in (
         "link set lo up",
@@ -90,6 +98,7 @@ def main(folder):
         )
         connect_both_ways("roce", guest, roce.node("node1"), OURS, THEIRS)
         move_data(guest, roce.node("node1"), folder)
+        compare_answers(guest, roce.node("node2"), folder)
 
 
 main(Path(sys.argv[1]))

@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 
+import answers
 import pytest
 import suite
 from guests import Guest, pair, until
@@ -20,6 +21,7 @@ EXPECTED_LOG = re.compile(
     r"|ipoib_mcast_join_finish:dev_queue_xmit failed to re-queue"
 )
 VERIFY = ("--mtu", 2048, "--timeout", 20)
+IS_DEVICE_MANAGEMENT_SUPPORTED = 1 << 19
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +70,20 @@ def test_ibv_devinfo_agrees_with_our_own_driver(fabric, guest):
     twin = fabric.node(f"node{int(guest.name[-1]) + 2}")
     ours = twin.run(["ibv_devinfo", "-v"], capture_output=True, text=True, check=True).stdout
     assert figures(guest.run("ibv_devinfo -v")) == figures(ours)
+
+
+def test_rootless_nodes_give_the_answers_of_linux(fabric, guest, tmp_path):
+    program = answers.build(tmp_path)
+    guest.await_ipoib()
+    linux = guest.run([program, "mthca0", guest.address])
+    answers.compare(linux, program, fabric.node(f"node{int(guest.name[-1]) + 2}"), "mthca0")
+    answers.compare(linux, program, fabric.node("node5"), "softhca0", "The soft adapter and ib_mthca")
+
+
+def test_the_srp_target_takes_the_card(guests):
+    """modprobe succeeds even if it cannot listen on the node's GUID. Only if it can does it set this bit."""
+    printed = guests[0].run("modprobe ib_srpt && cat /sys/class/infiniband/*/ports/1/cap_mask; rmmod ib_srpt")
+    assert int(printed, 16) & IS_DEVICE_MANAGEMENT_SUPPORTED
 
 
 @pytest.mark.parametrize("program", ["rc", "uc", "ud", "srq"])

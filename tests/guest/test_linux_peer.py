@@ -14,4 +14,5 @@ def test_linux_accepts_our_arp_cm_and_roce_packets(tmp_path):
     assert result.stdout.splitlines() == [
         *(f"{link} {check}" for link in ("ib", "roce") for check in connections),
         "roce SEND, WRITE, READ and atomics",
+        "roce answers",
     ]

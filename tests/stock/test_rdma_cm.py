@@ -7,7 +7,17 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from harness import PROGRAMS, counter, run, serve_and_call, softhca, together, wait_for, watched_fabric
+from harness import (
+    PROGRAMS,
+    SOFTHCA,
+    counter,
+    run,
+    serve_and_call,
+    softhca,
+    together,
+    wait_for,
+    watched_fabric,
+)
 
 from softhca import Fabric
 
@@ -144,6 +154,21 @@ def test_a_node_is_found_again_after_its_link_and_then_its_card_were_away(cm):
 
 def test_pair_waits_for_an_rdma_cm_listener():
     assert " 65536      50 " in softhca("pair", "--", "ib_write_bw", "-R", "-F", "-n", "50").stdout
+
+
+def test_a_low_port_needs_a_capability():
+    command = [SOFTHCA, "pair", "--", "ib_write_bw", "-R", "-F", "-n", "50", "-p", "80"]
+    assert "port 80 needs CAP_NET_BIND_SERVICE" in run(*command, status=1).stderr
+    assert " 65536      50 " in run("unshare", "--map-root-user", *command).stdout
+
+
+def test_the_loopback_address_of_listen_names_node_1_to_the_other_nodes(cm):
+    with Fabric(link="roce", listen="127.0.47.9") as fabric:
+        one, other = fabric.nodes
+        _, called = serve_and_call(
+            (one, [cm, "serve", "0.0.0.0", "1"]), (other, [cm, "connect", one.address])
+        )
+        assert called == "ESTABLISHED 0\n"
 
 
 def test_thousands_of_connections_leave_nothing_behind(cm):

@@ -15,7 +15,7 @@ from softhca.transport.requester import Requester
 from softhca.transport.responder import DatagramResponder, Responder
 from softhca.transport.work import Path
 from softhca.wire.burst import Burst
-from softhca.wire.headers import GSI_QPN, PSN_MASK, SMI_QPN
+from softhca.wire.headers import GSI_QPN, PKEY_FULL_MEMBER, PSN_MASK, SMI_QPN
 from softhca.wire.opcodes import Service
 
 # Attributes that the context keeps as they are given, by their name there.
@@ -177,8 +177,16 @@ class QueuePair(QpContext):
         if pkeys_match(burst.pkey, own):
             return True
         port.counters.pkey_violations += burst.count
-        reason = f"P_Key {burst.pkey:#06x} does not match the receiver's {own:#06x}"
+        reason = self.describe_pkey_mismatch(burst.pkey, port)
         burst.lose(reason)
         if self.service is not Service.RC:  # nobody else will ever tell
             self.explain(f"dropped {burst.head.name}: {reason}")
         return False
+
+    def describe_pkey_mismatch(self, pkey: int, port: Port) -> str:
+        own: int = port.pkeys[self.pkey_index]
+        as_full_member: int = pkey | PKEY_FULL_MEMBER
+        is_any_partition = self.wire_number == GSI_QPN
+        if pkeys_match(as_full_member, own) or (is_any_partition and port.find_pkey(as_full_member) >= 0):
+            return f"both ends are limited members of partition {pkey:#06x}, and one must be a full member"
+        return f"P_Key {pkey:#06x} does not match the receiver's {own:#06x}"

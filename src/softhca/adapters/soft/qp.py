@@ -24,11 +24,13 @@ from softhca.verbs.qp import SENDING_STATES, QpInit, QueuePair
 from softhca.verbs.requests import ReceiveRequest, SendRequest
 from softhca.verbs.user import UserCall
 from softhca.wire.opcodes import Service
+from softhca.wire.sa import RATE_CODES
 
 if TYPE_CHECKING:
     from softhca.adapters.soft.device import SoftDevice
 
 MAX_INLINE = 1024
+STATIC_RATES = {0, *RATE_CODES.values()}  # 0 stands for the port's own rate
 
 
 def granted_depth(asked: int) -> int:
@@ -50,6 +52,7 @@ class SoftQp(QueuePair):
         if isinstance(init.srq, SoftSrq):
             self.capacity = replace(self.capacity, max_recv_wr=0, max_recv_sge=0)
         queues = self.make_lists(pd, *cqs) if user is None else self.make_rings(pd, user, *cqs)
+        self.send_queue = queues.send  # With OPFN, the engine puts a queue of its own in front of it.
         if init.special is None:
             self.number = device.qp_numbers.take()
             self.engine = device.hca.create_qp(self.number, init.service, pd.number, queues)
@@ -120,7 +123,7 @@ class SoftQp(QueuePair):
         return self.engine.is_draining
 
     def post_send(self, *requests: SendRequest) -> None:
-        queue = self.engine.queues.send
+        queue = self.send_queue
         if self.engine.state not in SENDING_STATES:
             queue.reset()  # a provider fills its ring before it asks us
             raise invalid(f"sends need the RTS state, and the QP is in {self.engine.state.name}")
@@ -151,6 +154,9 @@ class SoftQp(QueuePair):
             queue.post(request)
 
     def _modify(self, change: QpAttributes, current: QpState) -> None:
+        for av in (change.av, None if change.alt_path is None else change.alt_path.av):
+            if av is not None and av.static_rate not in STATIC_RATES:
+                raise invalid(f"static_rate is {av.static_rate}, which is no value of enum ibv_rate")
         self.engine.modify(change)
         if change.av is not None:
             self.engine.path = self.device.path_to(change.av)
