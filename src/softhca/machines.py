@@ -18,6 +18,7 @@ from softhca.options import MAX_DEVICES, Options
 
 # Both words become folders, and libibumad has room for 19 characters of a device's name.
 HOST_AND_DEVICE = re.compile(r"\s*(\w[\w.-]{0,63})(?:\s+(\w[\w.-]{0,18}))?\s*", re.ASCII)
+MAX_HOST_PORTS = 256  # each takes up to a megabyte once the host has booted
 
 
 @dataclass(eq=False)
@@ -85,6 +86,8 @@ def group(options: Options, adapters: list[NodePlan]) -> list[Machine]:
         if len(machine.plans) == MAX_DEVICES:
             raise TopologyError(adapter.line, f"{host!r} has more than {MAX_DEVICES} adapters")
         machine.plans[device or KINDS[machine.kind].name_pattern % 0] = adapter
+        if sum(one.port_count for one in machine.plans.values()) > MAX_HOST_PORTS:
+            raise TopologyError(adapter.line, f"{host!r} has more than {MAX_HOST_PORTS} ports")
     for number, machine in enumerate(machines, start=1):
         if not machine.name:
             names = (f"node{number}-{copy}" if copy else f"node{number}" for copy in count())

@@ -4,6 +4,7 @@ import pytest
 from fabrics import LAB, TWIN
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from topology_files import LINK_INFO, LINK_INFO_LINES, SAVED, facts
 
 from softhca.fabric.topology.builder import build
 from softhca.fabric.topology.plan import MAX_SWITCHES, TopologyError
@@ -18,32 +19,10 @@ CA     8  2 0x0200000000000102 1x FDR10 - SW     9  4 0x0200000000000010 ( 'a b 
 SW     9  3 0x0200000000000010 4x DDR - CA     7  1 0x0200000000000101 ( 'it's' - 'a b - c' )
 SW     9 36 0x0200000000000010 4x ???                                    'it's'
 """
-SAVED = {
-    "crlf": lambda text: text.replace("\n", "\r\n"),
-    "cr": lambda text: text.replace("\n", "\r"),
-    "bom": lambda text: "\ufeff" + text,
-    "spaces": lambda text: text.replace("\t", "    "),
-    "indented": lambda text: "".join(f"  {line} \n" for line in text.splitlines()),
-    "dense": lambda text: text.replace("\n\n", "\n").rstrip(),
-    "warnings": lambda text: text.replace("\n", "\nibwarn: [77] _do_madrpc: recv failed\n[77] timed out\n"),
-    "coloured": lambda text: "".join(f"\x1b[1m{line}\x1b[0m\n" for line in text.splitlines()),
-    "web": lambda text: text.replace(" ", "\xa0"),
-    "twice": lambda text: text + text,
-}
+SAMPLES = [LAB.read_text(), TWIN.read_text(), PORTS_FORM, LINK_INFO, LINK_INFO_LINES]
 
 
-def facts(text):
-    subnet = build(read_topology(text.encode()), lambda plan, adapter: None)
-    return [
-        [(str(port), port.node.guid, port.guid, port.lid, port.lmc) for port in (link.near, link.far)]
-        + [f"{link.width.lanes}x{link.speed.name}"]
-        for link in subnet.links
-    ]
-
-
-@pytest.mark.parametrize(
-    "text", [LAB.read_text(), TWIN.read_text(), PORTS_FORM], ids=["lab", "twin", "ports"]
-)
+@pytest.mark.parametrize("text", SAMPLES, ids=["lab", "twin", "ports", "links", "link lines"])
 @pytest.mark.parametrize("change", SAVED)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(text, change):
     assert facts(SAVED[change](text)) == facts(text)
@@ -65,7 +44,7 @@ def test_the_ports_form_joins_an_adapters_ports_and_takes_the_lower_speed():
         ('[1] "bob"[1]', '[1] "right"[1]', "line 10: .* cabled to itself"),
         ('[1] "bob"[1]', '[1] "bob', "line 10: cannot read"),
         ('[1] "bob"[1]', "[1] \u201cbob\u201d[1]", "line 10: cannot read"),
-        ('[1] "bob"[1]', '[1] "bob"[1] # 4xXDR', "line 10: the speed is XDR"),
+        ('[1] "bob"[1]', '[1] "bob"[1] # 4xZDR', "line 10: the speed is ZDR"),
         ("w=1", "w=3", "line 7: the width is 3"),
         ('Hca 1 "cat"', 'Hca 2 "bob"', "line 14: 'bob' is defined differently in line 13"),
         ('Hca 1 "cat"', 'Hca 300 "cat"', "line 14: 'cat' has 300 ports"),
@@ -98,8 +77,8 @@ def test_hosts_are_grouped_and_no_name_can_leave_its_folder():
     }
 
 
-@settings(max_examples=400)
-@given(st.sampled_from([LAB.read_text(), TWIN.read_text(), PORTS_FORM]), st.data())
+@settings(max_examples=600)
+@given(st.sampled_from(SAMPLES), st.data())
 def test_a_damaged_file_is_refused_or_gives_a_sound_subnet(text, data):
     start = data.draw(st.integers(0, len(text)))
     inserted = data.draw(st.text('0123456789f[]()"#x \n', max_size=6))

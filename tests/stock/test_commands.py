@@ -12,7 +12,7 @@ from harness import SOFTHCA, softhca, wait_for
 
 from softhca import Fabric, FabricError
 
-STUBBORN = "trap '' INT TERM; sleep 100 & echo $$ $! $SOFTHCA_FABRIC; trap - INT TERM; wait"
+STUBBORN = "trap '' INT TERM; sleep 100 & trap - INT TERM; echo $$ $! $SOFTHCA_FABRIC; wait"
 
 
 def test_status_input_and_output_pass_through():

@@ -23,7 +23,7 @@ from softhca.wire.headers import (
 MAX_MTU: Final = 4096
 ONE_DATA_VL: Final = 1
 EIGHT_DATA_VLS: Final = 4  # as PortInfo encodes it
-EVERY_RATE: Final = 0xFF
+EVERY_RATE: Final = 0xFFFF
 NO_GID: Final[bytes] = bytes(GID_SIZE)
 
 

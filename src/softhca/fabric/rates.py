@@ -25,6 +25,7 @@ class Speed(IntEnum):
     EDR = 32
     HDR = 64
     NDR = 128
+    XDR = 256
 
     @property
     def gigabits(self) -> float:
@@ -32,7 +33,7 @@ class Speed(IntEnum):
         return _GIGABITS[self]
 
 
-_GIGABITS = dict(zip(Speed, (2.5, 5, 10, 10, 14, 25, 50, 100), strict=True))
+_GIGABITS = dict(zip(Speed, (2.5, 5, 10, 10, 14, 25, 50, 100, 200), strict=True))
 
 
 def narrower(one: Width, other: Width) -> Width:

@@ -17,17 +17,25 @@ COMMON_CAPABILITIES: Final = (
     | PortCapability.EXTENDED_SPEEDS
     | PortCapability.MORE_CAPABILITIES
 )
-MODERN_RATES: Final = MoreCapability.WIDTH_2X | MoreCapability.SPEED_HDR | MoreCapability.SPEED_NDR
+MODERN_RATES: Final = (
+    MoreCapability.WIDTH_2X
+    | MoreCapability.SPEED_HDR
+    | MoreCapability.SPEED_NDR
+    | MoreCapability.EXTENDED_SPEEDS_2
+    | MoreCapability.SPEED_XDR
+)
 MAX_VIOLATIONS: Final = 0xFFFF
 RESPONSE_TIME: Final = 16
 ARBITRATION_ENTRIES: Final = 8
 NO_CHANGE: Final = 0
 PORT_NUMBER_MASK: Final = 0x7FFFFFFF  # the modifier's top bit says that the manager knows extended speeds
-# PortInfo splits the bits of a Speed mask over two fields, and leaves out FDR10.
+# PortInfo splits the bits of a Speed mask over three fields, and leaves out FDR10.
 BASE_SPEEDS: Final = 0x07
 FDR10: Final = 0x08
 EXTENDED_SPEEDS: Final = 0xF0
 EXTENDED_SHIFT: Final = 4
+EXTENDED_SPEEDS_2: Final = 0x100
+EXTENDED_2_SHIFT: Final = 8
 NO_EXTENDED_SPEEDS: Final = 0x1E
 TUNING: Final[tuple[Field, ...]] = (
     *(PortInfo.operational_vls, PortInfo.vl_high_limit, PortInfo.vl_stall_count),
@@ -114,9 +122,15 @@ def describe_rates(port: Port, info: Buffer) -> None:
     info.put(0, PortInfo.speed_supported, speeds & BASE_SPEEDS)
     info.put(0, PortInfo.speed_enabled, speeds & port.speeds_enabled & BASE_SPEEDS)
     info.put(0, PortInfo.speed_active, speed if speed & BASE_SPEEDS else Speed.QDR)
-    info.put(0, PortInfo.extended_speed_supported, speeds >> EXTENDED_SHIFT)
-    info.put(0, PortInfo.extended_speed_enabled, (speeds & port.speeds_enabled) >> EXTENDED_SHIFT)
-    info.put(0, PortInfo.extended_speed_active, speed >> EXTENDED_SHIFT)
+    enabled: int = speeds & port.speeds_enabled
+    info.put(0, PortInfo.extended_speed_supported, (speeds & EXTENDED_SPEEDS) >> EXTENDED_SHIFT)
+    info.put(0, PortInfo.extended_speed_enabled, (enabled & EXTENDED_SPEEDS) >> EXTENDED_SHIFT)
+    # Like the first field, the second shows its own highest speed for a link that is faster still.
+    extended: int = Speed.NDR if speed & EXTENDED_SPEEDS_2 else speed
+    info.put(0, PortInfo.extended_speed_active, extended >> EXTENDED_SHIFT)
+    info.put(0, PortInfo.extended_speed_2_supported, speeds >> EXTENDED_2_SHIFT)
+    info.put(0, PortInfo.extended_speed_2_enabled, enabled >> EXTENDED_2_SHIFT)
+    info.put(0, PortInfo.extended_speed_2_active, speed >> EXTENDED_2_SHIFT)
 
 
 def set_port_info(arrival: Port, modifier: int, data: bytes) -> None:
@@ -182,6 +196,7 @@ def enable_rates(port: Port, info: Buffer) -> None:
     widths = info.get(0, PortInfo.width_enabled)
     speeds = info.get(0, PortInfo.speed_enabled)
     extended = info.get(0, PortInfo.extended_speed_enabled)
+    extended_2 = info.get(0, PortInfo.extended_speed_2_enabled)
     if widths != NO_CHANGE:
         port.widths_enabled = widths
     if speeds != NO_CHANGE:
@@ -193,6 +208,8 @@ def enable_rates(port: Port, info: Buffer) -> None:
         # A faster port that is held below FDR falls back to a standard speed.
         if supported_speeds(port) & EXTENDED_SPEEDS and extended == NO_EXTENDED_SPEEDS:
             enable_speeds(port, FDR10, 0)
+    if extended_2 != NO_CHANGE:
+        enable_speeds(port, EXTENDED_SPEEDS_2, extended_2 << EXTENDED_2_SHIFT)
 
 
 def change_state(port: Port, state: int, physical_state: int) -> None:

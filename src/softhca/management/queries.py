@@ -26,9 +26,9 @@ def magnitude(name: str, code: int) -> float:
 
 
 def rate_of(ports: list[Port]) -> int:
-    """The code of the slowest of their links."""
+    """The code of the slowest of their links. The widest XDR links are faster than any code."""
     rates = [port.link.width.lanes * port.link.speed.gigabits for port in ports if port.link is not None]
-    return RATE_CODES[min(rates, default=min(RATE_CODES))]
+    return RATE_CODES[min(*rates, max(RATE_CODES)) if rates else min(RATE_CODES)]
 
 
 class Query(Generic[R]):

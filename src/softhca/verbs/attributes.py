@@ -161,5 +161,9 @@ class PortAttributes:
             max_vl_num=info.vl_cap,
             subnet_timeout=info.subnet_timeout,
             active_width=Width(info.width_active),
-            active_speed=Speed(info.extended_speed_active * Speed.FDR or info.speed_active),
+            active_speed=Speed(
+                info.extended_speed_2_active * Speed.XDR
+                or info.extended_speed_active * Speed.FDR
+                or info.speed_active
+            ),
         )

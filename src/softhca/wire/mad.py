@@ -103,6 +103,8 @@ class MoreCapability(IntFlag):
     WIDTH_2X = 1 << 4
     SPEED_HDR = 1 << 5
     SPEED_NDR = 1 << 10
+    EXTENDED_SPEEDS_2 = 1 << 11
+    SPEED_XDR = 1 << 12
 
 
 class Trap(IntEnum):
@@ -235,6 +237,9 @@ class PortInfo(Layout, size=64):
     response_time = bits(52, 24, 5)
     local_physical_errors = bits(52, 20, 4)
     overrun_errors = bits(52, 16, 4)
+    extended_speed_2_active = bits(56, 29, 2)
+    extended_speed_2_supported = bits(56, 27, 2)
+    extended_speed_2_enabled = bits(56, 24, 3)
     more_capabilities = bits(60, 16, 16)
     extended_speed_active = bits(60, 12, 4)
     extended_speed_supported = bits(60, 8, 4)

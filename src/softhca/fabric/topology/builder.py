@@ -6,7 +6,7 @@ from softhca.fabric.nodes import ChannelAdapter, Switch
 from softhca.fabric.port import Node, PortState
 from softhca.fabric.rates import Speed, Width
 from softhca.fabric.subnet import FIRST_ADAPTER_GUID, FIRST_SWITCH_GUID, GUIDS_PER_NODE, Subnet
-from softhca.fabric.topology.plan import NodePlan, Plan, TopologyError
+from softhca.fabric.topology.plan import MAX_PORTS, NodePlan, Plan, TopologyError
 from softhca.wire.headers import FIRST_MULTICAST_LID
 from softhca.wire.mad import NodeInfo
 
@@ -37,12 +37,19 @@ def furnish(node: Node, plan: NodePlan) -> None:
             port.set_guid(told.guid)
 
 
-def build(plan: Plan, equip: Callable[[NodePlan, ChannelAdapter], None]) -> Subnet:
-    """`equip` gives each adapter its kind, or raises ValueError. A link is no faster than its ports."""
+def check_size(plan: Plan) -> None:
+    ports = sum(node.port_count for node in (*plan.switches, *plan.adapters))
+    if ports > MAX_PORTS:
+        raise TopologyError(0, f"its nodes have {ports} ports in all, and a fabric has at most {MAX_PORTS}")
     lids = sum(1 << port.lmc for node in plan.adapters for port in node.ports.values() if port.lmc)
     lids += len(plan.switches) + sum(not node.is_switch and not node.port(n).lmc for node, n in plan.plugged)
     if lids >= FIRST_MULTICAST_LID:
         raise TopologyError(0, f"its ports need {lids} LIDs, and a subnet has {FIRST_MULTICAST_LID - 1}")
+
+
+def build(plan: Plan, equip: Callable[[NodePlan, ChannelAdapter], None]) -> Subnet:
+    """`equip` gives each adapter its kind, or raises ValueError. A link is no faster than its ports."""
+    check_size(plan)
     taken = {node.guid for node in (*plan.switches, *plan.adapters)}
     deal_guids(plan.switches, FIRST_SWITCH_GUID, taken)
     deal_guids(plan.adapters, FIRST_ADAPTER_GUID, taken)

@@ -7,6 +7,7 @@ from softhca.fabric.rates import Speed, Width, narrower
 
 MAX_SWITCHES = 4096
 MAX_ADAPTERS = 32768
+MAX_PORTS = 200_000  # of all nodes together, with a cable or without; they take most of a fabric's memory
 MAX_ADAPTER_GUID = (1 << 64) - 1 - MAX_SWITCH_PORTS  # the GUIDs of its ports and its system follow it
 AGGREGATION_NODE_IDS = (0x2C9, 0xCF09)  # vendor and device
 

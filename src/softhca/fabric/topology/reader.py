@@ -1,226 +1,21 @@
-"""Reads what ibnetdiscover prints, in its default, grouped and -p forms, and ibsim's hand-written form.
-
-A line that begins like one of theirs must be whole. Any other is a heading, a comment or a warning.
-"""
+"""Reads a topology file, in whichever form it has."""
 
 import re
-from dataclasses import dataclass
-from itertools import chain
 
-from softhca.fabric.nodes import MAX_SWITCH_PORTS
-from softhca.fabric.rates import Speed, Width
-from softhca.fabric.topology.plan import End, NodePlan, Plan, PortPlan, TopologyError
-from softhca.wire.headers import FIRST_MULTICAST_LID
+from softhca.fabric.topology import iblinkinfo, ibnetdiscover
+from softhca.fabric.topology.plan import Plan, TopologyError
+from softhca.text import printable
 
 MAX_FILE_SIZE = 64 << 20
-MAX_LINE = 1024
-MAX_LMC = 7
-SHOWN = 60  # characters of a line that a message quotes
+MAX_LINES = 1_000_000
+INVISIBLE = re.compile(r"\x1b\[[0-9;]*[mK]|\u200b")  # a colour code, or a space of zero width
+OTHER_SPACE = re.compile(r"[^\S ]")  # such as a tab, or a web page's no-break space
 
 
-def pattern(text: str) -> re.Pattern[str]:
-    return re.compile(text, re.IGNORECASE)
-
-
-GUID = r"(?:0x)?([0-9a-f]{1,16})"
-PORT = rf"\[\s*(\d+)\s*\](?:\s*\[ext\s+\d+\])?(?:\s*\({GUID}\))?"
-PORT_ROW = rf"(CA|SW|RT)\s+(\d+)\s+(\d+)\s+{GUID}"
-COLUMNS = re.compile(PORT_ROW).groups
-SETTING = pattern(
-    rf"(vendid|devid|sysimgguid|(?:switch|ca|rt|hca)guid)\s*=\s*{GUID}(?:\({GUID}\))?\s*(?:#.*)?"
-)
-NODE = pattern(r'(Switch|Ca|Hca|Rt)\s+(\d+)\s*"([^"]+)"([^#]*)(?:#(.*))?')
-CABLE = pattern(rf'{PORT}\s*"([^"]+)"\s*{PORT}([^#]*)(?:#(.*))?')
-CABLE_ROW = pattern(rf"{PORT_ROW}\s+(.*?)\s*-\s+{PORT_ROW}(?:\s+\(\s*'(.*?)'\s+-\s+'(.*)'\s*\))?")
-LONE_ROW = pattern(rf"{PORT_ROW}\s[^'-]*(?:'(.*)')?")
-BEGINS_LIKE_OURS = pattern(
-    r"\[\s*\d{1,3}\s*\]\s*[^\w\s]|\[\d{0,3}\]?$|(Switch|Ca|Hca|Rt|SW)\s+(\d|\")|(vendid|devid|\w*guid)\s*=|include\s+\""
-)
-COLOUR = pattern(r"\x1b\[[0-9;]*[mK]")  # from a terminal, as the next is from a web page
-NO_BREAK_SPACE = "\xa0"
-GUID_NAME = pattern(r"([SHR])-([0-9a-f]{16})")
-ADDRESS = pattern(r"\blid\s+(\d+)(?:\s+lmc\s+(\d+))?")
-RATE = pattern(r"\b(\d+)x\s*(?:([a-z]DR(?:10)?)\b)?")
-# ibnetdiscover names the node that it ran on in its heading, and with -s in its first line of progress.
-ORIGIN = pattern(
-    rf"#\s*Initiated from node\s+{GUID}(?:\s+port\s+{GUID})?|DR path [^>]*; 0 -> new [a-z ]+\{{{GUID}\}}"
-)
-IBSIM_OPTION = pattern(r"\b([wse])\s*=\s*(\d+)")
-WIDTHS = {width.lanes: width for width in Width}
-IBSIM_SPEEDS = {
-    **{("s", speed.value): speed for speed in (Speed.SDR, Speed.DDR, Speed.QDR)},
-    **{("e", speed // Speed.FDR): speed for speed in Speed if speed >= Speed.FDR},
-}
-
-
-@dataclass(slots=True)
-class Mention:
-    """A cable as one end tells it. The other end may be defined further down."""
-
-    line: int
-    node: NodePlan
-    match: re.Match[str]
-
-
-def split_comment(comment: str | None) -> tuple[str, str | None, str]:
-    """What stands before, in and after the quotes. A description may itself hold quotes."""
-    before, quote, rest = (comment or "").partition('"')
-    inside, closing, after = rest.rpartition('"')
-    return (before, inside, after) if quote and closing else (before, None, before)
-
-
-def read_address(port: PortPlan, text: str) -> None:
-    if found := ADDRESS.search(text):
-        set_address(port, int(found[1]), int(found[2] or 0))
-
-
-def set_address(port: PortPlan, lid: int, lmc: int = 0) -> None:
-    """A port that no manager had reached shows 0 or 65535."""
-    if not port.lid and lid < FIRST_MULTICAST_LID and lmc <= MAX_LMC:
-        port.lid, port.lmc = lid, lmc
-
-
-def read_rate(line: int, text: str, options: str = "") -> tuple[Width | None, Speed | None]:
-    found = RATE.search(text)
-    lanes, name = (int(found[1]), found[2]) if found else (None, None)
-    if name and name.upper() not in Speed.__members__:
-        raise TopologyError(line, f"the speed is {name}, expected one of {', '.join(Speed.__members__)}")
-    speeds = [Speed[name.upper()]] if name else []
-    for key, value in IBSIM_OPTION.findall(options.lower()):
-        if key == "w":
-            lanes = int(value)
-        elif (key, int(value)) in IBSIM_SPEEDS:
-            speeds.append(IBSIM_SPEEDS[key, int(value)])
-        elif int(value):
-            raise TopologyError(line, f"{key}={value} is no speed: expected 1, 2 or 4")
-    if lanes is not None and lanes not in WIDTHS:
-        raise TopologyError(line, f"the width is {lanes}, expected 1, 2, 4, 8 or 12")
-    return WIDTHS.get(lanes or 0), max(speeds, default=None)
-
-
-class Reader:
-    def __init__(self) -> None:
-        self.plan = Plan()
-        self.nodes: dict[str, NodePlan] = {}
-        self.settings: dict[str, int] = {}
-        self.current: NodePlan | None = None
-        self.mentions: list[Mention] = []
-        self.origin_guids: list[int] = []
-
-    def read_line(self, line: int, text: str) -> None:
-        if len(text) > MAX_LINE:
-            if BEGINS_LIKE_OURS.match(text):
-                raise TopologyError(line, f"it is longer than {MAX_LINE} characters")
-        elif match := CABLE.fullmatch(text):
-            if self.current is None:
-                raise TopologyError(
-                    line, "this port belongs to no node: a Switch, Ca or Hca line must come first"
-                )
-            self.mentions.append(Mention(line, self.current, match))
-        elif match := SETTING.fullmatch(text):
-            key, value, port_guid = (group.lower() for group in match.groups("0"))
-            self.settings[key if key in ("vendid", "devid", "sysimgguid") else "guid"] = int(value, 16)
-            self.settings["portguid"] = int(port_guid, 16) or self.settings.get("portguid", 0)
-            self.current = None
-        elif match := NODE.fullmatch(text):
-            self.read_node(line, match)
-        elif match := CABLE_ROW.fullmatch(text):
-            *columns, near_description, far_description = match.groups()
-            near = self.read_row(line, columns[:COLUMNS], near_description)
-            far = self.read_row(line, columns[-COLUMNS:], far_description)
-            self.plan.connect(near, far, *read_rate(line, columns[COLUMNS]), line)
-        elif match := LONE_ROW.fullmatch(text):
-            *columns, description = match.groups()
-            self.read_row(line, columns, description)
-        elif match := ORIGIN.match(text):
-            self.origin_guids = self.origin_guids or [int(guid, 16) for guid in match.groups() if guid]
-        elif BEGINS_LIKE_OURS.match(text):
-            raise TopologyError(
-                line, f"cannot read {text[:SHOWN]!r}: is it cut short, or are its quotes changed?"
-            )
-
-    def read_node(self, line: int, match: re.Match[str]) -> None:
-        kind, count, name, _, comment = match.groups()
-        if not 1 <= int(count) <= MAX_SWITCH_PORTS:
-            raise TopologyError(line, f"{name!r} has {count} ports, expected 1 to {MAX_SWITCH_PORTS}")
-        settings, self.settings = self.settings, {}
-        _, description, after = split_comment(comment)
-        node = NodePlan(
-            name, kind.lower() == "switch", name if description is None else description, int(count), line
-        )
-        if (known := self.nodes.get(name)) is not None:
-            if (known.is_switch, known.port_count) != (node.is_switch, node.port_count):
-                raise TopologyError(line, f"{name!r} is defined differently in line {known.line}")
-            self.current = known
-            return
-        named = GUID_NAME.fullmatch(name)
-        node.guid = settings.get("guid") or (int(named[2], 16) if named else 0)
-        node.system_guid = settings.get("sysimgguid", 0)
-        node.vendor_id, node.device_id = settings.get("vendid", 0), settings.get("devid", 0)
-        if node.is_switch:
-            node.port(0).guid = settings.get("portguid", 0)
-            node.has_enhanced_port = "enhanced" in after.lower()
-            read_address(node.port(0), after)
-        self.current = self.nodes[name] = self.plan.add(node)
-
-    def read_row(self, line: int, columns: list[str], description: str | None) -> tuple[NodePlan, int]:
-        """The -p form has no node GUIDs. Most adapters give port n the node's GUID plus n."""
-        kind, lid, port_text, guid_text = columns
-        is_switch, number = kind.upper() == "SW", int(port_text)
-        if not (lowest := 0 if is_switch else 1) <= number <= MAX_SWITCH_PORTS:
-            raise TopologyError(line, f"the port is {number}, expected {lowest} to {MAX_SWITCH_PORTS}")
-        port_guid = int(guid_text, 16)
-        guid = port_guid if is_switch else max(port_guid - number, 0)
-        name = f"{'S' if is_switch else 'H'}-{guid:016x}"
-        if name not in self.nodes:
-            self.nodes[name] = self.plan.add(
-                NodePlan(name, is_switch, description or name, line=line, guid=guid)
-            )
-        node = self.nodes[name]
-        node.port(number)
-        port = node.port(0 if is_switch else number)
-        port.guid = port_guid
-        set_address(port, int(lid))
-        return node, number
-
-    def find_node(self, line: int, name: str, description: str | None) -> NodePlan:
-        """In a file that was trimmed, a cable still tells enough about the node at its end."""
-        if name not in self.nodes:
-            if not (named := GUID_NAME.fullmatch(name)):
-                raise TopologyError(line, f"{name!r} is not defined by any Switch, Ca or Hca line")
-            node = NodePlan(
-                name, named[1].upper() == "S", description or name, line=line, guid=int(named[2], 16)
-            )
-            self.nodes[name] = self.plan.add(node)
-        return self.nodes[name]
-
-    def read_cable(self, mention: Mention) -> None:
-        line, node = mention.line, mention.node
-        number, guid, name, far_number, far_guid, options, comment = mention.match.groups()
-        before, description, after = split_comment(comment)
-        far = self.find_node(line, name, description)
-        self.plan.connect(
-            (node, int(number)), (far, int(far_number)), *read_rate(line, f"{options} {after}", options), line
-        )
-        for owner, index, text in ((node, number, guid), (far, far_number, far_guid)):
-            if text and not owner.is_switch:
-                port = owner.port(int(index))
-                if port.guid not in (0, int(text, 16)):
-                    raise TopologyError(
-                        line, f"port {index} of {owner.name!r} has GUID {port.guid:x} elsewhere"
-                    )
-                port.guid = int(text, 16)
-        if not node.is_switch:
-            read_address(node.port(int(number)), before)
-        if not far.port_count and description is not None:
-            read_address(far.port(0 if far.is_switch else int(far_number)), after)
-
-    def find_origin(self) -> End | None:
-        """The port's GUID is the better clue, since an adapter may have two ports."""
-        ends = [(node, number) for node, number in self.plan.plugged if not node.is_switch]
-        by_port = (end for end in ends if end[0].port(end[1]).guid in self.origin_guids)
-        by_node = (end for end in ends if end[0].guid in self.origin_guids)
-        return next(chain(by_port, by_node), None)
+def clean(line: bytes) -> str:
+    """Stock tools print a node's description, so no character that steers a terminal may get into one."""
+    text = INVISIBLE.sub("", line.decode("utf-8-sig", "replace"))
+    return printable(OTHER_SPACE.sub(" ", text)).strip()
 
 
 def read_topology(data: bytes) -> Plan:
@@ -228,16 +23,18 @@ def read_topology(data: bytes) -> Plan:
         raise TopologyError(0, f"it is larger than {MAX_FILE_SIZE >> 20} MiB")
     if b"\0" in data:
         raise TopologyError(0, "it holds NUL bytes, so it is binary or UTF-16: save it as UTF-8 text")
-    reader = Reader()
-    for line, raw in enumerate(data.splitlines(), start=1):
-        if text := COLOUR.sub("", raw.decode("utf-8-sig", "replace")).replace(NO_BREAK_SPACE, " ").strip():
+    if data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n") > MAX_LINES:
+        raise TopologyError(0, f"it has more than {MAX_LINES} lines")
+    lines = list(map(clean, data.splitlines()))
+    is_link_list = any(map(iblinkinfo.is_record, lines)) and not any(map(ibnetdiscover.is_record, lines))
+    reader = iblinkinfo.Reader() if is_link_list else ibnetdiscover.Reader()
+    for line, text in enumerate(lines, start=1):
+        if text:
             reader.read_line(line, text)
-    for mention in reader.mentions:
-        reader.read_cable(mention)
-    if not reader.nodes:
+    plan = reader.finish()
+    if not plan.switches and not plan.adapters:
         raise TopologyError(
-            0, "it describes no node: expected the output of ibnetdiscover, or a net file of ibsim"
+            0, "it describes no node: expected the output of ibnetdiscover or iblinkinfo, or ibsim's net file"
         )
-    reader.plan.origin = reader.find_origin()
-    reader.plan.finish()
-    return reader.plan
+    plan.finish()
+    return plan

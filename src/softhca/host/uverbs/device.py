@@ -1,5 +1,6 @@
 """Commands on the device itself."""
 
+from softhca.fabric.rates import Speed
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.table import Call, command
 from softhca.verbs.commands import Opcode
@@ -44,6 +45,9 @@ def query_port(call: Call, request: abi.QueryPort, response: abi.PortResponse) -
     coded = {
         "max_mtu": MTU_CODES[port.max_mtu],
         "active_mtu": MTU_CODES[port.active_mtu],
+        "active_speed": min(
+            port.active_speed, Speed.NDR
+        ),  # The field has eight bits, and Linux does the same.
         "link_layer": abi.LINK_LAYER_ETHERNET if protocol.is_roce else abi.LINK_LAYER_INFINIBAND,
         "needs_grh": protocol.needs_grh,
     }
