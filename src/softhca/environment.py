@@ -19,6 +19,12 @@ ASAN_OPTION = "verify_asan_link_order=0"
 # All ranks share one real host, so left alone these would use shared memory, and never touch the fabric.
 STACK_DEFAULTS = {
     "UCX_TLS": "rc_verbs,ud_verbs,self",
+    # Since 1.19, UCX asks the real kernel for a route to a RoCE peer, and the kernel has none.
+    "UCX_IB_ROCE_REACHABILITY_MODE": "all",
+    # The strong fence reads with a key that only mlx5 adapters have. The weak one orders one rail, which is
+    # all that UCX uses for puts and gets by default.
+    "UCX_FENCE_MODE": "weak",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",  # older versions would warn that they do not know those two
     "OMPI_MCA_pml": "ucx",
     "OMPI_MCA_pml_ucx_tls": "any",
     "OMPI_MCA_pml_ucx_devices": "any",

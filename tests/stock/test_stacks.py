@@ -2,10 +2,12 @@
 
 import os
 
+import conda
 import pytest
-from harness import PROGRAMS, counter, mpirun, run, softhca, watched_fabric
+from harness import PROGRAMS, counter, mpirun, run, softhca, together, watched_fabric
 
 WORD = 4
+NEWEST_UCX = "1.22"
 
 
 @pytest.fixture(params=["ib", "roce"])
@@ -27,8 +29,32 @@ def test_ucx_perftest(nodes, transport):
 
 def test_ucx_chooses_the_fabric_by_itself(nodes):
     command = "ucx_perftest -t tag_bw -s 100000 -n 100 -w 10"
-    assert "Final:" in softhca("pair", "--", *command.split(), env=nodes[0].environment()).stdout
+    result = softhca("pair", "--", *command.split(), env=nodes[0].environment())
+    assert "Final:" in result.stdout
+    assert "WARN" not in result.stdout + result.stderr
     assert received(nodes[0]) > 100 * 100000
+
+
+@pytest.fixture(scope="module")
+def newest_ucx_program(tmp_path_factory):
+    prefix = conda.install(tmp_path_factory.mktemp("ucx"), f"ucx {NEWEST_UCX}.*")
+    library = (f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lucp")
+    run("gcc", "-O1", PROGRAMS / "ucx_rma.c", *library, "-o", prefix / "ucx_rma")
+    return prefix / "ucx_rma"
+
+
+@pytest.mark.parametrize(
+    ("link", "adapter", "devices"),
+    [("roce", "soft", 1), ("ib", "soft", 2), ("ib", "infinihost,infinihost-tavor", 1)],
+)
+def test_the_newest_ucx_puts_fences_and_gets(newest_ucx_program, link, adapter, devices, tmp_path):
+    size = (2 << 20) - 1
+    with watched_fabric(link=link, adapter=adapter, devices=devices) as fabric:
+        sides = zip(fabric.nodes, ("origin", "target"), strict=True)
+        for result in together(*((node, [newest_ucx_program, side, tmp_path]) for node, side in sides)):
+            assert (result.returncode, result.stderr) == (0, "")
+            assert result.stdout.startswith(f"verified {size} bytes with UCX {NEWEST_UCX}.")
+        assert min(map(received, fabric.nodes)) > size
 
 
 @pytest.mark.parametrize(("endpoint", "size"), [("msg", 65536), ("rdm", 65536), ("dgram", 1024)])

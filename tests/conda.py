@@ -1,0 +1,17 @@
+"""Installs conda-forge's builds, which are newer than Debian's and are made for older C libraries."""
+
+import asyncio
+
+import rattler
+
+
+def install(prefix, *specs):
+    """The programs in `prefix` find its libraries by themselves."""
+
+    async def solve_and_install():
+        machine = rattler.VirtualPackage.detect()
+        packages = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+        await rattler.install(packages, prefix, show_progress=False)
+
+    asyncio.run(solve_and_install())
+    return prefix
