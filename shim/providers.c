@@ -36,6 +36,13 @@ static bool is_in(const char *folder, int length, const char *below, const char 
 	return true;
 }
 
+/* A wheel renames its copy, as in libibverbs-1de1263b.so.1. A provider from elsewhere is of no use to that copy,
+ * because the provider loads the system's library beside it, and registers with that one. */
+static bool is_renamed(const char *libibverbs)
+{
+	return !strstr(libibverbs, "/libibverbs.so");
+}
+
 /* The places where libibverbs and the loader look. */
 static bool is_available(const char *libibverbs, const char *provider)
 {
@@ -43,15 +50,16 @@ static bool is_available(const char *libibverbs, const char *provider)
 	int length = strrchr(libibverbs, '/') - libibverbs;
 
 	snprintf(name, sizeof name, "lib%s-rdmav", provider);
-	if (dl_iterate_phdr(has_name, name) || is_in(libibverbs, length, "libibverbs/", name) ||
-	    is_in(libibverbs, length, "", name))
+	if (is_in(libibverbs, length, "libibverbs/", name) || is_in(libibverbs, length, "", name))
 		return true;
+	if (is_renamed(libibverbs))
+		return false;
 	for (const char *rest = getenv("LD_LIBRARY_PATH"); rest && *rest; rest += length + (rest[length] == ':')) {
 		length = strcspn(rest, ":");
 		if (is_in(rest, length, "", name))
 			return true;
 	}
-	return getenv("RDMAV_DRIVERS") != NULL;
+	return dl_iterate_phdr(has_name, name) || getenv("RDMAV_DRIVERS");
 }
 
 static bool is_the_systems(const char *library)
@@ -63,13 +71,12 @@ static void check(const char *libibverbs, const char *provider)
 {
 	if (is_available(libibverbs, provider))
 		return;
-	if (is_the_systems(libibverbs) && strstr(libibverbs, "/libibverbs.so"))
+	if (is_the_systems(libibverbs) && !is_renamed(libibverbs))
 		complain("libibverbs has no %s provider, so it finds no device: install the package "
 			 "ibverbs-providers", provider);
 	else
-		complain("%s is a private libibverbs with no %s provider, so it finds no device: use a build that "
-			 "links the system's libibverbs, or add a folder with a matching provider to LD_LIBRARY_PATH",
-			 libibverbs, provider);
+		complain("%s is a private libibverbs with no %s provider, so it finds no device: to use the system's "
+			 "in its place, add libibverbs.so.1 to LD_PRELOAD", libibverbs, provider);
 }
 
 void check_providers(const void *caller)

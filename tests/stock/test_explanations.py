@@ -75,6 +75,23 @@ def test_a_private_libibverbs_without_providers_is_named(bare_library):
     assert lines[-1] == "No IB devices found"
 
 
+def test_the_advice_for_a_wheels_renamed_libibverbs_works(bare_library):
+    program, library = bare_library / "ibv_devices", bare_library / "libibverbs-x.so"
+    for copy, original in (
+        (program, Path("/usr/bin/ibv_devices")),
+        (library, bare_library / "libibverbs.so.1"),
+    ):
+        copy.write_bytes(original.read_bytes().replace(b"libibverbs.so.1\0", b"libibverbs-x.so\0"))
+    (bare_library / "libibverbs.so.1").unlink()
+    program.chmod(0o755)
+    environment = os.environ | {"LD_LIBRARY_PATH": f"{bare_library}:{LIBRARIES}/libibverbs"}
+    result = softhca("run", "--", program, env=environment, status=None)
+    assert "softhca0" not in result.stdout
+    assert own_lines(result)[0].endswith("add libibverbs.so.1 to LD_PRELOAD")
+    result = softhca("run", "--", program, env=environment | {"LD_PRELOAD": "libibverbs.so.1"})
+    assert ("softhca0" in result.stdout, result.stderr) == (True, "")
+
+
 def test_a_missing_provider_package_is_named_before_the_program_fails(bare_library):
     lines = softhca(
         "run", "--", "ibv_devinfo", status=None, env=as_the_systems(bare_library)
