@@ -6,15 +6,15 @@ import json
 import os
 import select
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from errno import EMFILE
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, Self
 
@@ -23,6 +23,9 @@ from softhca.environment import FABRIC_VARIABLE, node_variables, without_node
 from softhca.folder import CONTROL_SOCKET, INTERNAL_ERROR_FLAG, socket_path
 from softhca.options import FabricError, InternalError, Options
 from softhca.progress import Progress
+from softhca.scripts import Command, launch
+from softhca.shortages import cause_of
+from softhca.text import ending
 
 if TYPE_CHECKING:
     from softhca.wire.burst import Burst
@@ -31,7 +34,6 @@ ANSWER_TIMEOUT = 60
 STOP_TIMEOUT = 30
 STOP_INTERVAL = 0.01
 PROGRESS_INTERVAL_MS = 200
-Command = Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,11 @@ class Node:
     def run(self, command: Command, **options: Any) -> subprocess.CompletedProcess[Any]:
         """subprocess.run, on this node."""
         env = self.environment(options.pop("env", None))
-        return subprocess.run(command, env=env, check=options.pop("check", False), **options)
+        return launch(subprocess.run, command, env=env, **options)
 
     def popen(self, command: Command, **options: Any) -> subprocess.Popen[Any]:
         """subprocess.Popen, on this node."""
-        return subprocess.Popen(command, env=self.environment(options.pop("env", None)), **options)
+        return launch(subprocess.Popen, command, env=self.environment(options.pop("env", None)), **options)
 
 
 def open_topology(path: str) -> BinaryIO:
@@ -90,9 +92,7 @@ def parse_announcement(line: bytes) -> dict[str, Any]:
 
 
 def death_of(daemon: subprocess.Popen[bytes]) -> InternalError:
-    status = daemon.wait()
-    cause = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-    return InternalError(f"the fabric's daemon died with {cause}")
+    return InternalError(f"the fabric's daemon died with {ending(daemon.wait())}")
 
 
 class Fabric:
@@ -151,6 +151,8 @@ class Fabric:
             self.check()
         elif last_line := self._stop(daemon):
             self._raise_new(last_line["internal_errors"])
+            if last_line["error"]:
+                raise FabricError(last_line["error"])
         else:
             raise death_of(daemon)
 
@@ -203,24 +205,10 @@ class Fabric:
             self._daemon.wait()
 
     def _start(self, log: BinaryIO | None = None) -> None:
-        """With a log for its standard error, the daemon leaves our session too."""
-        with ExitStack() as stack:
-            # We open it, since a name such as /dev/stdin would mean something else to the daemon.
-            path = self.options.topology_file
-            descriptors = [] if path is None else [stack.enter_context(open_topology(path)).fileno()]
-            arguments = [json.dumps(asdict(self.options)), *map(str, descriptors)]
-            # Its own process group keeps the terminal's Ctrl-C from it, so it outlives the programs.
-            daemon = self._daemon = subprocess.Popen(
-                [sys.executable, "-P", "-m", "softhca.daemon", *arguments],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                pass_fds=descriptors,
-                env=without_node(os.environ),
-                process_group=0 if log is None else None,
-                start_new_session=log is not None,
-            )
+        try:
+            daemon = self._daemon = self._spawn_daemon(log)
+        except OSError as error:
+            raise FabricError(f"cannot start the fabric's daemon: {cause_of(error)}") from None
         assert daemon.stdout is not None
         self._errors_told = 0
         try:
@@ -238,6 +226,26 @@ class Fabric:
             raise death_of(daemon)
         self._raise_new(answer["internal_errors"])
         raise FabricError(answer["error"] or "the fabric was stopped while it started")
+
+    def _spawn_daemon(self, log: BinaryIO | None) -> subprocess.Popen[bytes]:
+        """With a log for its standard error, the daemon leaves our session too."""
+        with ExitStack() as stack:
+            # We open it, since a name such as /dev/stdin would mean something else to the daemon.
+            path = self.options.topology_file
+            descriptors = [] if path is None else [stack.enter_context(open_topology(path)).fileno()]
+            arguments = [json.dumps(asdict(self.options)), *map(str, descriptors)]
+            # Its own process group keeps the terminal's Ctrl-C from it, so it outlives the programs.
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "softhca.daemon", *arguments],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                pass_fds=descriptors,
+                env=without_node(os.environ),
+                process_group=0 if log is None else None,
+                start_new_session=log is not None,
+            )
 
     def up(self) -> None:
         """Starts the fabric as the one that lasts until `down`."""
@@ -280,9 +288,8 @@ class Fabric:
                 with control.makefile("rb") as stream:
                     answer = json.loads(stream.read() or '{"error": "the fabric hung up"}')
         except OSError as error:
-            raise FabricError(
-                f"cannot reach the fabric at {self.folder}: {error.strerror or error}"
-            ) from None
+            cause = cause_of(error) if error.errno == EMFILE else error.strerror or error
+            raise FabricError(f"cannot reach the fabric at {self.folder}: {cause}") from None
         if "error" in answer:
             raise FabricError(answer["error"])
         return answer["result"]

@@ -3,12 +3,12 @@
 import fcntl
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from softhca.options import FabricError
+from softhca.shortages import temporary_folder
 
 LINK = "fabric"
 LOG = "log"
@@ -16,7 +16,7 @@ PREVIOUS_LOG = "log.old"
 
 
 def state_folder() -> Path:
-    return Path(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir(), f"softhca-up-{os.geteuid()}")
+    return Path(os.environ.get("XDG_RUNTIME_DIR") or temporary_folder(), f"softhca-up-{os.geteuid()}")
 
 
 def check_private(folder: Path) -> None:

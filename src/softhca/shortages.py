@@ -1,43 +1,65 @@
 """Names the limit behind a failed system call: a full TMPDIR, or one of the shell's ulimits."""
 
+import mmap
 import os
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from errno import EAGAIN, EDQUOT, EFBIG, EMFILE, ENOMEM, ENOSPC
 from pathlib import Path
-from typing import NamedTuple
 
-KIB = 1024
 TEMPORARY_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", os.curdir)
-
-
-class Limit(NamedTuple):
-    resource: int
-    subject: str
-    option: str
-    unit: int = 1
-    """What bash's `ulimit` counts in."""
-
-
+SPARE_DESCRIPTORS = 2
+ROOM_TO_WORK = 4 << 20
+# The error that a call gives at each limit, what the limit counts, and its option in the shell.
 LIMITS = {
-    EMFILE: [Limit(resource.RLIMIT_NOFILE, "open files", "-n")],
-    ENOMEM: [
-        Limit(resource.RLIMIT_AS, "address space", "-v", KIB),
-        Limit(resource.RLIMIT_DATA, "data size", "-d", KIB),
-    ],
-    EFBIG: [Limit(resource.RLIMIT_FSIZE, "file size", "-f", KIB)],
-    EAGAIN: [Limit(resource.RLIMIT_NPROC, "processes", "-u")],
+    resource.RLIMIT_NOFILE: (EMFILE, "open files", "-n"),
+    resource.RLIMIT_AS: (ENOMEM, "address space", "-v"),
+    resource.RLIMIT_DATA: (ENOMEM, "data size", "-d"),
+    resource.RLIMIT_FSIZE: (EFBIG, "file size", "-f"),
+    resource.RLIMIT_NPROC: (EAGAIN, "processes", "-u"),
 }
 
 
 def exceeded_limit(number: int | None) -> str | None:
     """Names this process's limit that gives the error with this number, if it has such a limit."""
-    for limit in LIMITS.get(number or 0, []):
-        value, _ = resource.getrlimit(limit.resource)
-        if value != resource.RLIM_INFINITY:
-            setting = f"`ulimit {limit.option}` is {value // limit.unit}"
-            return f"the limit on {limit.subject} is too low ({setting}): raise it"
+    for limit, (error, subject, option) in LIMITS.items():
+        if error == number and resource.getrlimit(limit)[0] != resource.RLIM_INFINITY:
+            return f"the limit on {subject} is too low: raise `ulimit {option}`"
     return None
+
+
+def allow_all_but_spare_descriptors() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most - SPARE_DESCRIPTORS, most))
+
+
+@contextmanager
+def spare_descriptors() -> Iterator[None]:
+    """Lets a daemon that has run out accept one more client, which then gets an answer and does not hang."""
+    usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (usual, most))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a ulimit on memory has caused the error."""
+    try:
+        if isinstance(error, SystemError):  # Python 3.11 raises this if it has no room for a call's frame.
+            mmap.mmap(-1, ROOM_TO_WORK).close()
+        return isinstance(error, MemoryError) and is_shortage(error)
+    except (MemoryError, OSError):
+        return True
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the error comes of a limit that the user has set, and so is no bug of ours."""
+    number = ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
+    return number != EAGAIN and exceeded_limit(number) is not None  # EAGAIN has other causes too.
 
 
 def cause_of(error: OSError | MemoryError) -> str:
@@ -53,9 +75,12 @@ def temporary_folder() -> Path:
     return Path(next(usable, choices[0])).absolute()
 
 
-def cannot_write(error: OSError) -> str:
-    """Says why a file could not be made somewhere below the temporary folder."""
+def describe_failure(error: OSError) -> str:
+    """For an error on any file, or on a socket, whose file we only ever make in the temporary folder."""
     temporary = temporary_folder()
-    if error.errno in (ENOSPC, EDQUOT):
+    is_temporary = error.filename is None or Path(error.filename).resolve().is_relative_to(
+        temporary.resolve()
+    )
+    if error.errno in (ENOSPC, EDQUOT) and is_temporary:
         return f"{temporary} is full: make room there, or set TMPDIR to another folder"
-    return exceeded_limit(error.errno) or f"cannot write in {temporary}: {error.strerror}"
+    return exceeded_limit(error.errno) or str(error)

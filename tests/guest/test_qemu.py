@@ -22,4 +22,4 @@ def test_a_qemu_that_aborts_has_its_own_error_shown(tmp_path):
     qemu.write_text("#!/bin/sh\necho 'Assertion failed.' >&2\nulimit -c 0\nkill -ABRT $$\n")
     qemu.chmod(0o755)
     result = softhca("vm", "--qemu", qemu, "--", "true", status=125)
-    assert result.stderr == "softhca: qemu ended with signal 6: Assertion failed.\n"
+    assert result.stderr == "softhca: qemu ended with signal 6 (Aborted): Assertion failed.\n"

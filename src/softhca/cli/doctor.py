@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -11,7 +12,10 @@ from pathlib import Path
 
 from softhca.client import Fabric
 from softhca.environment import SHIM, tools_path
+from softhca.native import open_pidfd
 from softhca.options import FabricError
+from softhca.shortages import cause_of
+from softhca.text import ending, last_line
 
 OLDEST_MINOR = 39  # older rxe providers resolve Ethernet addresses themselves
 PROBE_TIMEOUT = 30
@@ -23,19 +27,43 @@ OPTIONAL_PROGRAMS = {
     "dot": "graphviz",
 }
 
-# Runs on a node. It prints the library that it loaded, then does what every RDMA program does first.
+# What softhca needs, and a sandbox such as gVisor may lack. Standard input is a socket that the parent made.
+KERNEL_PROBES = {
+    "process_vm_readv and process_vm_writev": """
+import ctypes as c, os, sys
+libc, byte = c.CDLL(None, use_errno=True), c.c_char()
+vector, count = (c.c_size_t * 2)(c.addressof(byte), 1), c.c_ulong(1)
+for call in (libc.process_vm_readv, libc.process_vm_writev):
+    if call(os.getpid(), vector, count, vector, count, c.c_ulong(0)) != 1:
+        sys.exit(os.strerror(c.get_errno()))
+""",
+    "SO_PEERCRED": """
+import os, socket, sys
+if socket.socket(fileno=0).getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) != os.getppid():
+    sys.exit("it names the wrong process")
+""",
+}
+
+# Runs on a node, and does what every RDMA program does first. It prints its library and each good call.
 PROBE = """
-import ctypes as c, sys
+import ctypes as c, os, sys
 verbs = c.CDLL("libibverbs.so.1", use_errno=True)
 print(next(line.split()[-1] for line in open("/proc/self/maps") if "/libibverbs.so" in line), flush=True)
-def call(name, *arguments):
+def call(name, *arguments, is_list=False):
     getattr(verbs, name).restype = c.c_void_p
-    return c.c_void_p(getattr(verbs, name)(*arguments) or sys.exit(name))
-device = c.c_void_p.from_address(call("ibv_get_device_list", None).value)
-device.value or sys.exit("ibv_get_device_list")
-memory = c.create_string_buffer(1)
-call("ibv_reg_mr", call("ibv_alloc_pd", call("ibv_open_device", device)), memory, c.c_size_t(1), 1)
+    result = getattr(verbs, name)(*arguments) or sys.exit(f"{name} failed: {os.strerror(c.get_errno())}")
+    if is_list:
+        result = c.c_void_p.from_address(result).value or sys.exit(f"{name} found no device")
+    print(name, flush=True)
+    return c.c_void_p(result)
+domain = call("ibv_alloc_pd", call("ibv_open_device", call("ibv_get_device_list", None, is_list=True)))
+call("ibv_reg_mr", domain, c.create_string_buffer(1), c.c_size_t(1), 1)
 """
+STEPS = [
+    ("providers", "ibv_get_device_list", "a device is listed"),
+    ("device", "ibv_alloc_pd", "it opens"),
+    ("memory access", "ibv_reg_mr", "memory registers"),
+]
 
 
 @dataclass(frozen=True)
@@ -50,32 +78,62 @@ def install(package: str) -> str:
     return f"sudo apt-get install {package}"
 
 
-def examine_libraries() -> Iterator[Finding]:
-    from softhca.host.process import why_unreachable
+def examine_kernel() -> Finding:
+    """Each feature is tried in a process of its own, because a seccomp filter may kill the caller."""
+    missing = []
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        for feature, code in KERNEL_PROBES.items():
+            command, stdin = [sys.executable, "-I", "-c", code], theirs.fileno()
+            probe = subprocess.run(
+                command, stdin=stdin, capture_output=True, text=True, timeout=PROBE_TIMEOUT, check=False
+            )
+            if probe.returncode:
+                missing.append(f"{feature} ({last_line(probe.stderr) or ending(probe.returncode)})")
+    if missing:
+        advice = "if this is a sandbox, allow what is missing or run outside it"
+        return Finding("kernel", False, f"softhca needs {' and '.join(missing)}: {advice}")
+    return Finding("kernel", True, os.uname().release)
 
+
+def why_probe_failed(probe: subprocess.CompletedProcess[str], explanations: list[str]) -> str:
+    """The fabric's own explanation is the best one, then the shim's, and then the call's errno."""
+    complaints = re.findall(r"^softhca: (.*)", probe.stderr, re.MULTILINE)
+    errors = [last_line(probe.stderr)] if probe.returncode > 0 else []
+    return [*explanations, *complaints, *errors, f"a test program ended with {ending(probe.returncode)}"][0]
+
+
+def examine_libraries() -> Iterator[Finding]:
     with Fabric(nodes=1, quiet=True) as fabric:
         probe = fabric.node("node1").run(
             [sys.executable, "-I", "-c", PROBE], capture_output=True, text=True, timeout=PROBE_TIMEOUT
         )
-    library, failed_call = probe.stdout.strip(), probe.stderr.strip().rpartition("\n")[2]
+        cause = why_probe_failed(probe, fabric.explanations())
+    library, *calls_that_worked = probe.stdout.splitlines() or [""]
     if not library:
-        yield Finding("libibverbs", False, install("libibverbs1 ibverbs-providers"))
+        is_absent = "libibverbs.so.1: cannot open shared object file: No such file" in cause
+        yield Finding("libibverbs", False, install("libibverbs1 ibverbs-providers") if is_absent else cause)
         return
     version = re.search(r"\.so\.1\.\d+\.(\d+)", Path(library).name)
     if version and int(version[1]) < OLDEST_MINOR:
         yield Finding("libibverbs", False, f"{library} is older than rdma-core {OLDEST_MINOR}: upgrade it")
         return
     yield Finding("libibverbs", True, library)
-    if failed_call == "ibv_get_device_list":
-        yield Finding("providers", False, install("ibverbs-providers"))
-        return
-    yield Finding("providers", True, "a device opens" if failed_call in ("", "ibv_reg_mr") else failed_call)
-    yield Finding("memory access", not failed_call, why_unreachable() if failed_call else "memory registers")
+    for subject, call, success in STEPS:
+        if call not in calls_that_worked:
+            lacks_provider = call == "ibv_get_device_list" and "ibverbs-providers" in cause
+            yield Finding(subject, False, install("ibverbs-providers") if lacks_provider else cause)
+            return
+        yield Finding(subject, True, success)
 
 
 def examine_guests() -> Finding:
     from softhca.vm.programs import Kernel, find_qemu
 
+    try:
+        os.close(open_pidfd(os.getpid()))
+    except OSError as error:
+        return Finding("guests", False, f"they need pidfd_open ({cause_of(error)})", is_required=False)
     try:
         find_qemu(None)
         return Finding("guests", True, str(Kernel(None).image), is_required=False)
@@ -89,9 +147,13 @@ def examine() -> Iterator[Finding]:
         return
     yield Finding("shim", True, str(SHIM))
     try:
-        yield from examine_libraries()
+        yield (kernel := examine_kernel())
+        if kernel.is_ok:
+            yield from examine_libraries()
     except (FabricError, subprocess.TimeoutExpired) as error:
         yield Finding("fabric", False, str(error))
+    except OSError as error:
+        yield Finding("fabric", False, f"cannot start a test program: {cause_of(error)}")
     for program, package in OPTIONAL_PROGRAMS.items():
         path = shutil.which(program, path=tools_path(os.environ))
         yield Finding(package, path is not None, path or install(package), is_required=False)

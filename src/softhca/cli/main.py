@@ -1,7 +1,6 @@
 """The commands and their options."""
 
 import json
-import os
 import shlex
 import signal
 import sys
@@ -13,10 +12,12 @@ import click
 from softhca import lasting
 from softhca.cli.options import fabric_options, given
 from softhca.cli.processes import is_listening
-from softhca.cli.programs import CannotRun, say, warn_if_static
+from softhca.cli.programs import CannotRun, replace_process, say, warn_if_static
 from softhca.cli.supervisor import KILLED_BY_SIGNAL, POLL_INTERVAL, Supervisor
 from softhca.client import Fabric
 from softhca.options import FabricError
+from softhca.scripts import launch
+from softhca.shortages import cause_of, is_shortage
 
 OWN_FAILURE = 125
 LISTEN_TIMEOUT = 60
@@ -155,7 +156,7 @@ def execute(node: str, command: tuple[str, ...]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and an exec would keep that
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(arguments[0], arguments, environment)
+        launch(replace_process, arguments, env=environment)
     except OSError as error:
         raise CannotRun(arguments[0], error) from None
 
@@ -225,6 +226,10 @@ def main() -> NoReturn:
     except CannotRun as error:
         say(str(error))
         sys.exit(error.status)
+    except (OSError, MemoryError) as error:
+        if not is_shortage(error):
+            raise
+        say(cause_of(error))
     except click.Abort:
         sys.exit(KILLED_BY_SIGNAL + signal.SIGINT)
     sys.exit(OWN_FAILURE)

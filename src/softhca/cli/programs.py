@@ -4,8 +4,12 @@ import os
 import shutil
 import struct
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import NoReturn
 
+from softhca.scripts import first_line
+from softhca.shortages import cause_of
 from softhca.text import printable
 
 NOT_EXECUTABLE = 126
@@ -21,8 +25,21 @@ class CannotRun(Exception):
 
     def __init__(self, name: str, error: OSError) -> None:
         is_missing = isinstance(error, FileNotFoundError)
-        super().__init__(f"cannot run {name!r}: {'command not found' if is_missing else error.strerror}")
+        super().__init__(f"cannot run {name!r}: {what_is_missing(name) if is_missing else cause_of(error)}")
         self.status = NOT_FOUND if is_missing else NOT_EXECUTABLE
+
+
+def what_is_missing(name: str) -> str:
+    """Linux gives the same error for a missing program as for a script whose interpreter is missing."""
+    with suppress(OSError):
+        if (path := shutil.which(name)) and (line := first_line(path)).startswith(b"#!"):
+            interpreter = line.removeprefix(b"#!").lstrip(b" \t").partition(b" ")[0].removesuffix(b"\n")
+            return f"its interpreter {os.fsdecode(interpreter)!r} was not found"
+    return "command not found"
+
+
+def replace_process(command: list[str], env: Mapping[str, str]) -> NoReturn:
+    os.execvpe(command[0], command, env)
 
 
 def say(text: str) -> None:

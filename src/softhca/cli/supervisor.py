@@ -13,6 +13,7 @@ from softhca.cli.processes import family
 from softhca.cli.programs import CannotRun
 from softhca.client import Fabric, Node
 from softhca.native import adopt_orphans, signal_when_orphaned
+from softhca.scripts import launch
 
 ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 WATCHED_SIGNALS = {*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}
@@ -65,7 +66,7 @@ class Supervisor:
 
     def spawn(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
         try:
-            self.children.append(subprocess.Popen(command, preexec_fn=self.prepare_child, **options))  # noqa: PLW1509
+            self.children.append(launch(subprocess.Popen, command, preexec_fn=self.prepare_child, **options))
         except OSError as error:
             raise CannotRun(command[0], error) from None
         return self.children[-1]
@@ -125,7 +126,8 @@ class Supervisor:
         is_over = threading.Event()
         watcher = threading.Thread(target=self.watch_fabric, args=(is_over,), daemon=True)
         if not os.isatty(STDIN):  # A user at a terminal sees the error, and may have unsaved work in a shell.
-            watcher.start()
+            with suppress(RuntimeError):  # A ulimit allows no thread. The error is still raised at the end.
+                watcher.start()
         self.wait_until(lambda: bool(self.failures) or not self.running() or self.has_given_up)
         is_over.set()
         if watcher.is_alive():

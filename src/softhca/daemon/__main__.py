@@ -2,23 +2,24 @@
 
 The first argument is the options, as JSON. The second is the descriptor of the topology file, if there
 is one. Lines of JSON on standard output tell of progress, and then where the fabric is. The last line
-lists the internal errors, and says why the fabric could not start if it did not. If that line is missing,
-the daemon has died.
+lists the internal errors, and says why the fabric could not start or go on, if that is so. If that line is
+missing, the daemon has died.
 """
 
 import gc
 import json
 import os
-import resource
 import signal
 import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
+from softhca.daemon.explainer import write_line
 from softhca.daemon.internal_errors import InternalErrors
 from softhca.daemon.server import Server
 from softhca.options import FabricError, Options
+from softhca.shortages import allow_all_but_spare_descriptors, describe_failure, temporary_folder
 
 LONGEST_TMPDIR = 3800  # of the 4,096 bytes that Linux allows a path
 
@@ -27,6 +28,12 @@ def announce(**answer: object) -> None:
     data = json.dumps(answer).encode() + b"\n"
     while data:
         data = data[os.write(sys.stdout.fileno(), data) :]
+
+
+def make_folder() -> tempfile.TemporaryDirectory[str]:
+    if (length := len(os.fsencode(temporary_folder()))) > LONGEST_TMPDIR:
+        raise FabricError(f"TMPDIR has {length} bytes, and a node's paths fit only {LONGEST_TMPDIR}")
+    return tempfile.TemporaryDirectory(prefix="softhca-", dir=temporary_folder(), ignore_cleanup_errors=True)
 
 
 def serve(options: Options, folder: Path, signals: int, errors: InternalErrors) -> None:
@@ -73,22 +80,23 @@ def main() -> None:
     signal.set_wakeup_fd(wakeup)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # they end the loop, never the cleaning up
         signal.signal(number, lambda number, frame: None)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_all_but_spare_descriptors()
     with ExitStack() as stack:
         refusal = None
         try:
-            if (length := len(os.fsencode(tempfile.gettempdir()))) > LONGEST_TMPDIR:
-                raise FabricError(f"TMPDIR has {length} bytes, and a node's paths fit only {LONGEST_TMPDIR}")
-            temporary = tempfile.TemporaryDirectory(prefix="softhca-", ignore_cleanup_errors=True)
-            folder = errors.folder = Path(stack.enter_context(temporary)).resolve()
+            folder = errors.folder = Path(stack.enter_context(make_folder())).resolve()
             serve(Options(**json.loads(sys.argv[1])), folder, signals, errors)
-        except (FabricError, OSError) as error:
+        except FabricError as error:
             refusal = str(error)
+        except OSError as error:
+            refusal = describe_failure(error)
         except Exception as error:
             errors.report(error)
-        with suppress(BrokenPipeError):  # The owner has gone.
-            announce(error=refusal, internal_errors=errors.describe())
+        try:
+            announce(error=errors.shortage or refusal, internal_errors=errors.describe())
+        except BrokenPipeError:  # The owner has gone, as it has after `up`, so only the log can tell.
+            if errors.shortage:
+                write_line(errors.shortage)
 
 
 main()

@@ -8,6 +8,7 @@ from typing import Any
 
 from softhca.loop import Loop
 from softhca.options import FabricError
+from softhca.shortages import describe_failure
 
 MAX_REQUEST = 65536
 
@@ -43,8 +44,10 @@ class ControlConnection:
             return {"error": "the fabric does not know this request; is it of another version of softhca?"}
         try:
             return {"result": handler(**arguments)}
-        except (FabricError, OSError) as error:
+        except FabricError as error:
             return {"error": str(error)}
+        except OSError as error:
+            return {"error": describe_failure(error)}
 
     def send(self) -> None:
         try:

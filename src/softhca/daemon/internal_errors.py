@@ -5,6 +5,8 @@ be trusted any more, so each error is shown at once, and kept for the commands t
 """
 
 import faulthandler
+import mmap
+import signal
 import sys
 import threading
 import traceback
@@ -13,6 +15,7 @@ from pathlib import Path
 
 from softhca.daemon.explainer import write_if_ready
 from softhca.folder import INTERNAL_ERROR_FLAG
+from softhca.shortages import ROOM_TO_WORK, cause_of, is_out_of_memory
 from softhca.text import printable
 
 Origin = tuple[type[BaseException], frozenset[tuple[str, int]]]  # an error's type, and its stack
@@ -26,6 +29,10 @@ class InternalErrors:
         self.count = 0
         self.tracebacks: dict[Origin, str] = {}
         self.last_numbers: dict[Origin, int] = {}
+        self.shortage: str | None = None
+        """Running out of memory is no bug, but it too leaves work half done, so it ends the fabric."""
+        self.reserve = mmap.mmap(-1, ROOM_TO_WORK)
+        """Address space that we give back when there is no more, so that the daemon can still say so."""
 
     def catch_strays(self) -> None:
         """Python would only print an exception in a finalizer or a thread, and say nothing of a crash."""
@@ -34,6 +41,11 @@ class InternalErrors:
         threading.excepthook = lambda stray: self.report(stray.exc_value or stray.exc_type())
 
     def report(self, error: BaseException) -> None:
+        if self.shortage or is_out_of_memory(error):
+            self.reserve.close()
+            self.shortage = f"the fabric's daemon ran out of memory: {cause_of(MemoryError())}"
+            signal.raise_signal(signal.SIGTERM)
+            return
         places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__))
         origin = type(error), frozenset(places)
         self.count += 1

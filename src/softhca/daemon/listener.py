@@ -9,6 +9,7 @@ from pathlib import Path
 from softhca.folder import socket_path
 from softhca.loop import Loop
 from softhca.scheduler import SECOND, Timer
+from softhca.shortages import spare_descriptors
 
 CREDENTIALS = struct.Struct("iII")
 
@@ -39,8 +40,9 @@ class Listener:
 
     def accept(self) -> None:
         try:
-            client, _ = self.socket.accept()
-        except OSError:  # out of descriptors: the client waits, and we must not spin
+            with spare_descriptors():
+                client, _ = self.socket.accept()
+        except OSError:  # Even the spare descriptors are in use, so the client waits, and we must not spin.
             self.loop.unwatch(self.socket.fileno())
             self.pause.start(SECOND)
             return

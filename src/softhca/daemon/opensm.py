@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+from softhca import text
 from softhca.cluster import Cluster
 from softhca.environment import node_variables, tools_path
 from softhca.fabric.port import Port, PortState
@@ -69,8 +70,7 @@ class OpenSm:
 
 
 def last_line(path: Path) -> str:
-    text = path.read_text(errors="replace") if path.exists() else ""
-    return text.strip().rpartition("\n")[2].strip()
+    return text.last_line(path.read_text(errors="replace") if path.exists() else "")
 
 
 class Managers:

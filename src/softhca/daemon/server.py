@@ -140,6 +140,7 @@ class Server:
         for host in self.cluster.hosts:
             for device in host.devices.values():
                 host.publish_counters(device)
+            host.retry_files()
 
     def status(self) -> Json:
         self.publish_counters()
@@ -150,5 +151,5 @@ class Server:
 
     def boot(self, node: str | None) -> Json:
         machine = self.cluster.find(node)
-        self.cluster.boot(machine)
+        self.cluster.boot(machine).require_files()
         return describe_node(self.cluster, machine)

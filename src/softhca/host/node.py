@@ -23,7 +23,7 @@ from softhca.host.tree import Tree
 from softhca.loop import Loop
 from softhca.options import FabricError
 from softhca.scheduler import Scheduler, Task
-from softhca.shortages import cannot_write
+from softhca.shortages import describe_failure
 from softhca.transport.codes import Event
 from softhca.verbs.device import Device
 
@@ -223,8 +223,9 @@ class Host:
             self.tree.catch_up()
         except OSError as error:
             self.has_reported_backlog = True
-            cause = cannot_write(error)
-            raise FabricError(f"the files of {self.name} cannot be written: {cause}") from None
+            raise FabricError(
+                f"the files of {self.name} cannot be written: {describe_failure(error)}"
+            ) from None
         self.has_reported_backlog = False
 
     def retry_files(self) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from softhca.options import FabricError
 from softhca.shortages import cause_of
+from softhca.text import ending, last_line
 
 SUITE = "trixie"
 BACKPORTS = f"{SUITE}-backports"
@@ -39,10 +40,9 @@ def output(*command: str | Path, cwd: Path | None = None) -> str:
         )
     except OSError as error:
         raise FabricError(f"cannot run {name}: {cause_of(error)}") from None
-    if status := result.returncode:
-        ending = f"status {status}" if status > 0 else f"signal {-status}"
-        last_line = result.stderr.strip().rpartition("\n")[2]
-        raise FabricError(f"{name} ended with {ending}: {last_line or 'it gave no reason'}")
+    if result.returncode:
+        reason = last_line(result.stderr) or "it gave no reason"
+        raise FabricError(f"{name} ended with {ending(result.returncode)}: {reason}")
     return result.stdout
 
 
