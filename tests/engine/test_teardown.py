@@ -47,9 +47,10 @@ def test_a_small_program_is_served_and_freed_while_a_large_one_is_taken_apart(la
 
 def test_what_is_left_behind_does_not_count_against_the_limit(lab):
     device = leave(lab, MANY)
-    device.attributes = replace(device.attributes, max_pd=device.objects["PD"])
-    device.alloc_pd().destroy()
-    assert left_over(lab, device)["PD"] > 0
+    limit = left_over(lab, device)["PD"]
+    device.attributes = replace(device.attributes, max_pd=limit)
+    User(lab, Draw(b""))
+    assert 1 < left_over(lab, device)["PD"] <= limit
 
 
 def test_a_device_can_be_reset_meanwhile(lab):

@@ -64,12 +64,20 @@ def test_it_probes_quietly_and_loads_again_without_msix(guests):
 
 def test_ibv_devinfo_agrees_with_our_own_driver(fabric, guest):
     def figures(report):
-        own = "node_guid|sys_image_guid|port_lid|GID"
+        own = f"node_guid|sys_image_guid|port_lid|GID|{lowered}"
         return [line for line in report.splitlines() if not re.search(own, line)]
+
+    def limits(report):
+        return [int(value, 0) for value in re.findall(rf"{lowered}\s+(\w+)", report)]
+
+    # Linux states the sizes of the card's tables, and we state what one program can reach.
+    lowered = "max_(?:mr_size|qp|cq|mr|pd|res_rd_atom|mcast_grp|total_mcast_qp_attach):"
 
     twin = fabric.node(f"node{int(guest.name[-1]) + 2}")
     ours = twin.run(["ibv_devinfo", "-v"], capture_output=True, text=True, check=True).stdout
-    assert figures(guest.run("ibv_devinfo -v")) == figures(ours)
+    theirs = guest.run("ibv_devinfo -v")
+    assert figures(theirs) == figures(ours)
+    assert {our < their for our, their in zip(limits(ours), limits(theirs), strict=True)} == {True}
 
 
 def test_rootless_nodes_give_the_answers_of_linux(fabric, guest, tmp_path):

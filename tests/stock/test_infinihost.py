@@ -9,13 +9,12 @@ from harness import ROOT, run, softhca, verify
 from softhca import Fabric
 
 CARDS = ["infinihost", "infinihost-tavor"]
-# From ibv_devinfo -v on a real MT25218.
+# From ibv_devinfo -v on a real MT25218, without the limits that one program cannot reach.
 REAL_FIGURES = """
     vendor_id=0x02c9 vendor_part_id=25218 hw_ver=0xA0 board_id=MT_0370130002 phys_port_cnt=2
-    max_mr_size=0xffffffffffffffff page_size_cap=0xfffff000 max_qp=64512 max_qp_wr=16384
-    device_cap_flags=0x00001c76 max_sge=27 max_cq=65408 max_cqe=131071 max_mr=131056 max_pd=32764
-    max_qp_rd_atom=4 max_res_rd_atom=258048 max_qp_init_rd_atom=128 atomic_cap=ATOMIC_HCA max_ee=0 max_rdd=0
-    max_mw=0 max_mcast_grp=8192 max_mcast_qp_attach=56 max_total_mcast_qp_attach=458752 max_ah=0 max_fmr=0
+    page_size_cap=0xfffff000 max_qp_wr=16384 device_cap_flags=0x00001c76 max_sge=27 max_cqe=131071
+    max_qp_rd_atom=4 max_qp_init_rd_atom=128 atomic_cap=ATOMIC_HCA max_ee=0 max_rdd=0
+    max_mw=0 max_mcast_qp_attach=56 max_ah=0 max_fmr=0
     max_srq=960 max_srq_wr=16384 max_srq_sge=27 max_pkeys=64 local_ca_ack_delay=15
     max_mtu=2048 max_msg_sz=0x80000000 pkey_tbl_len=64 gid_tbl_len=32 active_width=4X
 """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from errno import EBUSY, ENODATA, ENOMEM
@@ -101,14 +101,19 @@ class Device(ABC):
     description: str
     attributes: DeviceAttributes
     user_interface: UserInterface
+    has_fixed_tables = False
+    """It refuses an object when its table is full. That may be later than its stated limit."""
 
     def __init__(self) -> None:
         self.listeners: list[Callable[[Event, int], None]] = []
         """They hear the events of the device and its ports, with the port's number."""
         self.objects: Counter[str] = Counter()
+        self.kernel_objects: defaultdict[str, set[Resource]] = defaultdict(set)
+        """Those of `objects` that belong to users inside this process, such as the MAD layer."""
         self.abandoned: deque[Resource] = deque()
         """What programs have left behind, in an order in which it can be destroyed."""
-        self.multicast_members: Counter[bytes] = Counter()
+        self.multicast_members: dict[bytes, set[QueuePair]] = {}
+        self.groups_of_programs: Counter[bytes] = Counter()
         self.gid_counts: dict[int, int] = {}  # they never change, and a port query is slow
         self.special_qps: set[SpecialQp | None] = set()
         self.on_multicast: Callable[[int, int, bool], None] = lambda port, lid, is_attached: None
@@ -120,13 +125,30 @@ class Device(ABC):
         for listener in list(self.listeners):
             listener(event, port)
 
-    def create(self, kind: str, limit: int | None, make: Callable[[], R], *uses: Resource | None) -> R:
-        while self.abandoned and self.objects[kind] == limit:
+    def is_at_limit(self, kind: str, limit: int | None) -> bool:
+        return limit is not None and self.objects[kind] - len(self.kernel_objects[kind]) >= limit
+
+    def is_kernels(self, resource: Resource | None) -> bool:
+        return resource is not None and resource in self.kernel_objects[resource.KIND]
+
+    def create(
+        self,
+        kind: str,
+        limit: int | None,
+        make: Callable[[], R],
+        *uses: Resource | None,
+        for_kernel: bool = False,
+    ) -> R:
+        """The stated limits are for programs, so what the kernel's side needs for itself does not count."""
+        for_kernel = for_kernel or any(map(self.is_kernels, uses))
+        while self.abandoned and self.is_at_limit(kind, limit):
             self.reap(1)
-        if limit is not None and self.objects[kind] >= limit:
+        if not (for_kernel or self.has_fixed_tables) and self.is_at_limit(kind, limit):
             raise VerbError(ENOMEM, f"the device's limit of {limit} {kind}s is reached")
         resource = make()
         self.objects[kind] += 1
+        if for_kernel:
+            self.kernel_objects[kind].add(resource)
         resource.uses = tuple(filter(None, uses))
         for used in resource.uses:
             used.users.add(resource)
@@ -134,6 +156,7 @@ class Device(ABC):
 
     def forget(self, resource: Resource) -> None:
         self.objects[resource.KIND] -= 1
+        self.kernel_objects[resource.KIND].discard(resource)
         for used in resource.uses:
             used.users.discard(resource)
 
@@ -223,7 +246,12 @@ class Device(ABC):
         return self.create(UserContext.KIND, None, lambda: self._open_context(user))
 
     def alloc_pd(self, user: UserCall | None = None) -> ProtectionDomain:
-        return self.create(ProtectionDomain.KIND, self.attributes.max_pd, lambda: self._alloc_pd(user))
+        return self.create(
+            ProtectionDomain.KIND,
+            self.attributes.max_pd,
+            lambda: self._alloc_pd(user),
+            for_kernel=user is None,
+        )
 
     def register_memory(
         self,
@@ -282,7 +310,10 @@ class Device(ABC):
     def create_cq(self, entries: int, user: UserCall | None = None) -> CompletionQueue:
         check_range("cqe", entries, 1, self.attributes.max_cqe)
         return self.create(
-            CompletionQueue.KIND, self.attributes.max_cq, lambda: self._create_cq(entries, user)
+            CompletionQueue.KIND,
+            self.attributes.max_cq,
+            lambda: self._create_cq(entries, user),
+            for_kernel=user is None,
         )
 
     def create_srq(

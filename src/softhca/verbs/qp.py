@@ -140,16 +140,21 @@ class QueuePair(Resource):
                 raise invalid("a multicast GID begins with 0xff, or holds an IPv4 multicast address")
         elif gid[0] != MULTICAST_GID_PREFIX or not FIRST_MULTICAST_LID <= lid < PERMISSIVE_LID:
             raise invalid("a multicast GID begins with 0xff, and its LID lies from 0xc000 to 0xfffe")
-        if any(gid == known for known, _ in self.groups):
+        members = self.device.multicast_members.get(gid, set())
+        if self in members:
             self.repeated_groups.add((gid, lid))
             return
-        limits, members = self.device.attributes, self.device.multicast_members
-        if members[gid] >= limits.max_mcast_qp_attach or len(members.keys() | {gid}) > limits.max_mcast_grp:
+        limits, counted = self.device.attributes, self.device.groups_of_programs
+        is_programs = not self.device.is_kernels(self)
+        is_one_too_many = is_programs and gid not in counted and len(counted) >= limits.max_mcast_grp
+        if is_one_too_many or len(members) >= limits.max_mcast_qp_attach:
             raise VerbError(ENOMEM, "the device's multicast table is full")
         self._attach_multicast(gid, lid)
         self.groups[gid, lid] = port
         self.device.listen_to_group(port, lid, True)
-        members[gid] += 1
+        self.device.multicast_members.setdefault(gid, members).add(self)
+        if is_programs:
+            counted[gid] += 1
 
     def detach_multicast(self, gid: bytes, lid: int) -> None:
         """An adapter knows a group by its GID alone, so any LID that the QP was attached with ends it all."""
@@ -159,9 +164,13 @@ class QueuePair(Resource):
         self.repeated_groups = {group for group in self.repeated_groups if group[0] != gid}
         self._detach_multicast(gid, lid)
         self.device.listen_to_group(self.groups.pop((gid, lid)), lid, False)
-        self.device.multicast_members[gid] -= 1
-        if not self.device.multicast_members[gid]:
-            del self.device.multicast_members[gid]
+        members, counted = self.device.multicast_members, self.device.groups_of_programs
+        members[gid].remove(self)
+        if not members[gid]:
+            del members[gid]
+        counted[gid] -= not self.device.is_kernels(self)
+        if not counted[gid]:
+            del counted[gid]
 
     def destroy(self) -> None:
         if self.groups:

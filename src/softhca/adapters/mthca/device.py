@@ -80,6 +80,7 @@ class MthcaPd(ProtectionDomain):
 
 class MthcaDevice(Device):
     name_pattern = "mthca%d"
+    has_fixed_tables = True
 
     def __init__(self, pci: PciFunction, scheduler: Scheduler) -> None:
         super().__init__()

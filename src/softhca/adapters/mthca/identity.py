@@ -1,11 +1,14 @@
 """What the driver reports about its card."""
 
+from softhca.adapters.bus import SLOT_SIZE
 from softhca.adapters.infinihost.formats.commands import swap_words
 from softhca.adapters.infinihost.formats.entries import Control, DataSegment
 from softhca.adapters.mthca.geometry import largest_wqe, most_sges
 from softhca.adapters.mthca.hardware import Hardware
+from softhca.adapters.mthca.memory import LARGE_PAGE
 from softhca.adapters.mthca.multicast import MAX_MEMBERS
 from softhca.adapters.mthca.tables import RDB_PER_QP
+from softhca.adapters.mthca.uar import RECORDS, RECORDS_PER_PAGE
 from softhca.verbs.attributes import (
     PAGE_SIZE_LIMIT,
     AtomicCap,
@@ -15,11 +18,14 @@ from softhca.verbs.attributes import (
 )
 from softhca.verbs.commands import Opcode, mask_without
 from softhca.verbs.device import UserInterface
-from softhca.wire.layout import U64_LIMIT
 from softhca.wire.mad import NodeInfo
 
 ABI_VERSION = 1
 PDS = 1 << 15
+KEPT = 64  # of each kind of object, for the driver, the MAD layer, rdma_cm and the provider library
+# In mem-free mode each QP and CQ takes two of its program's doorbell records, and the provider leaves two
+# pages of them unused. We keep two more pages for queues of the other kinds.
+QUEUES_OF_A_PROGRAM = (RECORDS - 4 * RECORDS_PER_PAGE) // 2
 ALWAYS = (
     DeviceFlags.CHANGE_PHY_PORT
     | DeviceFlags.PORT_ACTIVE_EVENT
@@ -35,9 +41,11 @@ SRQ_COMMANDS = (Opcode.CREATE_SRQ, Opcode.MODIFY_SRQ, Opcode.QUERY_SRQ, Opcode.D
 
 
 def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
+    """Linux states the sizes of the card's tables. We state what one program can have of them."""
     limits, plan, firmware = hardware.limits, hardware.plan, hardware.firmware
     spare = 0 if hardware.is_memfree else 1
-    qps = plan.qps.count - (1 << limits.log2_rsvd_qps)
+    qps = min(plan.qps.count - (1 << limits.log2_rsvd_qps) - KEPT, QUEUES_OF_A_PROGRAM)
+    groups = plan.groups.count // 2  # the second half of the table takes any group, whatever its hash
     largest_srq_wqe = 1 << largest_wqe(limits).bit_length() - 1  # Tavor's are a power of two
     srq_sges = (
         most_sges(limits) if hardware.is_memfree else (largest_srq_wqe - Control.SIZE) // DataSegment.SIZE
@@ -52,7 +60,7 @@ def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
         fw_ver=firmware_version(firmware.major, firmware.minor, firmware.subminor),
         node_guid=node.node_guid,
         sys_image_guid=node.system_guid,
-        max_mr_size=U64_LIMIT - 1,
+        max_mr_size=SLOT_SIZE - LARGE_PAGE,
         page_size_cap=PAGE_SIZE_LIMIT - (1 << limits.log_pg_sz),
         vendor_id=node.vendor_id,
         vendor_part_id=node.device_id,
@@ -62,18 +70,18 @@ def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
         device_cap_flags=ALWAYS | sum(flag for flag, is_set in optional.items() if is_set),
         max_sge=most_sges(limits),
         max_sge_rd=most_sges(limits),
-        max_cq=plan.cqs.count - (1 << limits.log2_rsvd_cqs),
+        max_cq=min(plan.cqs.count - (1 << limits.log2_rsvd_cqs) - KEPT, QUEUES_OF_A_PROGRAM),
         max_cqe=(1 << limits.log_max_cq_sz) - 1,
-        max_mr=plan.mpts.count - (1 << limits.log2_rsvd_mrws),
-        max_pd=PDS - limits.num_rsvd_pds,
+        max_mr=plan.mpts.count - (1 << limits.log2_rsvd_mrws) - KEPT,
+        max_pd=PDS - limits.num_rsvd_pds - KEPT,
         max_qp_rd_atom=RDB_PER_QP,
         max_res_rd_atom=RDB_PER_QP * qps,
         max_qp_init_rd_atom=1 << limits.log_max_ra_req_qp,
         atomic_cap=AtomicCap.HCA if limits.atm else AtomicCap.NONE,
         max_mw=0,
-        max_mcast_grp=plan.groups.count,
+        max_mcast_grp=groups,
         max_mcast_qp_attach=MAX_MEMBERS,
-        max_total_mcast_qp_attach=plan.groups.count * MAX_MEMBERS,
+        max_total_mcast_qp_attach=groups * MAX_MEMBERS,
         max_ah=0,
         max_srq=(plan.srqs.count - (1 << limits.log2_rsvd_srqs)) * limits.srq,
         max_srq_wr=(1 << limits.log_max_srq_sz) - spare,
