@@ -4,6 +4,8 @@ import asyncio
 
 import rattler
 
+NEWEST_RDMA_CORE = 65
+
 
 def install(prefix, *specs):
     """The programs in `prefix` find its libraries by themselves."""

@@ -1,10 +1,6 @@
-import asyncio
-
+import conda
 import pytest
-import rattler
 from harness import ADAPTERS, watched_fabric
-
-NEWEST = 65
 
 
 @pytest.fixture(params=ADAPTERS)
@@ -28,12 +24,4 @@ def shared_fabric(request):
 @pytest.fixture(scope="session")
 def newest(tmp_path_factory):
     """conda-forge's build. Its programs find its libraries by themselves."""
-
-    async def install():
-        machine = rattler.VirtualPackage.detect()
-        packages = await rattler.solve(["conda-forge"], [f"rdma-core {NEWEST}.*"], virtual_packages=machine)
-        await rattler.install(packages, prefix, show_progress=False)
-
-    prefix = tmp_path_factory.mktemp("rdma-core")
-    asyncio.run(install())
-    return prefix
+    return conda.install(tmp_path_factory.mktemp("rdma-core"), f"rdma-core {conda.NEWEST_RDMA_CORE}.*")

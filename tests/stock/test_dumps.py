@@ -164,3 +164,15 @@ def test_a_topology_past_the_limits_is_refused_in_one_line(line, times, cause, t
     (tmp_path / "net").write_text("".join(map(line.format, range(times))))
     refused = softhca("run", "--topology", tmp_path / "net", "true", status=125, preexec_fn=in_two_gigabytes)
     assert (refused.stderr.count("\n"), cause in refused.stderr) == (1, True)
+
+
+def test_the_largest_fat_tree_and_its_status_fit_two_gigabytes():
+    options = ["--topology", "fat-tree:48", "--adapter", "infinihost"]
+    result = softhca("run", *options, "--", SOFTHCA, "status", preexec_fn=in_two_gigabytes)
+    assert result.stdout.startswith("27648 nodes, 2880 switches")
+
+
+def test_status_does_not_boot_thousands_of_nodes():
+    script = '"$0" status --json | grep -c sysfs; ls "$SOFTHCA_FABRIC/nodes"'
+    result = softhca("run", "--topology", "fat-tree:18", "--", "sh", "-c", script, SOFTHCA)
+    assert result.stdout.split() == ["1458", "node1"]

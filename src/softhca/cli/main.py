@@ -1,6 +1,5 @@
 """The commands and their options."""
 
-import json
 import shlex
 import signal
 import sys
@@ -173,12 +172,13 @@ def env(node: str) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print everything, for programs.")
 def status(as_json: bool) -> None:
     """Show the current fabric."""
-    from softhca.cli.status import render
+    from softhca.cli.status import print_json, render
 
     fabric = current_fabric()
     if as_json:
-        _ = fabric.nodes  # so that each sysfs folder that we name exists
-    print(json.dumps(fabric.status(), indent=2) if as_json else render(fabric.status()), flush=True)
+        print_json(fabric)
+    else:
+        print(render(fabric.status()), flush=True)
     fabric.check()
 
 

@@ -1,9 +1,14 @@
-"""`softhca status`, for people."""
+"""`softhca status`, for people and for programs."""
 
+import json
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from softhca.client import Fabric
 from softhca.text import printable
+
+MAX_BOOTED_PORTS = 1024  # each takes up to a megabyte
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -14,6 +19,19 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 def count(number: int, one: str, many: str) -> str:
     return f"{number} {one if number == 1 else many}"
+
+
+def print_json(fabric: Fabric) -> None:
+    """Boots each node, so that its sysfs folder exists, unless that would take too much memory."""
+    status = fabric.status()
+    if (
+        sum(len(device["ports"]) for node in status["nodes"] for device in node["devices"])
+        <= MAX_BOOTED_PORTS
+    ):
+        _ = fabric.nodes
+        status = fabric.status()
+    json.dump(status, sys.stdout, indent=2)
+    print(flush=True)
 
 
 def render(status: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ SETTING = pattern(
 )
 NODE = pattern(r'(Switch|Ca|Hca|Rt)\s+(\d+)\s*"([^"]+)"([^#]*)(?:#(.*))?')
 CABLE = pattern(rf'{PORT}\s*"([^"]+)"\s*{PORT}([^#]*)(?:#(.*))?')
-CABLE_ROW = pattern(rf"{PORT_ROW}\s+(.*?)\s*-\s+{PORT_ROW}(?:\s+\(\s*'(.*?)'\s+-\s+'(.*)'\s*\))?")
+CABLE_ROW = pattern(rf"{PORT_ROW}\s(.*?)-\s+{PORT_ROW}(?:\s+\(\s*'(.*?)'\s+-\s+'(.*)'\s*\))?")
 LONE_ROW = pattern(rf"{PORT_ROW}\s[^'-]*(?:'(.*)')?")
 LABELLED_PORT = pattern(r"\[\s*\d+(/\d+)+\s*\]\s*[(\"]")
 BEGINS_LIKE_OURS = pattern(
