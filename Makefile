@@ -9,7 +9,7 @@ RUN_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs1 ibverbs-provi
 BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iproute2 opensm python3-pyverbs qperf
 TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping ipxe \
 	libfabric-bin libopenmpi-dev librdmacm-dev openmpi-bin rdmacm-utils ucx-utils \
-	libibverbs-dev prometheus-node-exporter qemu-system-common tshark valgrind
+	libibverbs-dev prometheus-node-exporter qemu-system-common strace tshark valgrind
 
 .PHONY: demo test bench soak fuzz lint check check-stock check-others measure run-soak run-fuzz clean
 

@@ -1,9 +1,8 @@
 /* The hidden socket beside each device: requests go to the daemon, and the steps of its replies are taken. */
 #include "shim.h"
-#include "protocol.h"
+#include "memory.h"
 
 #include <poll.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -11,18 +10,15 @@
 
 enum { STEP_ALIGNMENT = 8, CHECK_INTERVAL_NS = 100000000, NS_PER_SECOND = 1000000000 };
 
-/* Goes through /proc, since a socket's path may have only 107 bytes. */
-int connect_to_daemon(void)
+/* Goes through /proc, since a socket's path may have only 107 bytes. The main thread may have ended. */
+static int connect_to_daemon(void)
 {
 	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	struct ucred daemon;
-	socklen_t size = sizeof daemon;
 	int folder = LIBC(open)(fabric_folder(), O_PATH | O_CLOEXEC), error = 0;
 	int fd = folder < 0 ? -1 : socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
 
-	snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/devices", folder);
-	if (fd < 0 || TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, sizeof address)) ||
-	    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &daemon, &size))
+	snprintf(address.sun_path, sizeof address.sun_path, "/proc/thread-self/fd/%d/devices", folder);
+	if (fd < 0 || TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, sizeof address)))
 		error = errno;
 	LIBC(close)(folder);
 	if (error) {
@@ -31,22 +27,46 @@ int connect_to_daemon(void)
 		errno = error;
 		return -1;
 	}
-	prctl(PR_SET_PTRACER, daemon.pid); /* Yama lets only ancestors in otherwise */
 	return hide(fd);
 }
 
-static bool send_request(int socket, struct request request, const void *data, size_t size)
+/* `offered` is NULL, or has MAX_DESCRIPTORS numbers. Those that are not negative go with the request. */
+static int send_request(int socket, struct request request, const void *data, size_t size, const int *offered)
 {
+	_Alignas(struct cmsghdr) char control[CMSG_SPACE(MAX_DESCRIPTORS * sizeof(int))] = { 0 };
+	struct cmsghdr *rights = (struct cmsghdr *)control;
 	struct iovec parts[] = { { &request, sizeof request }, { (void *)data, size } };
 	struct msghdr message = { .msg_iov = parts, .msg_iovlen = COUNT(parts) };
+	size_t length = 0;
 
-	return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL)) >= 0;
+	for (int index = 0; offered && index < MAX_DESCRIPTORS; index++) {
+		if (offered[index] >= 0) {
+			memcpy(CMSG_DATA(rights) + length, &offered[index], sizeof(int));
+			length += sizeof(int);
+		}
+	}
+	if (length) {
+		*rights = (struct cmsghdr){ .cmsg_len = CMSG_LEN(length), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS };
+		message.msg_control = control;
+		message.msg_controllen = CMSG_SPACE(length);
+	}
+	if (TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL)) >= 0)
+		return 0;
+	return errno == EFAULT ? EFAULT : EIO;
+}
+
+static enum populated populate(uint64_t address, const struct range_step *range)
+{
+	const int advice = range->is_writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+
+	return call_kernel(CALL(SYS_madvise, address, range->length, advice)) ? POPULATED_NO : POPULATED_YES;
 }
 
 static int take_step(struct device *device, const struct step *step, const int *fds)
 {
 	void *address = (void *)step->address;
 	const struct map_step *map = (const void *)(step + 1);
+	const struct range_step *range = (const void *)(step + 1);
 
 	switch (step->kind) {
 	case STEP_COPY:
@@ -54,7 +74,7 @@ static int take_step(struct device *device, const struct step *step, const int *
 		break;
 	case STEP_INSTALL:
 		memcpy(address, &fds[0], sizeof(int));
-		send_request(device->socket, (struct request){ REQUEST_INSTALLED, fds[0] }, NULL, 0);
+		send_request(device->socket, (struct request){ REQUEST_INSTALLED, fds[0] }, NULL, 0, NULL);
 		break;
 	case STEP_DOORBELLS:
 		return map_doorbells(device, fds[0], step->address) ? 0 : errno;
@@ -78,24 +98,36 @@ static int take_step(struct device *device, const struct step *step, const int *
 	case STEP_HOOK_EXTENDED_CQ:
 		hook_extended_cq(device, address);
 		break;
+	case STEP_TOKEN:
+		device->token = step->address;
+		break;
+	case STEP_PIN_TABLE:
+		return map_pin_table(fds[0]) ? 0 : errno;
+	case STEP_ALLOW_TRACER:
+		prctl(PR_SET_PTRACER, step->address);
+		break;
+	case STEP_POPULATE:
+		device->populated = populate(step->address, range);
+		break;
+	case STEP_UNMAP:
+		call_kernel(CALL(SYS_munmap, step->address, range->length));
+		break;
 	}
 	return 0;
 }
 
-/* One request and its reply. Returns an errno. */
-int exchange(struct device *device, uint32_t kind, uint32_t value, const void *data, size_t size, int *fds)
+/* Returns an errno. */
+static int take_reply(struct device *device, int *fds)
 {
-	_Alignas(struct step) char bytes[MAX_MESSAGE];
+	char *bytes = device->reply;
 	_Alignas(struct cmsghdr) char control[CMSG_SPACE(MAX_DESCRIPTORS * sizeof(int))];
-	struct iovec part = { bytes, sizeof bytes };
+	struct iovec part = { bytes, sizeof device->reply };
 	struct msghdr message = { .msg_iov = &part, .msg_iovlen = 1, .msg_control = control,
 				  .msg_controllen = sizeof control };
 	struct cmsghdr *rights;
 	ssize_t length, at = sizeof(struct reply);
 	int error;
 
-	if (!send_request(device->socket, (struct request){ kind, value }, data, size))
-		return errno == EFAULT ? EFAULT : EIO;
 	length = TEMP_FAILURE_RETRY(recvmsg(device->socket, &message, MSG_CMSG_CLOEXEC));
 	if (length < at)
 		return EIO;
@@ -111,16 +143,41 @@ int exchange(struct device *device, uint32_t kind, uint32_t value, const void *d
 	return error ? error : (int)((struct reply *)bytes)->error;
 }
 
-static bool is_connected(struct device *device)
+/* One request and its reply. Returns an errno. */
+int exchange(struct device *device, struct request request, const void *data, size_t size, int *fds)
 {
-	return inode_of(device->socket) == device->socket_inode;
+	const int error = send_request(device->socket, request, data, size, NULL);
+
+	return error ? error : take_reply(device, fds);
+}
+
+/* Gives a device a new socket, and makes the first exchange on it. Returns an errno. */
+int greet(struct device *device, uint32_t kind, const struct greeting *greeting, const int *offered, int *fds)
+{
+	int error;
+
+	if ((device->socket = connect_to_daemon()) < 0)
+		return errno;
+	device->socket_inode = inode_of(device->socket);
+	device->connected_by = getpid();
+	error = send_request(device->socket, (struct request){ kind, PROTOCOL_VERSION }, greeting, sizeof *greeting, offered);
+	return error ? error : take_reply(device, fds);
+}
+
+bool is_connected(struct device *device)
+{
+	return device->socket >= 0 && inode_of(device->socket) == device->socket_inode;
 }
 
 int call(struct device *device, uint32_t kind, const void *data, size_t size)
 {
 	int fds[MAX_DESCRIPTORS], cancel_state = lock(&device->call_lock);
-	int error = is_connected(device) ? exchange(device, kind, 0, data, size, fds) : EIO;
+	int error = !is_connected(device) ? EIO : device->connected_by == getpid() ? 0 : rejoin(device);
 
+	if (!error)
+		error = exchange(device, (struct request){ kind, POPULATED_NOT_TRIED }, data, size, fds);
+	if (error == ERESTART)
+		error = exchange(device, (struct request){ kind, device->populated }, data, size, fds);
 	unlock(&device->call_lock, cancel_state);
 	return error;
 }
@@ -144,26 +201,23 @@ bool is_lost(struct device *device)
 	return device->is_lost;
 }
 
-void disconnect(struct device *device, enum device_state state)
+void disconnect(struct device *device)
 {
 	const int socket = device->socket, kick = device->kick;
 	const bool is_ours = is_connected(device);
 
-	device->state = state; /* from here on another thread may reuse it */
+	device->state = DEVICE_CLOSED; /* from here on another thread may reuse it */
 	if (is_ours) {
 		LIBC(close)(socket);
 		LIBC(close)(kick);
 	}
 }
 
-/* Waits for the daemon to hang up: from then on no DMA can reach this program. */
+/* Unless another process has the device too, it is gone when this returns, and no DMA of it reaches the program. */
 void close_device(struct device *device)
 {
-	char nothing;
-
 	device->is_closing = true;
-	if (is_connected(device) && !shutdown(device->socket, SHUT_WR))
-		TEMP_FAILURE_RETRY(recv(device->socket, &nothing, sizeof nothing, 0));
 	unmap_doorbells(device);
-	disconnect(device, DEVICE_CLOSED);
+	disconnect(device);
+	tell_daemon(REQUEST_AWAIT_CLOSED);
 }

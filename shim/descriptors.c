@@ -97,8 +97,7 @@ static bool is_hidden(int fd)
 {
 	struct device *device = own_device_at(fd, true);
 
-	return device && device->state == DEVICE_OPEN && (device->socket == fd || device->kick == fd) &&
-	       inode_of(device->socket) == device->socket_inode;
+	return device && (device->socket == fd || device->kick == fd) && is_connected(device);
 }
 
 static bool assign(int fd, struct device *device, bool is_hidden)
@@ -143,21 +142,20 @@ static void release(int fd)
 	cancel_state = lock(&table_lock);
 	device = withdraw(fd);
 	pthread_mutex_unlock(&table_lock);
-	if (device && device->state == DEVICE_OPEN)
+	if (device)
 		close_device(device);
-	else if (device)
-		device->state = DEVICE_CLOSED;
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-/* A child must not keep its parent's resources alive, and DMA never follows a fork. */
+/* A child goes on with its parent's devices. The threads that held their locks do not exist in it. */
 static void after_fork(void)
 {
-	table_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	const pthread_mutex_t unlocked = PTHREAD_MUTEX_INITIALIZER;
+
+	table_lock = unlocked;
 	FOR_EACH_ENTRY(entry) {
 		entry->device.owner = getpid();
-		if (entry->device.state == DEVICE_OPEN)
-			disconnect(&entry->device, DEVICE_INHERITED);
+		entry->device.call_lock = entry->device.read_lock = entry->device.write_lock = unlocked;
 	}
 }
 
@@ -177,7 +175,8 @@ static struct device *vacant_device(void)
 	return &new->device;
 }
 
-bool enter_device(const struct device *opened)
+/* Returns the lasting copy of the device, or NULL. That of the process has no descriptor for the program. */
+struct device *enter_device(const struct device *opened)
 {
 	struct device *device;
 	int cancel_state;
@@ -188,11 +187,12 @@ bool enter_device(const struct device *opened)
 	if ((device = vacant_device()))
 		*device = *opened;
 	is_entered = device && assign(device->socket, device, true) &&
-		     (device->kick < 0 || assign(device->kick, device, true)) && assign(device->fd, device, false);
+		     (device->kick < 0 || assign(device->kick, device, true)) &&
+		     (device->fd < 0 || assign(device->fd, device, false));
 	if (device && !is_entered)
 		device->state = DEVICE_CLOSED;
 	unlock(&table_lock, cancel_state);
-	return is_entered;
+	return is_entered ? device : NULL;
 }
 
 /* Frees the number of a hidden descriptor. The old one stays open until the program's replaces it. */

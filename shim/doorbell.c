@@ -1,7 +1,6 @@
 /* The data path. A doorbell is an entry in a shared ring, and costs a system call only if the daemon sleeps. */
 #include "shim.h"
 #include "doorbell.h"
-#include "protocol.h"
 
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -17,21 +16,45 @@ struct post_send {
 /* The doorbells of a UAR page, as indexes of 64-bit words. The last is that of CQs. */
 enum { FIRST_UAR_WORD = 2, CQ_UAR_WORD = 4 };
 
+/* A process can be killed while it holds a lock. What it guards is whole at every moment, so the others go on. */
+static bool share_locks(struct device *device)
+{
+	struct shared_locks *locks = mmap(NULL, sizeof *locks, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	pthread_mutexattr_t attributes;
+
+	if (locks == MAP_FAILED)
+		return false;
+	pthread_mutexattr_init(&attributes);
+	pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+	pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+	pthread_mutex_init(&locks->ring, &attributes);
+	pthread_mutex_init(&locks->uar, &attributes);
+	device->locks = locks;
+	return true;
+}
+
+void lock_shared(pthread_mutex_t *mutex)
+{
+	if (pthread_mutex_lock(mutex) == EOWNERDEAD)
+		pthread_mutex_consistent(mutex);
+}
+
 bool map_doorbells(struct device *device, int fd, off_t offset)
 {
 	void *area = mmap(NULL, sizeof(struct doorbells), PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset);
 
 	if (area == MAP_FAILED)
 		return false;
-	madvise(area, sizeof(struct doorbells), MADV_DONTFORK);
 	device->doorbells = area;
-	return true;
+	return share_locks(device);
 }
 
 void unmap_doorbells(struct device *device)
 {
 	if (device->doorbells)
 		munmap(device->doorbells, sizeof(struct doorbells));
+	if (device->locks)
+		munmap(device->locks, sizeof *device->locks);
 	if (device->uar)
 		munmap((void *)device->uar, getpagesize());
 	unmap_slots(device);
@@ -43,7 +66,7 @@ static bool ring(struct device *device, uint64_t target, uint64_t value, bool is
 	uint32_t produced;
 	bool has_room;
 
-	pthread_mutex_lock(&device->ring_lock);
+	lock_shared(&device->locks->ring);
 	produced = doorbells->produced;
 	has_room = produced - doorbells->consumed < RING_ENTRIES || !call(device, REQUEST_DRAIN, NULL, 0);
 	if (has_room) {
@@ -51,7 +74,7 @@ static bool ring(struct device *device, uint64_t target, uint64_t value, bool is
 		doorbells->ring[produced % RING_ENTRIES].value = value;
 		doorbells->produced = produced + 1;
 	}
-	pthread_mutex_unlock(&device->ring_lock);
+	pthread_mutex_unlock(&device->locks->ring);
 	if (is_urgent && doorbells->wants_kick && atomic_exchange(&doorbells->wants_kick, 0))
 		eventfd_write(device->kick, 1);
 	return has_room;

@@ -28,7 +28,7 @@ static int refuse(void *requests, void *bad)
 
 void begin_ringing(struct device *device)
 {
-	pthread_mutex_lock(&device->uar_lock);
+	lock_shared(&device->locks->uar);
 	collect_stray_doorbell(device);
 }
 
@@ -36,7 +36,7 @@ void begin_ringing(struct device *device)
 void end_ringing(struct device *device, bool is_urgent)
 {
 	collect_doorbells(device, is_urgent);
-	pthread_mutex_unlock(&device->uar_lock);
+	pthread_mutex_unlock(&device->locks->uar);
 }
 
 static int post_in_parts(struct device *device, post_function *post, void *queue, struct ibv_wr *list, void *bad,

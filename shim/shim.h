@@ -20,6 +20,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "protocol.h"
+
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 /* Defines our version of a libc function. Its C name differs, so libc's headers have no say in it. */
@@ -73,15 +75,22 @@ struct provider_ops {
 	uint32_t (*read_vendor_err)(void *cq);
 	uint32_t (*read_wc_flags)(void *cq);
 };
-enum device_state { DEVICE_CLOSED, DEVICE_OPEN, DEVICE_INHERITED };
+/* A parent and its children ring the same doorbells, so these are in memory that they share. */
+struct shared_locks {
+	pthread_mutex_t ring, uar;
+};
+enum device_state { DEVICE_CLOSED, DEVICE_OPEN };
 struct device {
 	_Atomic enum device_state state;
-	pid_t owner;
+	pid_t owner;	    /* the process whose descriptors these are */
+	pid_t connected_by; /* the one that made the socket; a child makes its own before it first asks */
+	uint64_t token;
 	dev_t number, file_system;
 	ino_t inode, socket_inode; /* to notice descriptors that were closed behind our back */
 	_Atomic int fd;		   /* one of the program's descriptors for it */
 	_Atomic int socket, kick;  /* hidden from the program */
-	pthread_mutex_t call_lock, ring_lock, uar_lock, read_lock, write_lock;
+	pthread_mutex_t call_lock, read_lock, write_lock;
+	struct shared_locks *locks;
 	struct doorbells *doorbells;
 	struct slot_table *slots;
 	char *_Atomic windows[WINDOWS]; /* our own mappings of the device */
@@ -91,28 +100,37 @@ struct device {
 	_Atomic long checked_at;
 	void *context; /* the ibv_context whose calls are hooked */
 	struct provider_ops provider;
+	enum populated populated;
+	_Alignas(struct step) char reply[MAX_MESSAGE]; /* not on the stack, which may be a signal handler's */
 };
+#define UNCONNECTED_DEVICE \
+	{ .state = DEVICE_OPEN, .owner = getpid(), .fd = -1, .socket = -1, .kick = -1, \
+	  .call_lock = PTHREAD_MUTEX_INITIALIZER, .read_lock = PTHREAD_MUTEX_INITIALIZER, \
+	  .write_lock = PTHREAD_MUTEX_INITIALIZER }
 
 /* descriptors.c */
 struct device *device_at(int fd);
 bool is_device(dev_t file_system, ino_t inode, dev_t *number);
-bool enter_device(const struct device *device);
+struct device *enter_device(const struct device *device);
 int hide(int fd);
 int real_fstat(int fd, struct stat *status);
 ino_t inode_of(int fd);
 
 /* connection.c */
-int connect_to_daemon(void);
-int exchange(struct device *device, uint32_t kind, uint32_t value, const void *data, size_t size, int *fds);
+int greet(struct device *device, uint32_t kind, const struct greeting *greeting, const int *offered, int *fds);
+int exchange(struct device *device, struct request request, const void *data, size_t size, int *fds);
 int call(struct device *device, uint32_t kind, const void *data, size_t size);
+bool is_connected(struct device *device);
 bool is_lost(struct device *device);
-void disconnect(struct device *device, enum device_state state);
+void disconnect(struct device *device);
 void close_device(struct device *device);
 
 /* device.c */
 int open_device(const char *name, dev_t number, int flags);
+int rejoin(struct device *device);
 
 /* doorbell.c */
+void lock_shared(pthread_mutex_t *mutex);
 bool map_doorbells(struct device *device, int fd, off_t offset);
 void unmap_doorbells(struct device *device);
 bool ring_instead_of(struct device *device, const void *command, size_t size);

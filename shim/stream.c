@@ -1,6 +1,6 @@
 /* A device that programs poll and read. Its descriptor is a socket, which carries records both ways. */
 #include "shim.h"
-#include "protocol.h"
+#include "memory.h"
 
 #include <poll.h>
 #include <sched.h>
@@ -139,11 +139,11 @@ WRAP(int, ioctl, int fd, unsigned long request, ...)
 	size_t size = _IOC_SIZE(request);
 	void *argument = LAST_ARGUMENT(request);
 
+	if (request == UFFDIO_REGISTER)
+		return libc_outcome(call_with_care(CALL(SYS_ioctl, fd, request, (uintptr_t)argument)));
 	/* FIONBIO, FIOCLEX and their kin apply to any descriptor. */
 	if (!device || _IOC_TYPE(request) == _IOC_TYPE(FIONBIO))
 		return NEXT(ioctl)(fd, request, argument);
-	if (device->state != DEVICE_OPEN)
-		return result(EACCES, 0);
 	if (size > sizeof message.argument || (size && !argument))
 		return result(argument ? ENOTTY : EFAULT, 0);
 	message.address = (uintptr_t)argument;

@@ -52,6 +52,12 @@ def watched_fabric(**options):
         assert "internal error" not in fabric.log()
 
 
+def compile_program(name, folder):
+    """One of the C programs beside the scenarios."""
+    run("gcc", "-O1", PROGRAMS / f"{name}.c", "-libverbs", "-lrdmacm", "-pthread", "-o", folder / name)
+    return folder / name
+
+
 def scenario(*arguments):
     return [SYSTEM_PYTHON, "-B", str(PROGRAMS / "scenarios.py"), *map(str, arguments)]
 

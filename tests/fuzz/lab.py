@@ -13,7 +13,7 @@ from pathlib import Path
 
 from softhca.cluster import Cluster
 from softhca.host import protocol
-from softhca.host.connection import Connection
+from softhca.host.programs import Programs
 from softhca.host.protocol import Greeting, ReplyHeader, RequestHeader, RequestKind, StepHeader, StepKind
 from softhca.loop import Loop
 from softhca.options import Options
@@ -53,6 +53,7 @@ class Lab:
             topology_file,
         )
         self.programs = []
+        self.server = Programs(self.loop, self.host, lambda: None)
 
     def __enter__(self):
         return self
@@ -82,15 +83,16 @@ class Lab:
             assert host.cm is None or not host.cm.identifiers
 
 
-class Program:
-    def __init__(self, lab, node, device):
-        self.lab = lab
+class Client:
+    """One socket of the shim."""
+
+    def __init__(self, lab, kind, path):
         pid, self.arena = sleeper()
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         self.descriptors = []
-        self.connection = Connection(lab.loop, theirs, pid, lab.host, lambda: None)
-        greeting = Greeting(guard=self.arena + ARENA_SIZE, path=f"{node}/{device}".encode())
-        assert self.call(RequestKind.OPEN, greeting, protocol.PROTOCOL_VERSION) is not None
+        self.connection = lab.server.admit(theirs, pid)
+        greeting = Greeting(guard=self.arena + ARENA_SIZE + len(lab.programs), path=path.encode())
+        assert self.call(kind, greeting, protocol.PROTOCOL_VERSION) is not None
 
     def call(self, kind, data, value=0):
         """Returns what the reply would copy into the program, or None after an error."""
@@ -112,3 +114,18 @@ class Program:
         for descriptor in self.descriptors:
             with suppress(OSError):
                 os.close(descriptor)
+
+
+class Program(Client):
+    """A process of its own, with one device open."""
+
+    def __init__(self, lab, node, device):
+        self.lab = lab
+        self.process = Client(lab, RequestKind.INTRODUCE, f"{node}/")
+        super().__init__(lab, RequestKind.OPEN, f"{node}/{device}")
+        self.device = self.connection.session.device
+
+    def close(self):
+        super().close()
+        self.process.close()
+        self.process.connection.session.on_exit()

@@ -78,7 +78,7 @@ class User:
 
     def __init__(self, lab, draw, peer=None):
         self.lab, self.draw, self.program = lab, draw, lab.open("node1", "uverbs0")
-        self.file, arena = self.program.connection.file, self.program.arena
+        self.file, arena = self.program.device.file, self.program.arena
         self.av = {"dlid": 1, "port": 1}
         if peer is not None:
             self.av |= {"is_global": 1, "sgid_index": IPV4_GID_INDEX, "dgid": gid_of(peer)}

@@ -10,16 +10,16 @@ import answers
 import pytest
 import suite
 from guests import Guest, pair, until
-from harness import SOFTHCA, verified_bytes, verifier, verify, wait_for, watched_fabric
+from harness import SOFTHCA, compile_program, verified_bytes, verifier, verify, wait_for, watched_fabric
 
 from softhca.cli.processes import family
-from softhca.host.process import PTRACE_SCOPE
 
 # The last is IPoIB's own, when a join is answered before Linux has started the interface's queue.
 EXPECTED_LOG = re.compile(
     r"InfiniBand HCA driver v|Initializing 0000|enabling connected mode|mtu > 2044"
     r"|ipoib_mcast_join_finish:dev_queue_xmit failed to re-queue"
 )
+PTRACE_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 VERIFY = ("--mtu", 2048, "--timeout", 20)
 IS_DEVICE_MANAGEMENT_SUPPORTED = 1 << 19
 
@@ -115,23 +115,29 @@ def test_verified_data_with_a_rootless_soft_node(fabric, guest, tmp_path):
     assert f"verified {verified_bytes(result)} bytes" in guest.finish()
 
 
+def test_a_guests_processor_sees_dma_in_order_and_words_whole(guests, tmp_path):
+    order = compile_program("order", tmp_path)
+    for name in ("last_word_of_a_write", "flag_after_a_write", "read_a_busy_word", "fail_to_swap"):
+        assert int(guests[0].run(f"taskset 1 {order} {name} 2")) > 0
+
+
 @pytest.mark.timeout(200)
-def test_rootless_softhca_works_under_yama_and_admits_no_other_user(guests):
+def test_rootless_softhca_works_under_yama_and_admits_no_other_user(guests, tmp_path):
     """In a guest we are root, so we can set Yama's scope and be two users."""
     user = ["setpriv", f"--reuid={os.getuid()}", f"--regid={os.getgid()}", "--clear-groups"]
     user = shlex.join([*user, "env", "TMPDIR=/dev/shm", "XDG_RUNTIME_DIR=/dev/shm", SOFTHCA])
     yama, stranger = guests
     yama.start(
         f"""set -e; {user} up; echo 1 >{PTRACE_SCOPE}; {user} pair -- ibv_rc_pingpong -c -n 50
-        echo 2 >{PTRACE_SCOPE}; ! {user} exec node1 -- ibv_rc_pingpong; cat /dev/shm/softhca-up-*/log"""
+        {user} exec node1 -- {compile_program("processes", tmp_path)} admit_any_tracer
+        echo 2 >{PTRACE_SCOPE}; {user} exec node1 -- {tmp_path}/processes use_the_parents_qps"""
     )
     # Root passes the folder's permissions, so only the daemon's own check stands in its way.
     stranger.start(
         f"""set -e; {user} up; eval "$({user} env node1)"; ibv_devinfo && exit 1; {SOFTHCA} status && exit 1
         setpriv --reuid=4321 ls $SOFTHCA_FABRIC || true"""
     )
-    printed = yama.finish(180)
-    assert (printed.count("50 iters in"), "ptrace_scope is 2: run `sudo sysctl" in printed) == (2, True)
+    assert yama.finish(180).count("50 iters in") == 2
     printed = stranger.finish(180)
     for refusal in (
         "Failed to open device",

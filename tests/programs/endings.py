@@ -1,7 +1,6 @@
 """Scenarios in which a program, its peer or its device comes to an end."""
 
 import ctypes
-import errno
 import os
 import select
 import signal
@@ -58,7 +57,7 @@ def watch(folder):
     os._exit(0)
 
 
-def write_late(folder):
+def write_late(folder, expected):
     end = Endpoint()
     end.meet(f"{folder}/writer", f"{folder}/victim", timeout=8)
     end.memory[:] = b"\xff" * PAGE
@@ -67,7 +66,7 @@ def write_late(folder):
     time.sleep(0.1)  # a daemonising parent may still be on its way out
     status = end.do(e.IBV_WR_RDMA_WRITE, PAGE)
     publish(f"{folder}/written", True)
-    assert status == e.IBV_WC_RETRY_EXC_ERR, status
+    assert status == getattr(e, expected), status
 
 
 def reuse_a_pid(folder):
@@ -97,7 +96,7 @@ def fork_and_go_on():
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         select.select([reader], [], [], 30)
-        os._exit(any(b.memory[:]) or errno_of(PD, a.context) != errno.EACCES)
+        os._exit(any(b.memory[:]) or errno_of(PD, a.context))
     a.memory[:] = b"\xff" * PAGE
     assert a.do(e.IBV_WR_RDMA_WRITE, PAGE) == e.IBV_WC_SUCCESS
     assert b.memory[:] == a.memory[:]

@@ -57,16 +57,6 @@ def bad_requests():
         assert not any(around[:])
 
 
-def unmap_registered_memory():
-    a, b = Endpoint(), Endpoint(address=map_pages(1))
-    a.connect(b.card())
-    b.connect(a.card())
-    libc.munmap(b.address, PAGE)
-    assert a.do(e.IBV_WR_RDMA_WRITE, 8) == e.IBV_WC_REM_OP_ERR
-    assert b.context.get_async_event().event_type == e.IBV_EVENT_QP_FATAL
-    os._exit(0)  # the event is not acknowledged, so destroying the QP would wait
-
-
 def forget_an_attribute(times="1"):
     end = Endpoint()
     for _ in range(int(times)):
@@ -77,8 +67,8 @@ def forget_an_attribute(times="1"):
 
 
 def become_undumpable():
-    pd = PD(open_device())
     libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+    pd = PD(open_device())
     assert errno_of(MR, pd, PAGE, EVERYTHING) == errno.EPERM
 
 

@@ -15,7 +15,6 @@ from harness import scenario, softhca, together, verify, wait_for
     [
         "register_bad_memory",
         "bad_requests",
-        "unmap_registered_memory",
         "receive_in_the_error_state",
         "destroy_with_unread_events",
         "resize_with_entries",
@@ -43,11 +42,19 @@ def descriptors(fabric):
     return len(os.listdir(f"/proc/{fabric.pid}/fd"))
 
 
-@pytest.mark.parametrize("ending", ["exec", "hidden exec", "daemonise"])
-def test_no_dma_reaches_what_comes_after_the_program(fabric, tmp_path, ending):
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("exec", "IBV_WC_RETRY_EXC_ERR"),
+        ("hidden exec", "IBV_WC_RETRY_EXC_ERR"),
+        ("daemonise", "IBV_WC_SUCCESS"),
+    ],
+)
+def test_no_dma_reaches_what_comes_after_the_program(fabric, tmp_path, ending, status):
+    """As on hardware, the QPs of a daemonised program live on, and acknowledge."""
     first, second = fabric.nodes
     results = together(
-        (first, scenario("write_late", tmp_path)), (second, scenario("hold", tmp_path, ending))
+        (first, scenario("write_late", tmp_path, status)), (second, scenario("hold", tmp_path, ending))
     )
     assert [result.returncode for result in results] == [0, 0], results
     assert json.loads((tmp_path / "verdict").read_text()) == "untouched"

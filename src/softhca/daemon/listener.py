@@ -18,7 +18,7 @@ class Listener:
     """Calls `admit` with each client's socket and its pid, which comes from the kernel."""
 
     def __init__(
-        self, loop: Loop, path: Path, kind: int, admit: Callable[[socket.socket, int], None]
+        self, loop: Loop, path: Path, kind: int, admit: Callable[[socket.socket, int], object]
     ) -> None:
         self.loop = loop
         self.admit = admit

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from softhca.host.connection import Connection
+from softhca.host.open_device import OpenDevice
 from softhca.host.uverbs.file import VerbsFile
 from softhca.machines import Machine
 from softhca.transport.hca import Hca
@@ -31,11 +31,11 @@ def describe_qp(qp: QueuePair, engine: Engine | None) -> dict[str, Any]:
     }
 
 
-def describe_file(machine: Machine, file: VerbsFile) -> dict[str, Any]:
+def describe_file(machine: Machine, file: VerbsFile, pid: int) -> dict[str, Any]:
     hca = machine.adapters[file.device.name].consumer
     engines = hca.inbox.qps if isinstance(hca, Hca) else {}
     return {
-        "pid": file.process.pid,
+        "pid": pid,
         "device": file.device.name,
         "qps": [
             describe_qp(one.resource, engines.get(one.resource.number)) for one in file.qps.entries.values()
@@ -49,5 +49,5 @@ def describe_file(machine: Machine, file: VerbsFile) -> dict[str, Any]:
 
 def describe_processes(machine: Machine) -> list[dict[str, Any]]:
     connections = () if machine.host is None else machine.host.connections
-    files = (one.file for one in connections if isinstance(one, Connection))
-    return [describe_file(machine, file) for file in files if file is not None]
+    devices = (one for one in connections if isinstance(one, OpenDevice))
+    return [describe_file(machine, one.file, one.pid) for one in devices if one.file is not None]

@@ -16,8 +16,8 @@ from softhca.daemon.internal_errors import InternalErrors
 from softhca.daemon.listener import Listener
 from softhca.daemon.status import Json, describe, describe_node
 from softhca.folder import CONTROL_SOCKET, DEVICE_SOCKET
-from softhca.host.connection import Connection
 from softhca.host.node import Host
+from softhca.host.programs import Programs
 from softhca.loop import Loop
 from softhca.options import Options
 from softhca.scheduler import MILLISECOND, Scheduler, Timer
@@ -79,8 +79,9 @@ class Server:
             "default_nodes": self.default_nodes,
         }
         Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller)
+        programs = Programs(self.loop, self.find_host, self.program_left)
         self.program_listener = Listener(
-            self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, self.admit_program
+            self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, programs.admit
         )
 
     def stop(self) -> None:
@@ -116,9 +117,6 @@ class Server:
 
     def admit_controller(self, client: socket.socket, pid: int) -> None:
         ControlConnection(self.loop, client, self.requests)
-
-    def admit_program(self, client: socket.socket, pid: int) -> None:
-        Connection(self.loop, client, pid, self.find_host, self.program_left)
 
     def program_left(self) -> None:
         self.publish_counters()

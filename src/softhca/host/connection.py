@@ -1,179 +1,132 @@
-"""The daemon's end of one device that a program has open."""
+"""The daemon's end of one socket of the shim: each request gets one reply."""
 
 import os
-import select
 import socket
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
-from errno import EIO, ENODEV, ENOMEM, ENOTTY, EPROTO, errorcode
-from typing import TYPE_CHECKING
+from errno import EIO
+from select import POLLHUP, poll
 
-from softhca.host.node import CM_DEVICE, Host
-from softhca.host.process import Process
 from softhca.host.protocol import (
+    MAX_DESCRIPTORS,
     MAX_MESSAGE,
-    PROTOCOL_VERSION,
-    Greeting,
-    IoctlRequest,
     Reply,
     ReplyHeader,
+    Request,
     RequestHeader,
     RequestKind,
-    StepKind,
 )
-from softhca.host.stream import StreamFile
-from softhca.host.uverbs.dispatch import execute
-from softhca.host.uverbs.file import VerbsFile
 from softhca.loop import Loop
-from softhca.native import open_pidfd
-from softhca.scheduler import Task
+from softhca.scheduler import Lane, Task
 from softhca.verbs.errors import VerbError
 
-if TYPE_CHECKING:
-    from softhca.host.cm.file import CmFile
+
+class Session(ABC):
+    """What a connection serves: a process as a whole, or its use of one device."""
+
+    def lane(self) -> Lane | None:
+        """Where a new request waits for its turn. With None it is served at once."""
+        return None
+
+    @abstractmethod
+    def serve(self, request: Request, reply: Reply) -> None:
+        """Fills in the reply, or raises VerbError."""
+
+    @abstractmethod
+    def take_steps(self) -> bytes:
+        """What the shim must do next, whether its request has succeeded or not."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class Connection(Task):
-    """It ends when the program closes the device, execs, exits or breaks the protocol."""
+    """It ends when every process that has the other end has closed it, or when one breaks the protocol.
+
+    `begin` makes its session from the first request and the descriptors that came with it.
+    """
 
     def __init__(
         self,
         loop: Loop,
         client: socket.socket,
-        pid: int,
-        find_host: Callable[[str], Host | None],
+        begin: Callable[["Connection", Request, list[int], Reply], Session],
         on_close: Callable[[], None],
     ) -> None:
         super().__init__()
         self.loop = loop
         self.client = client
-        self.pid = pid
-        self.find_host = find_host
+        self.begin = begin
         self.on_close = on_close
-        self.file: VerbsFile | None = None
-        self.stream: StreamFile | None = None
-        self.cm: CmFile | None = None
-        self.host: Host | None = None
-        self.descriptors: list[int] = []
+        self.session: Session | None = None
+        self.held_reply: Reply | None = None
+        self.is_open = True
         loop.watch(client.fileno(), self.wake)
 
+    def has_hung_up(self) -> bool:
+        probe = poll()
+        probe.register(self.client, POLLHUP)
+        return bool(probe.poll(0))
+
     def wake(self) -> None:
-        if self.file is None:
+        lane = None if self.session is None else self.session.lane()
+        if lane is None:
             self.run()
-            return
-        # Hardware would have seen these doorbells before this command, so it waits behind their work.
-        self.loop.look_at_sources(self.loop.scheduler.now)
-        self.file.doorbells.fetch()
-        self.loop.scheduler.queue(self, self.file.doorbells.lane)
+        else:
+            self.loop.scheduler.queue(self, lane)
         self.loop.expect_requests()
 
     def run(self) -> None:
+        if self.held_reply is not None:
+            self.send_when_due(self.held_reply)
+            return
+        descriptors: list[int] = []
         try:
-            message = self.client.recv(MAX_MESSAGE)
+            if self.session is None:
+                message, descriptors, _, _ = socket.recv_fds(self.client, MAX_MESSAGE, MAX_DESCRIPTORS)
+            else:
+                message = self.client.recv(MAX_MESSAGE)
         except BlockingIOError:
             return
         except ConnectionError:
             message = b""
+        try:
+            self.answer(message, descriptors)
+        finally:
+            for descriptor in descriptors:  # those that no session has taken
+                os.close(descriptor)
+
+    def answer(self, message: bytes, descriptors: list[int]) -> None:
         if len(message) < RequestHeader.SIZE:
             self.close()
             return
-        request = RequestHeader.parse(message)
-        if request.kind == RequestKind.INSTALLED and self.file is not None:
-            self.file.installed(request.value)
-            return
-        reply, error = Reply(), 0
+        header, reply = RequestHeader.parse(message), Reply()
+        request = Request(header.kind, header.value, message[RequestHeader.SIZE :])
         try:
-            self.serve(request, message[RequestHeader.SIZE :], reply)
-        except VerbError as failure:
-            error = failure.errno
-        except Exception as bug:
-            error = EIO
-            self.loop.scheduler.on_bug(bug)
-        self.send(reply, error)
-
-    def serve(self, request: RequestHeader, data: bytes, reply: Reply) -> None:
-        if self.stream is not None:
-            self.control(self.stream, request, data, reply)
-        elif self.cm is not None:
-            self.cm.execute(data, reply)
-        elif self.file is None:
-            self.open(request, data, reply)
-        elif request.kind == RequestKind.WRITE:
-            execute(self.file, data, reply)
-
-    def control(self, stream: StreamFile, request: RequestHeader, data: bytes, reply: Reply) -> None:
-        if (request.kind, len(data)) != (RequestKind.IOCTL, IoctlRequest.SIZE):
-            raise VerbError(EPROTO, "the shim is of another version")
-        call = IoctlRequest.parse(data)
-        stream.drain()
-        try:
-            reply.add(StepKind.COPY, call.address, stream.ioctl(call.request, call.argument))
-        except VerbError as error:
-            if self.host is not None and error.errno != ENOTTY:
-                self.host.explain(f"process {self.pid}: {errorcode[error.errno]}: {error}")
-            raise
-
-    def open_stream(self, host: Host, name: str, reply: Reply) -> None:
-        device, open_file = host.streams[name]
-        self.stream = open_file(self.loop)
-        self.host, host.connections[self] = host, device
-        self.watch_exit()
-        reply.add(StepKind.STREAM, 0)
-        reply.gifts.append(self.stream.programs_end.detach())
-        reply.descriptors += reply.gifts
-
-    def open_cm(self, host: Host, guard: int, reply: Reply) -> None:
-        from softhca.host.cm.file import CmFile
-
-        self.cm = CmFile(host.start_cm(), self.pid, guard)
-        self.host, host.connections[self] = host, None
-        self.watch_exit()
-        reply.add(StepKind.CHANNEL, 0)
-        reply.descriptors.append(self.cm.channel.theirs.fileno())
-
-    def open(self, request: RequestHeader, data: bytes, reply: Reply) -> None:
-        if (request.kind, request.value, len(data)) != (RequestKind.OPEN, PROTOCOL_VERSION, Greeting.SIZE):
-            raise VerbError(EPROTO, "the shim is of another version")
-        greeting = Greeting.parse(data)
-        node, _, name = os.fsdecode(greeting.path.rstrip(b"\0")).rpartition("/")
-        host = self.find_host(node)
-        if host is None or name not in (*host.streams, *host.devices, CM_DEVICE):
-            raise VerbError(ENODEV, "no such device")
-        try:
-            if name in host.streams:
-                self.open_stream(host, name, reply)
-            elif name == CM_DEVICE:
-                self.open_cm(host, greeting.guard, reply)
+            if self.session is None:
+                self.session = self.begin(self, request, descriptors, reply)
             else:
-                self.open_verbs(host, name, greeting.guard, reply)
-        except OSError as error:
-            host.explain(f"process {self.pid} cannot open {name}: {error.strerror}")
-            raise VerbError(ENOMEM, str(error)) from None
+                self.session.serve(request, reply)
+        except VerbError as failure:
+            self.send(reply, failure.errno)
+        except Exception as bug:
+            self.loop.scheduler.on_bug(bug)
+            self.send(reply, EIO)
+        else:
+            if request.kind != RequestKind.INSTALLED:
+                self.send_when_due(reply)
 
-    def open_verbs(self, host: Host, name: str, guard: int, reply: Reply) -> None:
-        kick = self.own(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-        self.watch_exit()
-        process = Process(self.pid, guard, self.loop)
-        self.file = VerbsFile(self.loop, host, host.devices[name], process)
-        self.host, host.connections[self] = host, self.file.device
-        # Edge-triggered, so that the counter never has to be read.
-        self.loop.watch(kick, process.doorbells.wake, select.EPOLLIN | select.EPOLLET)
-        reply.descriptors += [process.memfd, kick]
-
-    def own(self, descriptor: int) -> int:
-        self.descriptors.append(descriptor)
-        return descriptor
-
-    def watch_exit(self) -> None:
-        """A child made without libc's fork may hold the socket open after its parent is gone."""
-        with suppress(OSError):  # the guard page protects the memory even then
-            self.loop.watch(self.own(open_pidfd(self.pid)), self.close)
+    def send_when_due(self, reply: Reply) -> None:
+        lane = None if reply.awaited_lane is None else reply.awaited_lane()
+        self.held_reply = None if lane is None else reply
+        if lane is None:
+            self.send(reply, 0)
+        else:
+            self.loop.scheduler.queue(self, lane)
 
     def send(self, reply: Reply, error: int) -> None:
-        message = [bytes(ReplyHeader(error=error)), b"" if error else bytes(reply.steps)]
-        if self.file is not None:
-            message.insert(1, bytes(self.file.process.steps.steps))
-            self.file.process.steps = Reply()
+        steps = b"" if self.session is None else self.session.take_steps()
+        message = [bytes(ReplyHeader(error=error)), steps, b"" if error else bytes(reply.steps)]
         try:
             if reply.descriptors and not error:
                 socket.send_fds(self.client, message, reply.descriptors)
@@ -185,16 +138,14 @@ class Connection(Task):
             os.close(descriptor)
 
     def close(self) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
         self.loop.scheduler.forget((self,))
-        for descriptor in (self.client.fileno(), *self.descriptors):
-            self.loop.unwatch(descriptor)
+        self.loop.unwatch(self.client.fileno())
         try:
-            if self.host is not None:
-                del self.host.connections[self]
-            if file := self.file or self.stream or self.cm:
-                file.close()
+            if self.session is not None:
+                self.session.close()
             self.on_close()
         finally:
-            for descriptor in self.descriptors:
-                os.close(descriptor)
             self.client.close()

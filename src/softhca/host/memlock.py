@@ -1,15 +1,9 @@
-"""RLIMIT_MEMLOCK, for `--memlock`. Nothing is pinned, but it is counted as Linux would count it."""
+"""RLIMIT_MEMLOCK, for `--memlock`. No page is locked, but regions are counted as Linux would count them."""
 
 from errno import ENOMEM
-from mmap import PAGESIZE
 
 from softhca.verbs.errors import VerbError
 from softhca.verbs.objects import MemoryRegion
-
-
-def pinned_size(address: int, length: int) -> int:
-    size = address % PAGESIZE + length
-    return size + -size % PAGESIZE
 
 
 class MemoryLocks:

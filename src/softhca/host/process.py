@@ -1,127 +1,175 @@
-"""A program that has a device open: its memory, and the memory that it shares with us."""
+"""A process that uses the fabric: one address space, from its first open until its exit or exec.
+
+The shim has one connection for the process as a whole. Through it, it tells of changes to pinned memory,
+and waits for the fabric before a close or an exit.
+"""
 
 import os
+import re
 from collections.abc import Callable
-from errno import EFAULT, ENOMEM, EPERM
-from mmap import PAGESIZE
-from pathlib import Path
+from contextlib import ExitStack, suppress
 
-from softhca.host.doorbells import AREA_SIZE, DoorbellRing
-from softhca.host.protocol import MapStep, Reply, StepKind
-from softhca.loop import Loop
-from softhca.native import Buffer, ProcessSpace, Transfer, create_memfd, forbid_shrinking, map_file
-from softhca.verbs.doorbell import Doorbell
-from softhca.verbs.errors import VerbError, invalid
-from softhca.verbs.user import SharedMemory, UserProcess
+from softhca.host.connection import Connection, Session
+from softhca.host.memory.access import NO_FILE, ProcessMemory
+from softhca.host.memory.table import PinTable
+from softhca.host.memory.tracker import PinTracker
+from softhca.host.memory.userfaults import Userfaults
+from softhca.host.protocol import (
+    Change,
+    Greeting,
+    MemoryRequest,
+    PageRange,
+    RangeStep,
+    Reply,
+    Request,
+    RequestKind,
+    StepKind,
+    wrong_version,
+)
+from softhca.native import open_pidfd
+from softhca.scheduler import SECOND, Lane, Timer
+from softhca.wire.layout import U64_LIMIT
 
-# Queues share mappings, of which a process may have only 65,530. They grow with a program's appetite.
-SMALLEST_CHUNK, LARGEST_CHUNK = 4 << 20, 1 << 30
-PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
-HIGHEST_USABLE_SCOPE = 1
-
-
-def ptrace_scope_problem() -> str | None:
-    scope = int(PTRACE_SCOPE.read_text()) if PTRACE_SCOPE.exists() else 0
-    if scope <= HIGHEST_USABLE_SCOPE:
-        return None
-    return f"ptrace_scope is {scope}: run `sudo sysctl kernel.yama.ptrace_scope=1` (from 3, after a reboot)"
-
-
-def why_unreachable() -> str:
-    cause = ptrace_scope_problem() or (
-        "keep the program dumpable (no PR_SET_DUMPABLE=0, no change of user), "
-        "and in a container let seccomp allow process_vm_readv and process_vm_writev"
-    )
-    return f"the ptrace policy keeps the fabric out of this program's memory; {cause}"
+MEMORY_FILE = r"/proc/\d+(/task/\d+)?/mem"
+USERFAULTFD = r"anon_inode:\[userfaultfd\]"
+LONGEST_EXIT = 2 * SECOND  # how long an exit waits for the work that the process has posted
+EXEC_TIME = SECOND  # if a process has not exited this long after its connection ended, it has called exec
+UNMAPS_IN_A_REPLY = 64
 
 
-class Process(UserProcess):
-    space: ProcessSpace
+def take_descriptor(descriptors: list[int], name: str) -> int | None:
+    """Only a file of the expected kind, since reading another could block."""
+    for descriptor in descriptors:
+        if re.fullmatch(name, os.readlink(f"/proc/self/fd/{descriptor}")):
+            descriptors.remove(descriptor)
+            return descriptor
+    return None
 
-    def __init__(self, pid: int, guard: int, loop: Loop) -> None:
+
+def parse_memory_request(request: Request) -> tuple[MemoryRequest, Change]:
+    pages = request.parse(MemoryRequest)
+    if request.value > max(Change) or not 0 < pages.end - pages.start < U64_LIMIT - pages.target:
+        raise wrong_version()
+    return pages, Change(request.value)
+
+
+class Process(Session):
+    def __init__(
+        self, connection: Connection, pid: int, greeting: Greeting, descriptors: list[int], reply: Reply
+    ) -> None:
+        self.connection = connection
+        self.loop = connection.loop
         self.pid = pid
-        self.guard = guard
-        self.space = ProcessSpace(pid, guard)
-        self.memfd = create_memfd("softhca-device")
-        # If the program could shrink the file, our next access to a ring would be a SIGBUS.
-        forbid_shrinking(self.memfd)
-        self.chunk = Buffer(0)
-        self.chunk_offset = 0
-        self.chunk_used = 0
-        self.steps = Reply()
-        """What the shim must do next, whether the command succeeds or not."""
-        self.share(PAGESIZE)  # a provider maps its UAR at offset 0
-        area = self.share(AREA_SIZE)
-        self.doorbells = DoorbellRing(area.buffer, loop)
-        self.steps.add(StepKind.DOORBELLS, area.offset)
+        self.family = greeting.family
+        """The same for a process and the children that it forks."""
+        self.device_connections: set[Connection] = set()
+        self.on_close: Callable[[], object] | None = None
+        table = PinTable()
+        reply.add(StepKind.PIN_TABLE, 0)
+        reply.descriptors.append(table.memfd)
+        reply.gifts.append(table.memfd)
+        self.resources = ExitStack()
+        if (memory_file := take_descriptor(descriptors, MEMORY_FILE)) is not None:
+            self.resources.callback(os.close, memory_file)
+        self.memory = ProcessMemory(pid, greeting.guard, NO_FILE if memory_file is None else memory_file)
+        self.resources.callback(self.memory.close)
+        self.tracker = PinTracker(self.memory, table)
+        if (userfaultfd := take_descriptor(descriptors, USERFAULTFD)) is not None:
+            self.watch_raw_calls(Userfaults(userfaultfd))
+        self.exec_timer = Timer(self.loop.scheduler, self.on_exit)
+        self.pidfd: int | None = None
+        with suppress(OSError):  # Without it, an exit is taken for an exec.
+            self.pidfd = open_pidfd(pid)
+            self.loop.watch(self.pidfd, self.on_exit)
+        # Yama admits one named tracer or any. Naming us would undo the program's own choice, so we ask last.
+        if not self.memory.allows_direct_access():
+            reply.add(StepKind.ALLOW_TRACER, os.getpid())
+
+    def watch_raw_calls(self, userfaults: Userfaults) -> None:
+        self.tracker.userfaults = userfaults
+        if userfaults.enable():
+            self.loop.watch(userfaults.descriptor, self.tracker.hear_raw_calls)
+        else:
+            self.stop_watching_raw_calls()
+
+    def stop_watching_raw_calls(self) -> None:
+        userfaults, self.tracker.userfaults = self.tracker.userfaults, None
+        if userfaults is not None:
+            self.loop.unwatch(userfaults.descriptor)
+            os.close(userfaults.descriptor)
+
+    def serve(self, request: Request, reply: Reply) -> None:
+        match request.kind:
+            case RequestKind.FIND_PINNED:
+                pages, change = parse_memory_request(request)
+                start, end = self.tracker.find(pages.start, pages.end, change, pages.call_address)
+                reply.add(StepKind.COPY, pages.target, bytes(PageRange(start=start, end=end)))
+            case RequestKind.BEGIN_MOVE:
+                pages, change = parse_memory_request(request)
+                self.tracker.begin_move(pages.start, pages.end, pages.target, change)
+            case RequestKind.END_MOVE:
+                self.tracker.end_move(bool(request.value))
+            case RequestKind.BEGIN_LOSS:
+                pages, _ = parse_memory_request(request)
+                self.tracker.begin_loss(pages.start, pages.end)
+            case RequestKind.END_LOSS:
+                self.tracker.end_loss(bool(request.value))
+            case RequestKind.CHECK_PINNED:
+                self.tracker.lose_unmapped()
+            case RequestKind.STOP_WATCHING:
+                self.stop_watching_raw_calls()
+            case RequestKind.AWAIT_CLOSED:
+                reply.awaited_lane = self.lane_of_closed_device
+            case RequestKind.AWAIT_SENT:
+                deadline = self.loop.scheduler.now + LONGEST_EXIT
+                reply.awaited_lane = lambda: self.busy_lane() if self.loop.scheduler.now < deadline else None
+            case _:
+                raise wrong_version()
+
+    def lane_of_closed_device(self) -> Lane | None:
+        """A device is closed in its lane, behind the work that was posted before."""
+        for connection in list(self.device_connections):
+            if connection.is_open and connection.has_hung_up():
+                connection.wake()
+                if connection.is_open and connection.session is not None:
+                    return connection.session.lane()
+        return None
+
+    def busy_lane(self) -> Lane | None:
+        """That of a device which has work that can go on. Work that waits for a timer does not count."""
+        lanes = (one.session.lane() for one in self.device_connections if one.session is not None)
+        for lane in filter(None, lanes):
+            if not all(isinstance(task, Connection) for task in lane.tasks):
+                return lane
+        return None
+
+    def take_steps(self) -> bytes:
+        unused, reply = self.tracker.unused, Reply()
+        for kept in unused[-UNMAPS_IN_A_REPLY:]:
+            reply.add(StepKind.UNMAP, kept.address, bytes(RangeStep(length=kept.length)))
+        del unused[-UNMAPS_IN_A_REPLY:]
+        return bytes(reply.steps)
 
     def close(self) -> None:
-        self.space.close()
-        os.close(self.memfd)
+        """The address space is gone, or soon will be. Its devices stay open while a child has them."""
+        self.stop_watching_raw_calls()
+        self.resources.close()
+        if self.on_close is not None:
+            self.on_close()
+        if self.tracker.pins:
+            self.exec_timer.start(EXEC_TIME)
+        else:
+            self.stop_watching_exit()
 
-    def share(self, size: int) -> SharedMemory:
-        size += -size % PAGESIZE
-        if self.chunk_used + size > self.chunk.size:
-            offset = self.chunk_offset + self.chunk.size
-            length = max(size, SMALLEST_CHUNK, min(offset, LARGEST_CHUNK))
-            try:
-                os.ftruncate(self.memfd, max(offset + length, os.fstat(self.memfd).st_size))
-                self.chunk = map_file(self.memfd, offset, length)
-            except OSError as error:
-                raise VerbError(
-                    ENOMEM, f"no shared memory for a queue of {size} bytes: {error.strerror}"
-                ) from None
-            self.chunk_offset, self.chunk_used = offset, 0
-        start = self.chunk_used
-        self.chunk_used += size
-        return SharedMemory(self.chunk.part(start, size), self.chunk_offset + start)
+    def on_exit(self) -> None:
+        """By now the process has closed all its descriptors, so a device that is still open is a child's."""
+        self.connection.close()
+        self.stop_watching_exit()
+        self.tracker.orphan_pins()
 
-    def share_slot_table(self, size: int) -> Buffer:
-        table = self.share(size)
-        self.steps.add(StepKind.SLOTS, table.offset)
-        return table.buffer
-
-    def adopt(self, address: int, length: int) -> Buffer:
-        if address % PAGESIZE:
-            raise invalid(f"the provider's queue at {address:#x} does not begin a page")
-        transfer = Transfer()
-        transfer.add(self.space, address, length + -length % PAGESIZE)
-        contents = transfer.read()
-        if transfer.error:
-            raise VerbError(transfer.error, f"the provider's queue at {address:#x} cannot be read")
-        shared = self.share(contents.size)
-        shared.buffer.write(0, contents)
-        self.steps.add(StepKind.MAP, address, bytes(MapStep(offset=shared.offset, length=contents.size)))
-        return shared.buffer
-
-    def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:
-        self.doorbells.targets.update(doorbells)
-        self.steps.add(StepKind.WATCH_UAR_ON_POLL if rings_on_poll else StepKind.WATCH_UAR, 0)
-        return self.doorbells.fetch
-
-    def check_memory(self, address: int, length: int, writable: bool) -> None:
-        probe = Transfer()
-        probe.add(self.space, self.guard, 1)
-        probe.read()
-        if probe.error:
-            raise VerbError(EPERM, why_unreachable())
-        end = address + length
-        with open(f"/proc/{self.pid}/maps", "rb") as maps:
-            for line in maps:
-                extent, permissions, _ = line.split(maxsplit=2)
-                low, high = (int(limit, 16) for limit in extent.split(b"-"))
-                if high <= address:
-                    continue
-                if low > address:
-                    break
-                if not permissions.startswith(b"rw" if writable else b"r"):
-                    problem = (
-                        "is read-only, and the access flags allow writing"
-                        if b"r" in permissions
-                        else "is PROT_NONE"
-                    )
-                    raise VerbError(EFAULT, f"the memory at {address:#x} {problem}")
-                if high >= end:
-                    return
-                address = high
-        raise VerbError(EFAULT, f"the memory at {address:#x} is not mapped")
+    def stop_watching_exit(self) -> None:
+        self.exec_timer.cancel()
+        if self.pidfd is not None:
+            self.loop.unwatch(self.pidfd)
+            os.close(self.pidfd)
+        self.pidfd = None

@@ -1,13 +1,19 @@
 """What the daemon and the shim say to each other. shim/protocol.h is the other half."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Final
+from errno import EPROTO
+from typing import Final, NamedTuple, TypeVar
 
+from softhca.scheduler import Lane
+from softhca.verbs.errors import VerbError
 from softhca.wire.layout import Layout, Octets, u32, u64
 
-PROTOCOL_VERSION: Final = 1
+L = TypeVar("L", bound=Layout)
+PROTOCOL_VERSION: Final = 2
 MAX_MESSAGE: Final = 4096
+MAX_DESCRIPTORS: Final = 2
 STEP_ALIGNMENT: Final = 8
 
 
@@ -17,6 +23,16 @@ class RequestKind(IntEnum):
     INSTALLED = 2
     DRAIN = 3
     IOCTL = 4
+    INTRODUCE = 5
+    FIND_PINNED = 6
+    BEGIN_MOVE = 7
+    END_MOVE = 8
+    BEGIN_LOSS = 9
+    END_LOSS = 10
+    CHECK_PINNED = 11
+    STOP_WATCHING = 12
+    AWAIT_CLOSED = 13
+    AWAIT_SENT = 14
 
 
 class StepKind(IntEnum):
@@ -31,6 +47,30 @@ class StepKind(IntEnum):
     STREAM = 8
     CHANNEL = 9
     SLOTS = 10
+    TOKEN = 11
+    PIN_TABLE = 12
+    ALLOW_TRACER = 13
+    POPULATE = 14
+    UNMAP = 15
+
+
+class Change(IntEnum):
+    """What a memory call is about to do to a range."""
+
+    UNMAP = 0
+    DISCARD = 1
+    PUNCH = 2
+    DETACH = 3
+    PROTECT = 4
+    REMAP = 5
+
+
+class Populated(IntEnum):
+    """How a POPULATE step went. The shim says so when it repeats its request."""
+
+    NOT_TRIED = 0
+    YES = 1
+    NO = 2
 
 
 class RequestHeader(Layout, size=8):
@@ -38,9 +78,23 @@ class RequestHeader(Layout, size=8):
     value = u32(4)
 
 
-class Greeting(Layout, size=520):
+class Greeting(Layout, size=536):
     guard = u64(0)
-    path = Octets(8, 512)
+    family = u64(8)
+    token = u64(16)
+    path = Octets(24, 512)
+
+
+class PageRange(Layout, size=16):
+    start = u64(0)
+    end = u64(8)
+
+
+class MemoryRequest(Layout, size=32):
+    start = u64(0)
+    end = u64(8)
+    target = u64(16)
+    call_address = u64(24)
 
 
 class IoctlRequest(Layout, size=256):
@@ -68,6 +122,26 @@ class MapStep(Layout, size=16):
     length = u64(8)
 
 
+class RangeStep(Layout, size=16):
+    length = u64(0)
+    is_writable = u64(8)
+
+
+class Request(NamedTuple):
+    kind: int
+    value: int
+    data: bytes
+
+    def parse(self, layout: type[L]) -> L:
+        if len(self.data) != layout.SIZE:
+            raise wrong_version()
+        return layout.parse(self.data)
+
+
+def wrong_version() -> VerbError:
+    return VerbError(EPROTO, "the shim is of another version")
+
+
 @dataclass
 class Reply:
     """Steps for the shim to take. `gifts` are descriptors to close once the program has its copy."""
@@ -75,6 +149,8 @@ class Reply:
     steps: bytearray = field(default_factory=bytearray)
     descriptors: list[int] = field(default_factory=list)
     gifts: list[int] = field(default_factory=list)
+    awaited_lane: Callable[[], Lane | None] | None = None
+    """The reply is held back for as long as this returns a lane, behind whose tasks it then waits."""
 
     def add(self, kind: StepKind, address: int, data: bytes = b"") -> None:
         self.steps += bytes(StepHeader(kind=kind, length=len(data), address=address))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from errno import EFAULT, EPERM
+from errno import EFAULT, EPERM, ESTALE
 from typing import final
 
 from softhca.native import Fifo, Transfer, short_lived
@@ -13,6 +13,8 @@ from softhca.wire.burst import Burst
 def describe_fault(error: int) -> str:
     if error == EFAULT:
         return "registered memory was unmapped or made inaccessible"
+    if error == ESTALE:
+        return "the region's memory was freed or unmapped, or the process that registered it has ended"
     if error == EPERM:
         return "the program no longer lets the fabric reach its memory (PR_SET_DUMPABLE, or setuid)"
     return f"access to the program's memory failed with errno {error}"

@@ -69,9 +69,20 @@ class MemoryRegion(Resource):
     lkey: int
     rkey: int
     length = 0
+    unpin: Callable[[], None] | None = None
+    """Set for a region of a program's memory."""
 
     def __str__(self) -> str:
         return f"MR {self.lkey:#x}"
+
+    def destroy(self) -> None:
+        super().destroy()
+        self.release_pages()
+
+    def release_pages(self) -> None:
+        unpin, self.unpin = self.unpin, None
+        if unpin is not None:
+            unpin()
 
 
 class FastMemoryRegion(MemoryRegion):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Final, TypeVar
 
-from softhca.native import AddressSpace, Buffer
+from softhca.native import Buffer
 from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import invalid
 from softhca.wire.layout import Layout
@@ -29,8 +29,6 @@ class SharedMemory:
 
 
 class UserProcess(ABC):
-    space: AddressSpace
-
     @abstractmethod
     def check_memory(self, address: int, length: int, writable: bool) -> None:
         """Raises VerbError where pinning these pages would fail."""

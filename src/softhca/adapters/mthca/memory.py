@@ -165,6 +165,7 @@ class MthcaMr(MemoryRegion):
         if self.shared is None:
             self.shared = user.process.adopt(self.memory.address, self.memory.length)
             self.window.back_with(self.shared)
+            self.release_pages()
         return self.shared
 
     def _destroy(self) -> None:

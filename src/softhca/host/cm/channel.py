@@ -28,8 +28,11 @@ class CmEvent(NamedTuple):
 
 
 class EventChannel:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, family: int) -> None:
         self.pid = pid
+        """Of the process that has used it last."""
+        self.family = family
+        """The same for the channels of a process and of the children that it forks."""
         self.ours, self.theirs = socket.socketpair()
         self.events: deque[CmEvent] = deque()
         self.identifiers: set[Identifier] = set()

@@ -13,11 +13,12 @@ from softhca.host.cm.identifier import Identifier, Phase
 from softhca.host.cm.multicast import Membership
 from softhca.host.cm.stack import Stack
 from softhca.host.cm.transitions import attributes_for
+from softhca.host.process import Process
 from softhca.host.protocol import Reply, StepKind
 from softhca.host.uverbs.qp import SERVICES
 from softhca.management.cm.connection import State
 from softhca.management.dispatch import MadError
-from softhca.native import ProcessSpace, Transfer
+from softhca.native import Transfer
 from softhca.scheduler import MILLISECOND, SECOND
 from softhca.transport.codes import Event
 from softhca.verbs.errors import RoutineRefusal, VerbError, check_range, invalid
@@ -39,16 +40,15 @@ SPACE_SERVICES = {
 
 
 class CmFile:
-    def __init__(self, stack: Stack, pid: int, guard: int) -> None:
+    def __init__(self, stack: Stack, process: Process) -> None:
         self.stack = stack
-        self.channel = EventChannel(pid)
-        self.space = ProcessSpace(pid, guard)
+        self.channel = EventChannel(process.pid, process.family)
+        self.space = process.memory.space
 
     def close(self) -> None:
         while self.channel.identifiers:
             next(iter(self.channel.identifiers)).destroy()
         self.channel.close()
-        self.space.close()
 
     def find(self, handle: int) -> Identifier:
         identifier = self.stack.identifiers.get(handle)
@@ -67,7 +67,8 @@ class CmFile:
             raise VerbError(EFAULT, f"the value at {address:#x} cannot be read")
         return data.read(0, length)
 
-    def execute(self, data: bytes, reply: Reply) -> None:
+    def execute(self, process: Process, data: bytes, reply: Reply) -> None:
+        self.channel.pid, self.space = process.pid, process.memory.space
         if len(data) < abi.Header.SIZE:
             raise invalid("the command has no header")
         header = abi.Header.parse(data)
@@ -127,7 +128,7 @@ def destroy_id(file: CmFile, request: abi.Question) -> Layout:
 @command(Opcode.MIGRATE_ID, abi.Question)
 def migrate_id(file: CmFile, request: abi.Question) -> Layout:
     identifier = file.stack.identifiers.get(request.handle)
-    if identifier is None or identifier.channel.pid != file.channel.pid:
+    if identifier is None or identifier.channel.family != file.channel.family:
         raise VerbError(ENOENT, f"this process has no id {request.handle}")
     identifier.migrate(file.channel)
     return abi.Number(value=identifier.events_read)

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from softhca.host.protocol import Reply, StepKind
 from softhca.host.uverbs.abi import ExtendedHeader, Header, ResponseAddress
-from softhca.host.uverbs.file import VerbsFile
+from softhca.host.uverbs.caller import Caller
 from softhca.host.uverbs.table import COMMANDS, Call, Command
 from softhca.verbs.commands import EXTENDED, Opcode
 from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
@@ -64,15 +64,17 @@ def run(call: Call, header: Header, command: Command, data: bytes) -> None:
     for address, extra in call.user.copies:
         call.reply.add(StepKind.COPY, address, extra)
     if call.channel is not None:
+        call.caller.newest_channel = call.channel
         call.reply.give(call.channel.reader, frame.address)
 
 
-def execute(file: VerbsFile, data: bytes, reply: Reply) -> None:
+def execute(caller: Caller, data: bytes, reply: Reply) -> None:
+    file = caller.file
     if len(data) < Header.SIZE:
         raise invalid("the command has no header")
     header = Header.parse(data)
     command = COMMANDS.get(header.command)
-    call = Call(file, UserCall(file.process, file.context), reply)
+    call = Call(file, caller, UserCall(caller, file.context), reply)
     try:
         if command is None or not file.device.user_interface.command_mask >> (header.command & ~EXTENDED) & 1:
             raise VerbError(EOPNOTSUPP, "this device does not support it")

@@ -1,13 +1,17 @@
 """An open verbs device: the objects that a program owns through it, by handle."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from errno import ENOENT
+from mmap import PAGESIZE
 from typing import Any, Generic, TypeVar
 
+from softhca.host.doorbells import AREA_SIZE, DoorbellRing
 from softhca.host.events import EventChannel, EventSource
+from softhca.host.memory.pins import Pin
 from softhca.host.node import Host
-from softhca.host.process import Process
 from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
+from softhca.host.uverbs.shared_file import SharedFile
 from softhca.loop import Loop
 from softhca.scheduler import Lane, Scheduler, Task
 from softhca.transport.codes import Event
@@ -70,17 +74,27 @@ class Table(Generic[R]):
 
 
 class VerbsFile:
-    def __init__(self, loop: Loop, host: Host, device: Device, process: Process) -> None:
+    def __init__(self, loop: Loop, host: Host, device: Device, is_in_use: Callable[[], bool]) -> None:
+        """`is_in_use` tells whether any process still has a descriptor for it."""
         self.loop = loop
         self.host = host
         self.device = device
-        self.process = process
-        self.doorbells = process.doorbells
+        self.is_in_use = is_in_use
+        self.shared = SharedFile()
+        try:
+            self.shared.share(PAGESIZE)  # a provider maps its UAR at offset 0
+            area = self.shared.share(AREA_SIZE)
+        except VerbError as error:
+            self.shared.close()
+            host.explain(f"{device.name}: cannot be opened: {error}")
+            raise
+        self.doorbells = DoorbellRing(area.buffer, loop)
+        self.doorbell_offset = area.offset
+        self.pins: dict[MemoryRegion, Pin] = {}
         self.context: UserContext | None = None
         self.async_channel: EventChannel | None = None
         self.channels: set[EventChannel] = set()
         self.channel_numbers: dict[int, EventChannel] = {}  # by the program's descriptor
-        self.newest_channel: EventChannel | None = None
         self.pds = Table[ProtectionDomain]("PD")
         self.mrs = Table[MemoryRegion]("MR")
         self.mws = Table[MemoryWindow]("MW")
@@ -91,14 +105,10 @@ class VerbsFile:
         device.listeners.append(self.device_event)
 
     def open_channel(self, record_size: int) -> EventChannel:
-        channel = self.newest_channel = EventChannel(self.loop, record_size)
+        channel = EventChannel(self.loop, record_size)
         self.channels.add(channel)
         channel.on_close = lambda: self.channels.discard(channel)
         return channel
-
-    def installed(self, descriptor: int) -> None:
-        if self.newest_channel is not None and self.newest_channel is not self.async_channel:
-            self.channel_numbers[descriptor] = self.newest_channel
 
     def device_event(self, event: Event, port: int) -> None:
         if self.async_channel is not None:
@@ -112,7 +122,9 @@ class VerbsFile:
 
     def close(self) -> None:
         """DMA ends at once. The objects go in parts, users before what they use."""
-        self.process.close()
+        for pin in self.pins.values():
+            pin.revoke()
+        self.shared.close()
         self.device.listeners.remove(self.device_event)
         self.doorbells.targets.clear()
         for channel in list(self.channels):

@@ -1,8 +1,11 @@
 """Commands on protection domains, memory regions, memory windows and address handles."""
 
-from softhca.host.memlock import pinned_size
+from functools import partial
+
+from softhca.host.memory.pins import Pin, page_span
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address
+from softhca.host.uverbs.file import VerbsFile
 from softhca.host.uverbs.table import Call, command
 from softhca.transport.codes import Access
 from softhca.transport.windows import WindowType
@@ -38,24 +41,33 @@ def region_access(flags: int) -> int:
     return access
 
 
+def explain_region(file: VerbsFile, key: int, text: str) -> None:
+    file.host.explain(f"{file.device.name}: MR {key:#x}: {text}")
+
+
 @command(Opcode.REG_MR, abi.RegMr, abi.MrResponse)
 def reg_mr(call: Call, request: abi.RegMr, response: abi.MrResponse) -> None:
     file = call.file
     access = region_access(request.access)
-    memory = Memory(
-        file.process.space, request.start, request.length, bool(request.access & ACCESS_ON_DEMAND)
-    )
-    size = 0 if memory.is_on_demand else pinned_size(memory.address, memory.length)
-    file.host.locks.check(file.process.pid, size)
+    process, is_on_demand = call.caller.process, bool(request.access & ACCESS_ON_DEMAND)
+    pin = Pin(process.memory, is_on_demand, file.is_in_use)
+    memory = Memory(pin, request.start, request.length, is_on_demand)
+    start, size = (0, 0) if is_on_demand else page_span(memory.address, memory.length)
+    file.host.locks.check(process.pid, size)
     region = file.device.register_memory(file.pds[request.pd], memory, access, request.iova, call.user)
-    file.host.locks.regions[region] = file.process.pid, size
+    file.host.locks.regions[region] = process.pid, size
+    process.tracker.pin(pin, start, size)
+    file.pins[region] = pin
+    pin.explain = partial(explain_region, file, region.lkey)
+    region.unpin = partial(process.tracker.unpin, pin)
     region.length = memory.length
     response.handle, response.lkey, response.rkey = file.mrs.add(region).handle, region.lkey, region.rkey
 
 
 @command(Opcode.DEREG_MR, abi.Handle)
 def dereg_mr(call: Call, request: abi.Handle, response: None) -> None:
-    del call.file.host.locks.regions[call.file.mrs.destroy(request.handle).resource]
+    region = call.file.mrs.destroy(request.handle).resource
+    del call.file.host.locks.regions[region], call.file.pins[region]
 
 
 @command(Opcode.ALLOC_MW, abi.AllocMw, abi.MwResponse)

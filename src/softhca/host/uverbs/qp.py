@@ -47,7 +47,7 @@ def connect_doorbell(file: VerbsFile, entry: Entry[QueuePair]) -> None:
 
 def service_of(call: Call, qp_type: int) -> Service:
     if qp_type == RAW_PACKET:
-        require_capability(call.file.process.pid, Capability.NET_RAW, EPERM, "a raw packet QP")
+        require_capability(call.caller.process.pid, Capability.NET_RAW, EPERM, "a raw packet QP")
     if qp_type in OTHER_QP_TYPES:
         raise unsupported(f"{OTHER_QP_TYPES[qp_type]} QPs, only RC, UC and UD")
     if qp_type not in SERVICES:
@@ -121,7 +121,7 @@ def modify_qp(call: Call, request: abi.ModifyQp, response: None) -> None:
     given = [name for name, bit in MASK_BITS.items() if request.mask & bit]
     if "qkey" in given and request.values.qkey & CONTROLLED_QKEY:
         what = f"Q_Key {request.values.qkey:#x}, whose top bit is set,"
-        require_capability(call.file.process.pid, Capability.NET_RAW, EPERM, what)
+        require_capability(call.caller.process.pid, Capability.NET_RAW, EPERM, what)
     qp.modify(QpAttributes(**{name: read_attribute(request, name) for name in given}))
 
 

@@ -23,7 +23,7 @@ def create_comp_channel(call: Call, request: abi.Nothing, response: abi.ChannelR
 def create_cq(call: Call, request: abi.CreateCq, response: abi.CqResponse) -> None:
     file = call.file
     check_range("comp_vector", request.comp_vector, 0, COMPLETION_VECTORS - 1)
-    channel = file.channel_numbers.get(request.comp_channel)
+    channel = call.caller.channel_numbers.get(request.comp_channel)
     if request.comp_channel != abi.NO_CHANNEL and (channel is None or not channel.is_open):
         raise VerbError(EBADF, f"descriptor {request.comp_channel} is no completion channel of this context")
     cq = file.device.create_cq(request.entries, call.user)

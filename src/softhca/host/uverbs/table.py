@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from softhca.host.events import EventChannel, EventSource
 from softhca.host.protocol import Reply
+from softhca.host.uverbs.caller import Caller
 from softhca.host.uverbs.file import VerbsFile
 from softhca.verbs.commands import Opcode
 from softhca.verbs.user import UserCall
@@ -17,6 +18,7 @@ Handler = TypeVar("Handler", bound=Callable[..., None])
 @dataclass
 class Call:
     file: VerbsFile
+    caller: Caller
     user: UserCall
     reply: Reply
     subject: object = None

@@ -1,0 +1,113 @@
+/* All that depends on the processor: making a system call, and putting a jump at the start of a function. */
+#include "shim.h"
+#include "memory.h"
+
+#if defined(__x86_64__)
+
+long call_kernel(const struct call *call)
+{
+	const unsigned long *a = call->arguments;
+	register unsigned long fourth __asm__("r10") = a[3], fifth __asm__("r8") = a[4], sixth __asm__("r9") = a[5];
+	long outcome = call->number;
+
+	__asm__ volatile("syscall" : "+a"(outcome) : "D"(a[0]), "S"(a[1]), "d"(a[2]), "r"(fourth), "r"(fifth), "r"(sixth)
+			 : "rcx", "r11", "memory");
+	return outcome;
+}
+
+enum { JMP = 0xe9, JMP_SIZE = 5, OFFSET_SHIFT = 8 };
+static const char LANDING_PAD[] = "\xf3\x0f\x1e\xfa"; /* endbr64 */
+typedef uint64_t __attribute__((aligned(1), may_alias)) code_word;
+
+/* The ways in which others begin a jump: jmp in three forms, a load of the target into rax or r11, a breakpoint. */
+static bool is_jump(const char *code)
+{
+	static const char *const starts[] = { "\xe9", "\xeb", "\xff\x25", "\x48\xb8", "\x49\xbb", "\xcc" };
+
+	for (size_t index = 0; index < COUNT(starts); index++)
+		if (!strncmp(code, starts[index], strlen(starts[index])))
+			return true;
+	return false;
+}
+
+static bool encode_jump(const char *code, const char *target, code_word *jump)
+{
+	const long offset = target - (code + JMP_SIZE);
+
+	memcpy(jump, code, sizeof *jump);
+	*jump = (*jump & ~0ULL << JMP_SIZE * CHAR_BIT) | (uint64_t)(uint32_t)offset << OFFSET_SHIFT | JMP;
+	return offset == (int32_t)offset;
+}
+
+#elif defined(__aarch64__)
+
+long call_kernel(const struct call *call)
+{
+	const unsigned long *a = call->arguments;
+	register long number __asm__("x8") = call->number, outcome __asm__("x0") = a[0];
+	register unsigned long second __asm__("x1") = a[1], third __asm__("x2") = a[2], fourth __asm__("x3") = a[3];
+	register unsigned long fifth __asm__("x4") = a[4], sixth __asm__("x5") = a[5];
+
+	__asm__ volatile("svc 0" : "+r"(outcome) : "r"(number), "r"(second), "r"(third), "r"(fourth), "r"(fifth), "r"(sixth)
+			 : "memory");
+	return outcome;
+}
+
+static const uint32_t B = 0x14000000, B_OFFSET = 0x03ffffff, BR = 0xd61f0000, BR_REGISTER = 0x3e0;
+enum { LONGEST_JUMP = 6 }; /* instructions: others load the target into a register first */
+static const char LANDING_PAD[] = "\x5f\x24\x03\xd5"; /* bti c */
+typedef uint32_t __attribute__((may_alias)) code_word;
+
+static bool is_jump(const char *code)
+{
+	const code_word *instructions = (const code_word *)code;
+
+	for (int index = 0; index < LONGEST_JUMP; index++)
+		if ((instructions[index] & ~BR_REGISTER) == BR)
+			return true;
+	return (instructions[0] & ~B_OFFSET) == B;
+}
+
+static bool encode_jump(const char *code, const char *target, code_word *jump)
+{
+	const long offset = (target - code) / (long)sizeof *jump;
+
+	*jump = B | (offset & B_OFFSET);
+	return labs(offset) <= B_OFFSET / 2;
+}
+
+#else /* On other processors we cannot divert libc's functions, and only userfaultfd tells of unmapped memory. */
+
+long call_kernel(const struct call *call)
+{
+	const unsigned long *a = call->arguments;
+	const long outcome = LIBC(syscall)(call->number, a[0], a[1], a[2], a[3], a[4], a[5]);
+
+	return outcome == -1 ? -errno : outcome;
+}
+
+static const char LANDING_PAD[] = "";
+typedef uint32_t code_word;
+#define is_jump(code) false
+#define encode_jump(code, target, jump) ((void)(target), false)
+
+#endif
+
+/* Leaves a function alone if it begins with a jump already. Returns false if its code cannot be changed. */
+bool divert(void *function, void *replacement)
+{
+	const size_t pad = strlen(LANDING_PAD), page_size = getpagesize();
+	char *code = (char *)function + (strncmp(function, LANDING_PAD, pad) ? 0 : pad);
+	const uintptr_t page = (uintptr_t)code & -page_size, length = (uintptr_t)code + sizeof(code_word) - page;
+	code_word jump;
+
+	if (is_jump(code))
+		return true;
+	if (!encode_jump(code, replacement, &jump) ||
+	    call_kernel(CALL(SYS_mprotect, page, length, PROT_READ | PROT_WRITE | PROT_EXEC)))
+		return false;
+	*(volatile code_word *)code = jump; /* in one store, since other threads may be calling the function */
+	__builtin___clear_cache(code, code + sizeof jump);
+	call_kernel(CALL(SYS_mprotect, page, length, PROT_READ | PROT_EXEC));
+	return true;
+}

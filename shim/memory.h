@@ -1,0 +1,63 @@
+/* What the files that look after a process's memory share. memory.c explains the scheme. */
+#pragma once
+#include "protocol.h"
+
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+/* The headers may be older than the kernel. */
+#ifndef MREMAP_DONTUNMAP
+#define MREMAP_DONTUNMAP 4
+#endif
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_DONTNEED_LOCKED
+#define MADV_DONTNEED_LOCKED 24
+#endif
+#ifndef MADV_GUARD_INSTALL
+#define MADV_GUARD_INSTALL 102
+#endif
+
+enum { MAX_ERRNO = 4095, MAX_ARGUMENTS = 6 };
+
+struct call {
+	long number;
+	unsigned long arguments[MAX_ARGUMENTS];
+};
+#define CALL(number, ...) (&(struct call){ number, { __VA_ARGS__ } })
+
+/* The outcome of a call is the kernel's: a small negative number is an errno. */
+static inline bool has_failed(long outcome)
+{
+	return outcome < 0 && outcome >= -MAX_ERRNO;
+}
+
+/* machine.c */
+long call_kernel(const struct call *call);
+bool divert(void *function, void *replacement);
+
+/* memory_calls.c */
+void divert_memory_calls(void);
+long libc_outcome(long outcome);
+
+/* memory.c */
+long call_with_care(const struct call *call);
+void check_pinned(void);
+
+/* process.c */
+struct conversation {
+	uint64_t signal_mask;
+	int cancel_state, saved_errno;
+};
+bool introduce(struct greeting *greeting);
+bool map_pin_table(int fd);
+bool may_be_pinned(struct page_range range);
+uintptr_t map_far_away(size_t length, int protection, uintptr_t aligned_like);
+bool begin_conversation(struct conversation *conversation);
+void say(uint32_t kind, uint32_t value, const struct memory_request *request);
+void end_conversation(struct conversation *conversation);
+bool tell_daemon(uint32_t kind);

@@ -1,0 +1,103 @@
+/* The ways in which libc changes an address space, or ends it. They all lead to call_with_care in memory.c.
+ *
+ * Wrappers are not enough here, because free, realloc and the end of a thread call munmap, mremap, brk and madvise
+ * from inside libc. So once a program uses a verbs device, each of those functions begins with a jump to ours.
+ * UCX, Open MPI and libfabric do the same for their registration caches. We leave their jumps in place, and see
+ * their calls in our wrapper of syscall. */
+#include "shim.h"
+#include "memory.h"
+
+#include <gnu/lib-names.h>
+#include <stdarg.h>
+
+extern void *__curbrk; /* where libc takes the end of the heap to be */
+
+long libc_outcome(long outcome)
+{
+	return has_failed(outcome) ? result(-outcome, 0) : outcome;
+}
+
+/* Each of these takes its arguments in the registers and the order of the system call. */
+#define REPLACEMENT(name, number) \
+	static long our_##name(long a, long b, long c, long d, long e, long f) \
+	{ \
+		return libc_outcome(call_with_care(CALL(number, a, b, c, d, e, f))); \
+	}
+REPLACEMENT(munmap, SYS_munmap)
+REPLACEMENT(madvise, SYS_madvise)
+REPLACEMENT(shmat, SYS_shmat)
+REPLACEMENT(shmdt, SYS_shmdt)
+REPLACEMENT(execve, SYS_execve)
+REPLACEMENT(_exit, SYS_exit_group)
+
+/* The kernel takes all 64 bits of the following flags, and the caller of a function sets only 32. */
+static long our_mprotect(long address, size_t length, int protection)
+{
+	return libc_outcome(call_with_care(CALL(SYS_mprotect, address, length, protection)));
+}
+
+static long our_mmap(long address, size_t length, int protection, int flags, int fd, off_t offset)
+{
+	return libc_outcome(call_with_care(CALL(SYS_mmap, address, length, protection, flags, fd, offset)));
+}
+
+static long our_mremap(long address, size_t length, size_t new_length, int flags, long optional_target)
+{
+	const long target = flags & MREMAP_FIXED ? optional_target : 0;
+
+	return libc_outcome(call_with_care(CALL(SYS_mremap, address, length, new_length, flags, target)));
+}
+
+static int our_brk(void *end)
+{
+	__curbrk = (void *)call_with_care(CALL(SYS_brk, (uintptr_t)end));
+	return result(__curbrk < end ? ENOMEM : 0, 0);
+}
+
+/* We look again before each command, since a library that removes its own jumps puts libc's code back. */
+void divert_memory_calls(void)
+{
+#define DIVERSION(name) { #name, our_##name, NULL }
+	static struct {
+		const char *name;
+		void *replacement, *function;
+	} diversions[] = { DIVERSION(mmap),  DIVERSION(munmap), DIVERSION(mremap), DIVERSION(madvise),
+			   DIVERSION(brk),   DIVERSION(shmat),	DIVERSION(shmdt),  DIVERSION(mprotect),
+			   DIVERSION(_exit), DIVERSION(execve) };
+	static atomic_flag is_busy = ATOMIC_FLAG_INIT;
+	static void *libc;
+
+	if (atomic_flag_test_and_set(&is_busy) || (!libc && !(libc = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD))))
+		return;
+	for (size_t index = 0; index < COUNT(diversions); index++) {
+		if (!diversions[index].function)
+			diversions[index].function = dlsym(libc, diversions[index].name);
+		if (!divert(diversions[index].function, diversions[index].replacement)) {
+			complain("process %d may not change libc's code, so only userfaultfd can keep DMA from memory "
+				 "that it frees while registered", getpid());
+			return; /* We stay busy, so as not to try again. */
+		}
+	}
+	atomic_flag_clear(&is_busy);
+}
+
+WRAP(long, syscall, long number, ...)
+{
+	struct call call = { .number = number };
+	va_list rest;
+
+	va_start(rest, number);
+	for (size_t index = 0; index < MAX_ARGUMENTS; index++)
+		call.arguments[index] = va_arg(rest, unsigned long);
+	va_end(rest);
+	return libc_outcome(call_with_care(&call));
+}
+
+/* The loader has its own copy of munmap, and we learn only afterwards which libraries it has unloaded. */
+WRAP(int, dlclose, void *library)
+{
+	const int outcome = NEXT(dlclose)(library);
+
+	check_pinned();
+	return outcome;
+}

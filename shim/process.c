@@ -1,0 +1,182 @@
+/* The connection that stands for the process as a whole. It hands the daemon the means to reach this address
+ * space, and carries what memory.c has to say. softhca/host/process.py is the other half. */
+#include "shim.h"
+#include "memory.h"
+
+#include <signal.h>
+
+#ifndef UFFD_USER_MODE_ONLY
+#define UFFD_USER_MODE_ONLY 1
+#endif
+
+enum { LARGE_PAGE = 2 << 20, LOG_FAR_AWAY = 45 };
+
+static struct device *_Atomic process;
+static const struct pin_table *_Atomic pins;
+static uintptr_t guard, family;
+static pthread_mutex_t introduction_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* At a random address that is clear of what mmap chooses, and of the sanitizers' shadow memory. Returns 0 if
+ * there is no room. Pages move fastest between addresses that lie alike in their large pages. */
+uintptr_t map_far_away(size_t length, int protection, uintptr_t aligned_like)
+{
+	const uintptr_t lowest = 1UL << LOG_FAR_AWAY;
+	uintptr_t random = 0;
+	long address;
+
+	call_kernel(CALL(SYS_getrandom, (uintptr_t)&random, sizeof random));
+	address = ((lowest + random % lowest) & -LARGE_PAGE) + aligned_like % LARGE_PAGE;
+	address = call_kernel(CALL(SYS_mmap, address, length, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1));
+	return has_failed(address) ? 0 : address;
+}
+
+/* The guard is a page that tells this address space from any later one with the same pid. */
+static bool make_guard(void)
+{
+	if (!(guard = map_far_away(getpagesize(), PROT_READ | PROT_WRITE, 0)))
+		return !result(ENOMEM, 0);
+	call_kernel(CALL(SYS_madvise, guard, getpagesize(), MADV_DONTFORK));
+	family = family ? family : guard;
+	return true;
+}
+
+bool map_pin_table(int fd)
+{
+	void *table = mmap(NULL, sizeof *pins, PROT_READ, MAP_SHARED, fd, 0);
+
+	if (table != MAP_FAILED)
+		pins = table;
+	return table != MAP_FAILED;
+}
+
+/* Never wrongly says no. */
+bool may_be_pinned(struct page_range range)
+{
+	const struct pin_table *table = pins;
+	uint32_t generation;
+
+	if (!table || range.start == range.end)
+		return false;
+	generation = table->generation;
+	for (uint32_t index = 0, used = table->used; index < used && index < PIN_TABLE_ENTRIES; index++)
+		if (table->entries[index].start < range.end && range.start < table->entries[index].end)
+			return true;
+	atomic_thread_fence(memory_order_acquire);
+	return table->unlisted || table->generation != generation;
+}
+
+/* A child that was made without libc's fork still has its parent's, and must not use it. */
+static struct device *own_process(void)
+{
+	struct device *known = process;
+
+	return known && known->connected_by == getpid() && is_connected(known) ? known : NULL;
+}
+
+static void before_fork(void)
+{
+	pthread_mutex_lock(&introduction_lock);
+}
+
+static void after_fork_in_parent(void)
+{
+	pthread_mutex_unlock(&introduction_lock);
+}
+
+/* A region belongs to the process that registered it, so a child begins with none. */
+static void after_fork_in_child(void)
+{
+	const struct pin_table *table = atomic_exchange(&pins, NULL);
+	struct device *parent = atomic_exchange(&process, NULL);
+
+	introduction_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	if (table)
+		munmap((void *)table, sizeof *table);
+	if (parent)
+		disconnect(parent);
+}
+
+static void watch_forks(void)
+{
+	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+/* Either descriptor may be refused us. The daemon then does without it. */
+static bool connect_process(struct greeting *greeting)
+{
+	const int offered[] = { LIBC(open)("/proc/thread-self/mem", O_RDWR | O_CLOEXEC),
+				call_kernel(CALL(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY)) };
+	struct device new = UNCONNECTED_DEVICE;
+	int fds[MAX_DESCRIPTORS] = { -1, -1 }, error;
+
+	greeting->guard = guard;
+	greeting->family = family;
+	error = greet(&new, REQUEST_INTRODUCE, greeting, offered, fds);
+	for (size_t index = 0; index < COUNT(offered); index++)
+		LIBC(close)(offered[index]);
+	LIBC(close)(fds[0]);
+	if (!error && !(process = enter_device(&new)))
+		error = ENOMEM;
+	if (error)
+		disconnect(&new);
+	return !result(error, 0);
+}
+
+/* Connects the process unless it is connected, and puts into a greeting what names it. Sets errno if it fails. */
+bool introduce(struct greeting *greeting)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	bool is_known;
+	int cancel_state;
+
+	pthread_once(&once, watch_forks);
+	cancel_state = lock(&introduction_lock);
+	is_known = own_process() || (make_guard() && connect_process(greeting));
+	greeting->guard = guard;
+	unlock(&introduction_lock, cancel_state);
+	return is_known;
+}
+
+/* Takes the process's connection for several requests. Signals wait, since a handler could need it too. */
+bool begin_conversation(struct conversation *conversation)
+{
+	const uint64_t all_signals = UINT64_MAX;
+
+	conversation->saved_errno = errno;
+	if (!own_process()) {
+		errno = conversation->saved_errno;
+		return false;
+	}
+	call_kernel(CALL(SYS_rt_sigprocmask, SIG_BLOCK, (uintptr_t)&all_signals, (uintptr_t)&conversation->signal_mask,
+			 sizeof all_signals));
+	conversation->cancel_state = lock(&process->call_lock);
+	return true;
+}
+
+/* Within a conversation. If the daemon is gone there is no DMA either, so a failure does not matter. */
+void say(uint32_t kind, uint32_t value, const struct memory_request *request)
+{
+	int fds[MAX_DESCRIPTORS];
+
+	exchange(process, (struct request){ kind, value }, request, request ? sizeof *request : 0, fds);
+}
+
+void end_conversation(struct conversation *conversation)
+{
+	unlock(&process->call_lock, conversation->cancel_state);
+	call_kernel(CALL(SYS_rt_sigprocmask, SIG_SETMASK, (uintptr_t)&conversation->signal_mask, 0,
+			 sizeof conversation->signal_mask));
+	errno = conversation->saved_errno;
+}
+
+/* Returns false if this process has never used the fabric. */
+bool tell_daemon(uint32_t kind)
+{
+	struct conversation conversation;
+
+	if (!begin_conversation(&conversation))
+		return false;
+	say(kind, 0, NULL);
+	end_conversation(&conversation);
+	return true;
+}

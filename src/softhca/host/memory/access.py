@@ -1,0 +1,70 @@
+"""How the daemon reaches a process's memory, and whether Linux would pin a range of it."""
+
+from errno import EFAULT, EPERM, ESRCH
+
+from softhca.host.memory.mappings import Mapping, Mappings, Permission
+from softhca.native import Buffer, ProcessSpace
+from softhca.verbs.errors import RoutineRefusal, VerbError
+
+NO_FILE = -1
+UNREACHABLE = (
+    "Linux's ptrace policy keeps the fabric out of this program's memory: "
+    "let it open a device before PR_SET_DUMPABLE=0 or a change of user"
+)
+
+
+def lack_of_rights(mapping: Mapping, writable: bool) -> str | None:
+    if mapping.permissions & (Permission.WRITE if writable else Permission.READ):
+        return None
+    if mapping.permissions & Permission.READ:
+        return "is read-only, and the access flags allow writing"
+    return "is write-only" if mapping.permissions & Permission.WRITE else "is PROT_NONE"
+
+
+class ProcessMemory:
+    """`memory_file` is the process's /proc/PID/mem, which it has opened for us, or NO_FILE."""
+
+    def __init__(self, pid: int, guard: int, memory_file: int) -> None:
+        self.pid = pid
+        self.guard = guard
+        self.space = ProcessSpace(pid, guard, memory_file)
+        """The memory as the program sees it. On-demand regions use this."""
+        self.physical_space = ProcessSpace(pid, guard, memory_file, ignores_protection=True)
+        """An adapter reaches pinned pages without the page tables, so mprotect does not concern it."""
+        self.mappings = Mappings(pid)
+
+    def close(self) -> None:
+        self.space.close()
+        self.physical_space.close()
+        self.mappings.close()
+
+    def allows_direct_access(self) -> bool:
+        return ProcessSpace(self.pid, self.guard).copy(Buffer(1), self.guard, False) == 1
+
+    def can_read(self, address: int) -> bool:
+        if self.physical_space.copy(Buffer(1), address, False):
+            return True
+        if self.physical_space.error == ESRCH:
+            raise RoutineRefusal(ESRCH, "the process has ended, so nobody waits for an answer")
+        if self.physical_space.error != EFAULT:
+            raise VerbError(EPERM, UNREACHABLE)
+        return False
+
+    def check_reachable(self) -> None:
+        self.can_read(self.guard)
+
+    def check_pinnable(self, address: int, length: int, writable: bool) -> None:
+        """Raises VerbError with Linux's errno if it would not pin these bytes."""
+        end = address + length
+        for mapping in self.mappings.walk(address):
+            if mapping.start > address:
+                break
+            if problem := lack_of_rights(mapping, writable):
+                raise VerbError(EFAULT, f"the memory at {address:#x} {problem}")
+            address = min(mapping.end, end)
+            if mapping.has_file and not self.can_read(address - 1):
+                raise VerbError(EFAULT, f"the memory at {address - 1:#x} lies past the end of its file")
+            if address == end:
+                return
+        self.check_reachable()  # A process that was killed meanwhile has no mappings left.
+        raise VerbError(EFAULT, f"the memory at {address:#x} is not mapped")

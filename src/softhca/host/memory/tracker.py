@@ -1,0 +1,235 @@
+"""Follows the pinned pages of one process through the changes of its address space.
+
+The shim sees libc's memory calls before the kernel does (shim/memory.c). It asks `find` which pinned pages
+a call would take away, and moves those to a place of their own, between `begin_move` and `end_move`. Raw
+system calls reach us through userfaultfd, and only afterwards, so the pages that they unmap are lost.
+"""
+
+from bisect import insort
+from collections.abc import Iterator
+from dataclasses import replace
+
+from softhca.host.memory.access import ProcessMemory
+from softhca.host.memory.mappings import Mapping, Permission
+from softhca.host.memory.pins import Extent, KeptPages, Pin
+from softhca.host.memory.ranges import RangeIndex
+from softhca.host.memory.table import PinTable
+from softhca.host.memory.userfaults import EventKind, Userfaults
+from softhca.host.protocol import Change
+from softhca.wire.layout import U64_LIMIT
+
+
+def is_affected(mapping: Mapping, change: Change, first: Mapping) -> bool:
+    """Whether a call would part this mapping from its pages. `first` is the one at the call's address."""
+    is_shared = Permission.SHARED in mapping.permissions
+    match change:
+        case Change.DISCARD:
+            return not is_shared
+        case Change.PROTECT | Change.PUNCH:
+            return is_shared
+        case Change.DETACH:
+            same_segment = (mapping.device, mapping.inode) == (first.device, first.inode)
+            return is_shared and same_segment and mapping.start - mapping.offset == first.start
+    return True
+
+
+class PinTracker:
+    def __init__(self, memory: ProcessMemory, table: PinTable) -> None:
+        self.memory = memory
+        self.table = table
+        self.userfaults: Userfaults | None = None
+        self.pins: set[Pin] = set()
+        self.index = RangeIndex[Extent]()
+        self.moving: list[Extent] = []
+        self.kept: KeptPages | None = None  # where those are moving to, unless the program goes on using them
+        self.at_risk: list[
+            Extent
+        ] = []  # they cannot be kept, and are lost if the call that is under way works
+        self.unused: list[KeptPages] = []  # for the shim to unmap
+
+    def pin(self, pin: Pin, start: int, size: int) -> None:
+        self.pins.add(pin)
+        if size:
+            pin.extents.append(Extent(pin, start, start, size))
+            self.add(pin.extents[0])
+            self.watch(pin.extents[0])
+
+    def unpin(self, pin: Pin) -> None:
+        pin.revoke()
+        self.pins.discard(pin)
+        while pin.extents:
+            self.lose(pin.extents.pop())
+
+    def orphan_pins(self) -> None:
+        open_devices = {is_open: is_open() for is_open in {pin.is_device_open for pin in self.pins}}
+        for pin in self.pins:
+            if open_devices[pin.is_device_open]:
+                pin.orphan()
+
+    def add(self, extent: Extent) -> None:
+        self.index.add(extent)
+        extent.table_index = self.table.add(extent.address, extent.end)
+        if extent.kept is not None:
+            extent.kept.users += 1
+
+    def remove(self, extent: Extent) -> None:
+        self.index.remove(extent)
+        self.table.remove(extent.table_index)
+        if extent.kept is not None:
+            extent.kept.users -= 1
+            if not extent.kept.users:
+                self.unused.append(extent.kept)
+
+    def lose(self, extent: Extent) -> None:
+        if not extent.is_lost:
+            self.unwatch(extent)
+            self.remove(extent)
+        extent.is_lost = True
+        extent.pin.divert()
+
+    def relocate(self, extent: Extent, address: int, kept: KeptPages | None) -> None:
+        self.remove(extent)
+        extent.address, extent.kept = address, kept
+        self.add(extent)
+        extent.pin.divert()
+
+    def watch(self, extent: Extent) -> None:
+        if self.userfaults is not None and extent.table_index is not None and extent.kept is None:
+            extent.is_watched = self.userfaults.watch(extent.address, extent.length)
+
+    def unwatch(self, extent: Extent) -> None:
+        """Pages that another region has too stay watched."""
+        was_watched, extent.is_watched = extent.is_watched, False
+        if self.userfaults is None or not was_watched:
+            return
+        start = extent.address
+        for other in self.index.overlapping(start, extent.end):
+            if other.is_watched:
+                if other.address > start:
+                    self.userfaults.unwatch(start, other.address - start)
+                start = max(start, other.end)
+                if start >= extent.end:
+                    return
+        self.userfaults.unwatch(start, extent.end - start)
+
+    def split(self, extent: Extent, address: int) -> Extent:
+        """Ends an extent at an address within it, and returns a new one for the rest."""
+        size = address - extent.address
+        rest = replace(extent, origin=extent.origin + size, address=address, length=extent.length - size)
+        insort(extent.pin.extents, rest, key=lambda one: one.origin)
+        self.add(rest)
+        self.index.remove(extent)
+        extent.length = size
+        self.index.add(extent)
+        # The shim may be searching the table, so the new entry comes before the old one goes.
+        old_index, extent.table_index = extent.table_index, self.table.add(extent.address, extent.end)
+        self.table.remove(old_index)
+        return rest
+
+    def resting(self, start: int, end: int) -> Iterator[Extent]:
+        return (extent for extent in self.index.overlapping(start, end) if not extent.is_moving)
+
+    def cut_out(self, start: int, end: int, only_watched: bool = False) -> list[Extent]:
+        """The pinned pages of a range, as extents that lie wholly within it."""
+        inside = []
+        for extent in [one for one in self.resting(start, end) if one.is_watched or not only_watched]:
+            inside.append(extent if extent.address >= start else self.split(extent, start))
+            if inside[-1].end > end:
+                self.split(inside[-1], end)
+        return inside
+
+    def find(self, start: int, end: int, change: Change, call_address: int) -> tuple[int, int]:
+        """The first pinned pages in a range that a call would take, as far as one mremap can move them.
+
+        Returns their start and end, which are equal if there are none.
+        """
+        mappings = self.memory.mappings
+        while extent := next(self.resting(start, end), None):
+            start = max(start, extent.address)
+            mapping = next(mappings.walk(start), None)
+            if mapping is None or start >= end:
+                break
+            first = next(mappings.walk(call_address), mapping) if change is Change.DETACH else mapping
+            if mapping.start > start:
+                start = mapping.start
+            elif is_affected(mapping, change, first):
+                return start, self.end_of_pinned(start, min(end, mapping.end))
+            else:
+                start = mapping.end
+        return 0, 0
+
+    def end_of_pinned(self, start: int, limit: int) -> int:
+        end = start
+        for extent in self.resting(start, limit):
+            if extent.address > end or end >= limit:
+                break
+            end = max(end, extent.end)
+        return min(end, limit)
+
+    def unsettle(self, start: int, end: int) -> list[Extent]:
+        extents = self.cut_out(start, end)
+        for extent in extents:
+            # userfaultfd has split the mapping at the extent's ends, and mremap cannot cross those.
+            self.unwatch(extent)
+            extent.is_moving = True
+            extent.pin.divert()
+        return extents
+
+    def settle(self, extent: Extent) -> None:
+        extent.is_moving, extent.destination = False, None
+        if not extent.is_lost:
+            self.watch(extent)
+
+    def begin_move(self, start: int, end: int, target: int, change: Change) -> None:
+        self.end_move(has_happened=False)
+        self.moving = self.unsettle(start, end)
+        for extent in self.moving:
+            extent.destination = target + extent.address - start
+        if change is not Change.REMAP:
+            self.kept = KeptPages(target, end - start, is_stale=change is not Change.PROTECT)
+
+    def end_move(self, has_happened: bool) -> None:
+        for extent in self.moving:
+            assert extent.destination is not None
+            if has_happened and not extent.is_lost:  # Another thread may have deregistered it meanwhile.
+                self.relocate(extent, extent.destination, self.kept)
+            self.settle(extent)
+        if has_happened and self.kept is not None and not self.kept.users:
+            self.unused.append(self.kept)
+        self.moving, self.kept = [], None
+
+    def begin_loss(self, start: int, end: int) -> None:
+        self.at_risk += self.unsettle(start, end)
+
+    def end_loss(self, has_happened: bool) -> None:
+        for extent in self.at_risk:
+            if has_happened:
+                self.lose(extent)
+            self.settle(extent)
+        self.at_risk = []
+
+    def lose_unmapped(self) -> None:
+        """For after a call that unmaps memory out of the shim's sight."""
+        ends, starts = [0], []
+        for mapping in self.memory.mappings.walk(0):
+            starts.append(mapping.start)
+            ends.append(mapping.end)
+        for start, end in zip(ends, [*starts, U64_LIMIT], strict=True):
+            for extent in self.cut_out(start, end) if start < end else ():
+                self.lose(extent)
+
+    def hear_raw_calls(self) -> None:
+        assert self.userfaults is not None
+        for event in self.userfaults.events():
+            if event.kind == EventKind.REMAP:
+                for extent in self.cut_out(event.start, event.start + event.length, only_watched=True):
+                    self.relocate(extent, event.target + extent.address - event.start, None)
+            elif event.kind == EventKind.UNMAP or not self.is_shared(event.start):
+                for extent in self.cut_out(event.start, event.end, only_watched=True):
+                    # Linux has stopped watching what is unmapped, and the address may have a new owner.
+                    extent.is_watched = event.kind != EventKind.UNMAP
+                    self.lose(extent)
+
+    def is_shared(self, address: int) -> bool:
+        mapping = next(self.memory.mappings.walk(address), None)
+        return mapping is not None and Permission.SHARED in mapping.permissions

@@ -1,0 +1,98 @@
+"""A program's userfaultfd, through which Linux tells of the system calls that go round libc.
+
+We register pinned pages with it in write-protect mode, but never protect one, so there are no faults. The
+kernel still reports each munmap, mremap and madvise on them, and holds the caller until we have read that.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from enum import IntEnum, IntFlag
+from errno import EAGAIN
+
+from softhca.wire.layout import Layout, u8, u64
+
+API_VERSION = 0xAA
+WRITE_PROTECT_MODE = 2
+EVENTS_AT_ONCE = 64
+
+
+class Ioctl(IntEnum):
+    API = 0xC018AA3F
+    REGISTER = 0xC020AA00
+    UNREGISTER = 0x8010AA01
+    WRITE_PROTECT = 0xC018AA06
+
+
+class Feature(IntFlag):
+    EVENT_REMAP = 1 << 2
+    EVENT_REMOVE = 1 << 3
+    EVENT_UNMAP = 1 << 6
+    WP_ASYNC = 1 << 15
+    """From Linux 6.7. It lets us watch the mappings of ordinary files too."""
+
+
+class EventKind(IntEnum):
+    REMAP = 0x14
+    REMOVE = 0x15
+    UNMAP = 0x16
+
+
+class Handshake(Layout, size=24):
+    version = u64(0)
+    features = u64(8)
+
+
+class RangeArgument(Layout, size=32):
+    start = u64(0)
+    length = u64(8)
+    mode = u64(16)
+
+
+class Event(Layout, size=32):
+    kind = u8(0)
+    start = u64(8)
+    end = u64(16)
+    target = u64(16)
+    """A REMAP has this and `length` in place of `end`."""
+    length = u64(24)
+
+
+class Userfaults:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        os.set_blocking(descriptor, False)
+
+    def control(self, request: Ioctl, argument: Layout) -> int:
+        """Returns an errno."""
+        try:
+            fcntl.ioctl(self.descriptor, request, argument)
+        except OSError as error:
+            return error.errno or 0
+        return 0
+
+    def enable(self) -> bool:
+        events = Feature.EVENT_REMAP | Feature.EVENT_REMOVE | Feature.EVENT_UNMAP
+        return any(
+            not self.control(Ioctl.API, Handshake(version=API_VERSION, features=features))
+            for features in (events | Feature.WP_ASYNC, events)
+        )
+
+    def watch(self, start: int, length: int) -> bool:
+        """Fails for memory that Linux cannot watch, or that the program's own userfaultfd has."""
+        # EAGAIN means that an event is on its way. It could be about earlier memory at this address.
+        if self.control(Ioctl.WRITE_PROTECT, RangeArgument()) == EAGAIN:
+            return False
+        argument = RangeArgument(start=start, length=length, mode=WRITE_PROTECT_MODE)
+        return not self.control(Ioctl.REGISTER, argument)
+
+    def unwatch(self, start: int, length: int) -> None:
+        self.control(Ioctl.UNREGISTER, RangeArgument(start=start, length=length))
+
+    def events(self) -> Iterator[Event]:
+        try:
+            data = os.read(self.descriptor, EVENTS_AT_ONCE * Event.SIZE)
+        except BlockingIOError:
+            return
+        for offset in range(0, len(data), Event.SIZE):
+            yield Event.parse(data, offset)

@@ -1,0 +1,87 @@
+"""The programs that use a fabric. The first request on each of their sockets says what it is for."""
+
+import os
+import socket
+from collections.abc import Callable
+from errno import EIO, ENODEV, ENOMEM
+from functools import partial
+from random import SystemRandom
+
+from softhca.host.connection import Connection, Session
+from softhca.host.node import CM_DEVICE, Host
+from softhca.host.open_device import DeviceSession, OpenDevice
+from softhca.host.process import Process
+from softhca.host.protocol import (
+    PROTOCOL_VERSION,
+    Greeting,
+    Reply,
+    Request,
+    RequestKind,
+    StepKind,
+    wrong_version,
+)
+from softhca.loop import Loop
+from softhca.shortages import cause_of
+from softhca.verbs.errors import VerbError
+from softhca.wire.layout import U64_LIMIT
+
+
+class Programs:
+    def __init__(
+        self, loop: Loop, find_host: Callable[[str], Host | None], on_close: Callable[[], None]
+    ) -> None:
+        """`on_close` is called whenever a connection has ended."""
+        self.loop = loop
+        self.find_host = find_host
+        self.on_close = on_close
+        self.processes: dict[tuple[int, int], Process] = {}
+        """By pid and guard, since a pid outlives an exec."""
+        self.devices: dict[int, OpenDevice] = {}
+        """By token."""
+
+    def admit(self, client: socket.socket, pid: int) -> Connection:
+        return Connection(self.loop, client, partial(self.begin, pid), self.on_close)
+
+    def begin(
+        self, pid: int, connection: Connection, request: Request, descriptors: list[int], reply: Reply
+    ) -> Session:
+        if request.kind not in (RequestKind.INTRODUCE, RequestKind.OPEN) or request.value != PROTOCOL_VERSION:
+            raise wrong_version()
+        greeting = request.parse(Greeting)
+        node, _, name = os.fsdecode(greeting.path.rstrip(b"\0")).rpartition("/")
+        if (host := self.find_host(node)) is None:
+            raise VerbError(ENODEV, "no such node")
+        key = (pid, greeting.guard)
+        try:
+            if request.kind == RequestKind.INTRODUCE:
+                return self.add_process(key, partial(Process, connection, pid, greeting, descriptors, reply))
+            if (process := self.processes.get(key)) is None:
+                raise VerbError(EIO, "the process has not introduced itself")
+            device = (
+                self.inherited(greeting.token) if greeting.token else self.open(host, name, process, reply)
+            )
+        except OSError as error:
+            host.explain(f"process {pid} cannot open a device: in the fabric's daemon, {cause_of(error)}")
+            raise VerbError(ENOMEM, str(error)) from None
+        return DeviceSession(connection, device, process)
+
+    def add_process(self, key: tuple[int, int], create: Callable[[], Process]) -> Process:
+        if key in self.processes:  # A raw system call has closed its old socket.
+            self.processes[key].connection.close()
+        process = self.processes[key] = create()
+        process.on_close = partial(self.processes.pop, key)
+        return process
+
+    def inherited(self, token: int) -> OpenDevice:
+        if token not in self.devices:
+            raise VerbError(EIO, "the device has been reset since the fork")
+        return self.devices[token]
+
+    def open(self, host: Host, name: str, process: Process, reply: Reply) -> OpenDevice:
+        if name not in (*host.streams, *host.devices, CM_DEVICE):
+            raise VerbError(ENODEV, "no such device")
+        token = SystemRandom().randrange(1, U64_LIMIT)
+        device = self.devices[token] = OpenDevice(self.loop, host, name, process, reply)
+        device.on_close = partial(self.devices.pop, token)
+        reply.add(StepKind.TOKEN, token)
+        return device

@@ -1,0 +1,75 @@
+"""One process's use of an open verbs device, as the device's driver sees it."""
+
+from collections import ChainMap
+from collections.abc import Callable
+from errno import ERESTART
+from mmap import PAGESIZE
+
+from softhca.host.events import EventChannel
+from softhca.host.memory.pins import page_span
+from softhca.host.process import Process
+from softhca.host.protocol import MapStep, Populated, RangeStep, Reply, StepKind
+from softhca.host.uverbs.file import VerbsFile
+from softhca.native import Buffer
+from softhca.verbs.doorbell import Doorbell
+from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
+from softhca.verbs.user import SharedMemory, UserProcess
+
+# Populating allocates the pages. A larger region may be mostly unused, and need not fit into memory here.
+LARGEST_POPULATED = 64 << 20
+
+
+class Caller(UserProcess):
+    def __init__(self, file: VerbsFile, process: Process) -> None:
+        self.file = file
+        self.process = process
+        self.steps = Reply()
+        """What the shim must do next, whether the command succeeds or not."""
+        self.populated: int = Populated.NOT_TRIED
+        self.newest_channel: EventChannel | None = None
+        # After a fork, the same descriptor number can mean different channels in parent and child.
+        self.channel_numbers = ChainMap(dict(file.channel_numbers), file.channel_numbers)
+
+    def installed(self, descriptor: int) -> None:
+        """The newest channel has got this number in the process."""
+        if self.newest_channel is not None and self.newest_channel is not self.file.async_channel:
+            self.channel_numbers[descriptor] = self.file.channel_numbers[descriptor] = self.newest_channel
+
+    def check_memory(self, address: int, length: int, writable: bool) -> None:
+        memory = self.process.memory
+        memory.check_reachable()
+        if self.populated == Populated.YES:
+            return
+        if (
+            self.populated == Populated.NOT_TRIED
+            and not memory.mappings.can_query
+            and length <= LARGEST_POPULATED
+        ):
+            # Reading all of a program's mappings takes long. Its own madvise checks just these pages.
+            start, size = page_span(address, length)
+            self.steps.add(StepKind.POPULATE, start, bytes(RangeStep(length=size, is_writable=writable)))
+            raise RoutineRefusal(ERESTART, "the shim takes the step, and asks again")
+        memory.check_pinnable(address, max(length, 1), writable)
+
+    def share(self, size: int) -> SharedMemory:
+        return self.file.shared.share(size)
+
+    def share_slot_table(self, size: int) -> Buffer:
+        table = self.share(size)
+        self.steps.add(StepKind.SLOTS, table.offset)
+        return table.buffer
+
+    def adopt(self, address: int, length: int) -> Buffer:
+        if address % PAGESIZE:
+            raise invalid(f"the provider's queue at {address:#x} does not begin a page")
+        space, shared = self.process.memory.space, self.share(length)
+        if space.copy(shared.buffer, address, False) < shared.buffer.size:
+            shared.buffer.discard()
+            raise VerbError(space.error, f"the provider's queue at {address:#x} cannot be read")
+        self.steps.add(StepKind.MAP, address, bytes(MapStep(offset=shared.offset, length=shared.buffer.size)))
+        return shared.buffer
+
+    def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:
+        self.file.doorbells.targets.update(doorbells)
+        self.steps.add(StepKind.WATCH_UAR_ON_POLL if rings_on_poll else StepKind.WATCH_UAR, 0)
+        return self.file.doorbells.fetch

@@ -1,0 +1,43 @@
+"""The file behind an open verbs device. The program maps its queues from it, and we map them too."""
+
+import os
+from errno import ENOMEM
+from mmap import PAGESIZE
+
+from softhca.native import Buffer, create_memfd, forbid_shrinking, map_file
+from softhca.shortages import cause_of
+from softhca.verbs.errors import VerbError
+from softhca.verbs.user import SharedMemory
+
+# Queues share mappings, of which a process may have only 65,530. They grow with a program's appetite.
+SMALLEST_CHUNK, LARGEST_CHUNK = 4 << 20, 1 << 30
+
+
+class SharedFile:
+    def __init__(self) -> None:
+        self.memfd = create_memfd("softhca-device")
+        # If the program could shrink the file, our next access to a ring would be a SIGBUS.
+        forbid_shrinking(self.memfd)
+        self.chunk = Buffer(0)
+        self.chunk_offset = 0
+        self.chunk_used = 0
+
+    def close(self) -> None:
+        os.close(self.memfd)
+
+    def share(self, size: int) -> SharedMemory:
+        size += -size % PAGESIZE
+        if self.chunk_used + size > self.chunk.size:
+            offset = self.chunk_offset + self.chunk.size
+            length = max(size, SMALLEST_CHUNK, min(offset, LARGEST_CHUNK))
+            try:
+                os.ftruncate(self.memfd, max(offset + length, os.fstat(self.memfd).st_size))
+                self.chunk = map_file(self.memfd, offset, length)
+            except OSError as error:
+                raise VerbError(
+                    ENOMEM, f"no shared memory for a queue of {size} bytes: {cause_of(error)}"
+                ) from None
+            self.chunk_offset, self.chunk_used = offset, 0
+        start = self.chunk_used
+        self.chunk_used += size
+        return SharedMemory(self.chunk.part(start, size), self.chunk_offset + start)
