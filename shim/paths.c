@@ -104,16 +104,17 @@ char *hide_root(char *path)
 	return path;
 }
 
-/* Finds the real path of an open folder. The top folder is the empty string, so that "/name" can follow any. */
+/* Finds the real path of an open folder. The top folder is the empty string, so that "/name" can follow any.
+ * We ask about the thread, because /proc/self/fd is empty once the main thread has exited. */
 static bool locate(int folder, char *buffer)
 {
-	char link[sizeof "/proc/self/fd/-2147483648"];
+	char link[sizeof "/proc/thread-self/fd/-2147483648"];
 	ssize_t length;
 
 	if (folder == AT_FDCWD) {
 		length = LIBC(getcwd)(buffer, PATH_MAX) ? strlen(buffer) : 0;
 	} else {
-		snprintf(link, sizeof link, "/proc/self/fd/%d", folder);
+		snprintf(link, sizeof link, "/proc/thread-self/fd/%d", folder);
 		length = LIBC(readlink)(link, buffer, PATH_MAX - 1);
 	}
 	if (length <= 0)
