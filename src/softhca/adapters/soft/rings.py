@@ -25,6 +25,9 @@ from softhca.verbs.doorbell import SEND_POSTED, Doorbell
 from softhca.wire.opcodes import Operation
 
 RECEIVE_BIT: Final = CompletionOpcode.RECV.value
+# A receipt is written as two whole words, since a store for each of its fields would slow every completion.
+HALF_WORD: Final = 16
+IS_SEND: Final = 1 << 8
 
 
 def ring_size(entries: int, entry_size: int) -> int:
@@ -247,11 +250,9 @@ class CompletionRing(CompletionQueue):
         memory.put(at, CompletionEntry.opcode, opcode)
         memory.put(at, CompletionEntry.byte_len, completion.byte_len)
         memory.put(at, CompletionEntry.qpn, completion.qpn)
-        memory.put(at, CompletionEntry.flags, completion.flags)
-        memory.put(at, CompletionEntry.receipt_qp_handle, completion.qp_handle)
-        memory.put(at, CompletionEntry.receipt_generation, completion.generation)
-        memory.put(at, CompletionEntry.receipt_is_send, is_send)
-        memory.put(at, CompletionEntry.receipt_sends_finished, completion.sends_finished)
+        memory.put(at, CompletionEntry.receipt_qp, completion.qp_handle | completion.generation << HALF_WORD)
+        receipt: int = is_send * IS_SEND | completion.sends_finished << HALF_WORD
+        memory.put(at, CompletionEntry.flags, completion.flags | receipt)
         if completion.port or has_failed:
             describe_arrival(memory, at, completion)
         self.ring.produce(1)
