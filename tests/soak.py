@@ -1,4 +1,5 @@
 """Sixteen programs exchange verified data on mixed adapters, among random kills and faults.
+They also poll on flags, and unmap memory that is still registered.
 
     soak.py [SECONDS [SEED]]
 
@@ -41,7 +42,15 @@ class Pair:
     def __init__(self, nodes, chance, folder):
         folder.mkdir()
         self.nodes = nodes
-        self.options = ["--atomics", "--timeout", 12, "--seed", chance.randrange(1 << 30)]
+        self.options = [
+            "--atomics",
+            "--flags",
+            "--frees",
+            "--timeout",
+            12,
+            "--seed",
+            chance.randrange(1 << 30),
+        ]
         self.options += ["--mtu", chance.choice([256, 1024, 2048]), "--rounds", chance.randint(1, 3)]
         self.options += ["--largest", chance.randint(1, 1 << 20)]
         self.programs = [

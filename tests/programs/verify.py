@@ -5,16 +5,23 @@ It prints how many bytes it has verified, or exits with the first difference.
 """
 
 import argparse
+import ctypes
+import os
 import random
+import struct
 import sys
 from pathlib import Path
 
 import pyverbs.enums as e
-from endpoint import MTU_CODES, Endpoint, collect, open_device, publish
+from endpoint import EVERYTHING, MTU_CODES, Endpoint, collect, open_device, publish, wait_for
+from pages import PAGE, libc, map_pages
+from pyverbs.mr import MR
 
 MARGIN = 64  # bytes on both sides of a message, which must stay as they were
 WORD = 8
 FILLER = b"\xa5"
+FLAGGED_WRITES = 4
+REGION = struct.Struct("QI")  # its address and R_Key
 
 
 class Verifier:
@@ -25,6 +32,10 @@ class Verifier:
         self.end = Endpoint(2 * self.box + 1, open_device(device))
         self.early = []
         self.verified = 0
+
+    @property
+    def peer(self):
+        return "b" if self.side == "a" else "a"
 
     def pattern(self, side, step, size):
         return random.Random(f"{self.seed} {side} {step}").randbytes(size)
@@ -39,8 +50,8 @@ class Verifier:
         self.early.remove(matching[0])
         return matching[0]
 
-    def complete(self, opcode, *arguments):
-        self.end.post(opcode, *arguments)
+    def complete(self, opcode, *arguments, **options):
+        self.end.post(opcode, *arguments, **options)
         self.wait(for_receive=False)
 
     def exchange(self, size, landing):
@@ -61,12 +72,47 @@ class Verifier:
         else:
             self.complete(opcode, size, self.box + MARGIN, 0)
         self.exchange(1, 2 * self.box)
-        expected = (
-            FILLER * MARGIN + self.pattern("b" if self.side == "a" else "a", step, size) + FILLER * MARGIN
-        )
+        expected = FILLER * MARGIN + self.pattern(self.peer, step, size) + FILLER * MARGIN
         if (found := memory[self.box : self.box + len(expected)]) != expected:
             first = next(at for at in range(len(expected)) if found[at] != expected[at])
             sys.exit(f"opcode {opcode}, {size} bytes: byte {first - MARGIN} differs")
+        self.verified += size
+
+    def poll_on_a_flag(self, step, size):
+        """Trusts the peer's WRITE as soon as its last word is there. Odd steps send that word on its own."""
+        memory, expected = self.end.memory, self.pattern(self.peer, step, size)
+        memory[:size] = self.pattern(self.side, step, size)
+        self.exchange(1, 2 * self.box)
+        first = size - WORD * (step % 2)
+        self.end.post(e.IBV_WR_RDMA_WRITE, first, 0, self.box, flags=0)
+        self.end.post(e.IBV_WR_RDMA_WRITE, size - first, first, self.box + first)
+        flag = slice(self.box + size - WORD, self.box + size)
+        wait_for(lambda: memory[flag] == expected[-WORD:] or os.sched_yield(), "no flag came", pause=0)
+        if memory[self.box : self.box + size] != expected:
+            sys.exit(f"{size} bytes before a flag: the data differs")
+        self.wait(for_receive=False)
+        self.verified += size
+
+    def free_a_region(self, size):
+        """The peer writes to a region whose memory is gone and reads it back. New memory is in its place."""
+        memory, end, pages = self.end.memory, self.end, -(-size // PAGE)
+        address = map_pages(pages)
+        region = MR(end.pd, size, EVERYTHING, address=address)
+        libc.munmap(address, size)
+        assert map_pages(pages, at=address) == address
+        memory[: REGION.size] = REGION.pack(address, region.rkey)
+        self.exchange(REGION.size, self.box)
+        theirs, rkey = REGION.unpack_from(memory, self.box)
+        memory[:size] = self.pattern(self.side, "freed", size)
+        for opcode, offset in ((e.IBV_WR_RDMA_WRITE, 0), (e.IBV_WR_RDMA_READ, self.box)):
+            self.complete(opcode, size, offset, theirs - end.peer["address"], rkey=rkey)
+        self.exchange(1, 2 * self.box)
+        if memory[self.box : self.box + size] != memory[:size]:
+            sys.exit(f"{size} bytes of a region without memory: what was read back differs")
+        if ctypes.string_at(address, size) != bytes(size):
+            sys.exit(f"the new memory at {address:#x} differs from zeros")
+        region.close()
+        libc.munmap(address, size)
         self.verified += size
 
     def count_remotely(self):
@@ -103,6 +149,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--timeout", type=int, default=14, help="the QP's, as an exponent")
     parser.add_argument("--atomics", action="store_true", help="check these too")
+    parser.add_argument("--flags", action="store_true", help="also poll on the last word of WRITEs")
+    parser.add_argument("--frees", action="store_true", help="also unmap memory that is still registered")
     options = parser.parse_args()
     sizes = [1, *(n * options.mtu + step for n in (1, 2, 3) for step in (-1, 0, 1)), options.largest]
     verifier = Verifier(options.side, options.seed, max(sizes), options.device)
@@ -111,6 +159,10 @@ def main():
     opcodes = (e.IBV_WR_SEND, e.IBV_WR_RDMA_WRITE, e.IBV_WR_RDMA_READ)
     for step, move in enumerate([(opcode, size) for size in sizes for opcode in opcodes] * options.rounds):
         verifier.move(step, *move)
+    for step in range(FLAGGED_WRITES * options.flags):
+        verifier.poll_on_a_flag(step, max(sizes))
+    if options.frees:
+        verifier.free_a_region(max(sizes))
     if options.atomics:
         verifier.count_remotely()
     publish(f"{mine}.done", True)
