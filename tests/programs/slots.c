@@ -7,7 +7,9 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : (printf("line %d: %s\n", __LINE__, #condition), exit(1)))
 
@@ -334,6 +336,22 @@ static void far_queue(void)
 	shared_cq();
 }
 
+/* What a child polls and posts counts for its parent too. */
+static void forked(void)
+{
+	struct ibv_qp *qp = create_qp(cq, NULL);
+	int status;
+
+	execute_a_full_queue(qp, BATCH);
+	if (!fork()) {
+		take(cq);
+		CHECK(fill_sends(qp, UNSIGNALLED) == BATCH);
+		take(cq);
+		_exit(0);
+	}
+	CHECK(wait(&status) > 0 && !status && fill_sends(qp, UNSIGNALLED) == BATCH);
+}
+
 static void armed_late(void)
 {
 	struct ibv_qp *qp = create_qp(other_cq, NULL);
@@ -364,7 +382,7 @@ static const struct {
 } cases[] = {
 	CASE(unsignalled), CASE(shared_cq), CASE(resized_cq), CASE(flushed), CASE(reset), CASE(destroyed),
 	CASE(receives), CASE(shared_receives), CASE(threads), CASE(inside_a_batch), CASE(far_queue),
-	CASE(armed_late), CASE(undefined_fields),
+	CASE(forked), CASE(armed_late), CASE(undefined_fields),
 };
 
 int main(int count, char **arguments)

@@ -1,5 +1,7 @@
 """A program's queues behave as on Mellanox's adapters. The InfiniHost's provider library is the judge."""
 
+import re
+
 import pytest
 from harness import PROGRAMS, run, softhca, watched_fabric
 
@@ -40,6 +42,19 @@ def test_with_the_classic_calls(shared_fabric, program, case):
 @pytest.mark.parametrize("case", [*CASES, "inside_a_batch"])
 def test_with_the_extended_calls(soft, program, case):
     assert run(program, case, "extended", env=soft).stdout == "passed\n"
+
+
+def test_a_forked_child_shares_the_count(soft, program):
+    assert run(program, "forked", "classic", env=soft).stdout == "passed\n"
+
+
+@pytest.mark.parametrize(("calls", "more"), [("classic", []), ("extended", ["inside_a_batch"])])
+def test_with_the_newest_rdma_core(soft, program, newest, calls, more):
+    environment = soft | {"LD_LIBRARY_PATH": str(newest / "lib"), "LD_DEBUG": "files"}
+    for case in CASES + more:
+        result = run(program, case, calls, env=environment)
+        assert result.stdout == "passed\n"
+        assert re.search(rf"calling init: {newest}.*librxe", result.stderr)
 
 
 def test_ucx_may_sleep_until_its_next_event(adapter):

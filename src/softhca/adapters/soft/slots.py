@@ -27,6 +27,7 @@ from softhca.transport.work import Completion
 from softhca.verbs.user import QUEUE_HANDLES
 
 RECEIVES_START: Final = QUEUE_HANDLES * QpSlots.SIZE
+COUNT_MASK: Final = (1 << ReceiveSlots.allowed.width) - 1
 GENERATIONS: Final = 0xFFFF  # they start at 1, so that zeroed memory matches none
 
 
@@ -52,7 +53,8 @@ class SlotTable:
     def allow_more_receives(self, queue: int, count: int) -> None:
         """The count is negative for an SRQ that shrinks."""
         at = RECEIVES_START + queue * ReceiveSlots.SIZE
-        self.memory.put(at, ReceiveSlots.allowed, self.memory.get(at, ReceiveSlots.allowed) + count)
+        allowed = self.memory.get(at, ReceiveSlots.allowed) + count
+        self.memory.put(at, ReceiveSlots.allowed, allowed & COUNT_MASK)
 
 
 class CountedQueues(Queues):
