@@ -4,7 +4,9 @@ INPUT_SIZE = 2000
 
 
 def targets():
-    from fuzz import files, management, verbs
+    from fuzz import files, management, memory, verbs
 
     found = (verbs.uverbs, verbs.queue_entries, management.umad, management.rdma_cm, management.roce)
-    return {target.__name__: target for target in (*found, files.vfio_user, files.topology)}
+    return {
+        target.__name__: target for target in (*found, memory.memory_changes, files.vfio_user, files.topology)
+    }

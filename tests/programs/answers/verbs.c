@@ -123,6 +123,8 @@ static void ask_about_regions(void)
 	ASK_FOR("register 0 bytes inside a page", ibv_reg_mr(pd, page + 1, 0, WRITABLE));
 	ASK_FOR("register address 0", ibv_reg_mr(pd, NULL, 1, WRITABLE));
 	ASK_FOR("register a read-only page to read", ibv_reg_mr(pd, map(PROT_READ), 1, IBV_ACCESS_REMOTE_READ));
+	ASK_FOR("register a write-only page to write", ibv_reg_mr(pd, map(PROT_WRITE), 1, WRITABLE));
+	ASK_FOR("register a write-only page to read", ibv_reg_mr(pd, map(PROT_WRITE), 1, IBV_ACCESS_REMOTE_READ));
 	ASK_FOR("register a read-only page to write", ibv_reg_mr(pd, map(PROT_READ), 1, WRITABLE));
 	ASK_FOR("register with remote write alone", ibv_reg_mr(pd, page, 1, IBV_ACCESS_REMOTE_WRITE));
 	ASK_FOR("register with an unknown flag", ibv_reg_mr(pd, page, 1, 1 << 15));

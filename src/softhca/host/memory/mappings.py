@@ -19,10 +19,16 @@ NO_DEVICE = (0, 0)
 class Permission(IntFlag):
     READ = 1
     WRITE = 2
+    EXECUTE = 4
     SHARED = 8
 
 
-PERMISSION_LETTERS = {"r": Permission.READ, "w": Permission.WRITE, "s": Permission.SHARED}
+PERMISSION_LETTERS = {
+    "r": Permission.READ,
+    "w": Permission.WRITE,
+    "x": Permission.EXECUTE,
+    "s": Permission.SHARED,
+}
 
 
 class Query(Layout, size=104):
