@@ -23,7 +23,8 @@ static int connect_to_daemon(void)
 	LIBC(close)(folder);
 	if (error) {
 		LIBC(close)(fd);
-		complain("cannot reach the fabric at %s: %s", fabric_folder(), strerror(error));
+		if (!explain_limit(error))
+			complain("cannot reach the fabric at %s: %s", fabric_folder(), strerror(error));
 		errno = error;
 		return -1;
 	}
@@ -140,6 +141,7 @@ static int take_reply(struct device *device, int *fds)
 		error = take_step(device, step, fds);
 		at += sizeof *step + ((step->size + STEP_ALIGNMENT - 1) & -STEP_ALIGNMENT);
 	}
+	explain_limit(error);
 	return error ? error : (int)((struct reply *)bytes)->error;
 }
 

@@ -287,5 +287,8 @@ WRAP(void, closefrom, int first)
 {
 	for (first = first < 0 ? 0 : first; first < slots_end; first++)
 		shim_close(first);
-	NEXT(closefrom)(first);
+	/* Before version 2.34, glibc has no closefrom. Before 5.9, Linux has no close_range. */
+	if (syscall(SYS_close_range, first, UINT_MAX, 0))
+		for (const long end = sysconf(_SC_OPEN_MAX); first < end; first++)
+			LIBC(close)(first);
 }

@@ -33,8 +33,10 @@ uintptr_t map_far_away(size_t length, int protection, uintptr_t aligned_like)
 /* The guard is a page that tells this address space from any later one with the same pid. */
 static bool make_guard(void)
 {
-	if (!(guard = map_far_away(getpagesize(), PROT_READ | PROT_WRITE, 0)))
+	if (!(guard = map_far_away(getpagesize(), PROT_READ | PROT_WRITE, 0))) {
+		explain_limit(ENOMEM);
 		return !result(ENOMEM, 0);
+	}
 	call_kernel(CALL(SYS_madvise, guard, getpagesize(), MADV_DONTFORK));
 	family = family ? family : guard;
 	return true;
@@ -131,6 +133,7 @@ bool introduce(struct greeting *greeting)
 
 	pthread_once(&once, watch_forks);
 	cancel_state = lock(&introduction_lock);
+	greeting->pid = getpid();
 	is_known = own_process() || (make_guard() && connect_process(greeting));
 	greeting->guard = guard;
 	unlock(&introduction_lock, cancel_state);

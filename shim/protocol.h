@@ -44,6 +44,7 @@ struct request {
 struct greeting {
 	uint64_t guard, family; /* the addresses of this process's guard page, and of its first forebear's */
 	uint64_t token;		/* of a device that the process has inherited, or 0 to open one */
+	uint64_t pid;		/* for a kernel that cannot name a socket's peer */
 	char path[512];		/* "node/device" */
 };
 

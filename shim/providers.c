@@ -1,9 +1,13 @@
-/* Without a device's provider library, libibverbs only says "no devices". This says why. */
+/* Says why a program cannot use a device: it has no provider library, or has run into a ulimit. libibverbs
+ * would only say "no devices", or give an errno. */
 #include "shim.h"
 
 #include <glob.h>
 #include <link.h>
 #include <stdarg.h>
+#include <sys/resource.h>
+
+enum { DESCRIPTORS_TO_LIST = 3 }; /* libibverbs has a class, a device's folder and a file open at once */
 
 void complain(const char *format, ...)
 {
@@ -16,6 +20,20 @@ void complain(const char *format, ...)
 	va_end(arguments);
 	dprintf(STDERR_FILENO, "softhca: %s\n", line);
 	errno = saved;
+}
+
+/* Returns whether one of the program's own ulimits accounts for the error. */
+bool explain_limit(int error)
+{
+	struct rlimit space;
+
+	if (error == EMFILE)
+		complain("in process %d, the limit on open files is too low: raise `ulimit -n`", getpid());
+	else if (error == ENOMEM && !getrlimit(RLIMIT_AS, &space) && space.rlim_cur != RLIM_INFINITY)
+		complain("in process %d, the limit on address space is too low: raise `ulimit -v`", getpid());
+	else
+		return false;
+	return true;
 }
 
 static int has_name(struct dl_phdr_info *library, size_t size, void *name)
@@ -79,6 +97,16 @@ static void check(const char *libibverbs, const char *provider)
 			 "in its place, add libibverbs.so.1 to LD_PRELOAD", libibverbs, provider);
 }
 
+static bool can_open_more(int count)
+{
+	const int fd = LIBC(open)("/", O_PATH | O_CLOEXEC);
+	const bool can = fd < 0 ? !explain_limit(errno) : count == 1 || can_open_more(count - 1);
+
+	if (fd >= 0)
+		LIBC(close)(fd);
+	return can;
+}
+
 void check_providers(const void *caller)
 {
 	static atomic_flag checked = ATOMIC_FLAG_INIT;
@@ -88,6 +116,8 @@ void check_providers(const void *caller)
 
 	if (!dladdr(caller, &library) || !strstr(library.dli_fname, "/libibverbs") ||
 	    atomic_flag_test_and_set(&checked))
+		return;
+	if (!can_open_more(DESCRIPTORS_TO_LIST))
 		return;
 	if (snprintf(path, sizeof path, "%s/providers", node_root()) >= PATH_MAX || !(needed = fopen(path, "re")))
 		return;

@@ -60,6 +60,7 @@ char *hide_root(char *path);
 /* providers.c */
 void check_providers(const void *caller);
 __attribute__((format(printf, 1, 2))) void complain(const char *format, ...);
+bool explain_limit(int error);
 
 enum { WINDOWS = 24 };
 struct doorbells;

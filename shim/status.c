@@ -42,19 +42,13 @@ bool is_stand_in(mode_t mode, dev_t file_system)
 	       !real_stat(path, &known) && known.st_dev == file_system;
 }
 
-/* An open device is a memfd or a socket. */
-static bool is_nameless(mode_t mode, nlink_t links)
-{
-	return !links || S_ISSOCK(mode);
-}
-
 static int show_device(int result, struct stat *status)
 {
 	if (result)
 		return result;
 	if (is_stand_in(status->st_mode, status->st_dev))
 		status->st_rdev = status->st_size;
-	else if (!is_nameless(status->st_mode, status->st_nlink) || !is_device(status->st_dev, status->st_ino, &status->st_rdev))
+	else if (!is_device(status->st_dev, status->st_ino, &status->st_rdev))
 		return 0;
 	status->st_mode = DEVICE_MODE;
 	status->st_size = 0;
@@ -139,7 +133,7 @@ WRAP(int, statx, int folder, const char *path, int flags, unsigned mask, struct 
 	file_system = makedev(status->stx_dev_major, status->stx_dev_minor);
 	if (is_stand_in(status->stx_mode, file_system))
 		number = status->stx_size;
-	else if (!is_nameless(status->stx_mode, status->stx_nlink) || !is_device(file_system, status->stx_ino, &number))
+	else if (!is_device(file_system, status->stx_ino, &number))
 		return 0;
 	status->stx_mode = DEVICE_MODE;
 	status->stx_size = 0;

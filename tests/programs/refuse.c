@@ -15,6 +15,7 @@ static const struct refusal {
 	{ "userfaultfd", SYS_userfaultfd, 0, EPERM },
 	{ "process_vm", SYS_process_vm_readv, 0, EPERM },
 	{ "process_vm", SYS_process_vm_writev, 0, EPERM },
+	{ "pwrite", SYS_pwrite64, 0, EINVAL },
 	{ "PROCMAP_QUERY", SYS_ioctl, 0xc0686611, ENOTTY },
 };
 

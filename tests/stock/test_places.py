@@ -1,14 +1,50 @@
-"""Where softhca must work: as a container's root, under a long TMPDIR, and with today's rdma-core."""
+"""Where softhca must work: as a container's root, under an odd TMPDIR, in conda, and with an old glibc."""
 
-import asyncio
+import ast
 import os
 import re
+import sys
+import sysconfig
 
+import conda
 import pytest
-import rattler
-from harness import PROGRAMS, SOFTHCA, run, serve_and_call, softhca
+from harness import PROGRAMS, ROOT, SOFTHCA, compile_program, run, serve_and_call, softhca
 
-NEWEST = 65
+from softhca.environment import SHIM
+
+OLDEST_GLIBC = "2.28"
+PACKAGE = SHIM.parent
+PINGPONG = ("ibv_rc_pingpong", "-c", "-e", "-n", "100")
+SHIM_SOURCES = sorted(ROOT.glob("shim/*.c"))
+SHIM_OPTIONS = [
+    "-std=gnu11",
+    "-Wall",
+    "-Wextra",
+    "-Werror",
+    "-fvisibility=hidden",
+    "-fPIC",
+    "-shared",
+    "-Wl,-z,defs",
+]
+SYSTEM_MODULES = ("errno", "fcntl", "mmap", "os", "resource", "select", "signal", "socket", "termios", "time")
+# Makes the daemon's SO_PEERCRED answer as gVisor's does, with the credentials of the process that asks.
+OWN_PEER = """
+import os, pathlib, socket, struct
+def getsockopt(self, level, option, *size):
+    if (level, option) != (socket.SOL_SOCKET, socket.SO_PEERCRED):
+        return socket.SocketType.getsockopt(self, level, option, *size)
+    pathlib.Path(__file__).with_name("was asked").touch()
+    return struct.pack("iII", os.getpid(), os.getuid(), os.getgid())
+socket.socket.getsockopt = getsockopt
+"""
+
+
+def assert_pingpong(result):
+    assert (result.stdout.count("100 iters in"), "invalid data" in result.stdout, result.stderr) == (
+        2,
+        False,
+        "",
+    )
 
 
 def test_as_root_without_cap_sys_ptrace(adapter):
@@ -35,25 +71,46 @@ def test_a_tmpdir_that_leaves_no_room_gets_one_line(tmp_path):
     assert "TMPDIR has" in line
 
 
+def test_with_tmpdir_on_an_overlay_of_two_file_systems(tmp_path):
+    script = """
+        mkdir lower upper merged && mount -t tmpfs none upper && mkdir upper/files upper/work
+        mount -t overlay -o lowerdir=lower,upperdir=upper/files,workdir=upper/work,userxattr overlay merged
+        touch merged/file && test "$(stat -c %d merged)" != "$(stat -c %d merged/file)"
+        TMPDIR=$PWD/merged exec "$@"
+    """
+    namespace = ("unshare", "--map-root-user", "--mount", "sh", "-ec", script, "sh")
+    assert_pingpong(run(*namespace, SOFTHCA, "pair", "--", *PINGPONG, cwd=tmp_path))
+
+
+def test_in_a_sandbox_that_names_the_wrong_peer_of_a_socket(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(OWN_PEER)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    # The server listens through rdma_cm alone, so `pair` finds it only if the fabric knows its pid.
+    command = ("sh", "-c", "exec rping -V -v -C 3 ${1:+-c -a} ${1:--s}", "sh")
+    assert "ping data: rdma-ping-2" in softhca("pair", "--", *command, env=environment).stdout
+    assert (tmp_path / "was asked").exists()
+
+
+def test_doctor_names_what_a_sandbox_lacks(tmp_path):
+    refuse = compile_program("refuse", tmp_path)
+    slow = run(refuse, "process_vm", "--", SOFTHCA, "doctor").stdout
+    assert re.search(r"^optional +fast DMA +process_vm_readv failed", slow, re.MULTILINE)
+    unusable = run(refuse, "process_vm", "pwrite", "--", SOFTHCA, "doctor", status=1).stdout
+    assert re.search(r"^MISSING +memory access .*neither process_vm_writev nor", unusable, re.MULTILINE)
+    assert "ptrace" not in unusable
+
+
 @pytest.fixture(scope="module")
-def newest(tmp_path_factory):
-    """conda-forge's build. Its programs find its libraries by themselves."""
-
-    async def install():
-        machine = rattler.VirtualPackage.detect()
-        packages = await rattler.solve(["conda-forge"], [f"rdma-core {NEWEST}.*"], virtual_packages=machine)
-        await rattler.install(packages, prefix, show_progress=False)
-
-    prefix = tmp_path_factory.mktemp("rdma-core")
-    asyncio.run(install())
-    return prefix
+def conda_tools(tmp_path_factory):
+    python = "python {}.{}.*".format(*sys.version_info)  # so that it can load our compiled modules
+    return conda.install(tmp_path_factory.mktemp("conda"), python, f"sysroot_linux-64 {OLDEST_GLIBC}.*")
 
 
 def test_with_the_newest_rdma_core(shared_fabric, newest, tmp_path):
     first, second = shared_fabric.nodes
     loaded = run(newest / "bin/ibv_devinfo", env=first.environment() | {"LD_DEBUG": "files"})
     assert "PORT_ACTIVE" in loaded.stdout
-    assert re.search(rf"calling init: .*lib(rxe|mthca)-rdmav{NEWEST}", loaded.stderr)
+    assert re.search(rf"calling init: .*lib(rxe|mthca)-rdmav{conda.NEWEST_RDMA_CORE}", loaded.stderr)
     for service in ("rc", "uc", "ud", "srq"):
         program = newest / f"bin/ibv_{service}_pingpong"
         printed = softhca("pair", "--", program, "-c", "-e", "-n", 100, env=first.environment()).stdout
@@ -66,3 +123,79 @@ def test_with_the_newest_rdma_core(shared_fabric, newest, tmp_path):
     run("gcc", PROGRAMS / "threads.c", "-libverbs", "-o", tmp_path / "threads")
     checked = run(tmp_path / "threads", env=first.environment() | {"LD_LIBRARY_PATH": str(newest / "lib")})
     assert checked.stdout == "10000 writes arrived\n"
+
+
+def test_under_condas_python(conda_tools):
+    folders = [PACKAGE.parent, sysconfig.get_path("purelib")]
+    environment = os.environ | {"PYTHONPATH": ":".join(map(str, folders))}
+    command = (conda_tools / "bin/python", "-m", "softhca")
+    assert_pingpong(run(*command, "pair", "--adapter", "soft,infinihost", "--", *PINGPONG, env=environment))
+    assert "MISSING" not in run(*command, "doctor", env=environment).stdout
+
+
+def test_condas_python_has_every_system_call_that_we_make(conda_tools):
+    """It is built for an old glibc, so it lacks the newer ones, such as os.pidfd_open."""
+    used = set()
+    for node in (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            used.add((node.value.id, node.attr))
+        elif isinstance(node, ast.ImportFrom):
+            used |= {(node.module, alias.name) for alias in node.names}
+    ours = {f"{one}.{name}" for one, name in used if one in SYSTEM_MODULES and hasattr(__import__(one), name)}
+    assert "os.eventfd" in ours
+    listing = f"for one in {SYSTEM_MODULES}: print(*(f'{{one}}.{{name}}' for name in dir(__import__(one))))"
+    assert ours - set(run(conda_tools / "bin/python", "-c", listing).stdout.split()) == set()
+
+
+class OldGlibc:
+    """Builds and runs programs with the C library of RHEL 8, and with the shim built for it."""
+
+    def __init__(self, prefix, folder):
+        self.root, self.folder = prefix / "x86_64-conda-linux-gnu/sysroot", folder
+        self.shim = self.build("shim.so", *SHIM_SOURCES, *SHIM_OPTIONS, "-ldl", "-lpthread")
+
+    def gcc(self, *arguments):
+        libraries = (f"-B{self.root}/usr/lib64", f"-L{self.root}/lib64", f"-L{self.root}/usr/lib64")
+        return run("gcc", f"--sysroot={self.root}", *libraries, *arguments)
+
+    def build(self, name, *arguments):
+        self.gcc(*arguments, "-o", self.folder / name)
+        return self.folder / name
+
+    def command(self, *words):
+        loader = (self.root / f"lib64/ld-{OLDEST_GLIBC}.so", "--library-path", self.root / "lib64")
+        return list(map(str, ["env", f"LD_PRELOAD={self.shim}", *loader, *words]))
+
+
+@pytest.fixture(scope="module")
+def old_glibc(conda_tools, tmp_path_factory):
+    return OldGlibc(conda_tools, tmp_path_factory.mktemp("glibc"))
+
+
+def test_the_oldest_glibc_has_each_function_that_the_shim_looks_up(old_glibc):
+    """The linker cannot check these, and a call of a missing one would jump to address 0."""
+    looked_up = set(re.findall(r'\bdlsym\([^"]*"(\w+)"\)', old_glibc.gcc("-E", "-P", *SHIM_SOURCES).stdout))
+    libraries = [
+        old_glibc.root / f"lib64/{name}-{OLDEST_GLIBC}.so" for name in ("libc", "libdl", "libpthread")
+    ]
+    defined = set(re.findall(r" (\w+)@", run("nm", "-D", "--defined-only", *libraries).stdout))
+    called_by_the_next_test = set(re.findall(r'"(\w+)"', (PROGRAMS / "old_glibc.c").read_text()))
+    assert {"open", "stat"} <= looked_up
+    assert looked_up - defined - called_by_the_next_test == set()
+
+
+def test_under_the_oldest_glibc_the_shim_does_without_newer_functions(old_glibc):
+    program = old_glibc.build("old_glibc", PROGRAMS / "old_glibc.c", "-ldl")
+    assert softhca("run", "--", *old_glibc.command(program)).stdout == f"glibc {OLDEST_GLIBC}\n"
+    program = old_glibc.build("files", PROGRAMS / "files.c", "-O2", "-D_FORTIFY_SOURCE=2")
+    assert softhca("run", "--", *old_glibc.command(program, "calls")).stdout == "all calls agree\n"
+
+
+def test_stock_programs_under_the_oldest_glibc(shared_fabric, old_glibc, newest):
+    first, second = shared_fabric.nodes
+    pingpong = old_glibc.command(newest / "bin" / PINGPONG[0], *PINGPONG[1:])
+    assert_pingpong(softhca("pair", "--", *pingpong, env=first.environment()))
+    rping = old_glibc.command(newest / "bin/rping", "-V", "-C", "3")
+    _, called = serve_and_call((first, [*rping, "-s"]), (second, [*rping, "-c", "-v", "-a", first.address]))
+    assert called.count("ping data") == 3
+    assert "node2" in run(*old_glibc.command(newest / "sbin/ibnetdiscover"), env=first.environment()).stdout

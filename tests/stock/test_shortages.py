@@ -1,8 +1,25 @@
 """A full TMPDIR and low ulimits get one line that names them."""
 
-import pytest
-from harness import SOFTHCA, run
+import sys
 
+import pytest
+from harness import SOFTHCA, run, softhca
+
+# Opens a device after it has used up all the address space that it may have.
+GREEDY = """
+import os, resource
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size, size))
+os.open("/dev/infiniband/uverbs0", os.O_RDWR)
+"""
+# Opens devices until one is refused, and then shows that the fabric still answers.
+HOARDER = """
+import contextlib, os, softhca
+with contextlib.suppress(OSError):
+    for _ in range(100):
+        os.open("/dev/infiniband/rdma_cm", os.O_RDWR)
+print(len(softhca.Fabric.current().status()["nodes"]))
+"""
 FULL = "small is full: make room there, or set TMPDIR to another folder"
 
 
@@ -56,3 +73,35 @@ def assert_one_line_names(option, text):
 def test_a_limit_that_keeps_the_fabric_from_starting(option, value, fabric):
     result = limited(option, value, SOFTHCA, "run", *fabric, "--", "true", status=125)
     assert_one_line_names(option, result.stderr)
+
+
+@pytest.mark.parametrize(("option", "value"), [("-n", 14), ("-n", 18), ("-f", 1000)])
+def test_a_limit_that_keeps_the_daemon_from_opening_a_device(option, value):
+    result = limited(option, value, SOFTHCA, "run", "--", "ibv_devinfo", status=1)
+    assert_one_line_names(option, result.stderr)
+
+
+@pytest.mark.parametrize("value", [4, 5, 6])
+def test_a_program_that_has_too_few_descriptors(value):
+    result = softhca("run", "--", "sh", "-c", f"ulimit -n {value}; exec ibv_devinfo", status=None)
+    assert_one_line_names("-n", result.stderr)
+
+
+def test_a_program_that_has_no_address_space_left():
+    result = softhca("run", "--", sys.executable, "-c", GREEDY, status=1)
+    assert "softhca: in process" in result.stderr
+    assert "raise `ulimit -v`" in result.stderr
+
+
+@pytest.mark.parametrize("value", [30, 31])
+def test_a_daemon_that_has_no_descriptor_left_still_answers(value):
+    result = limited("-n", value, SOFTHCA, "run", "--", sys.executable, "-c", HOARDER)
+    assert_one_line_names("-n", result.stderr.splitlines()[0])  # A second may say that counters are stale.
+    assert result.stdout == "2\n"
+
+
+def test_doctor_names_the_limit_that_keeps_a_device_from_opening():
+    report = limited("-f", 1000, SOFTHCA, "doctor", status=1).stdout
+    (line,) = [line for line in report.splitlines() if line.startswith("MISSING")]
+    assert line.split()[1] == "device"
+    assert line.endswith("raise `ulimit -f`")

@@ -1,3 +1,5 @@
+import os
+import random
 import sys
 
 import pytest
@@ -16,6 +18,18 @@ PATHLIB = """
 from pathlib import Path
 print(*sorted(path.read_text() for path in Path("/sys/class").glob("infiniband/*/ports/1/lid")))
 """
+# For each line "FOLDER PATH", prints the inode that the path leads to from that folder.
+INODES = """
+import os, sys
+for folder, path in map(str.split, sys.stdin):
+    os.chdir(folder)
+    print(os.stat(path).st_ino, os.stat(path, dir_fd=(fd := os.open(".", os.O_PATH))).st_ino)
+    os.close(fd)
+"""
+MOUNTED = ("/sys/class/infiniband", "/sys/class/misc/rdma_cm", "/sys/devices/softhca", "/dev/infiniband")
+NAMES = (
+    "sys class devices dev misc rdma_cm softhca adapter0 infiniband infiniband_verbs softhca0 uverbs0 device"
+)
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +76,32 @@ def test_shell_tools_see_the_nodes_files(node, script, expected):
 def test_pathlib_and_libc_glob_see_them(node):
     assert run(sys.executable, "-c", PATHLIB, env=node.environment()).stdout.split() == ["0x3", "0x4"]
     assert run(sys.executable, "-c", GLOB, env=node.environment()).stdout == "2\n"
+
+
+def test_random_paths_lead_where_they_would_if_the_nodes_folders_were_mounted(node):
+    root, draw = str(node.sysfs.parent), random.Random(0)
+
+    def real(path):
+        return root + path if path.startswith(MOUNTED) else path
+
+    def wander(place, steps):
+        words = []
+        for _ in range(steps):
+            names = [name for name in NAMES.split() if os.path.isdir(real(os.path.join(place, name)))]
+            words.append(draw.choice([*names * 3, "..", "..", ".", "./"]))
+            place = os.path.realpath(real(os.path.normpath(os.path.join(place, words[-1])))).removeprefix(
+                root
+            )
+        return "/".join(words), place
+
+    lines, expected = [], []
+    for _ in range(1000):
+        way_there, folder = wander("/", draw.randint(1, 10))
+        path, place = wander(folder, draw.randint(1, 10))
+        lines.append(f"/{way_there} {path}")
+        expected.append("{0} {0}".format(os.stat(real(place)).st_ino))
+    found = run(sys.executable, "-c", INODES, input="\n".join(lines), env=node.environment()).stdout
+    assert list(zip(lines, found.splitlines(), strict=True)) == list(zip(lines, expected, strict=True))
 
 
 def test_find_climbs_out_of_the_real_folder_as_it_came_in(node):

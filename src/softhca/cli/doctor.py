@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -27,22 +26,15 @@ OPTIONAL_PROGRAMS = {
     "dot": "graphviz",
 }
 
-# What softhca needs, and a sandbox such as gVisor may lack. Standard input is a socket that the parent made.
-KERNEL_PROBES = {
-    "process_vm_readv and process_vm_writev": """
+# A sandbox may lack these calls. DMA then goes through /proc/PID/mem.
+FAST_DMA_PROBE = """
 import ctypes as c, os, sys
 libc, byte = c.CDLL(None, use_errno=True), c.c_char()
 vector, count = (c.c_size_t * 2)(c.addressof(byte), 1), c.c_ulong(1)
-for call in (libc.process_vm_readv, libc.process_vm_writev):
-    if call(os.getpid(), vector, count, vector, count, c.c_ulong(0)) != 1:
-        sys.exit(os.strerror(c.get_errno()))
-""",
-    "SO_PEERCRED": """
-import os, socket, sys
-if socket.socket(fileno=0).getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) != os.getppid():
-    sys.exit("it names the wrong process")
-""",
-}
+for name in ("process_vm_readv", "process_vm_writev"):
+    if getattr(libc, name)(os.getpid(), vector, count, vector, count, c.c_ulong(0)) != 1:
+        sys.exit(f"{name} failed: {os.strerror(c.get_errno())}")
+"""
 
 # Runs on a node, and does what every RDMA program does first. It prints its library and each good call.
 PROBE = """
@@ -78,22 +70,13 @@ def install(package: str) -> str:
     return f"sudo apt-get install {package}"
 
 
-def examine_kernel() -> Finding:
-    """Each feature is tried in a process of its own, because a seccomp filter may kill the caller."""
-    missing = []
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        for feature, code in KERNEL_PROBES.items():
-            command, stdin = [sys.executable, "-I", "-c", code], theirs.fileno()
-            probe = subprocess.run(
-                command, stdin=stdin, capture_output=True, text=True, timeout=PROBE_TIMEOUT, check=False
-            )
-            if probe.returncode:
-                missing.append(f"{feature} ({last_line(probe.stderr) or ending(probe.returncode)})")
-    if missing:
-        advice = "if this is a sandbox, allow what is missing or run outside it"
-        return Finding("kernel", False, f"softhca needs {' and '.join(missing)}: {advice}")
-    return Finding("kernel", True, os.uname().release)
+def examine_fast_dma() -> Finding:
+    command = [sys.executable, "-I", "-c", FAST_DMA_PROBE]
+    probe = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_TIMEOUT, check=False)
+    if probe.returncode:
+        detail = f"{why_probe_failed(probe, [])}; the slower /proc/PID/mem must serve"
+        return Finding("fast DMA", False, detail, is_required=False)
+    return Finding("fast DMA", True, "process_vm_readv and process_vm_writev", is_required=False)
 
 
 def why_probe_failed(probe: subprocess.CompletedProcess[str], explanations: list[str]) -> str:
@@ -147,9 +130,8 @@ def examine() -> Iterator[Finding]:
         return
     yield Finding("shim", True, str(SHIM))
     try:
-        yield (kernel := examine_kernel())
-        if kernel.is_ok:
-            yield from examine_libraries()
+        yield from examine_libraries()
+        yield examine_fast_dma()
     except (FabricError, subprocess.TimeoutExpired) as error:
         yield Finding("fabric", False, str(error))
     except OSError as error:

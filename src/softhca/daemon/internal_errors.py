@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from softhca.daemon.explainer import write_if_ready
@@ -31,8 +31,10 @@ class InternalErrors:
         self.last_numbers: dict[Origin, int] = {}
         self.shortage: str | None = None
         """Running out of memory is no bug, but it too leaves work half done, so it ends the fabric."""
-        self.reserve = mmap.mmap(-1, ROOM_TO_WORK)
+        self.reserve = ExitStack()
         """Address space that we give back when there is no more, so that the daemon can still say so."""
+        with suppress(OSError):
+            self.reserve.enter_context(mmap.mmap(-1, ROOM_TO_WORK))
 
     def catch_strays(self) -> None:
         """Python would only print an exception in a finalizer or a thread, and say nothing of a crash."""

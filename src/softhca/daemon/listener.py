@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from softhca.folder import socket_path
+from softhca.host.programs import UNKNOWN_PID
 from softhca.loop import Loop
 from softhca.scheduler import SECOND, Timer
 from softhca.shortages import spare_descriptors
@@ -15,7 +16,7 @@ CREDENTIALS = struct.Struct("iII")
 
 
 class Listener:
-    """Calls `admit` with each client's socket and its pid, which comes from the kernel."""
+    """Calls `admit` with each client's socket and its pid, which comes from the kernel, or is UNKNOWN_PID."""
 
     def __init__(
         self, loop: Loop, path: Path, kind: int, admit: Callable[[socket.socket, int], object]
@@ -53,4 +54,4 @@ class Listener:
             client.close()
             return
         client.setblocking(False)
-        self.admit(client, pid)
+        self.admit(client, UNKNOWN_PID if pid == os.getpid() else pid)  # gVisor names the one who asks.

@@ -25,6 +25,9 @@ from softhca.shortages import cause_of
 from softhca.verbs.errors import VerbError
 from softhca.wire.layout import U64_LIMIT
 
+UNKNOWN_PID = -1
+PID_LIMIT = 1 << 22
+
 
 class Programs:
     def __init__(
@@ -51,6 +54,8 @@ class Programs:
         node, _, name = os.fsdecode(greeting.path.rstrip(b"\0")).rpartition("/")
         if (host := self.find_host(node)) is None:
             raise VerbError(ENODEV, "no such node")
+        if pid == UNKNOWN_PID:  # To reach another process, a liar would have to guess its guard page.
+            pid = greeting.pid % PID_LIMIT
         key = (pid, greeting.guard)
         try:
             if request.kind == RequestKind.INTRODUCE:

@@ -78,11 +78,12 @@ class RequestHeader(Layout, size=8):
     value = u32(4)
 
 
-class Greeting(Layout, size=536):
+class Greeting(Layout, size=544):
     guard = u64(0)
     family = u64(8)
     token = u64(16)
-    path = Octets(24, 512)
+    pid = u64(24)
+    path = Octets(32, 512)
 
 
 class PageRange(Layout, size=16):

@@ -1,6 +1,6 @@
 """How the daemon reaches a process's memory, and whether Linux would pin a range of it."""
 
-from errno import EFAULT, EPERM, ESRCH
+from errno import EFAULT, ENOSYS, EPERM, ESRCH
 
 from softhca.host.memory.mappings import Mapping, Mappings, Permission
 from softhca.native import Buffer, ProcessSpace
@@ -10,6 +10,10 @@ NO_FILE = -1
 UNREACHABLE = (
     "Linux's ptrace policy keeps the fabric out of this program's memory: "
     "let it open a device before PR_SET_DUMPABLE=0 or a change of user"
+)
+NO_MEANS = (
+    "this kernel allows neither process_vm_writev nor writing to /proc/PID/mem, so the fabric cannot reach "
+    "the program's memory: if this is a sandbox such as gVisor, use a newer one or run outside it"
 )
 
 
@@ -47,11 +51,15 @@ class ProcessMemory:
         if self.physical_space.error == ESRCH:
             raise RoutineRefusal(ESRCH, "the process has ended, so nobody waits for an answer")
         if self.physical_space.error != EFAULT:
-            raise VerbError(EPERM, UNREACHABLE)
+            raise VerbError(EPERM, NO_MEANS if self.physical_space.error == ENOSYS else UNREACHABLE)
         return False
 
     def check_reachable(self) -> None:
+        """A sandbox may allow reading alone. The guard page holds nothing, so we can try a write there."""
         self.can_read(self.guard)
+        if not self.physical_space.copy(Buffer(1), self.guard, True):
+            self.can_read(self.guard)  # The process may have ended in between.
+            raise VerbError(EPERM, NO_MEANS)
 
     def check_pinnable(self, address: int, length: int, writable: bool) -> None:
         """Raises VerbError with Linux's errno if it would not pin these bytes."""

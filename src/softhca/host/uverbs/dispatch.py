@@ -7,6 +7,7 @@ from softhca.host.protocol import Reply, StepKind
 from softhca.host.uverbs.abi import ExtendedHeader, Header, ResponseAddress
 from softhca.host.uverbs.caller import Caller
 from softhca.host.uverbs.table import COMMANDS, Call, Command
+from softhca.shortages import cause_of
 from softhca.verbs.commands import EXTENDED, Opcode
 from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
 from softhca.verbs.user import UserCall
@@ -55,7 +56,7 @@ def run(call: Call, header: Header, command: Command, data: bytes) -> None:
     try:
         command.handler(call, frame.request, response)
     except OSError as error:
-        raise VerbError(error.errno or EINVAL, f"the fabric's daemon failed: {error.strerror}") from None
+        raise VerbError(error.errno or EINVAL, f"in the fabric's daemon, {cause_of(error)}") from None
     if response is not None:
         call.reply.add(StepKind.COPY, frame.address, bytes(response))
         call.reply.add(
