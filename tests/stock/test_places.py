@@ -8,7 +8,7 @@ import sysconfig
 
 import conda
 import pytest
-from harness import PROGRAMS, ROOT, SOFTHCA, compile_program, run, serve_and_call, softhca
+from harness import PROGRAMS, ROOT, SOFTHCA, compile_program, run, serve_and_call, softhca, watched_fabric
 
 from softhca.environment import SHIM
 
@@ -199,3 +199,24 @@ def test_stock_programs_under_the_oldest_glibc(shared_fabric, old_glibc, newest)
     _, called = serve_and_call((first, [*rping, "-s"]), (second, [*rping, "-c", "-v", "-a", first.address]))
     assert called.count("ping data") == 3
     assert "node2" in run(*old_glibc.command(newest / "sbin/ibnetdiscover"), env=first.environment()).stdout
+
+
+def test_under_the_oldest_glibc_a_region_keeps_its_pages(old_glibc, newest, tmp_path):
+    """Without userfaultfd that rests on the shim's seeing the calls that libc makes inside itself."""
+    newer_header = "-DUFFD_USER_MODE_ONLY=1"  # It came with Linux 5.11.
+    verbs = (f"-I{newest}/include", f"-L{newest}/lib", f"-Wl,-rpath,{newest}/lib", "-libverbs")
+    program = old_glibc.build(
+        "pinning", "-O1", newer_header, PROGRAMS / "pinning.c", *verbs, "-ldl", "-pthread"
+    )
+    refuse = (compile_program("refuse", tmp_path), "userfaultfd", "--")
+    with watched_fabric(devices=2) as fabric:
+        for case in (
+            "unmap_a_part",
+            "free_with_a_receive_posted",
+            "shrink_the_heap",
+            "grow_by_realloc",
+            "end_the_thread",
+        ):
+            assert (
+                run(*refuse, *old_glibc.command(program, case), env=fabric.node().environment()).stderr == ""
+            )
