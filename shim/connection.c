@@ -31,6 +31,12 @@ static int connect_to_daemon(void)
 	return hide(fd);
 }
 
+/* We go round libc, since memory.c may call this when a thread has ended as far as ThreadSanitizer knows. */
+static long move_message(long number, int socket, struct msghdr *message, int flags)
+{
+	return TEMP_FAILURE_RETRY(libc_outcome(call_kernel(CALL(number, socket, (uintptr_t)message, flags))));
+}
+
 /* `offered` is NULL, or has MAX_DESCRIPTORS numbers. Those that are not negative go with the request. */
 static int send_request(int socket, struct request request, const void *data, size_t size, const int *offered)
 {
@@ -51,7 +57,7 @@ static int send_request(int socket, struct request request, const void *data, si
 		message.msg_control = control;
 		message.msg_controllen = CMSG_SPACE(length);
 	}
-	if (TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL)) >= 0)
+	if (move_message(SYS_sendmsg, socket, &message, MSG_NOSIGNAL) >= 0)
 		return 0;
 	return errno == EFAULT ? EFAULT : EIO;
 }
@@ -129,7 +135,7 @@ static int take_reply(struct device *device, int *fds)
 	ssize_t length, at = sizeof(struct reply);
 	int error;
 
-	length = TEMP_FAILURE_RETRY(recvmsg(device->socket, &message, MSG_CMSG_CLOEXEC));
+	length = move_message(SYS_recvmsg, device->socket, &message, MSG_CMSG_CLOEXEC);
 	if (length < at)
 		return EIO;
 	if ((rights = CMSG_FIRSTHDR(&message)))

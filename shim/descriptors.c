@@ -3,9 +3,9 @@
  * A device lasts until the last of its duplicates is closed. The shim's own descriptors seem not to exist:
  * a program that closes all that it does not know leaves them open, and one that wants their number gets it. */
 #include "shim.h"
+#include "memory.h"
 
 #include <stdarg.h>
-#include <sys/syscall.h>
 
 /* The headers may be older than the kernel. */
 #ifndef SYS_close_range
@@ -199,6 +199,8 @@ struct device *enter_device(const struct device *opened)
 static void step_aside(int fd)
 {
 	struct device *device = own_device_at(fd, true);
+	struct conversation conversation; /* The socket of the process has that in place of a call lock. */
+	const bool is_process = device->fd < 0 && begin_conversation(&conversation);
 	int call_state = lock(&device->call_lock), table_state = lock(&table_lock);
 	int moved = LIBC(fcntl)(fd, F_DUPFD_CLOEXEC, FIRST_HIDDEN_FD);
 
@@ -208,6 +210,8 @@ static void step_aside(int fd)
 		*(device->socket == fd ? &device->socket : &device->kick) = moved;
 	unlock(&table_lock, table_state);
 	unlock(&device->call_lock, call_state);
+	if (is_process)
+		end_conversation(&conversation);
 }
 
 static int note_duplicate(int fd, int copy)

@@ -1,8 +1,21 @@
-/* All that depends on the processor: making a system call, and putting a jump at the start of a function. */
+/* All that depends on the processor: making a system call, asking valgrind, and putting a jump into a function. */
 #include "shim.h"
 #include "memory.h"
 
+/* valgrind takes certain instructions that do nothing as a request, and answers in a register. */
+enum { RUNNING_ON_VALGRIND = 0x1001 };
+
 #if defined(__x86_64__)
+
+bool is_under_valgrind(void)
+{
+	const unsigned long request[MAX_ARGUMENTS] = { RUNNING_ON_VALGRIND };
+	unsigned long answer = 0;
+
+	__asm__ volatile("rolq $3, %%rdi; rolq $13, %%rdi; rolq $61, %%rdi; rolq $51, %%rdi; xchgq %%rbx, %%rbx"
+			 : "+d"(answer) : "a"(request) : "cc", "memory");
+	return answer;
+}
 
 long call_kernel(const struct call *call)
 {
@@ -40,6 +53,16 @@ static bool encode_jump(const char *code, const char *target, code_word *jump)
 }
 
 #elif defined(__aarch64__)
+
+bool is_under_valgrind(void)
+{
+	const unsigned long request[MAX_ARGUMENTS] = { RUNNING_ON_VALGRIND };
+	register unsigned long answer __asm__("x3") = 0, address __asm__("x4") = (uintptr_t)request;
+
+	__asm__ volatile("ror x12, x12, 3; ror x12, x12, 13; ror x12, x12, 51; ror x12, x12, 61; orr x10, x10, x10"
+			 : "+r"(answer) : "r"(address) : "memory");
+	return answer;
+}
 
 long call_kernel(const struct call *call)
 {
@@ -84,6 +107,11 @@ long call_kernel(const struct call *call)
 	const long outcome = LIBC(syscall)(call->number, a[0], a[1], a[2], a[3], a[4], a[5]);
 
 	return outcome == -1 ? -errno : outcome;
+}
+
+bool is_under_valgrind(void)
+{
+	return false;
 }
 
 static const char LANDING_PAD[] = "";

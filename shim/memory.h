@@ -38,6 +38,7 @@ static inline bool has_failed(long outcome)
 
 /* machine.c */
 long call_kernel(const struct call *call);
+bool is_under_valgrind(void);
 bool divert(void *function, void *replacement);
 
 /* memory_calls.c */
@@ -51,7 +52,7 @@ void check_pinned(void);
 /* process.c */
 struct conversation {
 	uint64_t signal_mask;
-	int cancel_state, saved_errno;
+	int saved_errno;
 };
 bool introduce(struct greeting *greeting);
 bool map_pin_table(int fd);

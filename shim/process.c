@@ -3,6 +3,7 @@
 #include "shim.h"
 #include "memory.h"
 
+#include <linux/futex.h>
 #include <signal.h>
 
 #ifndef UFFD_USER_MODE_ONLY
@@ -15,6 +16,7 @@ static struct device *_Atomic process;
 static const struct pin_table *_Atomic pins;
 static uintptr_t guard, family;
 static pthread_mutex_t introduction_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic uint32_t is_in_conversation; /* a futex: ThreadSanitizer crashes on a mutex at the end of a thread */
 
 /* At a random address that is clear of what mmap chooses, and of the sanitizers' shadow memory. Returns 0 if
  * there is no room. Pages move fastest between addresses that lie alike in their large pages. */
@@ -103,14 +105,20 @@ static void watch_forks(void)
 	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
+/* valgrind lacks this call, and would print five lines about that. */
+static int open_userfaultfd(void)
+{
+	return is_under_valgrind() ? -1 : call_kernel(CALL(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
+}
+
 /* Either descriptor may be refused us. The daemon then does without it. */
 static bool connect_process(struct greeting *greeting)
 {
-	const int offered[] = { LIBC(open)("/proc/thread-self/mem", O_RDWR | O_CLOEXEC),
-				call_kernel(CALL(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY)) };
+	const int offered[] = { LIBC(open)("/proc/thread-self/mem", O_RDWR | O_CLOEXEC), open_userfaultfd() };
 	struct device new = UNCONNECTED_DEVICE;
 	int fds[MAX_DESCRIPTORS] = { -1, -1 }, error;
 
+	is_in_conversation = false; /* A thread of our parent may have been in one. */
 	greeting->guard = guard;
 	greeting->family = family;
 	error = greet(&new, REQUEST_INTRODUCE, greeting, offered, fds);
@@ -152,7 +160,8 @@ bool begin_conversation(struct conversation *conversation)
 	}
 	call_kernel(CALL(SYS_rt_sigprocmask, SIG_BLOCK, (uintptr_t)&all_signals, (uintptr_t)&conversation->signal_mask,
 			 sizeof all_signals));
-	conversation->cancel_state = lock(&process->call_lock);
+	while (atomic_exchange(&is_in_conversation, true))
+		call_kernel(CALL(SYS_futex, (uintptr_t)&is_in_conversation, FUTEX_WAIT_PRIVATE, true));
 	return true;
 }
 
@@ -166,7 +175,8 @@ void say(uint32_t kind, uint32_t value, const struct memory_request *request)
 
 void end_conversation(struct conversation *conversation)
 {
-	unlock(&process->call_lock, conversation->cancel_state);
+	is_in_conversation = false;
+	call_kernel(CALL(SYS_futex, (uintptr_t)&is_in_conversation, FUTEX_WAKE_PRIVATE, 1));
 	call_kernel(CALL(SYS_rt_sigprocmask, SIG_SETMASK, (uintptr_t)&conversation->signal_mask, 0,
 			 sizeof conversation->signal_mask));
 	errno = conversation->saved_errno;

@@ -52,9 +52,11 @@ def watched_fabric(**options):
         assert "internal error" not in fabric.log()
 
 
-def compile_program(name, folder):
+def compile_program(name, folder, *flags):
     """One of the C programs beside the scenarios."""
-    run("gcc", "-O1", PROGRAMS / f"{name}.c", "-libverbs", "-lrdmacm", "-pthread", "-o", folder / name)
+    run(
+        "gcc", "-O1", PROGRAMS / f"{name}.c", "-libverbs", "-lrdmacm", "-pthread", *flags, "-o", folder / name
+    )
     return folder / name
 
 

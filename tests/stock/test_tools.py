@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from harness import PROGRAMS, ROOT, run, softhca
+from harness import PROGRAMS, ROOT, compile_program, run, softhca
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,21 @@ from harness import PROGRAMS, ROOT, run, softhca
 def test_a_program_works_under(adapter, tmp_path, flags, wrapper):
     run("gcc", *flags, PROGRAMS / "loopback.c", "-libverbs", "-o", tmp_path / "program")
     assert "arrived\n" in softhca("run", "--adapter", adapter, "--", *wrapper, tmp_path / "program").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "wrapper", "name"),
+    [
+        (["-fsanitize=address"], [], "change_it_during_dma"),
+        (["-fsanitize=thread"], ["setarch", "--addr-no-randomize"], "end_the_thread"),
+        ([], ["valgrind", "-q", "--error-exitcode=9", "--undef-value-errors=no"], "remap"),
+        (["-Wl,--no-as-needed", "-l:libucs.so.0"], [], "free_with_a_receive_posted"),
+    ],
+    ids=["AddressSanitizer", "ThreadSanitizer", "valgrind", "UCX's hooks"],
+)
+def test_pinning_works_beside_others_that_watch_memory_calls(tmp_path, flags, wrapper, name):
+    program = compile_program("pinning", tmp_path, *flags)
+    assert softhca("run", "--quiet", "--", *wrapper, program, name).stderr == ""
 
 
 def test_a_librarys_own_tests_run_under_pytest():
