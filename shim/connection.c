@@ -117,7 +117,7 @@ static int take_step(struct device *device, const struct step *step, const int *
 		device->populated = populate(step->address, range);
 		break;
 	case STEP_UNMAP:
-		call_kernel(CALL(SYS_munmap, step->address, range->length));
+		free_kept(step->address, range->length);
 		break;
 	}
 	return 0;

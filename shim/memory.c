@@ -11,7 +11,8 @@
 
 #include <sys/shm.h>
 
-enum { MAX_KEPT = 1024, MOVE_TO = MREMAP_MAYMOVE | MREMAP_FIXED };
+/* Each kept range is a mapping, and a program that never deregisters must not run out of those. */
+enum { MAX_KEPT = 8192, MOVE_TO = MREMAP_MAYMOVE | MREMAP_FIXED };
 static const struct page_range NO_PAGES, ALL_PAGES = { 0, UINT64_MAX };
 
 /* The state of the call that is under way. The lock of its conversation guards it. */
@@ -21,6 +22,8 @@ static struct kept {
 } kept[MAX_KEPT];
 static size_t kept_count;
 static bool is_losing;
+
+static _Atomic size_t kept_in_all;
 
 static uint64_t whole_pages(uint64_t length)
 {
@@ -78,17 +81,30 @@ static void put_back(uintptr_t place, struct page_range range)
 	move_pages_only(pages_at(place, size_of(range)), range.start, CHANGE_REMAP);
 }
 
+static bool may_keep_more(void)
+{
+	return kept_in_all < MAX_KEPT && kept_count < COUNT(kept);
+}
+
+void free_kept(uintptr_t place, size_t length)
+{
+	unmap(place, length);
+	kept_in_all--;
+}
+
 static bool keep(struct page_range pinned, enum change change)
 {
-	const uintptr_t place = kept_count < MAX_KEPT ? map_far_away(size_of(pinned), PROT_NONE, pinned.start) : 0;
+	const uintptr_t place = may_keep_more() ? map_far_away(size_of(pinned), PROT_NONE, pinned.start) : 0;
 
-	if (place && move_pages_only(pinned, place, change)) {
-		kept[kept_count++] = (struct kept){ pinned, place };
-		return true;
+	if (!place)
+		return false;
+	kept_in_all++;
+	if (!move_pages_only(pinned, place, change)) {
+		free_kept(place, size_of(pinned));
+		return false;
 	}
-	if (place)
-		unmap(place, size_of(pinned));
-	return false;
+	kept[kept_count++] = (struct kept){ pinned, place };
+	return true;
 }
 
 static void keep_pinned(struct page_range range, enum change change)
@@ -101,7 +117,7 @@ static void keep_pinned(struct page_range range, enum change change)
 		say(REQUEST_FIND_PINNED, change, &(struct memory_request){ range, (uintptr_t)&pinned, call_address });
 		if (!size_of(pinned))
 			return;
-		if (change == CHANGE_UNMAP && kept_count == MAX_KEPT)
+		if (change == CHANGE_UNMAP && !may_keep_more())
 			pinned.end = range.end;
 		/* A hole that is punched into a file takes its pages out of every mapping, so they cannot be kept. */
 		if ((change == CHANGE_PUNCH || !keep(pinned, change)) && change != CHANGE_PROTECT) {

@@ -47,6 +47,7 @@ long libc_outcome(long outcome);
 
 /* memory.c */
 long call_with_care(const struct call *call);
+void free_kept(uintptr_t place, size_t length);
 void check_pinned(void);
 
 /* process.c */

@@ -4,9 +4,12 @@ import ctypes
 import mmap
 import os
 import random
+import re
+import sys
 from errno import EFAULT, ESRCH
 
 import pytest
+from harness import run
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -91,6 +94,23 @@ def test_only_a_space_that_ignores_protection_reaches_a_closed_page(memory):
     assert plain.copy(data, memory.address + SIZE - 100, True) == 100
     assert forceful.copy(data, memory.address + SIZE - 100, True) == 200
     assert (forceful.copy(back, memory.address + SIZE - 100, False), bytes(back)) == (200, bytes(data))
+
+
+def test_the_kernel_is_given_each_last_word_as_a_copy_of_its_own():
+    """Only some processors reorder the stores of one copy, so a test of the effect cannot always fail."""
+    script = """if True:
+        import ctypes, os
+        from softhca.native import Buffer, ProcessSpace, Transfer
+        memory, transfer = ctypes.create_string_buffer(1024), Transfer()
+        start = ctypes.addressof(memory)
+        space = ProcessSpace(os.getpid(), start + 1000)
+        transfer.source(Buffer(316), 0)
+        for offset, length in ((0, 300), (300, 8), (308, 8)):
+            transfer.add(space, start + offset, length)
+        transfer.write()"""
+    tracer = ["strace", "--trace=process_vm_writev", "--string-limit=9"]
+    local_ranges = run(*tracer, sys.executable, "-c", script).stderr.partition("}],")[0]
+    assert re.findall(r"iov_len=(\d+)", local_ranges) == ["1", "292", "8", "8", "8"]  # The guard is first.
 
 
 def test_nothing_moves_once_the_guard_is_gone(memory):

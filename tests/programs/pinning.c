@@ -267,6 +267,17 @@ static void unmap_among_many_regions(void)
 	unmap_all();
 }
 
+static void never_deregister(void)
+{
+	char *pool = new_pages(2 * MANY * PAGE), *memory;
+
+	for (int index = 0; index < MANY; index++)
+		expose(&far, pool + 2 * index * PAGE, 1);
+	CHECK(!munmap(pool, 2 * MANY * PAGE) && count_mappings() < MANY);
+	CHECK(!munmap(memory = offer(new_pages(SIZE)), SIZE));
+	expect_lost(map_again(memory, SIZE));
+}
+
 static void punch_a_hole(void)
 {
 	char *memory = offer(map_pages(NULL, SIZE, MAP_SHARED, new_file()));
@@ -482,7 +493,7 @@ int main(int count, char **words)
 		SCENARIO(grow_by_realloc), SCENARIO(protect_private_memory), SCENARIO(protect_shared_memory),
 		SCENARIO(fail_to_replace_it), SCENARIO(give_harmless_advice), SCENARIO(free_a_small_block),
 		SCENARIO(deregister_late), SCENARIO(use_a_userfaultfd_too), SCENARIO(follow_the_address_on_demand),
-		SCENARIO(refuse_what_linux_cannot_pin), SCENARIO(change_it_during_dma),
+		SCENARIO(refuse_what_linux_cannot_pin), SCENARIO(change_it_during_dma), SCENARIO(never_deregister),
 	};
 
 	library = words[count - 1];

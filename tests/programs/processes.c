@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <rdma/rdma_cma.h>
+#include <signal.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
 
@@ -59,6 +60,16 @@ static void become_undumpable(void)
 	open_ends();
 	CHECK(!prctl(PR_SET_DUMPABLE, 0));
 	check_a_write();
+}
+
+/* The daemon is stopped, so it reads the command only after we are gone. */
+static void be_killed_while_registering(void)
+{
+	open_ends();
+	check_a_write();
+	CHECK(!kill(atoi(getenv("DAEMON")), SIGSTOP));
+	ualarm(100 * PAUSE_US, 0);
+	expose(&near, new_pages(PAGE), PAGE);
 }
 
 static bool child_may_read_us(void)
@@ -272,6 +283,7 @@ int main(int count, char **words)
 		SCENARIO(leave_the_parents_region_to_the_parent), SCENARIO(close_in_the_parent_first),
 		SCENARIO(daemonise), SCENARIO(use_rdma_cm_in_a_child), SCENARIO(send_and_exit),
 		SCENARIO(send_and_exit_at_once), SCENARIO(send_and_exec), SCENARIO(admit_any_tracer),
+		SCENARIO(be_killed_while_registering),
 	};
 
 	return run_scenario(scenarios, COUNT(scenarios), words[count - 1]);

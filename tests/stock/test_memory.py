@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from collections import Counter
 from contextlib import contextmanager
 
@@ -70,12 +71,12 @@ def explaining(node, *expected):
     fabric, sent = node.fabric, counter(node, "port_xmit_data")
     start, before = fabric.explanations_so_far(), descriptors(fabric)
     yield
+    wait_for(lambda: not any(device["objects"] for device in fabric.status()["nodes"][0]["devices"]))
+    wait_for(lambda: descriptors(fabric) <= before)
     lines = fabric.explanations(start)
     assert len(lines) == len(expected), lines
     assert all(map(re.search, expected, lines)), lines
     assert counter(node, "port_xmit_data") > sent
-    wait_for(lambda: not any(device["objects"] for device in fabric.status()["nodes"][0]["devices"]))
-    wait_for(lambda: descriptors(fabric) <= before)
 
 
 def pinning(node, built, name, *refused):
@@ -99,9 +100,16 @@ def test_kept_pages_last_while_any_region_has_them(node, built, refused):
         pinning(node, built, "overlap_regions", refused)
 
 
-def test_more_regions_than_the_table_holds(node, built):
-    with explaining(node, OLD_PAGES):
-        pinning(node, built, "unmap_among_many_regions")
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("unmap_among_many_regions", [OLD_PAGES]), ("never_deregister", [NOWHERE, FAILED_READ])],
+)
+def test_more_regions_than_can_be_listed_or_kept(built, name, expected):
+    with (
+        watched_fabric(nodes=1, devices=2, quiet=True) as fabric,
+        explaining(fabric.node("node1"), *expected),
+    ):
+        pinning(fabric.node("node1"), built, name)
 
 
 @pytest.mark.parametrize(
@@ -187,6 +195,15 @@ def test_a_daemon_goes_on_with_its_contexts_but_not_with_its_parents_regions(nod
     with explaining(node, "LOC_PROT_ERR: .* the process that registered it has ended"):
         result = run(built / "processes", "daemonise", env=node.environment())
         assert (result.stdout, result.stderr) == ("went on\n", "")
+
+
+def test_a_program_that_is_killed_while_it_registers_is_not_explained(node, built):
+    environment = node.environment() | {"DAEMON": str(node.fabric.pid)}
+    with explaining(node):
+        try:
+            run(built / "processes", "be_killed_while_registering", env=environment, status=-signal.SIGALRM)
+        finally:
+            os.kill(node.fabric.pid, signal.SIGCONT)
 
 
 def test_a_child_uses_what_librdmacm_has_opened(node, built):
