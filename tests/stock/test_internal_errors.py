@@ -32,7 +32,7 @@ if "softhca.daemon" in sys.orig_argv:
         setattr(Server, name, lambda self, *more: (action(self), sound(self, *more))[1])
 
     def on_open(action):
-        before("admit_program", action)
+        before("find_host", action)
 
     {}
 """
@@ -95,11 +95,13 @@ def test_a_full_standard_error_neither_stops_the_fabric_nor_loses_the_traceback(
     os.set_blocking(writer, True)
     os.set_blocking(reader, True)
     arguments = [SOFTHCA, "run", "--", "sh", "-c", "ibv_devinfo && ibv_devinfo && echo served"]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=writer) as process:
+    with (
+        subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=writer) as process,
+        open(reader) as stream,
+    ):
         os.close(writer)
         assert b"served\n" in iter(process.stdout.readline, b"")
-        with open(reader) as stream:
-            assert is_whole(stream.read())
+        assert is_whole(stream.read())
     assert process.returncode == 125
 
 
@@ -108,7 +110,7 @@ def test_a_closed_standard_error_does_not_hide_it(plant):
     assert command("run", "--", "ibv_devinfo", preexec_fn=lambda: os.close(2)).returncode == 125
 
 
-@pytest.mark.parametrize("when", ["'__init__'", "'admit_program'"])
+@pytest.mark.parametrize("when", ["'__init__'", "'find_host'"])
 def test_a_daemon_that_crashes_tells_where_and_run_ends_with_125(plant, when, tmp_path):
     plant(f"before({when}, lambda server: os.kill(os.getpid(), signal.SIGSEGV))")
     result = command("run", "--", "sh", "-c", "ibv_devinfo; true", cwd=tmp_path)
@@ -135,8 +137,9 @@ def test_a_fabric_that_is_up_shows_it_in_its_log_and_to_pair_status_and_down(pla
 def test_a_fabric_that_has_died_since_up_is_not_just_missing(plant, tmp_path):
     plant("on_open(lambda server: os.kill(os.getpid(), signal.SIGKILL))")
     command("up", env=os.environ | {"TMPDIR": str(tmp_path)})
-    assert "has died" in command("pair", "--", "ibv_rc_pingpong").stderr
-    for result in (command("status"), command("down")):
+    pair, *later = command("pair", "--", "ibv_rc_pingpong"), command("status"), command("down")
+    assert "has died" in pair.stderr
+    for result in later:
         assert (result.returncode, "has ended without `softhca down`" in result.stderr) == (125, True)
 
 

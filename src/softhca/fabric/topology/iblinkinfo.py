@@ -80,11 +80,9 @@ def read_rate(line: int, link: str) -> tuple[Width | None, Speed | None]:
     if "(FDR10)" in link.upper():
         return width, Speed.FDR10
     for speed, rate in SIGNALLING_RATES.items():
-        if (
-            math.isclose(float(gigabits), rate, rel_tol=ROUNDING)
-            if gigabits
-            else speed == int(speed_code) * Speed.FDR
-        ):
+        if gigabits and math.isclose(float(gigabits), rate, rel_tol=ROUNDING):
+            return width, speed
+        if speed_code and speed == int(speed_code) * Speed.FDR:
             return width, speed
     known = ", ".join(map(str, SIGNALLING_RATES.values()))
     raise TopologyError(

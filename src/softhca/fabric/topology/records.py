@@ -75,5 +75,5 @@ class RecordReader:
 
     def take_as_origin(self, last_row: End | None) -> None:
         """Those forms list the nodes in the reverse order of discovery, so the tool's own comes last."""
-        if last_row in self.plan.plugged and last_row is not None and not last_row[0].is_switch:
+        if last_row is not None and last_row in self.plan.plugged and not last_row[0].is_switch:
             self.plan.origin = last_row
