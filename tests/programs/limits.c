@@ -82,9 +82,12 @@ static int max_mcast_qp_attach(int number)
 	return attach(number, 0);
 }
 
+/* One more than the last must be refused. */
 static int max_total_mcast_qp_attach(int number)
 {
-	return attach(number % device.max_mcast_qp_attach, number / device.max_mcast_qp_attach);
+	const int members = device.max_mcast_qp_attach, is_last = number + 1 == device.max_total_mcast_qp_attach;
+
+	return attach(number % members, number / members) && !(is_last && attach(0, number / members + 1));
 }
 
 #define LIMIT(name) { #name, &device.name, name }

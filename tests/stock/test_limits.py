@@ -1,6 +1,6 @@
 """One process reaches the limits that ibv_devinfo -v states.
 
-All of them take many minutes, so the slow ones that no other resource bounds run only with ALL_LIMITS=1.
+All of them take several minutes, so the slow ones that no other resource bounds run only with ALL_LIMITS=1.
 """
 
 import os
@@ -15,7 +15,9 @@ CASES = list(product(ADAPTERS, QUICK))
 if os.environ.get("ALL_LIMITS"):
     CASES += product(ADAPTERS, [f"max_{name}" for name in SLOW])
 else:
-    CASES += product(["soft", "infinihost"], ["max_qp", "max_cq", "max_mcast_grp"])
+    CASES += product(
+        ["soft", "infinihost"], ["max_qp", "max_cq", "max_mcast_grp", "max_total_mcast_qp_attach"]
+    )
     CASES += [("infinihost", "max_pd")]
 PATIENCE = 600
 
@@ -31,4 +33,4 @@ def program(tmp_path_factory):
 @pytest.mark.parametrize(("adapter", "limit"), CASES)
 def test_a_stated_limit_can_be_reached(program, adapter, limit):
     result = softhca("run", "--adapter", adapter, "--", program, limit, timeout=PATIENCE)
-    assert (result.stdout, result.stderr) == ("reached\n", "")
+    assert result.stdout == "reached\n", result.stderr

@@ -114,6 +114,7 @@ class Device(ABC):
         """What programs have left behind, in an order in which it can be destroyed."""
         self.multicast_members: dict[bytes, set[QueuePair]] = {}
         self.groups_of_programs: Counter[bytes] = Counter()
+        self.attachments_of_programs = 0
         self.gid_counts: dict[int, int] = {}  # they never change, and a port query is slow
         self.special_qps: set[SpecialQp | None] = set()
         self.on_multicast: Callable[[int, int, bool], None] = lambda port, lid, is_attached: None

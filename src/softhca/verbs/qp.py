@@ -146,8 +146,10 @@ class QueuePair(Resource):
             return
         limits, counted = self.device.attributes, self.device.groups_of_programs
         is_programs = not self.device.is_kernels(self)
-        is_one_too_many = is_programs and gid not in counted and len(counted) >= limits.max_mcast_grp
-        if is_one_too_many or len(members) >= limits.max_mcast_qp_attach:
+        is_full = self.device.attachments_of_programs >= limits.max_total_mcast_qp_attach or (
+            gid not in counted and len(counted) >= limits.max_mcast_grp
+        )
+        if (is_programs and is_full) or len(members) >= limits.max_mcast_qp_attach:
             raise VerbError(ENOMEM, "the device's multicast table is full")
         self._attach_multicast(gid, lid)
         self.groups[gid, lid] = port
@@ -155,6 +157,7 @@ class QueuePair(Resource):
         self.device.multicast_members.setdefault(gid, members).add(self)
         if is_programs:
             counted[gid] += 1
+            self.device.attachments_of_programs += 1
 
     def detach_multicast(self, gid: bytes, lid: int) -> None:
         """An adapter knows a group by its GID alone, so any LID that the QP was attached with ends it all."""
@@ -168,9 +171,11 @@ class QueuePair(Resource):
         members[gid].remove(self)
         if not members[gid]:
             del members[gid]
-        counted[gid] -= not self.device.is_kernels(self)
-        if not counted[gid]:
-            del counted[gid]
+        if not self.device.is_kernels(self):
+            self.device.attachments_of_programs -= 1
+            counted[gid] -= 1
+            if not counted[gid]:
+                del counted[gid]
 
     def destroy(self) -> None:
         if self.groups:

@@ -22,6 +22,7 @@ from softhca.wire.mad import NodeInfo
 
 ABI_VERSION = 1
 PDS = 1 << 15
+MAX_ATTACHMENTS = 1 << 13  # the fabric waits while those of a program that has ended are detached
 KEPT = 64  # of each kind of object, for the driver, the MAD layer, rdma_cm and the provider library
 # In mem-free mode each QP and CQ takes two of its program's doorbell records, and the provider leaves two
 # pages of them unused. We keep two more pages for queues of the other kinds.
@@ -81,7 +82,7 @@ def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
         max_mw=0,
         max_mcast_grp=groups,
         max_mcast_qp_attach=MAX_MEMBERS,
-        max_total_mcast_qp_attach=groups * MAX_MEMBERS,
+        max_total_mcast_qp_attach=MAX_ATTACHMENTS,
         max_ah=0,
         max_srq=(plan.srqs.count - (1 << limits.log2_rsvd_srqs)) * limits.srq,
         max_srq_wr=(1 << limits.log_max_srq_sz) - spare,

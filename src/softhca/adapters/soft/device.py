@@ -59,6 +59,7 @@ MAX_AHS = 1 << 18
 LOG_ACK_DELAY = 15
 MAX_GROUPS = 8192
 MAX_GROUP_MEMBERS = 256
+MAX_ATTACHMENTS = 1 << 15  # the fabric waits while those of a program that has ended are detached
 PORT_CAPABILITIES = (
     COMMON_CAPABILITIES
     | PortCapability.AUTOMATIC_MIGRATION
@@ -115,7 +116,7 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
         max_mw=MAX_WINDOWS,
         max_mcast_grp=MAX_GROUPS,
         max_mcast_qp_attach=MAX_GROUP_MEMBERS,
-        max_total_mcast_qp_attach=MAX_GROUPS * MAX_GROUP_MEMBERS,
+        max_total_mcast_qp_attach=MAX_ATTACHMENTS,
         max_ah=MAX_AHS,
         max_srq=MAX_QPS,
         max_srq_wr=MAX_QUEUE_DEPTH - 1,
