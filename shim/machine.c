@@ -43,6 +43,14 @@ static bool is_jump(const char *code)
 	return false;
 }
 
+static char *target_of_short_jump(char *code)
+{
+	int32_t offset;
+
+	memcpy(&offset, code + 1, sizeof offset);
+	return (uint8_t)*code == JMP ? code + JMP_SIZE + offset : NULL;
+}
+
 static bool encode_jump(const char *code, const char *target, code_word *jump)
 {
 	const long offset = target - (code + JMP_SIZE);
@@ -91,6 +99,14 @@ static bool is_jump(const char *code)
 	return (instructions[0] & ~B_OFFSET) == B;
 }
 
+static char *target_of_short_jump(char *code)
+{
+	const code_word instruction = *(code_word *)code;
+	const long offset = (long)(instruction & B_OFFSET) - (instruction & (B_OFFSET / 2 + 1) ? B_OFFSET + 1L : 0);
+
+	return (instruction & ~B_OFFSET) == B ? code + offset * (long)sizeof instruction : NULL;
+}
+
 static bool encode_jump(const char *code, const char *target, code_word *jump)
 {
 	const long offset = (target - code) / (long)sizeof *jump;
@@ -117,20 +133,23 @@ bool is_under_valgrind(void)
 static const char LANDING_PAD[] = "";
 typedef uint32_t code_word;
 #define is_jump(code) false
+#define target_of_short_jump(code) ((void)(code), NULL)
 #define encode_jump(code, target, jump) ((void)(target), false)
 
 #endif
 
-/* Leaves a function alone if it begins with a jump already. Returns false if its code cannot be changed. */
-bool divert(void *function, void *replacement)
+static char *first_instruction(void *function)
 {
-	const size_t pad = strlen(LANDING_PAD), page_size = getpagesize();
-	char *code = (char *)function + (strncmp(function, LANDING_PAD, pad) ? 0 : pad);
-	const uintptr_t page = (uintptr_t)code & -page_size, length = (uintptr_t)code + sizeof(code_word) - page;
+	const size_t pad = strlen(LANDING_PAD);
+
+	return (char *)function + (strncmp(function, LANDING_PAD, pad) ? 0 : pad);
+}
+
+static bool write_jump(char *code, void *replacement)
+{
+	const uintptr_t page = (uintptr_t)code & -getpagesize(), length = (uintptr_t)code + sizeof(code_word) - page;
 	code_word jump;
 
-	if (is_jump(code))
-		return true;
 	if (!encode_jump(code, replacement, &jump) ||
 	    call_kernel(CALL(SYS_mprotect, page, length, PROT_READ | PROT_WRITE | PROT_EXEC)))
 		return false;
@@ -138,4 +157,23 @@ bool divert(void *function, void *replacement)
 	__builtin___clear_cache(code, code + sizeof jump);
 	call_kernel(CALL(SYS_mprotect, page, length, PROT_READ | PROT_EXEC));
 	return true;
+}
+
+/* Leaves a function alone if it begins with a jump already. Returns false if its code cannot be changed. */
+bool divert(void *function, void *replacement)
+{
+	char *code = first_instruction(function);
+
+	return is_jump(code) || write_jump(code, replacement);
+}
+
+/* Returns the target of the jump with which a function begins, if that is one that we can replace. */
+void *diverted_to(void *function)
+{
+	return target_of_short_jump(first_instruction(function));
+}
+
+void divert_again(void *function, void *replacement)
+{
+	write_jump(first_instruction(function), replacement);
 }

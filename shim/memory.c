@@ -257,6 +257,15 @@ static struct page_range cut_off_by_brk(uint64_t new_end)
 	return new_end && start < end ? (struct page_range){ start, end } : NO_PAGES;
 }
 
+/* For a brk that another library is about to make out of our sight. Discarding the pages first has us keep them. */
+void prepare_for_brk(uint64_t new_end)
+{
+	const struct page_range range = cut_off_by_brk(new_end);
+
+	if (may_be_pinned(range))
+		call_madvise(CALL(SYS_madvise, range.start, size_of(range), MADV_DONTNEED));
+}
+
 static struct page_range replaced_by_shmat(int segment, uint64_t address, int flags)
 {
 	struct shmid_ds status;

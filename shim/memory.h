@@ -40,6 +40,8 @@ static inline bool has_failed(long outcome)
 long call_kernel(const struct call *call);
 bool is_under_valgrind(void);
 bool divert(void *function, void *replacement);
+void *diverted_to(void *function);
+void divert_again(void *function, void *replacement);
 
 /* memory_calls.c */
 void divert_memory_calls(void);
@@ -48,6 +50,7 @@ long libc_outcome(long outcome);
 /* memory.c */
 long call_with_care(const struct call *call);
 void free_kept(uintptr_t place, size_t length);
+void prepare_for_brk(uint64_t new_end);
 void check_pinned(void);
 
 /* process.c */

@@ -54,6 +54,32 @@ static int our_brk(void *end)
 	return result(__curbrk < end ? ENOMEM : 0, 0);
 }
 
+/* UCX's brk and sbrk make a raw system call, so there we go first and then on to them. */
+static void *_Atomic their_brk, *_Atomic their_sbrk;
+
+static int before_their_brk(void *end)
+{
+	prepare_for_brk((uintptr_t)end);
+	return ((typeof(&brk))their_brk)(end);
+}
+
+static void *before_their_sbrk(intptr_t increment)
+{
+	if (increment < 0)
+		prepare_for_brk(call_kernel(CALL(SYS_brk, 0)) + increment);
+	return ((typeof(&sbrk))their_sbrk)(increment);
+}
+
+static void go_first(void *function, void *ours, void *_Atomic *theirs)
+{
+	void *target = diverted_to(function);
+
+	if (target && target != ours && target != (void *)our_brk) {
+		*theirs = target;
+		divert_again(function, ours);
+	}
+}
+
 /* We look again before each command, since a library that removes its own jumps puts libc's code back. */
 void divert_memory_calls(void)
 {
@@ -65,7 +91,7 @@ void divert_memory_calls(void)
 			   DIVERSION(brk),   DIVERSION(shmat),	DIVERSION(shmdt),  DIVERSION(mprotect),
 			   DIVERSION(_exit), DIVERSION(execve) };
 	static atomic_flag is_busy = ATOMIC_FLAG_INIT;
-	static void *libc;
+	static void *libc, *libc_brk, *libc_sbrk;
 
 	if (atomic_flag_test_and_set(&is_busy) || (!libc && !(libc = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD))))
 		return;
@@ -78,6 +104,8 @@ void divert_memory_calls(void)
 			return; /* We stay busy, so as not to try again. */
 		}
 	}
+	go_first(libc_brk = libc_brk ?: dlsym(libc, "brk"), before_their_brk, &their_brk);
+	go_first(libc_sbrk = libc_sbrk ?: dlsym(libc, "sbrk"), before_their_sbrk, &their_sbrk);
 	atomic_flag_clear(&is_busy);
 }
 

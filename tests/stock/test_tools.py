@@ -5,6 +5,8 @@ import sys
 import pytest
 from harness import PROGRAMS, ROOT, compile_program, run, softhca
 
+WITH_UCX = ["-Wl,--no-as-needed", "-l:libucs.so.0"]
+
 
 @pytest.mark.parametrize(
     ("flags", "wrapper"),
@@ -40,9 +42,10 @@ def test_a_program_works_under(adapter, tmp_path, flags, wrapper):
         (["-fsanitize=address"], [], "change_it_during_dma"),
         (["-fsanitize=thread"], ["setarch", "--addr-no-randomize"], "end_the_thread"),
         ([], ["valgrind", "-q", "--error-exitcode=9", "--undef-value-errors=no"], "remap"),
-        (["-Wl,--no-as-needed", "-l:libucs.so.0"], [], "free_with_a_receive_posted"),
+        (WITH_UCX, [], "shrink_the_heap"),
+        (WITH_UCX, [], "lower_the_break"),
     ],
-    ids=["AddressSanitizer", "ThreadSanitizer", "valgrind", "UCX's hooks"],
+    ids=["AddressSanitizer", "ThreadSanitizer", "valgrind", "UCX's sbrk", "UCX's brk"],
 )
 def test_pinning_works_beside_others_that_watch_memory_calls(tmp_path, flags, wrapper, name):
     program = compile_program("pinning", tmp_path, *flags)

@@ -101,7 +101,7 @@ def fetch(tell: Callable[[str], None]) -> None:
     with open(target.parent / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if target.exists():
-            keep_apart(target)  # version 0.1.0 did not
+            keep_apart(target)  # An existing cache may lack the link.
             return
         with tempfile.TemporaryDirectory(dir=target.parent) as name:
             work, root = Path(name), Path(name) / "root"
