@@ -238,6 +238,7 @@ class Identifier:
         assert interface is not None
         self.attach(interface, self.source)
         if self.stack.is_wildcard(self.source.host):
+            self.sgid = interface.gid_towards(outcome)
             self.source = replace(self.source, host=self.source_host_for(self.destination))
         self.dgid, self.phase = outcome, Phase.ADDRESS_RESOLVED
         self.post(EventKind.ADDR_RESOLVED)

@@ -64,6 +64,10 @@ class Interface(ABC):
     def set_address(self, address: IpAddress | None) -> None:  # noqa: B027
         """One interface of a node has the node's address."""
 
+    def gid_towards(self, dgid: bytes) -> bytes:
+        """The source for a destination, if the program has not chosen one."""
+        return self.gid
+
     def is_neighbour(self, address: IpAddress) -> bool:
         """Whether the port knows, without asking anyone, that packets can go to this address."""
         return False

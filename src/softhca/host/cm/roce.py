@@ -15,6 +15,7 @@ from softhca.wire.headers import MTU_CODES
 from softhca.wire.roce import HOP_LIMIT, IPV4_GID_INDEX, gid_of, is_ipv4
 from softhca.wire.sa import McMemberRecord, PathRecord
 
+LINK_LOCAL_GID_INDEX = 0
 FLOW_LABELS = 1 << PathRecord.flow_label.width
 FLOW_FACTOR = 31  # Linux's hash of the two ports
 PACKET_LIFETIME = 16  # 4.096 µs times two to this power, as Linux 6.12 assumes on Ethernet
@@ -28,6 +29,10 @@ class RoceInterface(Interface):
 
     def is_usable(self) -> bool:
         return is_ipv4(self.gid)
+
+    def gid_towards(self, dgid: bytes) -> bytes:
+        """The two ends of a packet are both IPv4 or both IPv6."""
+        return self.gid if is_ipv4(dgid) else self.device.query_gid(self.number, LINK_LOCAL_GID_INDEX)
 
     def is_neighbour(self, address: IpAddress) -> bool:
         if not isinstance(address, IPv4Address):
