@@ -52,12 +52,13 @@ cdef class LocalSpace(AddressSpace):
 cdef class Transfer:
     cdef iovec *local
     cdef iovec *remote
-    cdef longlong capacity, cursor
-    cdef Fifo spaces, sources
+    cdef void **spaces  # the address space of each range
+    cdef longlong count, capacity, cursor
+    cdef Buffer buffer  # where a write takes its next bytes from
+    cdef Fifo held  # keeps the buffers and spaces alive that the ranges point to
     cdef readonly longlong size, moved
     cdef readonly int error
     cdef grow(self)
-    cdef AddressSpace space_at(self, longlong index)
     cdef run(self, bint write)
     cpdef source(self, Buffer buffer, longlong offset)
     cpdef add(self, AddressSpace space, ulonglong address, longlong length)

@@ -101,7 +101,10 @@ cdef class ProcessSpace(AddressSpace):
                 push(&near, local[index].iov_base, body)
                 extend_or_push(&far, address, body)
             staged = staging(index, address + body)
-            memcpy(staged, <char *>local[index].iov_base + body, tail)
+            if tail == WORD:
+                copy_word(staged, <char *>local[index].iov_base + body)
+            else:
+                memcpy(staged, local[index].iov_base, tail)
             push(&near, staged, tail)
             extend_or_push(&far, address + body, tail)
         return self.call_kernel(&near, &far, True)
