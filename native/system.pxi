@@ -6,6 +6,9 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 cdef extern from "<sched.h>":
     int sched_yield()
 
+cdef extern from "<malloc.h>":
+    int malloc_trim(size_t)
+
 cdef extern from "<sys/epoll.h>" nogil:
     ctypedef union epoll_data_t:
         int fd
@@ -75,6 +78,10 @@ cpdef list await_descriptors(int epoll, int milliseconds):
 
 cpdef give_way():
     sched_yield()
+
+
+def trim_heap():
+    malloc_trim(0)
 
 
 def adopt_orphans():

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 from softhca.adapters.kinds import KINDS
-from softhca.fabric.port import Link
+from softhca.fabric.link import Link
 from softhca.fabric.subnet import Subnet
 from softhca.management.manager import SubnetManager
 from softhca.native import Buffer, LocalSpace

@@ -25,10 +25,12 @@ class Module:
         self.project = project
         self.name = name
         self.path = Path(*name.split(".")).with_suffix(".pyi" if name == NATIVE else ".py")
+        if (project.source / self.path.with_suffix("")).is_dir():
+            self.path = self.path.with_suffix("") / "__init__.py"
         self.text = (project.source / self.path).read_text()
         self.tree = ast.parse(self.text)
         self.statements: dict[str, ast.stmt] = {}
-        for node in self.tree.body:
+        for node in top_level(self.tree):
             if isinstance(node, ast.ClassDef | ast.FunctionDef):
                 self.statements[node.name] = node
             elif isinstance(node, ast.AnnAssign):
@@ -81,6 +83,13 @@ class Project:
             for member in node.body
             if isinstance(member, ast.FunctionDef)
         }
+
+
+def top_level(tree: ast.Module) -> Iterator[ast.stmt]:
+    """The statements of a module, with those that only a type checker reads."""
+    for node in tree.body:
+        is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        yield from node.body if is_for_types else [node]
 
 
 def marks(node: ast.ClassDef) -> set[str]:
@@ -186,7 +195,7 @@ class Translation:
             if not self.module.is_compiled(name):
                 continue
             if isinstance(node, ast.ImportFrom):
-                yield f"from {node.module} cimport {name}"
+                yield f"from {self.module.define(name)[0].name} cimport {name}"
             elif isinstance(node, ast.FunctionDef):
                 yield from self.signature(node)
             elif isinstance(node, ast.ClassDef):
@@ -248,7 +257,7 @@ class Translation:
 
     def source(self) -> str:
         self.bind_constants()
-        for node in self.module.tree.body:
+        for node in top_level(self.module.tree):
             if isinstance(node, ast.ClassDef) and self.module.is_compiled(node.name):
                 self.replace_marks(node)
             elif isinstance(node, ast.ImportFrom) and node in self.module.statements.values():
@@ -256,7 +265,9 @@ class Translation:
                 kept = f"from {node.module} import {', '.join(names)}" if names else "pass"
                 kept += "; import cython" * (SHORT_LIVED in names)
                 span = range(node.lineno - 1, node.end_lineno)
-                self.lines[span.start : span.stop] = [b""] * (len(span) - 1) + [kept.encode()]
+                self.lines[span.start : span.stop] = [b""] * (len(span) - 1) + [
+                    b" " * node.col_offset + kept.encode()
+                ]
         for variable, (_, expression, root) in self.constants.items():
             node = self.module.statements[root]
             # Set each variable as soon as its value exists: on the same line, or on the one after a class.

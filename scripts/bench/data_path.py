@@ -23,7 +23,7 @@ from method import (
 )
 
 from softhca import Fabric
-from softhca.options import ADAPTERS
+from softhca.api.options import ADAPTERS
 
 COPIES = 4000
 SMALL = 64

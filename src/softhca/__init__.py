@@ -1,6 +1,6 @@
 """An InfiniBand cluster in software."""
 
-from softhca.client import Fabric, Node
-from softhca.options import FabricError, InternalError
+from softhca.api.client import Fabric, Node
+from softhca.support.errors import FabricError, InternalError
 
 __all__ = ["Fabric", "FabricError", "InternalError", "Node"]

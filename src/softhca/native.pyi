@@ -136,6 +136,9 @@ def monotonic_ns() -> int: ...
 def await_descriptors(epoll: int, milliseconds: int) -> list[int]:
     """Those of an epoll set that are ready. A negative time has no end."""
 
+def trim_heap() -> None:
+    """Gives the free pages of the C heap back to the system. `free` returns only those at its end."""
+
 def give_way() -> None:
     """Lets another process have the processor, if one waits for it."""
 

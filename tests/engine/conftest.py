@@ -1,6 +1,9 @@
 import pytest
 from rig import ADAPTERS, Rig
 
+from softhca.api.options import TRACE_TOPICS
+from softhca.trace import select_topics
+
 
 @pytest.fixture(params=ADAPTERS)
 def adapter(request):
@@ -16,3 +19,11 @@ def rig(adapter):
 def soft():
     """For what only the soft adapter offers."""
     return Rig("soft")
+
+
+@pytest.fixture
+def trace(caplog):
+    """Turns every topic on. The lines are in `trace.messages`."""
+    select_topics(TRACE_TOPICS)
+    yield caplog
+    select_topics(())

@@ -8,12 +8,12 @@ from harness import SHARED
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from softhca.management.cm.connection import Connection, State
-from softhca.management.cm.exchange import MAX_RETRIES, Owner
-from softhca.management.cm.lookup import Inquiry, Lookup
-from softhca.management.cm.manager import CommunicationManager
-from softhca.management.dispatch import Dispatcher
-from softhca.management.messages import Address, message_of
+from softhca.host.ib_cm.connection import Connection, State
+from softhca.host.ib_cm.exchange import MAX_RETRIES, Owner
+from softhca.host.ib_cm.lookup import Inquiry, Lookup
+from softhca.host.ib_cm.manager import CommunicationManager
+from softhca.mad.dispatch import Dispatcher
+from softhca.mad.messages import Address, message_of
 from softhca.scheduler import SECOND, Scheduler
 from softhca.wire import cm
 from softhca.wire.headers import Grh

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from rig import ADAPTERS, noise
 
 from softhca.adapters.kinds import KINDS
-from softhca.fabric.port import PortState
+from softhca.agents.firmware import Mailroom, NodeFirmware, datagram
+from softhca.fabric.port_states import PortState
 from softhca.fabric.subnet import Subnet
-from softhca.host.mad.port import MadPort
+from softhca.host.umad.port import MadPort
+from softhca.mad.dispatch import Agent, Dispatcher
+from softhca.mad.messages import Address, message_of
 from softhca.management.builtin import BuiltinManager
-from softhca.management.dispatch import Agent, Dispatcher
-from softhca.management.firmware import Mailroom, NodeFirmware, datagram
 from softhca.management.groups import BROADCAST_MGID
-from softhca.management.messages import Address, message_of
 from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Timer
 from softhca.transport.codes import Event
 from softhca.wire.mad import Mad, MadClass, Method, PortInfo, Smp, SmpAttribute, new_smp
@@ -119,7 +119,7 @@ def test_paths_are_found_by_gid_and_obey_selectors(lab):
 
 
 def test_groups_are_joined_created_and_left_as_ipoib_does_it(lab):
-    table = lab.subnet.switches[0].multicast_table
+    table = lab.subnet.switches[0].mft
 
     def member(node, method, mgid, join_state=1, **more):
         gid = lab.ports[node].gids[0]

@@ -13,11 +13,11 @@ from softhca.transport.codes import WorkOpcode as Op
 TID_WORD = 0x008007EA00201841  # at a timeout of 10
 
 
-def connected(*tables, trace=None, **attributes):
+def connected(*tables, **attributes):
     rig = Rig("soft")
     for device, handlers in zip(rig.devices, tables, strict=True):
         if handlers is not None:
-            device.hca.make_rc_qp = partial(opfn.OpfnQp, handlers, trace)
+            device.hca.make_rc_qp = partial(opfn.OpfnQp, handlers)
     return rig, *rig.connect(**{"path_mtu": 4096} | attributes)
 
 
@@ -29,9 +29,8 @@ def requests(rig):
     return [packet for packet in rig.wire.packets if packet.address == opfn.RESERVED_ADDRESS]
 
 
-def test_both_ends_learn_each_others_word_and_the_user_sees_nothing():
-    lines = []
-    rig, a, b = connected(opfn.HANDLERS, opfn.HANDLERS, trace=lines.append, max_dest_rd_atomic=0)
+def test_both_ends_learn_each_others_word_and_the_user_sees_nothing(trace):
+    rig, a, b = connected(opfn.HANDLERS, opfn.HANDLERS, max_dest_rd_atomic=0)
     assert a.do(Op.RDMA_WRITE, 8).status is Status.SUCCESS
     assert words(a, b) == [{1: TID_WORD}] * 2
     assert (a.sent(), b.sent(), b.received()) == ([], [], [])
@@ -39,7 +38,7 @@ def test_both_ends_learn_each_others_word_and_the_user_sees_nothing():
     assert {(one.head.name, one.rkey, one.swap_add, one.compare) for one in requests(rig)} == {
         ("RC_COMPARE_SWAP", 0, 0, TID_WORD)
     }
-    assert any(f"OPFN reply: code 1, data {TID_WORD:#018x}" in line for line in lines)
+    assert any(f"OPFN reply: code 1, data {TID_WORD:#018x}" in line for line in trace.messages)
 
 
 @pytest.mark.parametrize(("other", "mtu"), [(None, 4096), (opfn.HANDLERS, 2048)])

@@ -4,9 +4,10 @@ import pytest
 from rig import Rig, statuses
 
 from softhca.scheduler import SECOND
-from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Status, WorkOpcode
 from softhca.transport.pacer import PACKETS_PER_TICK, TICK, WINDOW
+from softhca.wire.route import GlobalRoute
 
 SIZE = 1 << 20
 

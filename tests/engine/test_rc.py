@@ -4,7 +4,7 @@ import pytest
 from rig import BASE, EVERYTHING, Rig, join, statuses
 
 from softhca.scheduler import MILLISECOND, SECOND
-from softhca.transport.attributes import AddressVector, AlternatePath, GlobalRoute
+from softhca.transport.attributes import AddressVector, AlternatePath
 from softhca.transport.codes import (
     Access,
     CompletionFlags,
@@ -18,6 +18,7 @@ from softhca.transport.codes import (
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.verbs.requests import ReceiveRequest
 from softhca.wire.packet import encode
+from softhca.wire.route import GlobalRoute
 
 SIZES = [0, 1, 1023, 1024, 1025, 2048, 300_000]
 

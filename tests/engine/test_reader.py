@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from topology_files import LINK_INFO, LINK_INFO_LINES, SAVED, facts
 
+from softhca.api.options import Options
+from softhca.daemon.machines import group
 from softhca.fabric.topology.builder import build
 from softhca.fabric.topology.plan import MAX_SWITCHES, TopologyError
 from softhca.fabric.topology.reader import read_topology
-from softhca.machines import group
-from softhca.options import Options
 
 PORTS_FORM = """\
 DR path slid 0; dlid 0; 0,1 -> new Switch {0200000000000010} portnum 0 lid 0-0 ""

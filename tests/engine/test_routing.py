@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from softhca.fabric.nodes import Consumer
+from softhca.fabric.channel_adapter import Consumer
 from softhca.fabric.subnet import Subnet
 from softhca.management.manager import SubnetManager
 from softhca.wire.burst import Burst, Witness
@@ -91,8 +91,8 @@ def test_a_wrong_table_misroutes_and_a_loop_ends():
     subnet, _ = build(2, [(0, 1)])
     source, target = subnet.adapters
     lid = target.ports[1].lid
-    subnet.switches[1].unicast_table[lid] = 3
+    subnet.switches[1].lft[lid] = 3
     assert "routing loop" in send(source, lid)
-    subnet.switches[0].unicast_table[lid] = 1
+    subnet.switches[0].lft[lid] = 1
     assert "which has LID" in send(source, lid)
     assert source.consumer.count == target.consumer.count == 0

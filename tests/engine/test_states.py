@@ -4,11 +4,12 @@ import pytest
 from rig import statuses
 
 from softhca.scheduler import SECOND
-from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event, QpState, Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.verbs.errors import VerbError
 from softhca.wire.opcodes import Service
+from softhca.wire.route import GlobalRoute
 
 TO_INIT = {"state": QpState.INIT, "pkey_index": 0, "port": 1, "access_flags": 0}
 

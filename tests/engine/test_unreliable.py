@@ -3,12 +3,13 @@ from errno import EBUSY
 import pytest
 from rig import QKEY, Rig, statuses
 
-from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import CompletionFlags, QpState, Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.verbs.errors import VerbError
 from softhca.wire.headers import Grh
 from softhca.wire.opcodes import Service
+from softhca.wire.route import GlobalRoute
 
 GROUP = bytes.fromhex("ff12401bffff00000000000000000001")
 MLID = 0xC001

@@ -1,7 +1,7 @@
 from topology_files import subnet_of
 
+from softhca.agents.port_info import get_port_info, set_port_info
 from softhca.fabric.rates import Speed
-from softhca.management.ports import get_port_info, set_port_info
 from softhca.management.queries import rate_of
 from softhca.wire.mad import PortInfo
 from softhca.wire.sa import RATE_CODES

@@ -13,8 +13,9 @@ from fuzz.lab import Lab
 from softhca.adapters.infinihost.card import Card
 from softhca.adapters.infinihost.formats import commands, registers
 from softhca.adapters.kinds import PROFILES
+from softhca.api.options import ADAPTERS
 from softhca.daemon.status import describe
-from softhca.options import ADAPTERS, FabricError
+from softhca.support.errors import FabricError
 from softhca.vm import protocol
 from softhca.vm.protocol import Command, Header, RegionAccess
 from softhca.vm.server import CardServer

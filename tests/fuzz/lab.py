@@ -11,12 +11,12 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from softhca.cluster import Cluster
+from softhca.api.options import Options
+from softhca.daemon.cluster import Cluster
 from softhca.host import protocol
 from softhca.host.programs import Programs
 from softhca.host.protocol import Greeting, ReplyHeader, RequestHeader, RequestKind, StepHeader, StepKind
 from softhca.loop import Loop
-from softhca.options import Options
 from softhca.scheduler import MICROSECOND, Scheduler
 
 ARENA_SIZE = 1 << 20
@@ -48,8 +48,6 @@ class Lab:
             Options(**options),
             Path(self.folder.name),
             self.scheduler,
-            lambda node, text: None,
-            None,
             topology_file,
         )
         self.programs = []

@@ -8,11 +8,11 @@ from fuzz.draw import Draw
 from fuzz.lab import Lab
 from fuzz.verbs import User
 from softhca.daemon.gateway import Gateway
-from softhca.host.cm import abi as cm_abi
-from softhca.host.cm.endpoints import AF_IB, Endpoint
-from softhca.host.cm.file import COMMANDS
-from softhca.host.mad import abi
 from softhca.host.protocol import IoctlRequest, RecordHeader, RequestKind
+from softhca.host.rdma_cm import abi as cm_abi
+from softhca.host.rdma_cm.endpoints import AF_IB, Endpoint
+from softhca.host.rdma_cm.file import COMMANDS
+from softhca.host.umad import abi
 from softhca.scheduler import MICROSECOND, MILLISECOND, SECOND
 from softhca.wire import cm, mad, sa
 from softhca.wire.headers import DEFAULT_PKEY, GSI_QKEY, GSI_QPN, ICRC_SIZE, PERMISSIVE_LID, Bth

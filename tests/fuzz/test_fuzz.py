@@ -13,9 +13,9 @@ from fuzz.lab import Lab
 from fuzz.management import PORT, cm_command, listen, new_id
 from softhca.fabric.topology.plan import TopologyError
 from softhca.fabric.topology.reader import read_topology
-from softhca.host.cm import abi
-from softhca.host.cm.endpoints import Endpoint
-from softhca.management.messages import Address, Global
+from softhca.host.rdma_cm import abi
+from softhca.host.rdma_cm.endpoints import Endpoint
+from softhca.mad.messages import Address, Global
 from softhca.verbs.errors import VerbError
 from softhca.verbs.qp import QpCapacity, QpInit
 from softhca.wire.headers import GSI_QPN, QPN_MASK

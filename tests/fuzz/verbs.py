@@ -12,12 +12,12 @@ from softhca.adapters.mthca import cq as mthca_cq
 from softhca.adapters.mthca import qp as mthca_qp
 from softhca.adapters.mthca import srq as mthca_srq
 from softhca.adapters.soft import abi as rxe
+from softhca.api.options import ADAPTERS
 from softhca.host.doorbell_area import RING_ENTRIES, DoorbellEntry, DoorbellHeader
 from softhca.host.protocol import RequestKind
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.qp import MASK_BITS, SERVICES
 from softhca.host.uverbs.table import COMMANDS
-from softhca.options import ADAPTERS
 from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import QpState, WorkOpcode
 from softhca.transport.states import TRANSITIONS

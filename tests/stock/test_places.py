@@ -10,7 +10,7 @@ import conda
 import pytest
 from harness import PROGRAMS, ROOT, SOFTHCA, compile_program, run, serve_and_call, softhca, watched_fabric
 
-from softhca.environment import SHIM
+from softhca.api.environment import SHIM
 
 OLDEST_GLIBC = "2.28"
 PACKAGE = SHIM.parent

@@ -7,7 +7,7 @@ from functools import partial
 from softhca.adapters.infinihost.profile import ARBEL, TAVOR, Profile
 from softhca.adapters.soft import device as soft
 from softhca.adapters.soft.roce import RoceDevice
-from softhca.fabric.nodes import ChannelAdapter
+from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.scheduler import Scheduler
 from softhca.verbs.device import Device
 
@@ -21,29 +21,25 @@ class Kind:
     """How many a generated node's adapter has."""
     equip: Callable[[ChannelAdapter], None]
     """Sets what the adapter shows the fabric before a driver runs. Call it before cabling."""
-    make_device: Callable[[ChannelAdapter, Scheduler, Log, Log | None], Device]
+    make_device: Callable[[ChannelAdapter, Scheduler, Log], Device]
 
-    def boot(
-        self, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log, trace: Log | None = None
-    ) -> Device:
-        device = self.make_device(adapter, scheduler, explain, trace)
+    def boot(self, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
+        device = self.make_device(adapter, scheduler, explain)
         device.on_multicast = lambda port, lid, on: adapter.listen_to_multicast(adapter.ports[port], lid, on)
         return device
 
 
-def make_soft(adapter: ChannelAdapter, scheduler: Scheduler, explain: Log, trace: Log | None) -> Device:
+def make_soft(adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
     kind = soft.SoftDevice if adapter.ports[1].ethernet is None else RoceDevice
     return kind(adapter, scheduler, explain)
 
 
-def make_mthca(
-    profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log, trace: Log | None
-) -> Device:
+def make_mthca(profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
     # Imported late: a fabric of soft adapters starts sooner without them.
     from softhca.adapters.infinihost.card import Card
     from softhca.adapters.mthca.device import MthcaDevice
 
-    return MthcaDevice(Card(profile, adapter, scheduler, explain, trace), scheduler)
+    return MthcaDevice(Card(profile, adapter, scheduler, explain), scheduler)
 
 
 PROFILES = {"infinihost": ARBEL, "infinihost-tavor": TAVOR}

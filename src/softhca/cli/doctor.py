@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from softhca.client import Fabric
-from softhca.environment import SHIM, tools_path
+from softhca.api.client import Fabric
+from softhca.api.environment import SHIM, tools_path
 from softhca.native import open_pidfd
-from softhca.options import FabricError
-from softhca.shortages import cause_of
-from softhca.text import ending, last_line
+from softhca.support.errors import FabricError
+from softhca.support.shortages import cause_of
+from softhca.support.text import ending, last_line
 
 OLDEST_MINOR = 39  # older rxe providers resolve Ethernet addresses themselves
 PROBE_TIMEOUT = 30

@@ -15,9 +15,9 @@ from statistics import mode
 from typing import Any
 
 from softhca.cli.status import totals
-from softhca.options import FabricError
-from softhca.overwriting import check_replaceable
-from softhca.text import printable
+from softhca.support.errors import FabricError
+from softhca.support.overwriting import check_replaceable
+from softhca.support.text import printable
 
 FORMATS = {".svg": "svg", ".png": "png", ".dot": None, ".gv": None}
 KINDS = {  # by format: what such a file is called, and how it is known

@@ -8,15 +8,15 @@ from typing import Any, NoReturn
 
 import click
 
-from softhca import lasting
+from softhca.api import persistent
+from softhca.api.client import Fabric
+from softhca.api.scripts import launch
 from softhca.cli.options import fabric_options, given
 from softhca.cli.processes import is_listening
 from softhca.cli.programs import CannotRun, replace_process, say, warn_if_static
 from softhca.cli.supervisor import KILLED_BY_SIGNAL, POLL_INTERVAL, Supervisor
-from softhca.client import Fabric
-from softhca.options import FabricError
-from softhca.scripts import launch
-from softhca.shortages import cause_of, is_shortage
+from softhca.support.errors import FabricError
+from softhca.support.shortages import cause_of, is_shortage
 
 OWN_FAILURE = 125
 LISTEN_TIMEOUT = 60
@@ -31,7 +31,7 @@ def current_fabric() -> Fabric:
     fabric = Fabric.current()
     if fabric is None:
         advice = "start one with `softhca up`, or use this inside `softhca run -- CMD`"
-        raise FabricError(lasting.describe_death() or f"no fabric is running here: {advice}")
+        raise FabricError(persistent.describe_death() or f"no fabric is running here: {advice}")
     return fabric
 
 
@@ -119,7 +119,7 @@ def up(**options: Any) -> int:
     fabric = Fabric(**given(options))
     fabric.up()
     if not fabric.options.quiet:
-        say(f"up: {totals(fabric.status())}; explanations go to {lasting.state_folder() / lasting.LOG}")
+        say(f"up: {totals(fabric.status())}; explanations go to {persistent.state_folder() / persistent.LOG}")
     return 0
 
 

@@ -5,15 +5,19 @@ from typing import Any
 
 import click
 
-from softhca.options import ADAPTERS, LINKS, MANAGERS
+from softhca.api.options import ADAPTERS, LINKS, MANAGERS, TRACE_TOPICS
 
-ALL_NODES = "*"
+ALL = "*"  # The value of an option whose list is left out.
 
 
 def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
     for option in (
         click.option(
-            "--trace", is_flag=True, default=None, help="Print each command, doorbell and event of a card."
+            "--trace",
+            is_flag=False,
+            flag_value=ALL,
+            metavar="[TOPIC,...]",
+            help=f"Print every step, or those of: {', '.join(TRACE_TOPICS)}.",
         ),
         click.option(
             "--quiet", is_flag=True, default=None, help="Do not explain failed verbs and work requests."
@@ -24,7 +28,7 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
         click.option(
             "--opfn",
             is_flag=False,
-            flag_value=ALL_NODES,
+            flag_value=ALL,
             metavar="[NODE,...]",
             help="Negotiate as Omni-Path does.",
         ),
@@ -49,6 +53,5 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """Those that the user has typed."""
-    if options["opfn"] == ALL_NODES:
-        options["opfn"] = True
+    options |= {name: True for name in ("opfn", "trace") if options[name] == ALL}
     return {name: value for name, value in options.items() if value not in (None, ()) and value is not False}

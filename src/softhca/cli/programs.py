@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from softhca.scripts import first_line
-from softhca.shortages import cause_of
-from softhca.text import printable
+from softhca.api.scripts import first_line
+from softhca.support.shortages import cause_of
+from softhca.support.text import printable
 
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127

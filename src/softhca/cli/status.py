@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from softhca.client import Fabric
-from softhca.text import printable
+from softhca.api.client import Fabric
+from softhca.support.text import printable
 
 MAX_BOOTED_PORTS = 1024  # each takes up to a megabyte
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from softhca.api.client import Fabric, Node
+from softhca.api.scripts import launch
 from softhca.cli.processes import family
 from softhca.cli.programs import CannotRun
-from softhca.client import Fabric, Node
 from softhca.native import adopt_orphans, signal_when_orphaned
-from softhca.scripts import launch
 
 ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 WATCHED_SIGNALS = {*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
+from softhca.api.client import Fabric
 from softhca.cli.status import table
-from softhca.client import Fabric
-from softhca.text import printable
+from softhca.support.text import printable
 
 HEADINGS = ("FROM", "TO", "STATE", "MB/S", "PACKETS/S", "RETRIES", "DISCARDS", "ERRORS")
 MEGABYTES_PER_WORD = 4e-6

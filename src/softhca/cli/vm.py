@@ -13,12 +13,13 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, NamedTuple
 
+from softhca.api.client import Fabric
+from softhca.api.environment import FABRIC_VARIABLE, tools_path, without_node
+from softhca.api.options import Options
 from softhca.cli.programs import is_static, say
 from softhca.cli.supervisor import ENDING_SIGNALS, KILLED_BY_SIGNAL, Supervisor
-from softhca.client import Fabric
-from softhca.environment import FABRIC_VARIABLE, tools_path, without_node
 from softhca.native import create_memfd
-from softhca.options import FabricError, Options
+from softhca.support.errors import FabricError
 from softhca.vm import debian, qemu
 from softhca.vm.initramfs import Job, pack
 from softhca.vm.programs import Kernel, find_busybox, find_qemu

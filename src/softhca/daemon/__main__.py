@@ -15,11 +15,12 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from softhca.api.options import Options
 from softhca.daemon.explainer import write_line
 from softhca.daemon.internal_errors import InternalErrors
 from softhca.daemon.server import Server
-from softhca.options import FabricError, Options
-from softhca.shortages import allow_all_but_spare_descriptors, describe_failure, temporary_folder
+from softhca.support.errors import FabricError
+from softhca.support.shortages import allow_all_but_spare_descriptors, describe_failure, temporary_folder
 
 LONGEST_TMPDIR = 3800  # of the 4,096 bytes that Linux allows a path
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from softhca.fabric.port import Port
 from softhca.fabric.taps import Watcher, remove_idle_tap, tap_of
-from softhca.options import FabricError
-from softhca.overwriting import check_replaceable
+from softhca.support.errors import FabricError
+from softhca.support.overwriting import check_replaceable
 from softhca.wire import pcap
 from softhca.wire.burst import Burst
 

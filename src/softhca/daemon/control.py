@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from softhca.loop import Loop
-from softhca.options import FabricError
-from softhca.shortages import describe_failure
+from softhca.support.errors import FabricError
+from softhca.support.shortages import describe_failure
 
 MAX_REQUEST = 65536
 

@@ -1,14 +1,17 @@
-"""Lines on standard error that say why a verb or a work request failed."""
+"""The daemon's log handlers, which write explanations and the trace to standard error."""
 
+import logging
 import os
 import select
 import sys
 from collections import deque
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
 from softhca.scheduler import SECOND, Scheduler, Timer
-from softhca.text import printable
+from softhca.support.text import printable
+from softhca.trace import EXPLANATIONS, TRACE, select_topics
 
 KEPT_LINES = 200
 LINES_AT_ONCE = 20
@@ -26,10 +29,12 @@ def write_line(text: str) -> None:
     write_if_ready(f"softhca: {printable(text)}".encode()[: select.PIPE_BUF - 1] + b"\n")
 
 
-def write_trace(node: str, text: str) -> None:
-    """This one waits for its reader, since a trace with gaps would mislead."""
-    with suppress(OSError):
-        print(printable(f"softhca: {node}: {text}"), file=sys.stderr, flush=True)
+class TraceWriter(logging.Handler):
+    """Unlike the explainer, it waits for its reader, because a trace with gaps would mislead."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            print(printable(f"softhca: {record.getMessage()}"), file=sys.stderr, flush=True)
 
 
 @dataclass
@@ -38,10 +43,11 @@ class Allowance:
     withheld: int = 0
 
 
-class Explainer:
+class Explainer(logging.Handler):
     """Each node has its own allowance, so that a noisy program cannot drown the others."""
 
     def __init__(self, scheduler: Scheduler, quiet: bool) -> None:
+        super().__init__()
         self.scheduler = scheduler
         self.quiet = quiet
         self.count = 0
@@ -53,8 +59,9 @@ class Explainer:
         """How many there have been, and those from number `start` on that are still kept."""
         return self.count, [line for number, line in self.kept if number >= start]
 
-    def explain(self, node: str, text: str) -> None:
-        self.kept.append((self.count, printable(f"{node}: {text}")))
+    def emit(self, record: logging.LogRecord) -> None:
+        node, line = vars(record)["node"], record.getMessage()
+        self.kept.append((self.count, printable(line)))
         self.count += 1
         if self.quiet:
             return
@@ -66,10 +73,16 @@ class Explainer:
                 self.timer.start(LINES_AT_ONCE * LINE_INTERVAL)
             return
         allowance.spent_until = max(allowance.spent_until, now) + LINE_INTERVAL
-        write_line(f"{node}: {text}")
+        write_line(line)
 
     def report_withheld(self) -> None:
         for node, allowance in self.allowances.items():
             if allowance.withheld:
                 write_line(f"{node}: {allowance.withheld} more failures were not explained")
                 allowance.withheld = 0
+
+
+def start_logging(explainer: Explainer, topics: Collection[str]) -> None:
+    EXPLANATIONS.addHandler(explainer)
+    TRACE.addHandler(TraceWriter())
+    select_topics(topics)

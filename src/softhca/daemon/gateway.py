@@ -6,13 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from ipaddress import IPv4Address
 
-from softhca.cluster import Cluster
+from softhca.daemon.cluster import Cluster
 from softhca.fabric.ethernet import GATEWAY
-from softhca.fabric.port import Link, Port
+from softhca.fabric.link import Link
+from softhca.fabric.port import Port
 from softhca.host.addresses import is_outside
 from softhca.loop import Loop
-from softhca.options import FabricError
 from softhca.scheduler import Timer
+from softhca.support.errors import FabricError
+from softhca.trace import explain
 from softhca.wire.burst import Burst
 from softhca.wire.headers import GRH_IP_VERSION, ICRC_SIZE, Grh
 from softhca.wire.packet import decode_transport, encode_transport
@@ -30,7 +32,7 @@ def open_gateway(loop: Loop, cluster: Cluster) -> None:
     machine = cluster.find(None)
     if (port := machine.first_port) is None:
         raise FabricError(f"--listen needs a cable at {machine.name}")
-    Gateway(loop, port, machine.address, partial(cluster.explain, machine.name))
+    Gateway(loop, port, machine.address, partial(explain, machine.name))
     cluster.wake(machine.address)
 
 

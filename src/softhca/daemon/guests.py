@@ -5,14 +5,14 @@ import socket
 from functools import partial
 
 from softhca.adapters.kinds import KINDS, PROFILES
-from softhca.cluster import Cluster
+from softhca.daemon.cluster import Cluster, explainer_of
 from softhca.daemon.listener import Listener
+from softhca.daemon.machines import Machine
 from softhca.daemon.status import Json
 from softhca.loop import Loop
-from softhca.machines import Machine
 from softhca.native import open_pidfd
-from softhca.options import FabricError
 from softhca.scheduler import SECOND
+from softhca.support.errors import FabricError
 from softhca.wire.mad import PortCapability
 
 DEFAULT_CARD = "infinihost"
@@ -30,11 +30,11 @@ class Loan:
         self.servers: list[CardServer] = []
         self.listeners: list[Listener] = []
         for path, (name, adapter) in zip(self.paths, machine.adapters.items(), strict=True):
-            explain, trace = cluster.logs(machine, name)
+            explain = explainer_of(machine, name)
             for port in adapter.ports.values():
                 port.power(False)
             KINDS[machine.kind].equip(adapter)
-            card = Card(PROFILES[machine.kind], adapter, cluster.scheduler, explain, trace)
+            card = Card(PROFILES[machine.kind], adapter, cluster.scheduler, explain)
             card.training_time = TRAINING_TIME
             self.servers.append(CardServer(loop, card, explain))
             self.listeners.append(Listener(loop, path, socket.SOCK_STREAM, self.servers[-1].admit))

@@ -6,17 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from softhca.cluster import Cluster
+from softhca.daemon.cluster import Cluster
 from softhca.daemon.explainer import write_line
 from softhca.daemon.guests import Guests
+from softhca.daemon.machines import Machine
 from softhca.fabric import faults
+from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.faults import Count, Fatal, Fault, Switch
-from softhca.fabric.nodes import ChannelAdapter
-from softhca.fabric.port import EVERY_RATE, Link, Port, PortState
+from softhca.fabric.link import Link
+from softhca.fabric.port import EVERY_RATE, Port
+from softhca.fabric.port_states import PortState
 from softhca.fabric.rates import Speed, Width, speeds_up_to, widths_up_to
 from softhca.fabric.taps import Impairment, remove_idle_tap, tap_of
-from softhca.machines import Machine
-from softhca.options import FabricError
+from softhca.support.errors import FabricError
+from softhca.trace import explain
 from softhca.transport.hca import Hca
 
 if TYPE_CHECKING:
@@ -164,7 +167,7 @@ class Injector:
     def tell_seed(self, fault: Fault) -> None:
         if isinstance(fault, faults.Chance) and not self.is_seed_told:
             self.is_seed_told = True
-            self.cluster.explain("faults", f"--seed {self.seed} repeats these choices")
+            explain("faults", f"--seed {self.seed} repeats these choices")
 
     def clear(self, link: Link) -> None:
         for tap in map(tap_of, (link.near, link.far)):

@@ -13,10 +13,10 @@ import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from softhca.api.folder import INTERNAL_ERROR_FLAG
 from softhca.daemon.explainer import write_if_ready
-from softhca.folder import INTERNAL_ERROR_FLAG
-from softhca.shortages import ROOM_TO_WORK, cause_of, is_out_of_memory
-from softhca.text import printable
+from softhca.support.shortages import ROOM_TO_WORK, cause_of, is_out_of_memory
+from softhca.support.text import printable
 
 Origin = tuple[type[BaseException], frozenset[tuple[str, int]]]  # an error's type, and its stack
 

@@ -6,11 +6,11 @@ import struct
 from collections.abc import Callable
 from pathlib import Path
 
-from softhca.folder import socket_path
+from softhca.api.folder import socket_path
 from softhca.host.programs import UNKNOWN_PID
 from softhca.loop import Loop
 from softhca.scheduler import SECOND, Timer
-from softhca.shortages import spare_descriptors
+from softhca.support.shortages import spare_descriptors
 
 CREDENTIALS = struct.Struct("iII")
 

@@ -7,13 +7,14 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from softhca import text
-from softhca.cluster import Cluster
-from softhca.environment import node_variables, tools_path
-from softhca.fabric.port import Port, PortState
+from softhca.api.environment import node_variables, tools_path
+from softhca.daemon.cluster import Cluster
+from softhca.fabric.port import Port
+from softhca.fabric.port_states import PortState
 from softhca.native import signal_when_orphaned
-from softhca.options import FabricError
 from softhca.scheduler import MILLISECOND, SECOND
+from softhca.support import text
+from softhca.support.errors import FabricError
 
 MAX_ISLANDS = 16
 PATIENCE_PER_PORT = 20 * MILLISECOND

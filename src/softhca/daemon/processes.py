@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from softhca.daemon.machines import Machine
 from softhca.host.open_device import OpenDevice
 from softhca.host.uverbs.file import VerbsFile
-from softhca.machines import Machine
 from softhca.transport.hca import Hca
 from softhca.transport.opfn import OpfnQp
-from softhca.transport.qp import QueuePair as Engine
-from softhca.verbs.qp import QueuePair
+from softhca.transport.qp import QueuePair
+from softhca.verbs.qp import VerbsQp
 from softhca.wire.opcodes import Service
 
 
-def describe_qp(qp: QueuePair, engine: Engine | None) -> dict[str, Any]:
+def describe_qp(qp: VerbsQp, engine: QueuePair | None) -> dict[str, Any]:
     """An InfiniHost has no engine for a QP in RESET."""
     known = {"number": qp.number, "service": qp.init.service.name, "state": "RESET", "peer": None}
     if engine is None:

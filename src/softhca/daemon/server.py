@@ -7,19 +7,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from softhca.cluster import Cluster
+from softhca.api.folder import CONTROL_SOCKET, DEVICE_SOCKET
+from softhca.api.options import Options
+from softhca.daemon.cluster import Cluster
 from softhca.daemon.control import ControlConnection
-from softhca.daemon.explainer import Explainer, write_trace
+from softhca.daemon.explainer import Explainer, start_logging
 from softhca.daemon.guests import Guests
 from softhca.daemon.injector import Injector
 from softhca.daemon.internal_errors import InternalErrors
 from softhca.daemon.listener import Listener
 from softhca.daemon.status import Json, describe, describe_node
-from softhca.folder import CONTROL_SOCKET, DEVICE_SOCKET
 from softhca.host.node import Host
 from softhca.host.programs import Programs
 from softhca.loop import Loop
-from softhca.options import Options
+from softhca.native import trim_heap
 from softhca.scheduler import MILLISECOND, Scheduler, Timer
 
 COUNTER_INTERVAL = 100 * MILLISECOND
@@ -41,15 +42,8 @@ class Server:
         scheduler.on_bug = errors.report
         self.loop = Loop(scheduler)
         self.explainer = Explainer(scheduler, options.quiet)
-        self.cluster = Cluster(
-            options,
-            folder,
-            scheduler,
-            self.explainer.explain,
-            write_trace if options.trace else None,
-            topology,
-            tell,
-        )
+        start_logging(self.explainer, options.trace_topics)
+        self.cluster = Cluster(options, folder, scheduler, topology, tell)
         if options.listen is not None:
             from softhca.daemon.gateway import open_gateway
 
@@ -129,6 +123,7 @@ class Server:
             self.collector.start(COLLECTION_DELAY)
         else:
             gc.collect()
+            trim_heap()
 
     def find_host(self, name: str) -> Host | None:
         machine = self.cluster.machines.get(name)

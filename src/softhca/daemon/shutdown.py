@@ -7,8 +7,8 @@ and the request was lost, the peer would wait for ever.
 
 from collections.abc import Callable
 
-from softhca.cluster import Cluster
-from softhca.management.cm.connection import Connection, State
+from softhca.daemon.cluster import Cluster
+from softhca.host.ib_cm.connection import Connection, State
 from softhca.scheduler import MILLISECOND
 
 # Linux waits 4.3 s for each reply. At that pace, a peer that is gone would hold us up for over a minute.

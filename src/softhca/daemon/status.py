@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from softhca.cluster import Cluster
+from softhca.daemon.cluster import Cluster
+from softhca.daemon.machines import Machine
 from softhca.daemon.processes import describe_processes
 from softhca.fabric.counters import Counters
-from softhca.fabric.port import Link, Port
-from softhca.machines import Machine
+from softhca.fabric.link import Link
+from softhca.fabric.port import Port
 
 Json = dict[str, Any]
 COUNTER_NAMES = [name for name in dir(Counters()) if not name.startswith("_")]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
-from typing import Final, final
+from typing import TYPE_CHECKING, Final, final
 
 from softhca.fabric.counters import Counters
 from softhca.fabric.ethernet import Ethernet
-from softhca.fabric.rates import Speed, Width, fastest, speeds_up_to, widest, widths_up_to
+from softhca.fabric.port_states import PhysicalState, PortState
+from softhca.fabric.rates import Speed
 from softhca.native import U64
 from softhca.wire.burst import Burst
 from softhca.wire.headers import (
@@ -20,6 +20,10 @@ from softhca.wire.headers import (
     PKEY_PARTITION,
 )
 
+if TYPE_CHECKING:  # A port belongs to a node and to a link, and both of those have ports.
+    from softhca.fabric.link import Link
+    from softhca.fabric.node import FabricNode
+
 MAX_MTU: Final = 4096
 ONE_DATA_VL: Final = 1
 EIGHT_DATA_VLS: Final = 4  # as PortInfo encodes it
@@ -27,68 +31,10 @@ EVERY_RATE: Final = 0xFFFF
 NO_GID: Final[bytes] = bytes(GID_SIZE)
 
 
-class PortState(IntEnum):
-    DOWN = 1
-    INIT = 2
-    ARMED = 3
-    ACTIVE = 4
-
-
-class PhysicalState(IntEnum):
-    POLLING = 2
-    DISABLED = 3
-    LINK_UP = 5
-
-
 def pkeys_match(one: int, other: int) -> bool:
     """Same partition, and at least one full member (IBA 10.9.3)."""
     partition = one & PKEY_PARTITION
     return partition != 0 and partition == other & PKEY_PARTITION and (one | other) & PKEY_FULL_MEMBER != 0
-
-
-class Firmware:
-    """What runs on a node's own processor. management/ has the real one; with this, a node is mute."""
-
-    def take(self, burst: Burst, port: Port) -> bool:
-        """Is offered each packet for QP0 or QP1 before a driver is. Returns whether it took it."""
-        return False
-
-    def retrain(self, port: Port) -> None:
-        """A manager has asked for it."""
-        if port.link is not None:
-            port.link.retrain()
-
-    def link_changed(self, port: Port) -> None:
-        """The port went down, or came up."""
-
-    def capabilities_changed(self, port: Port) -> None:
-        """A driver changed the port's capability mask."""
-
-    def key_checked(self, port: Port, is_right: bool) -> None:
-        """An SMP came to a port that has an M_Key."""
-
-
-NO_FIRMWARE: Final[Firmware] = Firmware()
-
-
-class Node:
-    """A switch or a channel adapter. `ports` is keyed by port number."""
-
-    def __init__(self, guid: int, description: str) -> None:
-        self.guid: U64 = guid
-        self.system_guid: U64 = guid
-        self.description = description
-        self.vendor_id = 0
-        self.device_id = 0
-        self.revision = 0
-        self.ports: dict[int, Port] = {}
-        self.firmware: Firmware = NO_FIRMWARE
-
-    def receive(self, burst: Burst, port: Port) -> None:
-        raise NotImplementedError
-
-    def port_changed(self, port: Port) -> None:
-        """The port's state or addresses are new."""
 
 
 class Tap:
@@ -103,7 +49,7 @@ class Tap:
 
 @final
 class Port:
-    def __init__(self, node: Node, number: int, guid: int) -> None:
+    def __init__(self, node: FabricNode, number: int, guid: int) -> None:
         self.node = node
         self.number = number
         self.link: Link | None = None
@@ -233,46 +179,3 @@ class Port:
         else:
             counters.multicast_rcv_packets += burst.count
         self.node.receive(burst, self)
-
-
-class Link:
-    """A cable. A subclass that overrides `carry` sees, and may change, all that crosses it."""
-
-    def __init__(self, near: Port, far: Port, width: Width, speed: Speed) -> None:
-        self.near = near
-        self.far = far
-        self.width = width
-        self.speed = speed
-        self.top_width = width
-        self.top_speed = speed
-
-    def across(self, port: Port) -> Port:
-        return self.far if port is self.near else self.near
-
-    def carry(self, burst: Burst, destination: Port) -> None:
-        destination.arrive(burst)
-
-    def plug(self) -> None:
-        self.near.link = self.far.link = self
-        self.retrain()
-
-    def unplug(self) -> None:
-        self.near.link = self.far.link = None
-        self.retrain()
-
-    def retrain(self) -> None:
-        """The link goes down. If it can come up again, both ports then wait in INIT for a subnet manager."""
-        ports = (self.near, self.far)
-        for port in ports:
-            if port.state is not PortState.DOWN:
-                port.counters.link_downed += 1
-                port.set_state(PortState.DOWN)
-                port.node.firmware.link_changed(port)
-        widths = widths_up_to(self.top_width) & self.near.widths_enabled & self.far.widths_enabled
-        speeds = speeds_up_to(self.top_speed) & self.near.speeds_enabled & self.far.speeds_enabled
-        if self.near.link is self and self.near.can_train() and self.far.can_train() and widths and speeds:
-            self.width, self.speed = widest(widths), fastest(speeds)
-            for port in ports:
-                port.mtu = min(self.near.mtu_cap, self.far.mtu_cap)
-                port.set_state(PortState.INIT)
-                port.node.firmware.link_changed(port)

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from softhca.fabric.nodes import MAX_SWITCH_PORTS, ChannelAdapter, Switch
-from softhca.fabric.port import Link, Node, Port
+from softhca.fabric.channel_adapter import ChannelAdapter
+from softhca.fabric.link import Link
+from softhca.fabric.node import FabricNode
+from softhca.fabric.port import Port
 from softhca.fabric.rates import Speed, Width
+from softhca.fabric.switch import MAX_SWITCH_PORTS, Switch
 
 # The locally administered bit is set, so these are no vendor's GUIDs. They must not begin with 0x02:
 # SRP makes a service ID of a node's GUID, and the CM keeps the IDs that begin so for itself.
@@ -56,7 +59,7 @@ class Subnet:
         return islands
 
     @property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[FabricNode]:
         return [*self.adapters, *self.switches]
 
     def connect_to_one_switch(self) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from random import Random
 
 from softhca.fabric.faults import Chance, Delay, Mishap, Nth, Rate
-from softhca.fabric.port import Port, PortState, Tap
+from softhca.fabric.port import Port, Tap
+from softhca.fabric.port_states import PortState
 from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Timer
 from softhca.wire.burst import Burst
 from softhca.wire.headers import PERMISSIVE_LID, WORD_SIZE

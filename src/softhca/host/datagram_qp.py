@@ -6,8 +6,7 @@ from typing import Final
 
 from softhca.native import Buffer
 from softhca.scheduler import Scheduler, Task
-from softhca.transport.attributes import QpAttributes
-from softhca.transport.codes import Access, QpState
+from softhca.verbs import Access, QpAttributes, QpState
 from softhca.verbs.device import Device, Memory
 from softhca.verbs.objects import Resource
 from softhca.verbs.qp import QpCapacity, QpInit, SpecialQp

@@ -10,25 +10,24 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from softhca.fabric.counters import Counters
 from softhca.host.addresses import IpAddress
-from softhca.host.mad import abi as umad_abi
-from softhca.host.mad.issm import IssmFile
-from softhca.host.mad.port import MadPort
-from softhca.host.mad.umad import UmadFile
 from softhca.host.memlock import MemoryLocks
 from softhca.host.stream import StreamFile
 from softhca.host.sysfs import adapter_files, adapter_folder, counter_files, device_files, read_counters
 from softhca.host.tree import Tree
+from softhca.host.umad import abi as umad_abi
+from softhca.host.umad.issm import IssmFile
+from softhca.host.umad.port import MadPort
+from softhca.host.umad.umad import UmadFile
 from softhca.loop import Loop
-from softhca.options import FabricError
 from softhca.scheduler import Scheduler, Task
-from softhca.shortages import describe_failure
-from softhca.transport.codes import Event
+from softhca.support.errors import FabricError
+from softhca.support.shortages import describe_failure
+from softhca.verbs import Counters, Event
 from softhca.verbs.device import Device
 
 if TYPE_CHECKING:
-    from softhca.host.cm.stack import Stack
+    from softhca.host.rdma_cm.stack import Stack
 
 UVERBS_ABI_VERSION = 6
 CM_ABI_VERSION = 4
@@ -107,7 +106,7 @@ class Host:
     def start_cm(self) -> "Stack":
         """Not before it is needed: until then a node sends no packet of its own."""
         if self.cm is None:
-            from softhca.host.cm.stack import Stack
+            from softhca.host.rdma_cm.stack import Stack
 
             self.cm = Stack(self.address, self.scheduler, self.explain, self.wake)
             for device, registration in self.registrations.items():

@@ -24,7 +24,7 @@ from softhca.scheduler import Lane
 from softhca.verbs.errors import VerbError
 
 if TYPE_CHECKING:
-    from softhca.host.cm.file import CmFile
+    from softhca.host.rdma_cm.file import CmFile
 
 
 class OpenDevice:
@@ -56,7 +56,7 @@ class OpenDevice:
         reply.descriptors += reply.gifts
 
     def open_cm(self, process: Process, reply: Reply) -> None:
-        from softhca.host.cm.file import CmFile
+        from softhca.host.rdma_cm.file import CmFile
 
         self.cm = CmFile(self.host.start_cm(), process)
         self.host.connections[self] = None

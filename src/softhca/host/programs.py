@@ -21,7 +21,7 @@ from softhca.host.protocol import (
     wrong_version,
 )
 from softhca.loop import Loop
-from softhca.shortages import cause_of
+from softhca.support.shortages import cause_of
 from softhca.verbs.errors import VerbError
 from softhca.wire.layout import U64_LIMIT
 

@@ -8,10 +8,8 @@ sorted by class, such as `infiniband/softhca0` and `infiniband_verbs/uverbs0`. A
 from collections.abc import Mapping
 from operator import attrgetter
 
-from softhca.fabric.counters import Counters
-from softhca.fabric.port import NO_GID, PhysicalState
-from softhca.fabric.rates import describe_rate
 from softhca.host.tree import Files
+from softhca.verbs import NO_GID, Counters, PhysicalState, describe_rate
 from softhca.verbs.device import Device
 from softhca.wire.headers import GUID_SIZE
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, product
 from typing import Any
 
+from softhca.agents.port_info import RESPONSE_TIME, get_port_info
+from softhca.agents.sma import get_node_description, get_node_info
+from softhca.agents.tables import get_switch_info
 from softhca.fabric.port import Port
-from softhca.management.dispatch import Agent, Dispatcher
+from softhca.mad.dispatch import Agent, Dispatcher
+from softhca.mad.messages import Address, message_of
 from softhca.management.groups import Groups
 from softhca.management.manager import SubnetManager
-from softhca.management.messages import Address, message_of
-from softhca.management.ports import RESPONSE_TIME, get_port_info
 from softhca.management.queries import Query, rate_of
 from softhca.management.routing import trace
-from softhca.management.sma import get_node_description, get_node_info
-from softhca.management.tables import get_switch_info
 from softhca.native import Buffer
 from softhca.wire.headers import GUID_SIZE, MTU_CODES, PKEY_FULL_MEMBER
 from softhca.wire.mad import (

@@ -3,14 +3,15 @@
 from collections.abc import Generator
 from functools import partial
 
-from softhca.fabric.nodes import ChannelAdapter
-from softhca.fabric.port import Port, PortState
+from softhca.agents.firmware import Mailroom, NodeFirmware
+from softhca.fabric.channel_adapter import ChannelAdapter
+from softhca.fabric.port import Port
+from softhca.fabric.port_states import PortState
 from softhca.fabric.subnet import Subnet
+from softhca.mad.dispatch import Agent, Dispatcher, Request
+from softhca.mad.messages import Address
 from softhca.management.administrator import Administrator, SaAgent
-from softhca.management.dispatch import Agent, Dispatcher, Request
-from softhca.management.firmware import Mailroom, NodeFirmware
 from softhca.management.manager import SUBNET_TIMEOUT, Assignment, SubnetManager
-from softhca.management.messages import Address
 from softhca.management.routing import trace
 from softhca.native import Buffer
 from softhca.scheduler import MILLISECOND, Timer

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from ipaddress import IPv6Address
 
+from softhca.agents.tables import MULTICAST_CAP
 from softhca.fabric.port import NO_GID, Port
 from softhca.management.queries import Query, rate_of
-from softhca.management.tables import MULTICAST_CAP
 from softhca.wire.headers import DEFAULT_PKEY, FIRST_MULTICAST_LID, MTU_CODES, MULTICAST_GID_PREFIX
 from softhca.wire.ipoib import BROADCAST, BROADCAST_QKEY, mgid_of
 from softhca.wire.mad import Refused

@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from softhca.fabric.port import Port, PortState
+from softhca.fabric.port import Port
+from softhca.fabric.port_states import PortState
 from softhca.fabric.subnet import Subnet
 from softhca.management.routing import route_multicast, route_unicast
 from softhca.wire.headers import FIRST_MULTICAST_LID

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Final
 
-from softhca.fabric.nodes import NO_ROUTE, Switch
 from softhca.fabric.port import Port
+from softhca.fabric.switch import NO_ROUTE, Switch
 
 UNREACHED: Final = -1
 
@@ -75,7 +75,7 @@ def spread(vertex: Vertex, lids: list[int], first_turn: int) -> None:
     one and the same way at the next level.
     """
     lid: int
-    table: bytearray = vertex.switch.unicast_table
+    table: bytearray = vertex.switch.lft
     ways = ways_nearer(vertex)
     count: int = len(ways)
     turn: int = first_turn
@@ -90,13 +90,13 @@ def route_unicast(switches: list[Switch], lids: dict[Port, range]) -> None:
     vertex: Vertex
     top = max([block[-1] for block in lids.values()])
     for switch in switches:
-        switch.unicast_table = bytearray([NO_ROUTE]) * (top + 1)
+        switch.lft = bytearray([NO_ROUTE]) * (top + 1)
         switch.unicast_top = top
     turn = 0
     for switch, goal in build_graph(switches).items():
         last_hops = destinations(switch, lids)
         for lid, number in last_hops.items():
-            switch.unicast_table[lid] = number
+            switch.lft[lid] = number
         reached = measure_from(goal)
         own_lids = list(last_hops)
         for vertex in reached[1:]:
@@ -122,9 +122,9 @@ def route_multicast(switches: list[Switch], mlid: int, members: list[Port]) -> N
                 exits[vertex.switch] = {uplinks[vertex.switch].number}
         open_branch(edge, exits, uplinks)
     for switch in switches:
-        switch.multicast_table.pop(mlid, None)
+        switch.mft.pop(mlid, None)
     for switch, numbers in exits.items():
-        switch.multicast_table[mlid] = sorted(numbers)
+        switch.mft[mlid] = sorted(numbers)
 
 
 def open_branch(edge: Port, exits: dict[Switch, set[int]], uplinks: dict[Switch, Port]) -> None:

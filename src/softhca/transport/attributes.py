@@ -3,15 +3,7 @@
 from dataclasses import dataclass, fields
 
 from softhca.transport.codes import MigrationState, QpState
-
-
-@dataclass(frozen=True, slots=True)
-class GlobalRoute:
-    dgid: bytes
-    sgid_index: int = 0
-    flow_label: int = 0
-    hop_limit: int = 0
-    traffic_class: int = 0
+from softhca.wire.route import GlobalRoute
 
 
 @dataclass(frozen=True, slots=True)

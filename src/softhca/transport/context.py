@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final
 
-from softhca.fabric.nodes import ChannelAdapter
+from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import Port
 from softhca.scheduler import Scheduler, Task
 from softhca.transport.attributes import AddressVector, AlternatePath

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from softhca.fabric.nodes import Consumer
+from softhca.fabric.channel_adapter import Consumer
 from softhca.fabric.port import Port
 from softhca.native import Fifo
 from softhca.scheduler import Task

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from softhca.fabric.port import Port
+from softhca.trace import TRACE_OPFN
 from softhca.transport.codes import MigrationState, QpState, Status, WorkOpcode
 from softhca.transport.completer import Completer
 from softhca.transport.context import QpContext, Queues, Resources
@@ -57,13 +58,10 @@ HANDLERS: dict[int, Handler] = {TID_RDMA: tid_rdma_word}
 class Negotiation(SendQueue):
     """The state of one QP. It also stands before the user's send queue, to slip its requests in."""
 
-    def __init__(
-        self, qp: QueuePair, handlers: Mapping[int, Handler], trace: Callable[[str], None] | None
-    ) -> None:
+    def __init__(self, qp: QueuePair, handlers: Mapping[int, Handler]) -> None:
         self.qp = qp
         self.user_queue = qp.queues.send
         self.handlers = handlers
-        self.tracer = trace
         self.forget()
 
     def forget(self) -> None:
@@ -74,8 +72,11 @@ class Negotiation(SendQueue):
         """Of the capabilities that both ends have on."""
 
     def trace(self, step: str, word: int) -> None:
-        if self.tracer is not None:
-            self.tracer(f"QP {self.qp.number:#x}: OPFN {step}: code {word & CODE_MASK}, data {word:#018x}")
+        if TRACE_OPFN.is_on:
+            TRACE_OPFN.log(
+                self.qp.adapter.place,
+                f"QP {self.qp.number:#x}: OPFN {step}: code {word & CODE_MASK}, data {word:#018x}",
+            )
 
     def own_word(self, code: int) -> int:
         return (self.handlers[code](self.qp) & ~CODE_MASK if code in self.handlers else 0) | code
@@ -213,7 +214,6 @@ class OpfnQp(QueuePair):
     def __init__(
         self,
         handlers: Mapping[int, Handler],
-        trace: Callable[[str], None] | None,
         resources: Resources,
         number: int,
         service: Service,
@@ -221,7 +221,7 @@ class OpfnQp(QueuePair):
         queues: Queues,
     ) -> None:
         super().__init__(resources, number, service, pd, queues)
-        self.negotiation = queues.send = Negotiation(self, handlers, trace)
+        self.negotiation = queues.send = Negotiation(self, handlers)
         self.replace_parts()
 
     def replace_parts(self) -> None:

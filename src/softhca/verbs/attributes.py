@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 
-from softhca.fabric.port import PhysicalState, PortState
+from softhca.fabric.port_states import PhysicalState, PortState
 from softhca.fabric.rates import Speed, Width
 from softhca.wire.headers import MTU_BY_CODE
 from softhca.wire.mad import PortInfo

@@ -19,16 +19,16 @@ from softhca.verbs.attributes import CoreCapability, DeviceAttributes, PortAttri
 from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
 from softhca.verbs.objects import (
     AddressHandle,
-    CompletionQueue,
     FastMemoryRegion,
     MemoryRegion,
     MemoryWindow,
     ProtectionDomain,
     Resource,
-    SharedReceiveQueue,
     UserContext,
+    VerbsCq,
+    VerbsSrq,
 )
-from softhca.verbs.qp import QpInit, QueuePair, SpecialQp
+from softhca.verbs.qp import QpInit, SpecialQp, VerbsQp
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import GSI_QPN, GUID_SIZE, SMI_QPN, Grh, Lrh
 from softhca.wire.layout import U64_LIMIT
@@ -112,7 +112,7 @@ class Device(ABC):
         """Those of `objects` that belong to users inside this process, such as the MAD layer."""
         self.abandoned: deque[Resource] = deque()
         """What programs have left behind, in an order in which it can be destroyed."""
-        self.multicast_members: dict[bytes, set[QueuePair]] = {}
+        self.multicast_members: dict[bytes, set[VerbsQp]] = {}
         self.groups_of_programs: Counter[bytes] = Counter()
         self.attachments_of_programs = 0
         self.gid_counts: dict[int, int] = {}  # they never change, and a port query is slow
@@ -308,10 +308,10 @@ class Device(ABC):
             AddressHandle.KIND, self.attributes.max_ah or None, lambda: self._create_ah(pd, av, user), pd
         )
 
-    def create_cq(self, entries: int, user: UserCall | None = None) -> CompletionQueue:
+    def create_cq(self, entries: int, user: UserCall | None = None) -> VerbsCq:
         check_range("cqe", entries, 1, self.attributes.max_cqe)
         return self.create(
-            CompletionQueue.KIND,
+            VerbsCq.KIND,
             self.attributes.max_cq,
             lambda: self._create_cq(entries, user),
             for_kernel=user is None,
@@ -319,17 +319,17 @@ class Device(ABC):
 
     def create_srq(
         self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None = None
-    ) -> SharedReceiveQueue:
+    ) -> VerbsSrq:
         limits = self.attributes
         if not limits.max_srq:
             raise unsupported("SRQs")
         check_range("max_wr", max_wr, 1, limits.max_srq_wr)
         check_range("max_sge", max_sge, 0, limits.max_srq_sge)
         return self.create(
-            SharedReceiveQueue.KIND, limits.max_srq, lambda: self._create_srq(pd, max_wr, max_sge, user), pd
+            VerbsSrq.KIND, limits.max_srq, lambda: self._create_srq(pd, max_wr, max_sge, user), pd
         )
 
-    def create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None = None) -> QueuePair:
+    def create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None = None) -> VerbsQp:
         limits, asked = self.attributes, init.capacity
         check_range("max_send_wr", asked.max_send_wr, 0, limits.max_qp_wr)
         check_range("max_send_sge", asked.max_send_sge, 0, limits.max_sge)
@@ -343,7 +343,7 @@ class Device(ABC):
             if init.special in self.special_qps:
                 raise VerbError(EBUSY, f"port {init.special.port} has its QP{init.special.number} already")
         uses = (pd, init.send_cq, init.recv_cq, init.srq)
-        qp = self.create(QueuePair.KIND, limits.max_qp, lambda: self._create_qp(pd, init, user), *uses)
+        qp = self.create(VerbsQp.KIND, limits.max_qp, lambda: self._create_qp(pd, init, user), *uses)
         if init.special is not None:
             self.special_qps.add(init.special)
         return qp
@@ -387,12 +387,12 @@ class Device(ABC):
     def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> AddressHandle: ...
 
     @abstractmethod
-    def _create_cq(self, entries: int, user: UserCall | None) -> CompletionQueue: ...
+    def _create_cq(self, entries: int, user: UserCall | None) -> VerbsCq: ...
 
     @abstractmethod
     def _create_srq(
         self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None
-    ) -> SharedReceiveQueue: ...
+    ) -> VerbsSrq: ...
 
     @abstractmethod
-    def _create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None) -> QueuePair: ...
+    def _create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None) -> VerbsQp: ...

@@ -111,7 +111,7 @@ class AddressHandle(Resource):
     def query(self) -> AddressVector: ...
 
 
-class CompletionQueue(Resource):
+class VerbsCq(Resource):
     KIND = "CQ"
     entries: int
     on_completion: Callable[[], None] | None = None
@@ -134,7 +134,7 @@ class CompletionQueue(Resource):
     def _resize(self, entries: int, user: UserCall | None) -> None: ...
 
 
-class SharedReceiveQueue(Resource):
+class VerbsSrq(Resource):
     KIND = "SRQ"
     number: int
     max_wr: int

@@ -13,7 +13,7 @@ from softhca.transport.codes import QpState
 from softhca.transport.states import check_transition
 from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import VerbError, check_range, invalid
-from softhca.verbs.objects import CompletionQueue, Resource, SharedReceiveQueue
+from softhca.verbs.objects import Resource, VerbsCq, VerbsSrq
 from softhca.verbs.requests import ReceiveRequest, SendRequest
 from softhca.wire.headers import (
     FIRST_MULTICAST_LID,
@@ -63,15 +63,15 @@ class SpecialQp(NamedTuple):
 @dataclass(frozen=True)
 class QpInit:
     service: Service
-    send_cq: CompletionQueue
-    recv_cq: CompletionQueue
+    send_cq: VerbsCq
+    recv_cq: VerbsCq
     capacity: QpCapacity = QpCapacity()
-    srq: SharedReceiveQueue | None = None
+    srq: VerbsSrq | None = None
     signals_all: bool = False
     special: SpecialQp | None = None
 
 
-class QueuePair(Resource):
+class VerbsQp(Resource):
     KIND = "QP"
     number: int
     capacity: QpCapacity

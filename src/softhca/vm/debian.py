@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from softhca.options import FabricError
-from softhca.shortages import cause_of
-from softhca.text import ending, last_line
+from softhca.support.errors import FabricError
+from softhca.support.shortages import cause_of
+from softhca.support.text import ending, last_line
 
 SUITE = "trixie"
 BACKPORTS = f"{SUITE}-backports"

@@ -6,7 +6,7 @@ import shutil
 import struct
 from pathlib import Path
 
-from softhca.options import FabricError
+from softhca.support.errors import FabricError
 from softhca.vm.debian import LIBRARIES, cache_folder, launcher, output
 
 QEMU = "qemu-system-x86_64"

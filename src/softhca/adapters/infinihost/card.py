@@ -27,10 +27,11 @@ from softhca.adapters.infinihost.profile import REVISION, Profile
 from softhca.adapters.infinihost.translation import MptTable
 from softhca.adapters.infinihost.uar import doorbell_at
 from softhca.adapters.pci import Bar, Command, ConfigSpace, PciFunction
-from softhca.fabric.nodes import ChannelAdapter
+from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import Port
 from softhca.native import create_memfd, map_file
 from softhca.scheduler import Scheduler, Timer
+from softhca.trace import TRACE_CARD
 from softhca.transport.codes import QpState
 from softhca.transport.context import Resources
 from softhca.transport.hca import Hca
@@ -71,7 +72,7 @@ def config_space(profile: Profile) -> ConfigSpace:
 
 
 class Card(PciFunction):
-    """`explain` hears of each mistake of the driver, and `tracer` of each command, doorbell and event."""
+    """`explain` hears of each mistake of the driver."""
 
     def __init__(
         self,
@@ -79,7 +80,6 @@ class Card(PciFunction):
         adapter: ChannelAdapter,
         scheduler: Scheduler,
         explain: Callable[[str], None],
-        tracer: Callable[[str], None] | None = None,
     ) -> None:
         bars = {CONTROL_BAR: Bar(MIB, False), UAR_BAR: Bar(MIB << profile.limits.uar_sz, True)}
         if not profile.is_memfree:
@@ -89,7 +89,6 @@ class Card(PciFunction):
         self.adapter = adapter
         self.scheduler = scheduler
         self.explain = explain
-        self.tracer = tracer
         self.queues = Queues(profile.is_memfree, explain)
         self.flusher = Flusher(scheduler)
         self.doorbell_at = lru_cache(KNOWN_DOORBELLS)(partial(doorbell_at, self))
@@ -110,8 +109,8 @@ class Card(PciFunction):
         adapter.report_ports_to(self.port_changed)
 
     def trace(self, text: str, fields: Layout | None = None) -> None:
-        if self.tracer is not None:
-            self.tracer(text if fields is None else f"{text}: {fields}")
+        if TRACE_CARD.is_on:
+            TRACE_CARD.log(self.adapter.place, text if fields is None else f"{text}: {fields}")
 
     # Life cycle
 

@@ -4,7 +4,7 @@ from softhca.adapters.infinihost.formats.addresses import read_address
 from softhca.adapters.infinihost.formats.entries import AddressVectorEntry, DatagramSegment
 from softhca.fabric.port import Port
 from softhca.native import Buffer, Transfer
-from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Access, Status, WorkOpcode
 from softhca.transport.context import QpContext
 from softhca.transport.keys import AccessError
@@ -13,6 +13,7 @@ from softhca.transport.work import WORK_KINDS, Path, SendWqe, WorkError, Wqe
 from softhca.wire.headers import ICRC_SIZE
 from softhca.wire.opcodes import Service
 from softhca.wire.packet import decode
+from softhca.wire.route import GlobalRoute
 
 MAX_KNOWN_PATHS = 256
 MAX_HEADERS = 128

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from softhca.adapters.infinihost.formats.contexts import CqContext, EqContext, Mpt, Mtt, QpContext
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import ARBEL_DEVICE, TAVOR_DEVICE
-from softhca.fabric.nodes import ChannelAdapter
+from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.rates import Speed, Width
 from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
 from softhca.wire.mad import PortCapability

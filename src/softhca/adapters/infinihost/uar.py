@@ -19,6 +19,7 @@ from softhca.adapters.infinihost.formats.registers import (
     TavorSendDoorbell,
 )
 from softhca.native import U64
+from softhca.trace import TRACE_CARD
 from softhca.verbs.doorbell import Doorbell
 from softhca.wire.layout import Layout
 
@@ -73,4 +74,4 @@ def doorbell_at(card: Card, offset: int) -> Doorbell:
         register, layout = EqRegister(card, uar), EqDoorbell
     else:
         return Unused(card, offset)
-    return register if card.tracer is None else Traced(card, uar, register, layout)
+    return Traced(card, uar, register, layout) if TRACE_CARD.is_on else register

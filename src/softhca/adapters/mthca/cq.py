@@ -30,7 +30,7 @@ from softhca.native import Buffer
 from softhca.transport.codes import CompletionFlags, CompletionOpcode, Status
 from softhca.transport.work import Completion
 from softhca.verbs.errors import invalid
-from softhca.verbs.objects import CompletionQueue
+from softhca.verbs.objects import VerbsCq
 from softhca.verbs.user import UserCall
 from softhca.wire.layout import Layout, u32, u64
 
@@ -88,7 +88,7 @@ def read_completion(cqe: Cqe) -> Completion:
     return completion
 
 
-class MthcaCq(CompletionQueue):
+class MthcaCq(VerbsCq):
     device: MthcaDevice
 
     def __init__(self, device: MthcaDevice, entries: int, user: UserCall | None) -> None:

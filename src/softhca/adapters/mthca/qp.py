@@ -29,7 +29,7 @@ from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import Access, QpState, SendFlags, Status
 from softhca.transport.work import Completion
 from softhca.verbs.errors import check_range, invalid, unsupported
-from softhca.verbs.qp import QpInit, QueuePair
+from softhca.verbs.qp import QpInit, VerbsQp
 from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import PERMISSIVE_LID, SMI_QPN
@@ -55,7 +55,7 @@ def log2(value: int) -> int:
     return max(value.bit_length() - 1, 0)
 
 
-class MthcaQp(QueuePair):
+class MthcaQp(VerbsQp):
     device: MthcaDevice
 
     def __init__(self, device: MthcaDevice, pd: MthcaPd, init: QpInit, user: UserCall | None) -> None:

@@ -13,7 +13,7 @@ from softhca.adapters.mthca.geometry import Ring, round_count, stride_for
 from softhca.adapters.mthca.memory import QueueBuffer
 from softhca.adapters.mthca.uar import context_of
 from softhca.adapters.mthca.work_queues import SharedQueue
-from softhca.verbs.objects import SharedReceiveQueue
+from softhca.verbs.objects import VerbsSrq
 from softhca.verbs.requests import ReceiveRequest
 from softhca.verbs.user import UserCall
 from softhca.wire.layout import Layout, u32, u64
@@ -28,7 +28,7 @@ class CreateSrq(Layout, size=16):
     record_page = u64(8)
 
 
-class MthcaSrq(SharedReceiveQueue):
+class MthcaSrq(VerbsSrq):
     device: MthcaDevice
 
     def __init__(

@@ -9,10 +9,10 @@ from softhca.adapters.soft.context import SoftContext
 from softhca.adapters.soft.memory import SoftAh, SoftMr, SoftMw, SoftPd
 from softhca.adapters.soft.qp import SoftQp
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
-from softhca.fabric.nodes import ChannelAdapter
+from softhca.agents.answers import answer_mad, change_port
+from softhca.agents.port_info import COMMON_CAPABILITIES, get_port_info
+from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import EIGHT_DATA_VLS, Port
-from softhca.management.agents import answer_mad, change_port
-from softhca.management.ports import COMMON_CAPABILITIES, get_port_info
 from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event

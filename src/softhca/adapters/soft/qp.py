@@ -20,7 +20,7 @@ from softhca.transport.windows import Window
 from softhca.transport.work import SendWqe
 from softhca.verbs.errors import check_range, invalid
 from softhca.verbs.objects import ProtectionDomain
-from softhca.verbs.qp import SENDING_STATES, QpInit, QueuePair
+from softhca.verbs.qp import SENDING_STATES, QpInit, VerbsQp
 from softhca.verbs.requests import ReceiveRequest, SendRequest
 from softhca.verbs.user import UserCall
 from softhca.wire.opcodes import Service
@@ -38,7 +38,7 @@ def granted_depth(asked: int) -> int:
     return 1 << (asked - 1).bit_length() if asked else 0
 
 
-class SoftQp(QueuePair):
+class SoftQp(VerbsQp):
     device: SoftDevice
 
     def __init__(self, device: SoftDevice, pd: ProtectionDomain, init: QpInit, user: UserCall | None) -> None:

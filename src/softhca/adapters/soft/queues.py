@@ -11,7 +11,7 @@ from softhca.adapters.soft.rings import CompletionRing, ReceiveRing, Ring
 from softhca.transport.codes import Event
 from softhca.transport.work import Completion
 from softhca.verbs.errors import invalid
-from softhca.verbs.objects import CompletionQueue, ProtectionDomain, SharedReceiveQueue
+from softhca.verbs.objects import ProtectionDomain, VerbsCq, VerbsSrq
 from softhca.verbs.requests import ReceiveRequest
 from softhca.verbs.user import QUEUE_HANDLES, UserCall
 
@@ -24,7 +24,7 @@ def check_room(entries: int, needed: int) -> None:
         raise invalid(f"{entries} entries are too few for the {needed} that are in the queue")
 
 
-class SoftCq(CompletionQueue):
+class SoftCq(VerbsCq):
     device: SoftDevice
 
     def __init__(self, device: SoftDevice, entries: int, user: UserCall | None) -> None:
@@ -73,7 +73,7 @@ class SoftCq(CompletionQueue):
             self.context.free_ring(self.queue.ring)
 
 
-class SoftSrq(SharedReceiveQueue):
+class SoftSrq(VerbsSrq):
     device: SoftDevice
 
     def __init__(

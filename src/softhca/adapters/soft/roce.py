@@ -6,8 +6,8 @@ from errno import ETIMEDOUT
 from typing import Any
 
 from softhca.adapters.soft.device import SoftDevice
+from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.ethernet import EVERY_GROUP, GATEWAY
-from softhca.fabric.nodes import ChannelAdapter
 from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
 from softhca.transport.work import Path

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
-from softhca.fabric.nodes import ChannelAdapter, Switch
-from softhca.fabric.port import Node, PortState
+from softhca.fabric.channel_adapter import ChannelAdapter
+from softhca.fabric.node import FabricNode
+from softhca.fabric.port_states import PortState
 from softhca.fabric.rates import Speed, Width
 from softhca.fabric.subnet import FIRST_ADAPTER_GUID, FIRST_SWITCH_GUID, GUIDS_PER_NODE, Subnet
+from softhca.fabric.switch import Switch
 from softhca.fabric.topology.plan import MAX_PORTS, NodePlan, Plan, TopologyError
 from softhca.wire.headers import FIRST_MULTICAST_LID
 from softhca.wire.mad import NodeInfo
@@ -23,7 +25,7 @@ def deal_guids(nodes: list[NodePlan], first: int, taken: set[int]) -> None:
                 guid += 0 if node.is_switch else node.port_count // GUIDS_PER_NODE * GUIDS_PER_NODE
 
 
-def furnish(node: Node, plan: NodePlan) -> None:
+def furnish(node: FabricNode, plan: NodePlan) -> None:
     if plan.vendor_id >> NodeInfo.vendor_id.width or plan.device_id >> NodeInfo.device_id.width:
         raise TopologyError(plan.line, f"the vendid or devid of {plan.name!r} has too many digits")
     node.system_guid = plan.system_guid or plan.guid
@@ -54,7 +56,7 @@ def build(plan: Plan, equip: Callable[[NodePlan, ChannelAdapter], None]) -> Subn
     deal_guids(plan.switches, FIRST_SWITCH_GUID, taken)
     deal_guids(plan.adapters, FIRST_ADAPTER_GUID, taken)
     subnet = Subnet()
-    built: dict[NodePlan, Node] = {}
+    built: dict[NodePlan, FabricNode] = {}
     for node in plan.switches:
         switch = built[node] = Switch(node.guid, node.description, node.port_count)
         furnish(switch, node)

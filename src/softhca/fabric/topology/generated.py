@@ -1,7 +1,7 @@
 """Topologies that need no file."""
 
-from softhca.fabric.nodes import MAX_SWITCH_PORTS
 from softhca.fabric.subnet import USUAL_SWITCH_PORTS
+from softhca.fabric.switch import MAX_SWITCH_PORTS
 from softhca.fabric.topology.plan import NodePlan, Plan, TopologyError
 
 

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 from itertools import chain
 
-from softhca.fabric.nodes import MAX_SWITCH_PORTS
 from softhca.fabric.rates import Speed, Width
+from softhca.fabric.switch import MAX_SWITCH_PORTS
 from softhca.fabric.topology.plan import End, NodePlan, Plan, PortPlan, TopologyError
 from softhca.fabric.topology.records import MAX_LINE, RecordReader, pattern, set_address, unreadable, width_of
 

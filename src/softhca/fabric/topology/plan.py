@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from softhca.fabric.nodes import MAX_SWITCH_PORTS
 from softhca.fabric.rates import Speed, Width, narrower
+from softhca.fabric.switch import MAX_SWITCH_PORTS
 
 MAX_SWITCHES = 4096
 MAX_ADAPTERS = 32768

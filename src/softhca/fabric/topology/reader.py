@@ -4,7 +4,7 @@ import re
 
 from softhca.fabric.topology import iblinkinfo, ibnetdiscover
 from softhca.fabric.topology.plan import Plan, TopologyError
-from softhca.text import printable
+from softhca.support.text import printable
 
 MAX_FILE_SIZE = 64 << 20
 MAX_LINES = 1_000_000

@@ -2,8 +2,8 @@
 
 import re
 
-from softhca.fabric.nodes import MAX_SWITCH_PORTS
 from softhca.fabric.rates import Width
+from softhca.fabric.switch import MAX_SWITCH_PORTS
 from softhca.fabric.topology.plan import End, NodePlan, Plan, PortPlan, TopologyError
 from softhca.wire.headers import FIRST_MULTICAST_LID
 

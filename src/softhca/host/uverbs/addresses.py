@@ -3,8 +3,9 @@
 from dataclasses import asdict, fields
 
 from softhca.host.uverbs.abi import AhAttributes, QpDestination
-from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.verbs import AddressVector
 from softhca.wire.headers import Grh, Lrh
+from softhca.wire.route import GlobalRoute
 
 # Drivers cut these to the width of the packet's field, and programs rely on that.
 FLOW_LABEL_MASK = (1 << Grh.flow_label.width) - 1

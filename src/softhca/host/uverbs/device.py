@@ -1,8 +1,8 @@
 """Commands on the device itself."""
 
-from softhca.fabric.rates import Speed
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.table import Call, command
+from softhca.verbs import Speed
 from softhca.verbs.commands import Opcode
 from softhca.verbs.errors import invalid
 from softhca.wire.headers import MTU_CODES

@@ -7,7 +7,7 @@ from softhca.host.protocol import Reply, StepKind
 from softhca.host.uverbs.abi import ExtendedHeader, Header, ResponseAddress
 from softhca.host.uverbs.caller import Caller
 from softhca.host.uverbs.table import COMMANDS, Call, Command
-from softhca.shortages import cause_of
+from softhca.support.shortages import cause_of
 from softhca.verbs.commands import EXTENDED, Opcode
 from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
 from softhca.verbs.user import UserCall

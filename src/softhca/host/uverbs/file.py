@@ -14,21 +14,21 @@ from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
 from softhca.host.uverbs.shared_file import SharedFile
 from softhca.loop import Loop
 from softhca.scheduler import Lane, Scheduler, Task
-from softhca.transport.codes import Event
+from softhca.verbs import Event
 from softhca.verbs.device import Device
 from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import (
     AddressHandle,
-    CompletionQueue,
     MemoryRegion,
     MemoryWindow,
     ProtectionDomain,
     Resource,
-    SharedReceiveQueue,
     UserContext,
+    VerbsCq,
+    VerbsSrq,
 )
-from softhca.verbs.qp import QueuePair
+from softhca.verbs.qp import VerbsQp
 from softhca.verbs.user import QUEUE_HANDLES
 
 R = TypeVar("R", bound=Resource)
@@ -99,9 +99,9 @@ class VerbsFile:
         self.mrs = Table[MemoryRegion]("MR")
         self.mws = Table[MemoryWindow]("MW")
         self.ahs = Table[AddressHandle]("AH")
-        self.cqs = Table[CompletionQueue]("CQ")
-        self.srqs = Table[SharedReceiveQueue]("SRQ", QUEUE_HANDLES)
-        self.qps = Table[QueuePair]("QP", QUEUE_HANDLES)
+        self.cqs = Table[VerbsCq]("CQ")
+        self.srqs = Table[VerbsSrq]("SRQ", QUEUE_HANDLES)
+        self.qps = Table[VerbsQp]("QP", QUEUE_HANDLES)
         device.listeners.append(self.device_event)
 
     def open_channel(self, record_size: int) -> EventChannel:

@@ -7,8 +7,7 @@ from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address
 from softhca.host.uverbs.file import VerbsFile
 from softhca.host.uverbs.table import Call, command
-from softhca.transport.codes import Access
-from softhca.transport.windows import WindowType
+from softhca.verbs import Access, WindowType
 from softhca.verbs.commands import Opcode
 from softhca.verbs.device import Memory
 from softhca.verbs.errors import check_range, invalid, unsupported

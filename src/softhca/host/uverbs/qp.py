@@ -11,12 +11,11 @@ from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address, write_address
 from softhca.host.uverbs.file import Entry, VerbsFile
 from softhca.host.uverbs.table import Call, command, events_read
-from softhca.transport.attributes import ATTRIBUTE_NAMES, AlternatePath, QpAttributes
-from softhca.transport.codes import MigrationState, QpState
+from softhca.verbs import ATTRIBUTE_NAMES, AlternatePath, MigrationState, QpAttributes, QpState
 from softhca.verbs.commands import Opcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 from softhca.verbs.errors import check_range, invalid, unsupported
-from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit, QueuePair
+from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit, VerbsQp
 from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
 from softhca.wire.opcodes import Service
 
@@ -28,12 +27,12 @@ CONTROLLED_QKEY = 1 << 31  # Q_Keys with this bit are kept for privileged softwa
 MASK_BITS = {name: 1 << bit for bit, name in enumerate((*ATTRIBUTE_NAMES[:-1], "cap", "dest_qpn"))}
 
 
-def find(call: Call, handle: int) -> QueuePair:
+def find(call: Call, handle: int) -> VerbsQp:
     qp = call.subject = call.file.qps[handle]
     return qp
 
 
-def connect_doorbell(file: VerbsFile, entry: Entry[QueuePair]) -> None:
+def connect_doorbell(file: VerbsFile, entry: Entry[VerbsQp]) -> None:
     """In the states where posting cannot fail, the shim rings instead of sending a command."""
 
     def set_gate(state: QpState) -> None:

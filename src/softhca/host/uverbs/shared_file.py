@@ -5,7 +5,7 @@ from errno import ENOMEM
 from mmap import PAGESIZE
 
 from softhca.native import Buffer, create_memfd, forbid_shrinking, map_file
-from softhca.shortages import cause_of
+from softhca.support.shortages import cause_of
 from softhca.verbs.errors import VerbError
 from softhca.verbs.user import SharedMemory
 

@@ -15,8 +15,8 @@ from softhca.adapters.infinihost.formats.commands import (
     Opcode,
     SetIb,
 )
+from softhca.agents.answers import answer_mad, change_port
 from softhca.fabric.port import Port
-from softhca.management.agents import answer_mad, change_port
 from softhca.wire.headers import GUID_SIZE, MTU_BY_CODE
 
 if TYPE_CHECKING:

@@ -2,7 +2,8 @@
 
 from softhca.adapters.infinihost.formats.contexts import QpPath
 from softhca.adapters.infinihost.formats.entries import AddressVectorEntry
-from softhca.transport.attributes import AddressVector, GlobalRoute
+from softhca.transport.attributes import AddressVector
+from softhca.wire.route import GlobalRoute
 
 LOCAL_FIELDS = ("dlid", "port", "sl", "source_path_bits")
 GLOBAL_FIELDS = ("dgid", "flow_label", "hop_limit", "traffic_class")

@@ -1,0 +1,238 @@
+"""PortInfo: how a manager reads a port, addresses it and moves it through its states (IBA 14.2.5.6)."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from softhca.fabric.port import EVERY_RATE, NO_GID, Port
+from softhca.fabric.port_states import PhysicalState, PortState
+from softhca.fabric.rates import Speed, Width, speeds_up_to, widths_up_to
+from softhca.native import Buffer, Field
+from softhca.wire.headers import FIRST_MULTICAST_LID, GUID_SIZE, MTU_BY_CODE, MTU_CODES
+from softhca.wire.mad import MellanoxPortInfo, MoreCapability, PortCapability, PortInfo, Refused
+
+COMMON_CAPABILITIES: Final = (
+    PortCapability.TRAP
+    | PortCapability.SL_MAPPING
+    | PortCapability.SYSTEM_IMAGE_GUID
+    | PortCapability.EXTENDED_SPEEDS
+    | PortCapability.MORE_CAPABILITIES
+)
+MODERN_RATES: Final = (
+    MoreCapability.WIDTH_2X
+    | MoreCapability.SPEED_HDR
+    | MoreCapability.SPEED_NDR
+    | MoreCapability.EXTENDED_SPEEDS_2
+    | MoreCapability.SPEED_XDR
+)
+MAX_VIOLATIONS: Final = 0xFFFF
+RESPONSE_TIME: Final = 16
+ARBITRATION_ENTRIES: Final = 8
+NO_CHANGE: Final = 0
+PORT_NUMBER_MASK: Final = 0x7FFFFFFF  # the modifier's top bit says that the manager knows extended speeds
+# PortInfo splits the bits of a Speed mask over three fields, and leaves out FDR10.
+BASE_SPEEDS: Final = 0x07
+FDR10: Final = 0x08
+EXTENDED_SPEEDS: Final = 0xF0
+EXTENDED_SHIFT: Final = 4
+EXTENDED_SPEEDS_2: Final = 0x100
+EXTENDED_2_SHIFT: Final = 8
+NO_EXTENDED_SPEEDS: Final = 0x1E
+TUNING: Final[tuple[Field, ...]] = (
+    *(PortInfo.operational_vls, PortInfo.vl_high_limit, PortInfo.vl_stall_count),
+    *(PortInfo.head_of_queue_life, PortInfo.local_physical_errors, PortInfo.overrun_errors),
+)
+# The state that a port must be in before a manager may ask for each other one.
+PREDECESSORS: Final[dict[int, PortState]] = {
+    PortState.ARMED: PortState.INIT,
+    PortState.ACTIVE: PortState.ARMED,
+}
+
+
+def addressed_port(arrival: Port, number: int) -> Port:
+    """On an adapter, port 0 means the one that the SMP came through."""
+    port: Port | None = arrival.node.ports.get(number)
+    if port is not None:
+        return port
+    if number:
+        raise Refused
+    return arrival
+
+
+def supported_widths(port: Port) -> int:
+    return widths_up_to(Width.X4 if port.link is None else port.link.top_width)
+
+
+def supported_speeds(port: Port) -> int:
+    return speeds_up_to(port.top_speed if port.link is None else port.link.top_speed)
+
+
+def get_port_info(arrival: Port, modifier: int) -> bytes:
+    port = addressed_port(arrival, modifier & PORT_NUMBER_MASK)
+    info = Buffer(PortInfo.SIZE)
+    if port.end_port() is port:  # a switch's other ports have no address
+        describe_end_port(port, info)
+    describe_rates(port, info)
+    info.put(0, PortInfo.local_port, arrival.number)
+    info.put(0, PortInfo.state, port.state)
+    info.put(0, PortInfo.physical_state, port.physical_state)
+    info.put(0, PortInfo.link_down_default, PhysicalState.POLLING)
+    info.put(0, PortInfo.neighbor_mtu, MTU_CODES[port.mtu])
+    info.put(0, PortInfo.mtu_cap, MTU_CODES[port.mtu_cap])
+    info.put(0, PortInfo.vl_cap, port.vl_cap)
+    info.put(0, PortInfo.vl_arbitration_high_cap, ARBITRATION_ENTRIES)
+    info.put(0, PortInfo.vl_arbitration_low_cap, ARBITRATION_ENTRIES)
+    for index in range(len(port.tuning)):
+        info.put(0, TUNING[index], port.tuning[index])
+    if info.get(0, PortInfo.operational_vls) == NO_CHANGE:
+        info.put(0, PortInfo.operational_vls, port.vl_cap)
+    return info.read(0, info.size)
+
+
+def describe_end_port(port: Port, info: Buffer) -> None:
+    info.put(0, PortInfo.m_key, port.m_key)
+    info.put(0, PortInfo.m_key_lease, port.m_key_lease)
+    info.put(0, PortInfo.m_key_protection, port.m_key_protection)
+    info.write(GUID_SIZE, port.gids[0][:-GUID_SIZE])
+    info.put(0, PortInfo.lid, port.lid)
+    info.put(0, PortInfo.lmc, port.lmc)
+    info.put(0, PortInfo.sm_lid, port.sm_lid)
+    info.put(0, PortInfo.sm_sl, port.sm_sl)
+    info.put(0, PortInfo.capabilities, port.capabilities)
+    if port.capabilities & PortCapability.MORE_CAPABILITIES:
+        info.put(0, PortInfo.more_capabilities, MODERN_RATES)
+    info.put(0, PortInfo.m_key_violations, min(port.counters.mkey_violations, MAX_VIOLATIONS))
+    info.put(0, PortInfo.pkey_violations, min(port.counters.pkey_violations, MAX_VIOLATIONS))
+    info.put(0, PortInfo.qkey_violations, min(port.counters.qkey_violations, MAX_VIOLATIONS))
+    info.put(0, PortInfo.guid_cap, len(port.gids))
+    info.put(0, PortInfo.subnet_timeout, port.subnet_timeout)
+    info.put(0, PortInfo.response_time, RESPONSE_TIME)
+
+
+def describe_rates(port: Port, info: Buffer) -> None:
+    widths = supported_widths(port)
+    speeds = supported_speeds(port)
+    speed: int = Speed.SDR
+    if port.link is not None:
+        speed = port.link.speed
+    elif port.number == 0:
+        speed = port.top_speed
+    info.put(0, PortInfo.width_supported, widths)
+    info.put(0, PortInfo.width_enabled, widths & port.widths_enabled)
+    info.put(0, PortInfo.width_active, Width.X4 if port.link is None else port.link.width)
+    info.put(0, PortInfo.speed_supported, speeds & BASE_SPEEDS)
+    info.put(0, PortInfo.speed_enabled, speeds & port.speeds_enabled & BASE_SPEEDS)
+    info.put(0, PortInfo.speed_active, speed if speed & BASE_SPEEDS else Speed.QDR)
+    enabled: int = speeds & port.speeds_enabled
+    info.put(0, PortInfo.extended_speed_supported, (speeds & EXTENDED_SPEEDS) >> EXTENDED_SHIFT)
+    info.put(0, PortInfo.extended_speed_enabled, (enabled & EXTENDED_SPEEDS) >> EXTENDED_SHIFT)
+    # Like the first field, the second shows its own highest speed for a link that is faster still.
+    extended: int = Speed.NDR if speed & EXTENDED_SPEEDS_2 else speed
+    info.put(0, PortInfo.extended_speed_active, extended >> EXTENDED_SHIFT)
+    info.put(0, PortInfo.extended_speed_2_supported, speeds >> EXTENDED_2_SHIFT)
+    info.put(0, PortInfo.extended_speed_2_enabled, enabled >> EXTENDED_2_SHIFT)
+    info.put(0, PortInfo.extended_speed_2_active, speed >> EXTENDED_2_SHIFT)
+
+
+def set_port_info(arrival: Port, modifier: int, data: bytes) -> None:
+    port = addressed_port(arrival, modifier & PORT_NUMBER_MASK)
+    info = Buffer(len(data))
+    info.write(0, data)
+    check_port_info(port, info)
+    if port.end_port() is port:
+        configure_end_port(port, info)
+    port.tuning = tuple([info.get(0, field) for field in TUNING])
+    if info.get(0, PortInfo.neighbor_mtu) != NO_CHANGE:
+        port.mtu = MTU_BY_CODE[info.get(0, PortInfo.neighbor_mtu)]
+    enable_rates(port, info)
+    change_state(port, info.get(0, PortInfo.state), info.get(0, PortInfo.physical_state))
+    port.node.port_changed(port)
+
+
+def check_port_info(port: Port, info: Buffer) -> None:
+    state = info.get(0, PortInfo.state)
+    physical_state = info.get(0, PortInfo.physical_state)
+    widths = info.get(0, PortInfo.width_enabled)
+    speeds = info.get(0, PortInfo.speed_enabled)
+    if (
+        max(info.get(0, PortInfo.lid), info.get(0, PortInfo.sm_lid)) >= FIRST_MULTICAST_LID
+        or info.get(0, PortInfo.neighbor_mtu) > MTU_CODES[port.mtu_cap]
+        or info.get(0, PortInfo.operational_vls) > port.vl_cap
+        or (widths != NO_CHANGE and not widths & supported_widths(port))
+        or (speeds != NO_CHANGE and not speeds & supported_speeds(port) & BASE_SPEEDS)
+        or (state > PortState.DOWN and PREDECESSORS.get(state) is not port.state)
+        or physical_state > PhysicalState.DISABLED
+        or (port.number == 0 and physical_state == PhysicalState.DISABLED)
+    ):
+        raise Refused
+
+
+def configure_end_port(port: Port, info: Buffer) -> None:
+    port.m_key = info.get64(0, PortInfo.m_key)
+    port.m_key_lease = info.get(0, PortInfo.m_key_lease)
+    port.m_key_protection = info.get(0, PortInfo.m_key_protection)
+    port.lid = info.get(0, PortInfo.lid)
+    port.lmc = info.get(0, PortInfo.lmc)
+    port.sm_lid = info.get(0, PortInfo.sm_lid)
+    port.sm_sl = info.get(0, PortInfo.sm_sl)
+    port.subnet_timeout = info.get(0, PortInfo.subnet_timeout)
+    prefix = info.read(GUID_SIZE, GUID_SIZE)
+    if not port.gids[0].startswith(prefix):
+        port.gids = [gid if gid == NO_GID else prefix + gid[-GUID_SIZE:] for gid in port.gids]
+    # Writing zero clears a count of violations.
+    if not info.get(0, PortInfo.m_key_violations):
+        port.counters.mkey_violations = 0
+    if not info.get(0, PortInfo.pkey_violations):
+        port.counters.pkey_violations = 0
+    if not info.get(0, PortInfo.qkey_violations):
+        port.counters.qkey_violations = 0
+
+
+def enable_speeds(port: Port, group: int, speeds: int) -> None:
+    port.speeds_enabled = port.speeds_enabled & ~group | speeds & group
+
+
+def enable_rates(port: Port, info: Buffer) -> None:
+    """These count when the link next trains."""
+    widths = info.get(0, PortInfo.width_enabled)
+    speeds = info.get(0, PortInfo.speed_enabled)
+    extended = info.get(0, PortInfo.extended_speed_enabled)
+    extended_2 = info.get(0, PortInfo.extended_speed_2_enabled)
+    if widths != NO_CHANGE:
+        port.widths_enabled = widths
+    if speeds != NO_CHANGE:
+        enable_speeds(port, BASE_SPEEDS, speeds)
+    if extended != NO_CHANGE:
+        enable_speeds(
+            port, EXTENDED_SPEEDS, 0 if extended == NO_EXTENDED_SPEEDS else extended << EXTENDED_SHIFT
+        )
+        # A faster port that is held below FDR falls back to a standard speed.
+        if supported_speeds(port) & EXTENDED_SPEEDS and extended == NO_EXTENDED_SPEEDS:
+            enable_speeds(port, FDR10, 0)
+    if extended_2 != NO_CHANGE:
+        enable_speeds(port, EXTENDED_SPEEDS_2, extended_2 << EXTENDED_2_SHIFT)
+
+
+def change_state(port: Port, state: int, physical_state: int) -> None:
+    if physical_state != NO_CHANGE:
+        port.is_disabled = physical_state == PhysicalState.DISABLED
+    if physical_state != NO_CHANGE or state == PortState.DOWN:
+        port.node.firmware.retrain(port)
+    elif state != NO_CHANGE:
+        port.set_state(PortState.ARMED if state == PortState.ARMED else PortState.ACTIVE)
+
+
+def get_mellanox_port_info(arrival: Port, modifier: int) -> bytes:
+    port = addressed_port(arrival, modifier)
+    speeds = supported_speeds(port)
+    info = MellanoxPortInfo(
+        fdr10_supported=speeds & FDR10 != 0,
+        fdr10_enabled=speeds & port.speeds_enabled & FDR10 != 0,
+        fdr10_active=port.link is not None and port.link.speed is Speed.FDR10,
+    )
+    return bytes(info)
+
+
+def set_mellanox_port_info(arrival: Port, modifier: int, data: bytes) -> None:
+    enabled = EVERY_RATE if MellanoxPortInfo.parse(data).fdr10_enabled else 0
+    enable_speeds(addressed_port(arrival, modifier), FDR10, enabled)

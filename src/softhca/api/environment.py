@@ -1,0 +1,72 @@
+"""The environment variables that put a process on a node."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from softhca.support.errors import FabricError
+
+FABRIC_VARIABLE = "SOFTHCA_FABRIC"
+NODE_VARIABLE = "SOFTHCA_NODE"
+SHIM = Path(__file__).parent.with_name("libsofthca_shim.so")
+# Management tools are here, and an ordinary user's PATH may not lead to them.
+SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
+PRELOAD_SEPARATOR = re.compile(r"[ :]")
+# AddressSanitizer stops a program if any library is loaded before its own.
+ASAN_OPTION = "verify_asan_link_order=0"
+# All ranks share one real host, so left alone these would use shared memory, and never touch the fabric.
+STACK_DEFAULTS = {
+    "UCX_TLS": "rc_verbs,ud_verbs,self",
+    # Since 1.19, UCX asks the real kernel for a route to a RoCE peer, and the kernel has none.
+    "UCX_IB_ROCE_REACHABILITY_MODE": "all",
+    # The strong fence reads with a key that only mlx5 adapters have. The weak one orders one rail, which is
+    # all that UCX uses for puts and gets by default.
+    "UCX_FENCE_MODE": "weak",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",  # older versions would warn that they do not know those two
+    "OMPI_MCA_pml": "ucx",
+    "OMPI_MCA_pml_ucx_tls": "any",
+    "OMPI_MCA_pml_ucx_devices": "any",
+    "OMPI_MCA_osc": "ucx",
+    "OMPI_MCA_btl": "^openib,ofi,uct",  # they would open the device too, and complain of its make
+}
+
+
+def other_preloads(base: Mapping[str, str]) -> list[str]:
+    libraries = PRELOAD_SEPARATOR.split(base.get("LD_PRELOAD", ""))
+    return [library for library in libraries if library and not library.endswith(SHIM.name)]
+
+
+def preloadable_shim(folder: Path) -> str:
+    """LD_PRELOAD has no way to quote a space or a colon, so such a path is reached through a link."""
+    if not PRELOAD_SEPARATOR.search(str(SHIM)):
+        return str(SHIM)
+    link = folder / SHIM.name
+    if PRELOAD_SEPARATOR.search(str(link)):
+        raise FabricError("LD_PRELOAD cannot name a path with a space or colon: set TMPDIR to one without")
+    with suppress(FileExistsError):
+        link.symlink_to(SHIM)
+    return str(link)
+
+
+def tools_path(base: Mapping[str, str]) -> str:
+    folders = base.get("PATH", os.defpath).split(":")
+    return ":".join(folders + [folder for folder in SYSTEM_FOLDERS if folder not in folders])
+
+
+def node_variables(folder: Path, node: str, base: Mapping[str, str]) -> dict[str, str]:
+    asan = base.get("ASAN_OPTIONS", "")
+    return {
+        **{name: value for name, value in STACK_DEFAULTS.items() if name not in base},
+        FABRIC_VARIABLE: str(folder),
+        NODE_VARIABLE: node,
+        "PATH": tools_path(base),
+        "LD_PRELOAD": ":".join([*other_preloads(base), preloadable_shim(folder)]),
+        "ASAN_OPTIONS": asan if ASAN_OPTION in asan else f"{ASAN_OPTION}:{asan}".rstrip(":"),
+    }
+
+
+def without_node(base: Mapping[str, str]) -> dict[str, str]:
+    """For the daemon, which is on no node, and is not what the user's own preloads are meant for."""
+    return {name: value for name, value in base.items() if name not in ("LD_PRELOAD", NODE_VARIABLE)}

@@ -1,0 +1,147 @@
+"""What a user can choose about a fabric."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from softhca.support.errors import FabricError
+from softhca.trace import TOPICS
+
+MAX_NODES = 254  # generated nodes share one switch
+MAX_DEVICES = 32
+ADAPTERS = ("soft", "infinihost", "infinihost-tavor")
+MANAGERS = ("builtin", "opensm", "none")
+LINKS = ("ib", "roce")
+TRACE_TOPICS = tuple(topic.name for topic in TOPICS)
+SIZE = re.compile(r"(\d{1,18}) *([kmg]?)(?:i?b)?", re.ASCII | re.IGNORECASE)
+SIZE_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+OPFN_CODES, OPFN_WORDS = 16, 1 << 64
+FAT_TREE = "fat-tree:"
+FAT_TREE_RADIXES = {str(radix): radix for radix in range(2, 49, 2)}
+
+
+def check_real_address(text: str) -> None:
+    from ipaddress import IPv4Address
+
+    from softhca.host.addresses import LOCALHOST, is_outside
+
+    try:
+        address = IPv4Address(text)
+    except ValueError:
+        raise FabricError(f"--listen is {text!r}, expected an IPv4 address of this machine") from None
+    if address == LOCALHOST or not is_outside(address):
+        raise FabricError(
+            f"--listen is {text!r}, which names no one host to a fabric: try one like 127.0.0.2"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    nodes: int = 2
+    devices: int = 1
+    """Adapters on each node."""
+    adapter: str = "soft"
+    """Kinds of adapter, separated by commas. They are dealt out to the nodes in turn."""
+    topology: str | None = None
+    """A file, or "fat-tree:K". It takes the place of `nodes`."""
+    link: str = "ib"
+    listen: str | None = None
+    """A real IPv4 address for the first node, where it sends and receives RoCE v2."""
+    sm: str = "builtin"
+    capture: str | None = None
+    capture_at: str | None = None
+    capture_headers: bool = False
+    fault: str | Sequence[str] = ()
+    seed: int | None = None
+    memlock: str | int | None = None
+    opfn: bool | str = False
+    """For all soft adapters, or for these nodes, separated by commas."""
+    opfn_words: Sequence[int] = ()
+    """More capabilities to negotiate. The low four bits of a word are its code."""
+    quiet: bool = False
+    trace: bool | str = False
+    """All topics, or these, separated by commas."""
+
+    def __post_init__(self) -> None:
+        for name, highest in (("nodes", MAX_NODES), ("devices", MAX_DEVICES)):
+            if not 1 <= getattr(self, name) <= highest:
+                raise FabricError(f"--{name} is {getattr(self, name)}, expected 1 to {highest}")
+        for kind in self.adapters:
+            if kind not in ADAPTERS:
+                raise FabricError(f"--adapter has {kind!r}, expected {' or '.join(ADAPTERS)}")
+        if self.sm not in MANAGERS:
+            raise FabricError(f"--sm is {self.sm!r}, expected {' or '.join(MANAGERS)}")
+        self.check_link()
+        self.check_inspection()
+        if self.topology is not None:
+            object.__setattr__(self, "topology", os.fspath(self.topology))
+            if self.nodes != Options.nodes or (
+                self.topology_file is not None and self.devices != Options.devices
+            ):
+                raise FabricError(
+                    "--topology says which nodes there are: leave out --nodes, and with a file --devices"
+                )
+            if self.topology_file is None and not self.fat_tree:
+                highest = max(FAT_TREE_RADIXES.values())
+                raise FabricError(f"--topology is {self.topology!r}, expected an even K from 2 to {highest}")
+
+    def check_link(self) -> None:
+        if self.link not in LINKS:
+            raise FabricError(f"--link is {self.link!r}, expected {' or '.join(LINKS)}")
+        if self.is_roce and set(self.adapters) != {"soft"}:
+            raise FabricError("an InfiniHost is InfiniBand only: --link roce needs --adapter soft")
+        if self.is_roce and self.sm != Options.sm:
+            raise FabricError("RoCE has no subnet manager: with --link roce, leave out --sm")
+        if self.listen is not None:
+            if not self.is_roce:
+                raise FabricError("only RoCE crosses a real network: --listen needs --link roce")
+            check_real_address(self.listen)
+
+    def check_inspection(self) -> None:
+        object.__setattr__(self, "fault", (self.fault,) if isinstance(self.fault, str) else tuple(self.fault))
+        if self.capture is not None:
+            object.__setattr__(self, "capture", os.path.abspath(self.capture))
+        elif self.capture_at is not None or self.capture_headers:
+            raise FabricError("--capture-at and --capture-headers need --capture FILE")
+        if self.memlock is not None and not SIZE.fullmatch(str(self.memlock).strip()):
+            raise FabricError(f"--memlock is {self.memlock!r}, expected bytes, or a size like 64K, 8M or 1G")
+        for topic in self.trace_topics:
+            if topic not in TRACE_TOPICS:
+                raise FabricError(f"--trace has {topic!r}, expected some of {', '.join(TRACE_TOPICS)}")
+        if self.opfn is True and "soft" not in self.adapters:
+            raise FabricError("--opfn needs soft adapters")
+        for word in self.opfn_words:
+            if not 0 < word < OPFN_WORDS or word % OPFN_CODES == 0:
+                raise FabricError(
+                    f"the OPFN word {word:#x} needs 64 bits at most, and a code in the low four"
+                )
+
+    @property
+    def memlock_bytes(self) -> int | None:
+        size = SIZE.fullmatch(str(self.memlock).strip())
+        return None if size is None else int(size[1]) * SIZE_UNITS[size[2].upper()]
+
+    @property
+    def trace_topics(self) -> Sequence[str]:
+        if isinstance(self.trace, str):
+            return [topic.strip().lower() for topic in self.trace.split(",")]
+        return TRACE_TOPICS if self.trace else ()
+
+    @property
+    def is_roce(self) -> bool:
+        return self.link == "roce"
+
+    @property
+    def topology_file(self) -> str | None:
+        return None if self.topology is None or self.topology.startswith(FAT_TREE) else self.topology
+
+    @property
+    def fat_tree(self) -> int:
+        """The number of ports of its switches, or 0."""
+        is_generated = self.topology is not None and self.topology_file is None
+        return FAT_TREE_RADIXES.get(str(self.topology).removeprefix(FAT_TREE), 0) if is_generated else 0
+
+    @property
+    def adapters(self) -> list[str]:
+        return [kind.strip() for kind in self.adapter.split(",")]

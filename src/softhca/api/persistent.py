@@ -1,0 +1,63 @@
+"""The fabric that `softhca up` starts. Each user has at most one, which a link in a private folder names."""
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from softhca.support.errors import FabricError
+from softhca.support.shortages import temporary_folder
+
+LINK = "fabric"
+LOG = "log"
+PREVIOUS_LOG = "log.old"
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_RUNTIME_DIR") or temporary_folder(), f"softhca-up-{os.geteuid()}")
+
+
+def check_private(folder: Path) -> None:
+    """Whoever could write there could choose the library that our programs preload."""
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & stat.S_IRWXO:
+        raise FabricError(f"{folder} is not a private folder of yours: remove it, or set XDG_RUNTIME_DIR")
+
+
+def recorded_folder() -> Path | None:
+    """The fabric may have been killed since."""
+    link = state_folder() / LINK
+    if not os.path.islink(link):
+        return None
+    check_private(link.parent)
+    folder = link.readlink()
+    if not folder.exists():
+        return None
+    check_private(folder)
+    return folder
+
+
+def describe_death() -> str | None:
+    """For when no fabric answers. `down` removes the link, so a link that remains tells of another end."""
+    if not os.path.islink(state_folder() / LINK):
+        return None
+    return f"the fabric that was up has ended without `softhca down`: its log is {state_folder() / LOG}"
+
+
+@contextmanager
+def locked_state() -> Iterator[Path]:
+    """So that `up` and `down` take turns."""
+    folder = state_folder()
+    try:
+        folder.mkdir(stat.S_IRWXU, exist_ok=True)
+    except OSError as error:
+        raise FabricError(f"cannot make {folder}: {error.strerror}") from None
+    check_private(folder)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield folder
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,59 @@
+"""The `fabric` fixture. pytest finds this plugin once softhca is installed."""
+
+import os
+import traceback
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import pytest
+
+from softhca.api.client import Fabric
+from softhca.api.environment import NODE_VARIABLE
+from softhca.support.errors import FabricError, InternalError
+
+if TYPE_CHECKING:
+    import pluggy
+
+WATCHED = pytest.StashKey[tuple[Fabric, int]]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "fabric(**options): the options of the test's own softhca fabric")
+
+
+@pytest.fixture
+def fabric(request: pytest.FixtureRequest) -> Iterator[Fabric]:
+    """A softhca fabric: the one that pytest runs on, or else a new one."""
+    marker = request.node.get_closest_marker("fabric")
+    joined = Fabric.current() if marker is None and NODE_VARIABLE in os.environ else None
+    with joined or Fabric(**({} if marker is None else marker.kwargs)) as running:
+        request.node.stash[WATCHED] = running, running.explanations_so_far()
+        yield running
+        if joined is not None:
+            joined.fault("clear")
+
+
+def fail_on_internal_error(watched: Fabric, report: pytest.TestReport) -> None:
+    """Whatever the test has found, passed or skipped, it has not found it on a sound fabric."""
+    try:
+        watched.check()
+    except InternalError as error:
+        text = "".join(traceback.format_exception_only(error))
+        if report.failed:
+            report.sections.append(("softhca's internal error", text))
+        else:
+            report.outcome, report.longrepr = "failed", text
+            vars(report).pop("wasxfail", None)
+
+
+# The first wrapper has the last word, so an xfail mark cannot excuse an internal error.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, "pluggy.Result[pytest.TestReport]", None]:
+    report = (yield).get_result()
+    if report.when == "call" and WATCHED in item.stash:
+        watched, start = item.stash[WATCHED]
+        fail_on_internal_error(watched, report)
+        if report.failed:
+            with suppress(FabricError):
+                report.sections.append(("softhca's explanations", "\n".join(watched.explanations(start))))

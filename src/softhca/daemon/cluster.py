@@ -1,0 +1,184 @@
+"""Builds a cluster: the subnet, its manager, and the nodes with their adapters."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from ipaddress import IPv4Address
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+from softhca import trace
+from softhca.adapters.kinds import KINDS, Log
+from softhca.agents.firmware import Mailroom, NodeFirmware
+from softhca.api.options import Options
+from softhca.daemon.machines import Machine, plan_cluster
+from softhca.fabric.channel_adapter import ChannelAdapter
+from softhca.fabric.ethernet import Ethernet
+from softhca.fabric.port import NO_GID, Port
+from softhca.fabric.subnet import Subnet
+from softhca.fabric.topology.builder import build
+from softhca.fabric.topology.plan import NodePlan, TopologyError
+from softhca.host.addresses import IpAddress, from_wire
+from softhca.host.node import Host
+from softhca.management.builtin import BuiltinManager
+from softhca.management.manager import SubnetManager
+from softhca.scheduler import Scheduler
+from softhca.support.errors import FabricError
+from softhca.transport.hca import Hca
+from softhca.wire.roce import IPV4_GID_INDEX, gid_of
+
+NUMBERED = re.compile(r"node([1-9][0-9]{0,5})")
+USUAL_DEFAULTS = ("node1", "node2")
+
+
+class Cluster:
+    def __init__(
+        self,
+        options: Options,
+        folder: Path,
+        scheduler: Scheduler,
+        topology: BinaryIO | None = None,
+        tell: Callable[[str], None] = lambda progress: None,
+    ) -> None:
+        self.folder = folder
+        self.scheduler = scheduler
+        self.hosts: list[Host] = []
+        try:
+            machines, plan = plan_cluster(options, topology)
+            tell(f"cabling {len(plan.adapters)} adapters and {len(plan.switches)} switches")
+            places = {one: (machine, name) for machine in machines for name, one in machine.plans.items()}
+            self.subnet = build(plan, partial(equip, places))
+        except TopologyError as error:
+            raise FabricError(f"{options.topology!r}: {error}" if options.topology else str(error)) from None
+        self.machines = {machine.name: machine for machine in machines}
+        self.origin: Port | None = None
+        """The port from which a saved topology was discovered."""
+        origins = []
+        if plan.origin is not None:
+            machine, device = places[plan.origin[0]]
+            self.origin = machine.adapters[device].ports[plan.origin[1]]
+            origins.append(machine)
+        self.default_machines = self.choose_defaults(origins)
+        if options.listen is not None:
+            self.find(None).address = IPv4Address(options.listen)
+        mailroom = Mailroom(scheduler)
+        for node in self.subnet.nodes:
+            NodeFirmware(node, mailroom)
+        self.by_address: dict[IpAddress, Machine] = {machine.address: machine for machine in machines}
+        self.options = options
+        self.negotiators = self.find_negotiators()
+        self.is_roce = options.is_roce
+        has_manager = options.sm == "builtin" and not self.is_roce
+        self.manager = BuiltinManager(self.subnet, mailroom) if has_manager else None
+        if self.is_roce:
+            make_ethernet(self.subnet, machines)
+        if self.manager is not None:
+            tell(f"routing {len(plan.switches)} switches")
+            self.manager.sweep()
+
+    def choose_defaults(self, origins: list[Machine]) -> list[Machine]:
+        """The hosts for a command that names none: the default node, and then a peer for it."""
+        usual = [self.find(name) for name in USUAL_DEFAULTS[: len(self.machines)]]
+        candidates = dict.fromkeys([*origins, *usual, *self.machines.values()])
+        return list(islice((one for one in candidates if not one.is_aggregation_node), len(USUAL_DEFAULTS)))
+
+    def find(self, name: str | None) -> Machine:
+        """Finds a node by its name, as `nodeN` by its place, or by the GUID of an adapter or port.
+
+        None stands for the default node.
+        """
+        if name is None:
+            if not self.default_machines:
+                raise FabricError("this fabric has no host: it has only switches and their aggregation nodes")
+            return self.default_machines[0]
+        if name in self.machines:
+            return self.machines[name]
+        if (numbered := NUMBERED.fullmatch(name)) and int(numbered[1]) <= len(self.machines):
+            return list(self.machines.values())[int(numbered[1]) - 1]
+        with suppress(ValueError):
+            guid = int(name.replace(":", ""), 16)
+            for machine in self.machines.values():
+                if any(guid == adapter.guid for adapter in machine.adapters.values()):
+                    return machine
+            for machine in self.machines.values():
+                if any(guid == port.guid for one in machine.adapters.values() for port in one.ports.values()):
+                    return machine
+        first, *others = self.machines or ["only switches"]
+        raise FabricError(f"there is no node {name!r}: this fabric has {' to '.join([first, *others[-1:]])}")
+
+    def find_negotiators(self) -> set[Machine]:
+        """The nodes that have OPFN."""
+        if not isinstance(self.options.opfn, str):
+            return {one for one in self.machines.values() if self.options.opfn and one.kind == "soft"}
+        named = {self.find(name.strip()) for name in self.options.opfn.split(",")}
+        if other := next((one for one in named if one.kind != "soft"), None):
+            raise FabricError(f"--opfn needs soft adapters, and {other.name} has an InfiniHost")
+        return named
+
+    def root(self, machine: Machine) -> Path:
+        return self.folder / "nodes" / machine.name
+
+    def boot(self, machine: Machine) -> Host:
+        if machine.host is None:
+            explain = partial(trace.explain, machine.name)
+            machine.host = Host(
+                machine.name, machine.address, self.root(machine), self.scheduler, explain, self.wake
+            )
+            machine.host.locks.limit = self.options.memlock_bytes
+            self.hosts.append(machine.host)
+            for adapter in machine.adapters.values():
+                adapter.port_listeners.append(lambda port: self.boot(machine).publish_soon())
+            if not machine.is_guest:
+                self.load_drivers(machine, machine.host)
+        return machine.host
+
+    def wake(self, address: IpAddress) -> None:
+        """A node that nobody has used must still answer ARP, and reject a connection."""
+        if (machine := self.by_address.get(from_wire(address))) is not None:
+            self.boot(machine).start_cm()
+
+    def load_drivers(self, machine: Machine, host: Host) -> None:
+        for name, adapter in machine.adapters.items():
+            device = KINDS[machine.kind].boot(adapter, self.scheduler, explainer_of(machine, name))
+            if machine in self.negotiators:
+                self.enable_opfn(adapter)
+            host.register(device, {number: port.counters for number, port in adapter.ports.items()}, name)
+
+    def unload_drivers(self, machine: Machine) -> None:
+        if machine.host is not None:
+            for device in list(machine.host.devices.values()):
+                machine.host.unregister(device)
+
+    def enable_opfn(self, adapter: ChannelAdapter) -> None:
+        from softhca.transport import opfn
+
+        handlers = opfn.HANDLERS | {
+            word & opfn.CODE_MASK: opfn.fixed(word) for word in self.options.opfn_words
+        }
+        assert isinstance(adapter.consumer, Hca)
+        adapter.consumer.make_rc_qp = partial(opfn.OpfnQp, handlers)
+
+
+def equip(places: dict[NodePlan, tuple[Machine, str]], plan: NodePlan, adapter: ChannelAdapter) -> None:
+    machine, device = places[plan]
+    machine.adapters[device] = adapter
+    adapter.place = f"{machine.name}: {device}"
+    KINDS[machine.kind].equip(adapter)
+
+
+def make_ethernet(subnet: Subnet, machines: list[Machine]) -> None:
+    """One sweep stands in for what Ethernet switches would learn, and for ARP."""
+    ethernet = Ethernet()
+    SubnetManager(subnet).sweep()
+    for machine in machines:
+        if (first := machine.first_port) is not None:
+            first.gids[IPV4_GID_INDEX] = gid_of(machine.wire_address)
+        for port in (port for adapter in machine.adapters.values() for port in adapter.ports.values()):
+            port.ethernet, port.lmc = ethernet, 0
+            ethernet.neighbours |= {gid: port.lid for gid in port.gids if port.lid and gid != NO_GID}
+
+
+def explainer_of(machine: Machine, device: str) -> Log:
+    return lambda text: trace.explain(machine.name, f"{device}: {text}")

@@ -1,0 +1,105 @@
+"""Which machines a cluster has: their names, their kinds of adapter, and the plan of their cables."""
+
+import re
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address
+from itertools import count
+from typing import BinaryIO
+
+from softhca.adapters.kinds import KINDS
+from softhca.api.options import MAX_DEVICES, Options
+from softhca.fabric.channel_adapter import ChannelAdapter
+from softhca.fabric.port import Port
+from softhca.fabric.topology.generated import fat_tree, fat_tree_size, one_switch
+from softhca.fabric.topology.plan import NodePlan, Plan, TopologyError
+from softhca.fabric.topology.reader import MAX_FILE_SIZE, read_topology
+from softhca.host.addresses import NODE_NETWORK, to_wire
+from softhca.host.node import Host
+
+# Both words become folders, and libibumad has room for 19 characters of a device's name.
+HOST_AND_DEVICE = re.compile(r"\s*(\w[\w.-]{0,63})(?:\s+(\w[\w.-]{0,18}))?\s*", re.ASCII)
+MAX_HOST_PORTS = 256  # each takes up to a megabyte once the host has booted
+
+
+@dataclass(eq=False)
+class Machine:
+    """A node. It costs little until it is booted, which makes its devices and its sysfs."""
+
+    name: str
+    address: IPv4Address
+    kind: str
+    plans: dict[str, NodePlan] = field(default_factory=dict)
+    adapters: dict[str, ChannelAdapter] = field(default_factory=dict)
+    """Both by device name."""
+    host: Host | None = None
+    is_guest: bool = False
+    """Its cards are lent to a virtual machine, so its host has no devices."""
+
+    @property
+    def wire_address(self) -> IPv4Address:
+        """Linux takes all of the loopback range as itself, so inside the fabric a node has this address."""
+        return to_wire(self.address)
+
+    @property
+    def is_aggregation_node(self) -> bool:
+        """Such a node is part of a switch, and no program runs there."""
+        return all(plan.is_aggregation_node for plan in self.plans.values())
+
+    @property
+    def first_port(self) -> Port | None:
+        """The first that has a cable."""
+        ports = (port for adapter in self.adapters.values() for port in adapter.ports.values())
+        return next((port for port in ports if port.link is not None), None)
+
+
+def new_machine(options: Options, index: int, name: str) -> Machine:
+    kinds = options.adapters
+    return Machine(name, NODE_NETWORK[index + 1], kinds[index % len(kinds)])
+
+
+def generate(options: Options, adapter_count: int) -> list[Machine]:
+    machines = [
+        new_machine(options, index, f"node{index + 1}")
+        for index in range(-(-adapter_count // options.devices))
+    ]
+    for index in range(adapter_count):
+        machine = machines[index // options.devices]
+        kind = KINDS[machine.kind]
+        device = kind.name_pattern % (index % options.devices)
+        machine.plans[device] = NodePlan(machine.name, False, f"{machine.name} {device}", kind.ports)
+    return machines
+
+
+def group(options: Options, adapters: list[NodePlan]) -> list[Machine]:
+    """Adapters described as `HOST DEVICE` form one machine. If both words recur, it is another machine."""
+    machines: list[Machine] = []
+    named: dict[str, Machine] = {}
+    for adapter in adapters:
+        words = HOST_AND_DEVICE.fullmatch(adapter.description)
+        host, device = words.groups() if words else (None, None)
+        machine = named.get(host) if host and device else None
+        if machine is None or device in machine.plans:
+            machine = new_machine(options, len(machines), "")
+            machines.append(machine)
+            if host and host not in named:
+                machine.name, named[host] = host, machine
+        if len(machine.plans) == MAX_DEVICES:
+            raise TopologyError(adapter.line, f"{host!r} has more than {MAX_DEVICES} adapters")
+        machine.plans[device or KINDS[machine.kind].name_pattern % 0] = adapter
+        if sum(one.port_count for one in machine.plans.values()) > MAX_HOST_PORTS:
+            raise TopologyError(adapter.line, f"{host!r} has more than {MAX_HOST_PORTS} ports")
+    for number, machine in enumerate(machines, start=1):
+        if not machine.name:
+            names = (f"node{number}-{copy}" if copy else f"node{number}" for copy in count())
+            machine.name = next(name for name in names if name not in named)
+    return machines
+
+
+def plan_cluster(options: Options, file: BinaryIO | None) -> tuple[list[Machine], Plan]:
+    if file is not None:
+        plan = read_topology(file.read(MAX_FILE_SIZE + 1))
+        return group(options, plan.adapters), plan
+    radix = options.fat_tree
+    machines = generate(options, fat_tree_size(radix) if radix else options.nodes * options.devices)
+    adapters = [adapter for machine in machines for adapter in machine.plans.values()]
+    return machines, fat_tree(radix, adapters) if radix else one_switch(adapters)

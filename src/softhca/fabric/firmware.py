@@ -1,0 +1,28 @@
+"""How the link layer calls on a node's firmware. agents/firmware.py implements it."""
+
+from __future__ import annotations
+
+from softhca.fabric.port import Port
+from softhca.wire.burst import Burst
+
+
+class Firmware:
+    """What runs on a node's own processor. This base class answers nothing."""
+
+    def take(self, burst: Burst, port: Port) -> bool:
+        """Is offered each packet for QP0 or QP1 before a driver is. Returns whether it took it."""
+        return False
+
+    def retrain(self, port: Port) -> None:
+        """A manager has asked for it."""
+        if port.link is not None:
+            port.link.retrain()
+
+    def link_changed(self, port: Port) -> None:
+        """The port went down, or came up."""
+
+    def capabilities_changed(self, port: Port) -> None:
+        """A driver changed the port's capability mask."""
+
+    def key_checked(self, port: Port, is_right: bool) -> None:
+        """An SMP came to a port that has an M_Key."""

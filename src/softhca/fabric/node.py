@@ -1,0 +1,29 @@
+"""What switches and channel adapters have in common."""
+
+from __future__ import annotations
+
+from softhca.fabric.firmware import Firmware
+from softhca.fabric.port import Port
+from softhca.native import U64
+from softhca.wire.burst import Burst
+
+
+class FabricNode:
+    """A switch or a channel adapter. `ports` is keyed by port number."""
+
+    def __init__(self, guid: int, description: str) -> None:
+        self.guid: U64 = guid
+        self.system_guid: U64 = guid
+        self.description = description
+        self.place = description  # What the trace calls it. A host's adapter is "node1: softhca0".
+        self.vendor_id = 0
+        self.device_id = 0
+        self.revision = 0
+        self.ports: dict[int, Port] = {}
+        self.firmware: Firmware = Firmware()
+
+    def receive(self, burst: Burst, port: Port) -> None:
+        raise NotImplementedError
+
+    def port_changed(self, port: Port) -> None:
+        """The port's state or addresses are new."""

@@ -1,0 +1,74 @@
+"""rdma_cm on a RoCE port: a GID is an IP address, and paths and groups are made up without asking anyone."""
+
+from collections.abc import Callable
+from errno import ENETUNREACH, ETIMEDOUT
+from ipaddress import IPv4Address
+
+from softhca.host.addresses import WIRE_NETWORK, IpAddress
+from softhca.host.ib_cm.paths import exact_path
+from softhca.host.rdma_cm.endpoints import PORT_MASK
+from softhca.host.rdma_cm.interface import Found, GroupQuery, Interface, PathQuery
+from softhca.host.sa_client import Outcome
+from softhca.verbs import AddressVector
+from softhca.verbs.errors import VerbError, invalid
+from softhca.wire.headers import MTU_CODES
+from softhca.wire.roce import HOP_LIMIT, IPV4_GID_INDEX, gid_of, is_ipv4
+from softhca.wire.route import GlobalRoute
+from softhca.wire.sa import McMemberRecord, PathRecord
+
+LINK_LOCAL_GID_INDEX = 0
+FLOW_LABELS = 1 << PathRecord.flow_label.width
+FLOW_FACTOR = 31  # Linux's hash of the two ports
+PACKET_LIFETIME = 16  # 4.096 µs times two to this power, as Linux 6.12 assumes on Ethernet
+LIFETIME_CODES = 1 << PathRecord.lifetime.width
+
+
+class RoceInterface(Interface):
+    @property
+    def gid(self) -> bytes:
+        return self.device.query_gid(self.number, IPV4_GID_INDEX)
+
+    def is_usable(self) -> bool:
+        return is_ipv4(self.gid)
+
+    def gid_towards(self, dgid: bytes) -> bytes:
+        """The two ends of a packet are both IPv4 or both IPv6."""
+        return self.gid if is_ipv4(dgid) else self.device.query_gid(self.number, LINK_LOCAL_GID_INDEX)
+
+    def is_neighbour(self, address: IpAddress) -> bool:
+        if not isinstance(address, IPv4Address):
+            return False
+        route = GlobalRoute(gid_of(address), IPV4_GID_INDEX)
+        try:
+            self.device.check_address(AddressVector(0, self.number, route=route))
+        except VerbError:
+            return False
+        return True
+
+    def resolve(self, address: IpAddress, timeout: int, found: Found) -> None:
+        if isinstance(address, IPv4Address) and self.is_neighbour(address):
+            found(gid_of(address))
+        else:
+            found(ETIMEDOUT if address in WIRE_NETWORK else ENETUNREACH)
+
+    def find_path(self, query: PathQuery, timeout: int, done: Outcome[PathRecord]) -> None:
+        path = exact_path(
+            service_id=query.service_id,
+            sgid=query.sgid,
+            dgid=query.dgid,
+            pkey=self.pkey,
+            flow_label=(FLOW_FACTOR * query.source_port + (query.service_id & PORT_MASK)) % FLOW_LABELS,
+            hop_limit=HOP_LIMIT,
+            traffic_class=query.tos or 0,
+            mtu=MTU_CODES[self.device.query_port(self.number).active_mtu],
+            lifetime=(query.ack_timeout - 1) % LIFETIME_CODES if query.ack_timeout else PACKET_LIFETIME,
+        )
+        done(path)
+
+    def join(self, query: GroupQuery, member: Outcome[McMemberRecord]) -> Callable[[], None]:
+        """There is nothing to leave: the switches follow the QPs that attach."""
+        group = query.group.host
+        if not isinstance(group, IPv4Address) or not group.is_multicast:
+            raise invalid(f"{group} is no IPv4 multicast address, which RoCE v2 needs")
+        member(McMemberRecord(mgid=gid_of(group), qkey=query.qkey, hop_limit=HOP_LIMIT))
+        return lambda: None

@@ -1,0 +1,27 @@
+"""The issm device: while a program holds it open, its port says that it has a subnet manager."""
+
+from collections.abc import Callable
+from errno import EAGAIN
+
+from softhca.host.stream import StreamFile
+from softhca.host.umad.port import MadPort
+from softhca.loop import Loop
+from softhca.verbs.errors import VerbError
+from softhca.wire.mad import PortCapability
+
+
+class IssmFile(StreamFile):
+    def __init__(self, loop: Loop, port: MadPort, on_change: Callable[[], None]) -> None:
+        if port.has_manager:
+            raise VerbError(EAGAIN, "the port has a subnet manager already")
+        super().__init__(loop)
+        self.port = port
+        self.on_change = on_change
+        port.has_manager = True
+        port.device.modify_port(port.number, set_flags=PortCapability.IS_SM.value)
+        on_change()
+
+    def release(self) -> None:
+        self.port.has_manager = False
+        self.port.device.modify_port(self.port.number, clear_flags=PortCapability.IS_SM.value)
+        self.on_change()

@@ -1,0 +1,1 @@
+"""Management datagrams (MADs): agents, transactions, long messages and directed routes."""
