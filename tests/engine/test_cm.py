@@ -13,13 +13,13 @@ from softhca.host.ib_cm.exchange import MAX_RETRIES, Owner
 from softhca.host.ib_cm.lookup import Inquiry, Lookup
 from softhca.host.ib_cm.manager import CommunicationManager
 from softhca.mad.dispatch import Dispatcher
-from softhca.mad.messages import Address, message_of
+from softhca.mad.messages import MadAddress, message_of
 from softhca.scheduler import SECOND, Scheduler
 from softhca.wire import cm
 from softhca.wire.headers import Grh
 from softhca.wire.roce import Ipv4Header, UdpHeader, gid_of, icrc, network_header, route_of
 
-PEER = Address(1, 1)
+PEER = MadAddress(1, 1)
 AGES = 3000 * SECOND
 
 

@@ -14,7 +14,7 @@ from softhca.fabric.port_states import PortState
 from softhca.fabric.subnet import Subnet
 from softhca.host.umad.port import MadPort
 from softhca.mad.dispatch import Agent, Dispatcher
-from softhca.mad.messages import Address, message_of
+from softhca.mad.messages import MadAddress, message_of
 from softhca.management.builtin import BuiltinManager
 from softhca.management.groups import BROADCAST_MGID
 from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Timer
@@ -59,7 +59,7 @@ class Lab:
 
     def ask(self, mad, lid, qpn, node=0):
         client = self.clients[node]
-        client.dispatcher.send(client, mad, Address(lid, qpn), 10 * MILLISECOND)
+        client.dispatcher.send(client, mad, MadAddress(lid, qpn), 10 * MILLISECOND)
         self.scheduler.run_for(20 * MILLISECOND)
         return client.heard.pop()
 
@@ -182,7 +182,7 @@ def test_rmpp_delivers_any_length_over_a_lossy_wire(length, seed):
     ends += [Client(Dispatcher(scheduler, wire_to(index))) for index in (1, 0)]
     ends[1].dispatcher.serve(ends[1], MadClass.SUBNET_ADMINISTRATION, 2, [Method.SET])
     head = SaMad(base_version=1, mad_class=3, class_version=2, method=Method.SET, is_active=True)
-    ends[0].dispatcher.send(ends[0], message_of(bytes(head)[:56] + noise(length, seed)), Address(1, 1))
+    ends[0].dispatcher.send(ends[0], message_of(bytes(head)[:56] + noise(length, seed)), MadAddress(1, 1))
     scheduler.run_for(100 * SECOND)
     assert {message[56:] for message in ends[1].heard} == {noise(length, seed)}
     assert ends[0].heard == []
@@ -208,6 +208,6 @@ def test_random_mads_harm_nobody():
         if mad.mad_class in (1, 0x81) and mad.attribute in (0x12, 0x15, 0x16, 0x17, 0x19):
             mad.method = Method.GET  # a manager may break the subnet
         client = lab.clients[0]
-        client.dispatcher.send(client, mad, Address(chance.randint(1, 4), int(mad.mad_class in (3, 4))))
+        client.dispatcher.send(client, mad, MadAddress(chance.randint(1, 4), int(mad.mad_class in (3, 4))))
         lab.scheduler.run_for(MILLISECOND)
     assert len(lab.sa(Method.GET_TABLE, NodeRecord, node=1)) == 4

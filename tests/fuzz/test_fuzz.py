@@ -15,12 +15,13 @@ from softhca.fabric.topology.plan import TopologyError
 from softhca.fabric.topology.reader import read_topology
 from softhca.host.rdma_cm import abi
 from softhca.host.rdma_cm.endpoints import Endpoint
-from softhca.mad.messages import Address, Global
+from softhca.mad.messages import MadAddress
 from softhca.verbs.errors import VerbError
 from softhca.verbs.qp import QpCapacity, QpInit
 from softhca.wire.headers import GSI_QPN, QPN_MASK
 from softhca.wire.mad import Mad
 from softhca.wire.opcodes import Service
+from softhca.wire.route import GlobalRoute
 
 RUNS = {"queue_entries": 9, "topology": 300}
 
@@ -62,8 +63,8 @@ def test_rdma_cm_cuts_a_qp_number_to_its_field():
 def test_an_answer_to_an_address_that_nobody_has_is_lost():
     with Lab(link="roce") as lab:
         (registration,) = lab.host("node1").registrations.values()
-        peer = Address(0, GSI_QPN)
-        peer.route = Global(IPv6Address("::ffff:0.0.0.17").packed, 1, 0, 1, 0)
+        peer = MadAddress(0, GSI_QPN)
+        peer.route = GlobalRoute(IPv6Address("::ffff:0.0.0.17").packed, 1, 0, 1, 0)
         registration.mad_ports[1].transmit(Mad(mad_class=7), peer)
         lab.run()
         assert registration.counters[1].xmit_packets == 0

@@ -20,7 +20,7 @@ from softhca.fabric.port import Port
 from softhca.fabric.switch import Switch
 from softhca.mad.directed import ARRIVED, GO_BY_LID, advance, final_lid, starts_by_lid
 from softhca.mad.dispatch import Dispatcher
-from softhca.mad.messages import Address, is_query, is_smp, packet_of, refuse
+from softhca.mad.messages import MadAddress, is_query, is_smp, packet_of, refuse
 from softhca.native import Buffer
 from softhca.scheduler import SECOND, Scheduler, Task, Timer
 from softhca.wire.burst import Burst
@@ -45,7 +45,7 @@ class Mailroom(Task):
     def __init__(self, scheduler: Scheduler) -> None:
         Task.__init__(self)
         self.scheduler = scheduler
-        self.arrivals: list[tuple[NodeFirmware, Buffer, Address, Port]] = []
+        self.arrivals: list[tuple[NodeFirmware, Buffer, MadAddress, Port]] = []
         self.listeners: list[Callable[[Port], None]] = []  # hear of new links and capabilities
 
     def run(self) -> None:
@@ -102,7 +102,7 @@ class NodeFirmware(Firmware):
 
     def admit(self, mad: Buffer, burst: Burst, port: Port) -> None:
         own = port.end_port()
-        peer = Address(burst.slid, burst.source_qp)
+        peer = MadAddress(burst.slid, burst.source_qp)
         peer.sl = burst.sl
         peer.path_bits = own.path_bits(burst.dlid)
         if burst.dest_qp == GSI_QPN:
@@ -125,13 +125,13 @@ class NodeFirmware(Firmware):
 
     def leave(self, smp: Buffer, step: int, port: Port) -> None:
         if step == GO_BY_LID:  # not at once: the switch may be in the middle of forwarding this SMP
-            self.mailroom.scheduler.later(Departure(self, smp, Address(final_lid(smp), SMI_QPN), port))
+            self.mailroom.scheduler.later(Departure(self, smp, MadAddress(final_lid(smp), SMI_QPN), port))
         elif step > 0:
             exit_port: Port | None = self.node.ports.get(step)
             if exit_port is not None:
                 exit_port.send(datagram(smp, PERMISSIVE_LID, PERMISSIVE_LID))
 
-    def handle(self, mad: Buffer, peer: Address, port: Port) -> None:
+    def handle(self, mad: Buffer, peer: MadAddress, port: Port) -> None:
         own = port.end_port()
         if is_for_firmware(mad):
             if answer_in_place(port, mad, False):
@@ -145,13 +145,13 @@ class NodeFirmware(Firmware):
             refuse(mad)
             self.send(port, mad, peer)
 
-    def send(self, port: Port, mad: Buffer, peer: Address) -> None:
+    def send(self, port: Port, mad: Buffer, peer: MadAddress) -> None:
         if is_directed(mad) and not starts_by_lid(mad):
             self.leave(mad, advance(mad, 0), port)
         else:
             self.send_by_lid(port, mad, peer)
 
-    def send_by_lid(self, port: Port, mad: Buffer, peer: Address) -> None:
+    def send_by_lid(self, port: Port, mad: Buffer, peer: MadAddress) -> None:
         node = self.node
         own = port.end_port()
         burst = datagram(mad, own.lid | peer.path_bits, peer.lid)
@@ -202,7 +202,7 @@ class NodeFirmware(Firmware):
 
 
 class Departure(Task):
-    def __init__(self, firmware: NodeFirmware, smp: Buffer, peer: Address, port: Port) -> None:
+    def __init__(self, firmware: NodeFirmware, smp: Buffer, peer: MadAddress, port: Port) -> None:
         Task.__init__(self)
         self.firmware = firmware
         self.smp = smp

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from softhca.fabric.port import Port
-from softhca.mad.messages import Address
+from softhca.mad.messages import MadAddress
 from softhca.native import Buffer
 from softhca.scheduler import SECOND, Scheduler, Timer
 from softhca.wire.headers import SMI_QPN
@@ -36,7 +36,7 @@ def notice_of(port: Port, trap: Trap) -> Notice:
 class Traps:
     """A trap is repeated until it is repressed, since the link that it tells of may have been its way."""
 
-    def __init__(self, scheduler: Scheduler, transmit: Callable[[Port, Buffer, Address], None]) -> None:
+    def __init__(self, scheduler: Scheduler, transmit: Callable[[Port, Buffer, MadAddress], None]) -> None:
         self.transmit = transmit
         self.timer = Timer(scheduler, self.repeat)
         self.pending: dict[tuple[Port, Trap], Pending] = {}
@@ -51,7 +51,7 @@ class Traps:
         for (port, trap), pending in list(self.pending.items()):
             smp = new_smp(Method.TRAP, SmpAttribute.NOTICE, bytes(notice_of(port, trap)))
             smp.transaction, smp.m_key = pending.transaction, port.m_key
-            self.transmit(port, smp, Address(port.sm_lid, SMI_QPN))
+            self.transmit(port, smp, MadAddress(port.sm_lid, SMI_QPN))
             pending.attempts -= 1
             if not pending.attempts:
                 del self.pending[port, trap]

@@ -192,7 +192,7 @@ class Host:
 
     def objects_of_programs(self, device: Device) -> Counter[str]:
         ports = self.registrations[device].mad_ports.values()
-        own = [resource for port in ports for channel in port.channels for resource in channel.resources()]
+        own = [resource for port in ports for qp in port.qps for resource in qp.resources()]
         own += [] if self.cm is None else self.cm.resources(device)
         return device.objects - Counter(resource.KIND for resource in own)
 

@@ -6,15 +6,15 @@ from errno import EINVAL, ENETRESET, ETIMEDOUT
 from functools import partial
 from typing import Any, TypeVar
 
-from softhca.mad.dispatch import OWN_HALF, Agent, Dispatcher, Request
-from softhca.mad.messages import Address
+from softhca.mad.dispatch import OWN_HALF, Agent, Dispatcher, Transaction
+from softhca.mad.messages import MadAddress
 from softhca.native import Buffer
 from softhca.scheduler import SECOND
 from softhca.wire.mad import BASE_VERSION, MadClass, Method
-from softhca.wire.sa import SA_CLASS_VERSION, McMemberRecord, Record, SaMad
+from softhca.wire.sa import SA_CLASS_VERSION, McMemberRecord, SaMad, SaRecord
 
-R = TypeVar("R", bound=Record)
-Outcome = Callable[[R | int], None]
+R = TypeVar("R", bound=SaRecord)
+RecordCallback = Callable[[R | int], None]
 """Takes the record, or an errno."""
 ATTEMPTS = 4
 JOIN_TIMEOUT = 4 * SECOND
@@ -24,24 +24,24 @@ JOIN_TIMEOUT = 4 * SECOND
 class Group:
     record: McMemberRecord
     is_joined: bool = False
-    members: list[Outcome[McMemberRecord]] = field(default_factory=list)
+    members: list[RecordCallback[McMemberRecord]] = field(default_factory=list)
 
 
 class SaClient(Agent):
-    def __init__(self, dispatcher: Dispatcher, find_administrator: Callable[[], Address]) -> None:
+    def __init__(self, dispatcher: Dispatcher, find_administrator: Callable[[], MadAddress]) -> None:
         super().__init__(False)
         self.dispatcher = dispatcher
         self.find_administrator = find_administrator
         self.asked = 0
-        self.waiting: dict[int, tuple[type[Record], Outcome[Any]]] = {}
+        self.waiting: dict[int, tuple[type[SaRecord], RecordCallback[Any]]] = {}
         self.groups: list[Group] = []
         dispatcher.register(self)
 
     def close(self) -> None:
         self.dispatcher.unregister(self)
 
-    def ask(
-        self, method: Method, kind: type[R], components: dict[str, Any], timeout: int, done: Outcome[R]
+    def query(
+        self, method: Method, kind: type[R], components: dict[str, Any], timeout: int, done: RecordCallback[R]
     ) -> None:
         self.asked = self.asked + 1 & OWN_HALF
         mad = SaMad(
@@ -57,22 +57,22 @@ class SaClient(Agent):
         self.dispatcher.send(self, mad, self.find_administrator(), max(timeout // ATTEMPTS, 1), ATTEMPTS - 1)
         self.waiting[self.asked] = kind, done
 
-    def receive(self, message: Buffer, peer: Address) -> None:
+    def receive(self, message: Buffer, peer: MadAddress) -> None:
         mad = SaMad.at(message)
         if waiting := self.waiting.pop(mad.transaction & OWN_HALF, None):
             kind, done = waiting
             done(EINVAL if mad.status else kind.parse(mad.payload))
 
-    def time_out(self, request: Request) -> None:
+    def time_out(self, request: Transaction) -> None:
         self.waiting.pop(SaMad.at(request.message).transaction & OWN_HALF)[1](ETIMEDOUT)
 
-    def join(self, components: dict[str, Any], member: Outcome[McMemberRecord]) -> Callable[[], None]:
+    def join(self, components: dict[str, Any], member: RecordCallback[McMemberRecord]) -> Callable[[], None]:
         """Returns the way to leave. A member hears the record, or an errno if it fails or is put out."""
         asked = McMemberRecord(**components)
         group = self.find_group(asked)
         if group is None:
             group = Group(asked)
-            self.ask(Method.SET, McMemberRecord, components, JOIN_TIMEOUT, partial(self.joined, group))
+            self.query(Method.SET, McMemberRecord, components, JOIN_TIMEOUT, partial(self.joined, group))
             self.groups.append(group)
         group.members.append(member)
         if group.is_joined:
@@ -96,7 +96,7 @@ class SaClient(Agent):
             member(outcome)
         self.leave_if_empty(group)
 
-    def leave(self, group: Group, member: Outcome[McMemberRecord]) -> None:
+    def leave(self, group: Group, member: RecordCallback[McMemberRecord]) -> None:
         if member in group.members:
             group.members.remove(member)
             self.leave_if_empty(group)
@@ -106,7 +106,7 @@ class SaClient(Agent):
             group.is_joined = False
             self.groups.remove(group)
             components = {name: getattr(group.record, name) for name in ("mgid", "port_gid", "join_state")}
-            self.ask(Method.DELETE, McMemberRecord, components, JOIN_TIMEOUT, lambda outcome: None)
+            self.query(Method.DELETE, McMemberRecord, components, JOIN_TIMEOUT, lambda outcome: None)
 
     def dissolve(self, group: Group, error: int) -> None:
         self.groups.remove(group)

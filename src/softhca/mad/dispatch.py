@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final, final
 
-from softhca.mad.messages import RMPP_DATA_OFFSETS, Address, is_query, is_response, packet_of, refuse
+from softhca.mad.messages import RMPP_DATA_OFFSETS, MadAddress, is_query, is_response, packet_of, refuse
 from softhca.mad.rmpp import Engine, Sender
 from softhca.native import U64, Buffer
 from softhca.scheduler import Scheduler, Timer
@@ -39,19 +39,19 @@ class Agent:
     def __init__(self, uses_rmpp: bool) -> None:
         self.uses_rmpp = uses_rmpp
         self.number = 0
-        self.requests: dict[int, Request] = {}
+        self.requests: dict[int, Transaction] = {}
 
-    def receive(self, message: Buffer, peer: Address) -> None:
+    def receive(self, message: Buffer, peer: MadAddress) -> None:
         """A request of a method that it serves, or the response to a request of its own."""
 
-    def time_out(self, request: Request) -> None:
+    def time_out(self, request: Transaction) -> None:
         """The request got no response, or its RMPP transfer failed."""
 
 
-class Request:
+class Transaction:
     """A message that waits for its response, or for its last ACK."""
 
-    def __init__(self, dispatcher: Dispatcher, agent: Agent, message: Buffer, peer: Address) -> None:
+    def __init__(self, dispatcher: Dispatcher, agent: Agent, message: Buffer, peer: MadAddress) -> None:
         self.dispatcher = dispatcher
         self.agent = agent
         self.message = message
@@ -116,7 +116,7 @@ def is_segmented(mad: Buffer) -> bool:
 
 @final
 class Dispatcher:
-    def __init__(self, scheduler: Scheduler, transmit: Callable[[Buffer, Address], None]) -> None:
+    def __init__(self, scheduler: Scheduler, transmit: Callable[[Buffer, MadAddress], None]) -> None:
         self.scheduler = scheduler
         self.transmit = transmit
         self.rmpp = Engine(scheduler, transmit)
@@ -145,13 +145,15 @@ class Dispatcher:
         self.servers = {key: server for key, server in self.servers.items() if server is not agent}
         del self.agents[agent.number]
 
-    def send(self, agent: Agent, message: Buffer, peer: Address, timeout: int = 0, retries: int = 0) -> None:
+    def send(
+        self, agent: Agent, message: Buffer, peer: MadAddress, timeout: int = 0, retries: int = 0
+    ) -> None:
         """With a timeout, in nanoseconds, the agent hears either the response or that there was none."""
         if message.size < MAD_HEADER_SIZE:
             raise MadError(f"a MAD of {message.size} bytes is shorter than its header")
         if message.size > MAD_SIZE and not (agent.uses_rmpp and is_segmented(message)):
             raise MadError(f"a MAD of {message.size} bytes needs an RMPP agent and the RMPP Active flag")
-        request = Request(self, agent, message, peer)
+        request = Transaction(self, agent, message, peer)
         if not is_response(message):
             number: U64 = agent.number
             message.put(
@@ -161,7 +163,7 @@ class Dispatcher:
                 self.expect_response(request, timeout, retries)
         request.transmit()
 
-    def expect_response(self, request: Request, timeout: int, retries: int) -> None:
+    def expect_response(self, request: Transaction, timeout: int, retries: int) -> None:
         requests = request.agent.requests
         key = key_of(request.message)
         if key in requests:
@@ -185,7 +187,7 @@ class Dispatcher:
             return mad.get64(0, Mad.transaction) >> AGENT_SHIFT in self.agents
         return self.server_of(mad) is not None
 
-    def deliver(self, mad: Buffer, peer: Address) -> None:
+    def deliver(self, mad: Buffer, peer: MadAddress) -> None:
         """Takes a packet that has come to the port, and is not for its firmware."""
         if mad.get(0, Mad.base_version) != BASE_VERSION:
             return
@@ -196,7 +198,7 @@ class Dispatcher:
         else:
             self.deliver_request(mad, peer)
 
-    def deliver_request(self, mad: Buffer, peer: Address) -> None:
+    def deliver_request(self, mad: Buffer, peer: MadAddress) -> None:
         agent = self.server_of(mad)
         if agent is not None:
             message = self.rmpp.assemble(mad, peer) if agent.uses_rmpp and is_segmented(mad) else mad
@@ -206,11 +208,11 @@ class Dispatcher:
             refuse(mad)
             self.transmit(mad, peer)
 
-    def deliver_response(self, mad: Buffer, peer: Address) -> None:
+    def deliver_response(self, mad: Buffer, peer: MadAddress) -> None:
         agent: Agent | None = self.agents.get(mad.get64(0, Mad.transaction) >> AGENT_SHIFT)
         if agent is None:
             return
-        request: Request | None = agent.requests.get(key_of(mad))
+        request: Transaction | None = agent.requests.get(key_of(mad))
         message: Buffer | None = mad
         if is_segmented(mad) and agent.uses_rmpp:
             if request is None:

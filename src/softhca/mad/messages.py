@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Final, NamedTuple, final
+from typing import Final, final
 
 from softhca.native import Buffer
 from softhca.wire.headers import GSI_QKEY
@@ -18,6 +18,7 @@ from softhca.wire.mad import (
     MadStatus,
     Method,
 )
+from softhca.wire.route import GlobalRoute
 
 VENDOR_DATA_OFFSET: Final = 40
 RMPP_DATA_OFFSETS: Final[dict[int, int]] = {
@@ -30,18 +31,8 @@ RMPP_DATA_OFFSETS: Final[dict[int, int]] = {
 """The classes that may use RMPP, with the size of the headers that each segment repeats."""
 
 
-class Global(NamedTuple):
-    """The peer's GID, and the rest of a GRH."""
-
-    gid: bytes
-    gid_index: int
-    flow_label: int
-    hop_limit: int
-    traffic_class: int
-
-
 @final
-class Address:
+class MadAddress:
     """The peer of a MAD. A reply goes to the address that its request came from."""
 
     def __init__(self, lid: int, qpn: int) -> None:
@@ -51,7 +42,7 @@ class Address:
         self.sl = 0
         self.path_bits = 0
         self.pkey_index = 0
-        self.route: Global | None = None
+        self.route: GlobalRoute | None = None
 
 
 def message_of(data: bytes) -> Buffer:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import IntEnum
 
-from softhca.mad.messages import RMPP_DATA_OFFSETS, Address, message_of, packet_of
+from softhca.mad.messages import RMPP_DATA_OFFSETS, MadAddress, message_of, packet_of
 from softhca.native import Buffer
 from softhca.scheduler import SECOND, Scheduler, Timer
 from softhca.wire.mad import MAD_SIZE, RESPONSE_BIT, Rmpp, RmppType
@@ -18,7 +18,7 @@ SEGMENT_TIMEOUT = 40 * SECOND
 MAX_MESSAGE = 64 << 20
 MAX_TRANSFERS = 1024  # that one port receives at once
 Key = tuple[int, int, int, int]
-Transmit = Callable[[Buffer, Address], None]
+Transmit = Callable[[Buffer, MadAddress], None]
 
 
 class Abort(IntEnum):
@@ -31,7 +31,7 @@ class Abort(IntEnum):
     TOO_MANY_RETRIES = 126
 
 
-def key_of(mad: Rmpp, peer: Address, is_reply: bool = False) -> Key:
+def key_of(mad: Rmpp, peer: MadAddress, is_reply: bool = False) -> Key:
     """Names a transfer. What the receiver sends back has the opposite response bit."""
     return mad.transaction, mad.mad_class, peer.lid, bool(mad.method & RESPONSE_BIT) ^ is_reply
 
@@ -46,7 +46,7 @@ def control(about: Rmpp, kind: RmppType, segment: int = 0, window: int = 0, stat
 
 class Sender:
     def __init__(
-        self, engine: "Engine", message: Buffer, peer: Address, on_end: Callable[[bool], None]
+        self, engine: "Engine", message: Buffer, peer: MadAddress, on_end: Callable[[bool], None]
     ) -> None:
         self.engine = engine
         self.message = message
@@ -140,7 +140,7 @@ class Engine:
         self.senders: dict[Key, Sender] = {}
         self.assemblies: dict[Key, Assembly] = {}
 
-    def send(self, message: Buffer, peer: Address, on_end: Callable[[bool], None]) -> Sender:
+    def send(self, message: Buffer, peer: MadAddress, on_end: Callable[[bool], None]) -> Sender:
         sender = Sender(self, message, peer, on_end)
         if (earlier := self.senders.get(key := key_of(sender.head, peer))) is not None:
             earlier.end(False)
@@ -148,7 +148,7 @@ class Engine:
         sender.fill_window()
         return sender
 
-    def take_control(self, packet: Buffer, peer: Address) -> bool:
+    def take_control(self, packet: Buffer, peer: MadAddress) -> bool:
         """Returns whether it was an ACK, STOP or ABORT of one of our transfers."""
         mad = Rmpp.at(packet)
         if mad.rmpp_type == RmppType.DATA:
@@ -163,13 +163,13 @@ class Engine:
             assembly.timer.cancel()
         return assembly is not None
 
-    def acknowledge_again(self, packet: Buffer, peer: Address) -> None:
+    def acknowledge_again(self, packet: Buffer, peer: MadAddress) -> None:
         """A last segment that belongs to no transfer means that our last ACK was lost."""
         mad = Rmpp.at(packet)
         if mad.rmpp_type == RmppType.DATA and mad.is_last:
             self.transmit(control(mad, RmppType.ACK, mad.segment, mad.segment), peer)
 
-    def assemble(self, packet: Buffer, peer: Address) -> Buffer | None:
+    def assemble(self, packet: Buffer, peer: MadAddress) -> Buffer | None:
         """Takes a segment. After the last one, returns the first one's headers with all the data."""
         mad = Rmpp.at(packet)
         if mad.rmpp_type != RmppType.DATA:

@@ -9,7 +9,7 @@ from softhca.agents.sma import get_node_description, get_node_info
 from softhca.agents.tables import get_switch_info
 from softhca.fabric.port import Port
 from softhca.mad.dispatch import Agent, Dispatcher
-from softhca.mad.messages import Address, message_of
+from softhca.mad.messages import MadAddress, message_of
 from softhca.management.groups import Groups
 from softhca.management.manager import SubnetManager
 from softhca.management.queries import Query, rate_of
@@ -42,8 +42,8 @@ from softhca.wire.sa import (
     NodeRecord,
     PathRecord,
     PortInfoRecord,
-    Record,
     SaMad,
+    SaRecord,
     SaStatus,
     SmInfoRecord,
     SwitchInfoRecord,
@@ -65,7 +65,7 @@ class Administrator:
         self.by_lid: dict[int, Port] = {}
         self.by_guid: dict[bytes, Port] = {}
         self.activity = 0
-        self.finders: dict[type[Record], Callable[[Query[Any], Port], Iterable[Record]]] = {
+        self.finders: dict[type[SaRecord], Callable[[Query[Any], Port], Iterable[SaRecord]]] = {
             NodeRecord: self.nodes,
             PortInfoRecord: self.ports,
             SwitchInfoRecord: self.switches,
@@ -187,7 +187,7 @@ class SaAgent(Agent):
         methods: list[int] = [Method.GET, Method.SET, Method.GET_TABLE, Method.DELETE]
         dispatcher.serve(self, MadClass.SUBNET_ADMINISTRATION, SA_CLASS_VERSION, methods)
 
-    def receive(self, message: Buffer, peer: Address) -> None:
+    def receive(self, message: Buffer, peer: MadAddress) -> None:
         mad = SaMad.parse(message.read(0, message.size).ljust(MAD_SIZE, b"\0"))
         try:
             records, mad.status = self.answer(mad, peer), MadStatus.OK
@@ -198,7 +198,7 @@ class SaAgent(Agent):
         mad.record_units = len(records[0]) // RECORD_UNIT if records else 0
         self.dispatcher.send(self, message_of(b"".join([mad.read(0, SA_DATA_OFFSET), *records])), peer)
 
-    def answer(self, mad: SaMad, peer: Address) -> list[bytes]:
+    def answer(self, mad: SaMad, peer: MadAddress) -> list[bytes]:
         administrator = self.administrator
         if (mad.attribute, mad.method) == (CLASS_PORT_INFO, Method.GET):
             info = ClassPortInfo(

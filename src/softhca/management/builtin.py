@@ -8,8 +8,8 @@ from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import Port
 from softhca.fabric.port_states import PortState
 from softhca.fabric.subnet import Subnet
-from softhca.mad.dispatch import Agent, Dispatcher, Request
-from softhca.mad.messages import Address
+from softhca.mad.dispatch import Agent, Dispatcher, Transaction
+from softhca.mad.messages import MadAddress
 from softhca.management.administrator import Administrator, SaAgent
 from softhca.management.manager import SUBNET_TIMEOUT, Assignment, SubnetManager
 from softhca.management.routing import trace
@@ -69,16 +69,16 @@ class Conversation(Agent):
         smp.mad_class, smp.transaction, smp.m_key = MadClass.SUBNET_DIRECTED_ROUTE, self.asked, self.m_key
         smp.initial_path, smp.hop_count = self.path, len(self.path) - 1
         smp.route_slid = smp.route_dlid = PERMISSIVE_LID
-        self.dispatcher.send(self, smp, Address(PERMISSIVE_LID, SMI_QPN), SMP_TIMEOUT, SMP_RETRIES)
+        self.dispatcher.send(self, smp, MadAddress(PERMISSIVE_LID, SMI_QPN), SMP_TIMEOUT, SMP_RETRIES)
 
-    def receive(self, message: Buffer, peer: Address) -> None:
+    def receive(self, message: Buffer, peer: MadAddress) -> None:
         """It goes on after a refusal, which is what a repeated change of state gets."""
         try:
             self.ask(self.dialogue.send(Smp.at(message)))
         except StopIteration:
             self.end()
 
-    def time_out(self, request: Request) -> None:
+    def time_out(self, request: Transaction) -> None:
         self.end()
 
     def end(self) -> None:
@@ -98,7 +98,7 @@ class SmAgent(Agent):
         for mad_class in SMP_CLASSES:
             dispatcher.serve(self, mad_class, SMP_CLASS_VERSION, [Method.GET, Method.TRAP])
 
-    def receive(self, message: Buffer, peer: Address) -> None:
+    def receive(self, message: Buffer, peer: MadAddress) -> None:
         smp = Smp.at(message)
         if smp.method == Method.TRAP:
             smp.method = Method.TRAP_REPRESS

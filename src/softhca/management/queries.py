@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 from softhca.fabric.port import Port
 from softhca.wire.headers import PKEY_PARTITION
 from softhca.wire.mad import Refused
-from softhca.wire.sa import RATE_CODES, Record, SaStatus, Selector
+from softhca.wire.sa import RATE_CODES, SaRecord, SaStatus, Selector
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=SaRecord)
 GIGABITS = {code: rate for rate, code in RATE_CODES.items()}
 SELECTED = ("mtu", "rate", "lifetime")
 COMPARISONS: dict[int, Callable[[float, float], bool]] = {

@@ -74,12 +74,12 @@ class SaMad(Rmpp, size=MAD_SIZE):
     payload = Octets(SA_DATA_OFFSET, MAD_SIZE - SA_DATA_OFFSET)
 
 
-class Record(Layout, size=0):
+class SaRecord(Layout, size=0):
     ATTRIBUTE: ClassVar[int]
     COMPONENTS: ClassVar[tuple[str, ...]]
 
 
-class NodeRecord(Record, size=112):
+class NodeRecord(SaRecord, size=112):
     ATTRIBUTE = 0x11
     COMPONENTS = ("lid", "", *(f"info.{name}" for name in NodeInfo.FIELDS), "description")
     lid = bits(0, 16, 16)
@@ -87,7 +87,7 @@ class NodeRecord(Record, size=112):
     description = Octets(44, 64)
 
 
-class PortInfoRecord(Record, size=72):
+class PortInfoRecord(SaRecord, size=72):
     ATTRIBUTE = 0x12
     COMPONENTS = (
         "lid",
@@ -105,21 +105,21 @@ class PortInfoRecord(Record, size=72):
     info = Nested(4, PortInfo)
 
 
-class SwitchInfoRecord(Record, size=24):
+class SwitchInfoRecord(SaRecord, size=24):
     ATTRIBUTE = 0x14
     COMPONENTS = ("lid",)
     lid = bits(0, 16, 16)
     info = Nested(4, SwitchInfo)
 
 
-class SmInfoRecord(Record, size=32):
+class SmInfoRecord(SaRecord, size=32):
     ATTRIBUTE = 0x18
     COMPONENTS = ("lid", "", "info.guid", "", "", "info.priority", "info.state")
     lid = bits(0, 16, 16)
     info = Nested(4, SmInfo)
 
 
-class LinkRecord(Record, size=8):
+class LinkRecord(SaRecord, size=8):
     ATTRIBUTE = 0x20
     COMPONENTS = ("from_lid", "from_port", "to_port", "to_lid")
     from_lid = bits(0, 16, 16)
@@ -128,7 +128,7 @@ class LinkRecord(Record, size=8):
     to_lid = bits(4, 16, 16)
 
 
-class PathRecord(Record, size=64):
+class PathRecord(SaRecord, size=64):
     ATTRIBUTE = 0x35
     COMPONENTS = (
         *(
@@ -169,7 +169,7 @@ class PathRecord(Record, size=64):
     preference = bits(56, 16, 8)
 
 
-class McMemberRecord(Record, size=56):
+class McMemberRecord(SaRecord, size=56):
     ATTRIBUTE = 0x38
     COMPONENTS = (
         *(

@@ -23,7 +23,7 @@ from softhca.host.ib_cm.exchange import (
     duration,
 )
 from softhca.mad.dispatch import MadError
-from softhca.mad.messages import Address
+from softhca.mad.messages import MadAddress
 from softhca.wire.cm import Addressed, Drep, Dreq, Mra, Reason, Rej, Rep, Req, Rtu, Subject
 from softhca.wire.headers import GUID_SIZE
 
@@ -48,7 +48,7 @@ AWAITS_ANSWER = {State.REQ_SENT: Subject.REQ, State.REP_SENT: Subject.REP}
 
 
 class Connection(Exchange):
-    def __init__(self, manager: CommunicationManager, peer: Address, owner: Owner, request: Req) -> None:
+    def __init__(self, manager: CommunicationManager, peer: MadAddress, owner: Owner, request: Req) -> None:
         super().__init__(manager, peer, owner)
         self.state = State.CLOSED
         self.request = request

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from softhca.mad.messages import Address
+from softhca.mad.messages import MadAddress
 from softhca.scheduler import Timer
 from softhca.wire.cm import TIME_UNIT, Message, Rej, Rep, SidrRep
 
@@ -44,7 +44,7 @@ NOBODY = Owner()
 
 
 class Exchange:
-    def __init__(self, manager: CommunicationManager, peer: Address, owner: Owner) -> None:
+    def __init__(self, manager: CommunicationManager, peer: MadAddress, owner: Owner) -> None:
         self.manager = manager
         self.peer = peer
         self.owner = owner

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from softhca.host.ib_cm.exchange import NOBODY, Exchange, Owner
 from softhca.mad.dispatch import MadError
-from softhca.mad.messages import Address
+from softhca.mad.messages import MadAddress
 from softhca.wire.cm import SidrRep, SidrReq, SidrStatus
 
 if TYPE_CHECKING:
     from softhca.host.ib_cm.manager import CommunicationManager
 
 
-def asker_of(request: SidrReq, peer: Address) -> tuple[int | bytes, int]:
-    return peer.lid if peer.route is None else peer.route.gid, request.local_id
+def asker_of(request: SidrReq, peer: MadAddress) -> tuple[int | bytes, int]:
+    return peer.lid if peer.route is None else peer.route.dgid, request.local_id
 
 
 class Lookup(Exchange):
@@ -32,7 +32,9 @@ class Lookup(Exchange):
 class Inquiry(Exchange):
     """The end that is asked."""
 
-    def __init__(self, manager: CommunicationManager, peer: Address, owner: Owner, request: SidrReq) -> None:
+    def __init__(
+        self, manager: CommunicationManager, peer: MadAddress, owner: Owner, request: SidrReq
+    ) -> None:
         super().__init__(manager, peer, owner)
         self.request = request
         self.transaction = request.transaction

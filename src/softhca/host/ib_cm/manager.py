@@ -8,7 +8,7 @@ from softhca.host.ib_cm.connection import Connection
 from softhca.host.ib_cm.exchange import NOBODY, Exchange
 from softhca.host.ib_cm.lookup import Inquiry, Lookup, asker_of
 from softhca.mad.dispatch import Agent, Dispatcher, MadError
-from softhca.mad.messages import Address
+from softhca.mad.messages import MadAddress
 from softhca.native import Buffer
 from softhca.wire import cm
 from softhca.wire.headers import MTU_BY_CODE
@@ -61,14 +61,14 @@ class CommunicationManager(Agent):
         self.exchanges[self.last_id] = exchange
         return self.last_id
 
-    def send(self, message: cm.Message, transaction: int, peer: Address) -> None:
+    def send(self, message: cm.Message, transaction: int, peer: MadAddress) -> None:
         """Past the dispatcher's stamp: all messages are Sends, and an answer keeps its request's id."""
         message.base_version, message.mad_class = BASE_VERSION, cm.CM_CLASS
         message.class_version, message.method = cm.CM_CLASS_VERSION, cm.SEND_METHOD
         message.attribute, message.transaction = message.ATTRIBUTE, transaction
         self.dispatcher.transmit(message, peer)
 
-    def receive(self, message: Buffer, peer: Address) -> None:
+    def receive(self, message: Buffer, peer: MadAddress) -> None:
         kind = cm.MESSAGES.get(message.get(0, Mad.attribute))
         match None if kind is None else kind.at(message):
             case cm.Req() as request:
@@ -85,7 +85,7 @@ class CommunicationManager(Agent):
                 else:
                     HANDLERS[type(addressed)](connection, addressed)
 
-    def receive_req(self, request: cm.Req, peer: Address) -> None:
+    def receive_req(self, request: cm.Req, peer: MadAddress) -> None:
         if (known := self.by_remote_id.get((request.guid, request.local_id))) is not None:
             known.receive_again()
         elif (stale := self.by_remote_qp.get((request.guid, request.qpn))) is not None:
@@ -111,14 +111,16 @@ class CommunicationManager(Agent):
             return found
         return None
 
-    def answer_stranger(self, message: cm.Addressed, peer: Address) -> None:
+    def answer_stranger(self, message: cm.Addressed, peer: MadAddress) -> None:
         if isinstance(message, cm.Dreq):
             reply = cm.Drep(local_id=message.remote_id, remote_id=message.local_id)
             self.send(reply, message.transaction, peer)
         elif isinstance(message, cm.Rep):
             self.refuse(message, cm.Subject.REP, cm.Reason.INVALID_COMMUNICATION_ID, peer)
 
-    def refuse(self, message: cm.Req | cm.Rep, subject: cm.Subject, reason: cm.Reason, peer: Address) -> None:
+    def refuse(
+        self, message: cm.Req | cm.Rep, subject: cm.Subject, reason: cm.Reason, peer: MadAddress
+    ) -> None:
         own_id = message.remote_id if isinstance(message, cm.Rep) else 0
         rejection = cm.Rej(local_id=own_id, remote_id=message.local_id, subject=subject, reason=reason)
         self.send(rejection, message.transaction, peer)

@@ -1,6 +1,6 @@
 """A path record, to and from the form that it has in a REQ."""
 
-from softhca.mad.messages import Address
+from softhca.mad.messages import MadAddress
 from softhca.wire.cm import Req, RequestPath
 from softhca.wire.headers import PERMISSIVE_LID
 from softhca.wire.sa import EXACT, PathRecord
@@ -33,7 +33,7 @@ def offer_path(request: Req, path: PathRecord, ack_delay: int) -> None:
     )
 
 
-def path_back(request: Req, peer: Address, own_lid: int) -> PathRecord:
+def path_back(request: Req, peer: MadAddress, own_lid: int) -> PathRecord:
     offered = request.path
     return exact_path(
         service_id=request.service_id,

@@ -158,7 +158,7 @@ class Identifier:
         # A program that listens on a loopback address does not expect calls from the real network.
         if is_outside(self.stack.address) and self.stack.is_loopback(self.source.host):
             route = exchange.peer.route
-            if route is None or interface.gid_index(route.gid) is None:
+            if route is None or interface.gid_index(route.dgid) is None:
                 return False
         if self.source.family == AF_IB:
             return self.interface in (None, interface)

@@ -12,9 +12,9 @@ from softhca.host.rdma_cm.arp import Neighbours
 from softhca.host.rdma_cm.datagrams import IpoibQp
 from softhca.host.rdma_cm.endpoints import AF_IB
 from softhca.host.rdma_cm.interface import Found, GroupQuery, Interface, PathQuery
-from softhca.host.sa_client import Outcome, SaClient
+from softhca.host.sa_client import RecordCallback, SaClient
 from softhca.host.umad.port import MadPort
-from softhca.mad.messages import Address
+from softhca.mad.messages import MadAddress
 from softhca.verbs import AddressVector, Completion, PortState
 from softhca.verbs.objects import Resource
 from softhca.wire.headers import GID_SIZE, GSI_QPN, MULTICAST_QPN
@@ -54,9 +54,9 @@ class InfinibandInterface(Interface):
     def is_usable(self) -> bool:
         return self.device.query_port(self.number).state is PortState.ACTIVE
 
-    def find_administrator(self) -> Address:
+    def find_administrator(self) -> MadAddress:
         port = self.device.query_port(self.number)
-        peer = Address(port.sm_lid, GSI_QPN)
+        peer = MadAddress(port.sm_lid, GSI_QPN)
         peer.sl = port.sm_sl
         return peer
 
@@ -130,12 +130,12 @@ class InfinibandInterface(Interface):
         else:
             found(ENETUNREACH)
 
-    def find_path(self, query: PathQuery, timeout: int, done: Outcome[PathRecord]) -> None:
+    def find_path(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None:
         components: dict[str, Any] = {name: getattr(query, name) for name in ("sgid", "dgid", "service_id")}
         components |= {"pkey": self.pkey, "path_count": 1, "is_reversible": True}
         if query.tos is not None:
             components["qos_class"] = query.tos
-        self.administrator.ask(Method.GET, PathRecord, components, timeout, done)
+        self.administrator.query(Method.GET, PathRecord, components, timeout, done)
 
     def mgid_for(self, query: GroupQuery) -> bytes:
         host = query.group.host
@@ -146,7 +146,7 @@ class InfinibandInterface(Interface):
             return host.packed
         return mgid_of(host, self.pkey, Signature.IPOIB if query.is_ipoib else Signature.RDMA_CM)
 
-    def join(self, query: GroupQuery, member: Outcome[McMemberRecord]) -> Callable[[], None]:
+    def join(self, query: GroupQuery, member: RecordCallback[McMemberRecord]) -> Callable[[], None]:
         state = JoinState.SEND_ONLY_FULL if query.is_send_only else JoinState.FULL
         model = McMemberRecord() if self.broadcast is None else self.broadcast
         inherited = {name: getattr(model, name) for name in INHERITED}

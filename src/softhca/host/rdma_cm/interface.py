@@ -10,9 +10,9 @@ from softhca.host.ib_cm.connection import Connection
 from softhca.host.ib_cm.lookup import Inquiry
 from softhca.host.ib_cm.manager import CommunicationManager
 from softhca.host.rdma_cm.endpoints import Endpoint
-from softhca.host.sa_client import Outcome
+from softhca.host.sa_client import RecordCallback
 from softhca.host.umad.port import MadPort
-from softhca.mad.messages import Address, Global
+from softhca.mad.messages import MadAddress
 from softhca.verbs import AddressVector
 from softhca.verbs.errors import invalid
 from softhca.verbs.objects import Resource
@@ -100,16 +100,13 @@ class Interface(ABC):
         route = self.route(group, self.gid, group.mgid)
         return AddressVector(group.mlid, self.number, group.sl, 0, group.rate, route)
 
-    def manager_at(self, path: PathRecord) -> Address:
+    def manager_at(self, path: PathRecord) -> MadAddress:
         """Where the communication manager at the far end of a path is."""
         av = self.address_vector(path)
         self.device.check_address(av)
-        peer = Address(av.dlid, GSI_QPN)
+        peer = MadAddress(av.dlid, GSI_QPN)
         peer.sl, peer.path_bits, peer.pkey_index = av.sl, av.source_path_bits, self.pkey_index(path.pkey)
-        if (route := av.route) is not None:
-            peer.route = Global(
-                route.dgid, route.sgid_index, route.flow_label, route.hop_limit, route.traffic_class
-            )
+        peer.route = av.route
         return peer
 
     @property
@@ -125,8 +122,8 @@ class Interface(ABC):
     def resolve(self, address: IpAddress, timeout: int, found: Found) -> None: ...
 
     @abstractmethod
-    def find_path(self, query: PathQuery, timeout: int, done: Outcome[PathRecord]) -> None: ...
+    def find_path(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None: ...
 
     @abstractmethod
-    def join(self, query: GroupQuery, member: Outcome[McMemberRecord]) -> Callable[[], None]:
+    def join(self, query: GroupQuery, member: RecordCallback[McMemberRecord]) -> Callable[[], None]:
         """Returns the way to leave."""

@@ -8,7 +8,7 @@ from softhca.host.addresses import WIRE_NETWORK, IpAddress
 from softhca.host.ib_cm.paths import exact_path
 from softhca.host.rdma_cm.endpoints import PORT_MASK
 from softhca.host.rdma_cm.interface import Found, GroupQuery, Interface, PathQuery
-from softhca.host.sa_client import Outcome
+from softhca.host.sa_client import RecordCallback
 from softhca.verbs import AddressVector
 from softhca.verbs.errors import VerbError, invalid
 from softhca.wire.headers import MTU_CODES
@@ -51,7 +51,7 @@ class RoceInterface(Interface):
         else:
             found(ETIMEDOUT if address in WIRE_NETWORK else ENETUNREACH)
 
-    def find_path(self, query: PathQuery, timeout: int, done: Outcome[PathRecord]) -> None:
+    def find_path(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None:
         path = exact_path(
             service_id=query.service_id,
             sgid=query.sgid,
@@ -65,7 +65,7 @@ class RoceInterface(Interface):
         )
         done(path)
 
-    def join(self, query: GroupQuery, member: Outcome[McMemberRecord]) -> Callable[[], None]:
+    def join(self, query: GroupQuery, member: RecordCallback[McMemberRecord]) -> Callable[[], None]:
         """There is nothing to leave: the switches follow the QPs that attach."""
         group = query.group.host
         if not isinstance(group, IPv4Address) or not group.is_multicast:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from softhca.agents.answers import is_for_firmware
 from softhca.agents.firmware import is_directed
-from softhca.host.umad.channel import Channel, address_vector
+from softhca.host.umad.mad_qp import MadQp, address_vector
 from softhca.mad.directed import ARRIVED, advance, starts_by_lid
 from softhca.mad.dispatch import Dispatcher
-from softhca.mad.messages import Address, is_smp, message_of
+from softhca.mad.messages import MadAddress, is_smp, message_of
 from softhca.native import Buffer
 from softhca.scheduler import Scheduler, Task
 from softhca.verbs.device import Device
@@ -26,27 +26,27 @@ class MadPort(Task):
         self.number = number
         self.scheduler = scheduler
         self.dispatcher = Dispatcher(scheduler, self.transmit)
-        self.smi: Channel | None = None
+        self.smi: MadQp | None = None
         if device.protocol(number).has_smi:
-            self.smi = Channel(device, SpecialQp(SMI_QPN, number), scheduler, self.receive_smp)
-        self.gsi = Channel(device, SpecialQp(GSI_QPN, number), scheduler, self.receive_gmp)
-        self.channels: list[Channel] = [self.gsi] if self.smi is None else [self.smi, self.gsi]
-        self.next_hop = Address(PERMISSIVE_LID, SMI_QPN)
+            self.smi = MadQp(device, SpecialQp(SMI_QPN, number), scheduler, self.receive_smp)
+        self.gsi = MadQp(device, SpecialQp(GSI_QPN, number), scheduler, self.receive_gmp)
+        self.qps: list[MadQp] = [self.gsi] if self.smi is None else [self.smi, self.gsi]
+        self.next_hop = MadAddress(PERMISSIVE_LID, SMI_QPN)
         self.local_smps: list[Buffer] = []  # directed routes of no hops
         self.has_manager = False
 
     def close(self) -> None:
         self.scheduler.forget((self,))
-        for channel in self.channels:
-            channel.close()
+        for qp in self.qps:
+            qp.close()
 
-    def check_address(self, peer: Address) -> None:
+    def check_address(self, peer: MadAddress) -> None:
         """For addresses from a program. A send may wait, and must not fail then."""
         if peer.route is not None or self.smi is None or peer.sl or peer.pkey_index:
             self.device.check_address(address_vector(peer, self.number))
             check_range("pkey_index", peer.pkey_index, 0, self.device.attributes.max_pkeys - 1)
 
-    def transmit(self, mad: Buffer, peer: Address) -> None:
+    def transmit(self, mad: Buffer, peer: MadAddress) -> None:
         if not is_smp(mad):
             self.gsi.send(mad, peer)
         elif self.smi is None:
@@ -67,15 +67,15 @@ class MadPort(Task):
         for smp in smps:
             self.handle(smp, self.next_hop)
 
-    def receive_smp(self, mad: Buffer, peer: Address) -> None:
+    def receive_smp(self, mad: Buffer, peer: MadAddress) -> None:
         if is_smp(mad) and (not is_directed(mad) or advance(mad, self.number) == ARRIVED):
             self.handle(mad, peer)
 
-    def receive_gmp(self, mad: Buffer, peer: Address) -> None:
+    def receive_gmp(self, mad: Buffer, peer: MadAddress) -> None:
         if not is_smp(mad):
             self.handle(mad, peer)
 
-    def handle(self, mad: Buffer, peer: Address) -> None:
+    def handle(self, mad: Buffer, peer: MadAddress) -> None:
         if not is_for_firmware(mad):
             self.dispatcher.deliver(mad, peer)
             return

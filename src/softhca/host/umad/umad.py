@@ -20,13 +20,14 @@ from softhca.host.umad.abi import (
 )
 from softhca.host.umad.port import MadPort
 from softhca.loop import Loop
-from softhca.mad.dispatch import Agent, MadError, Request, has_oui
-from softhca.mad.messages import RMPP_DATA_OFFSETS, Address, Global, is_smp
+from softhca.mad.dispatch import Agent, MadError, Transaction, has_oui
+from softhca.mad.messages import RMPP_DATA_OFFSETS, MadAddress, is_smp
 from softhca.native import Buffer
 from softhca.scheduler import MILLISECOND
 from softhca.verbs.errors import VerbError, check_range, invalid
 from softhca.wire.headers import GSI_QPN, SMI_QPN
 from softhca.wire.mad import MAD_HEADER_SIZE, RESPONSE_BIT, SMP_CLASSES
+from softhca.wire.route import GlobalRoute
 
 RMPP_VERSION: Final = 1
 
@@ -38,10 +39,10 @@ class UserAgent(Agent):
         self.handle = handle
         self.qpn = qpn
 
-    def receive(self, message: Buffer, peer: Address) -> None:
+    def receive(self, message: Buffer, peer: MadAddress) -> None:
         self.file.report(self.handle, 0, message, peer)
 
-    def time_out(self, request: Request) -> None:
+    def time_out(self, request: Transaction) -> None:
         self.file.report(self.handle, ETIMEDOUT, request.message.part(0, MAD_HEADER_SIZE), request.peer)
 
 
@@ -125,8 +126,8 @@ class UmadFile(StreamFile):
             self.explain(f"umad_send: EINVAL: {error}")
             self.report(handle, EINVAL, message.part(0, MAD_HEADER_SIZE), peer)
 
-    def peer_of(self, record: Buffer) -> Address:
-        peer = Address(record.get(0, Header.lid), record.get(0, Header.qpn))
+    def peer_of(self, record: Buffer) -> MadAddress:
+        peer = MadAddress(record.get(0, Header.lid), record.get(0, Header.qpn))
         peer.qkey = record.get(0, Header.qkey)
         peer.sl = record.get(0, Header.sl)
         peer.path_bits = record.get(0, Header.path_bits)
@@ -134,10 +135,12 @@ class UmadFile(StreamFile):
             peer.pkey_index = record.get(0, Header.pkey_index)
         if record.get(0, Header.has_grh):
             head = Header.at(record)
-            peer.route = Global(head.gid, head.gid_index, head.flow_label, head.hop_limit, head.traffic_class)
+            peer.route = GlobalRoute(
+                head.gid, head.gid_index, head.flow_label, head.hop_limit, head.traffic_class
+            )
         return peer
 
-    def report(self, handle: int, status: int, message: Buffer, peer: Address) -> None:
+    def report(self, handle: int, status: int, message: Buffer, peer: MadAddress) -> None:
         header = Buffer(Header.SIZE)
         header.put(0, Header.agent, handle)
         header.put(0, Header.status, status)
@@ -150,7 +153,9 @@ class UmadFile(StreamFile):
         if peer.route is not None:
             head = Header.at(header)
             head.has_grh = True
-            head.gid, head.gid_index, head.flow_label, head.hop_limit, head.traffic_class = peer.route
+            route = peer.route
+            head.gid, head.gid_index, head.flow_label = route.dgid, route.sgid_index, route.flow_label
+            head.hop_limit, head.traffic_class = route.hop_limit, route.traffic_class
         self.post(header.part(0, self.header_size), message)
 
 

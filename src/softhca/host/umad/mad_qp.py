@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Final, final
 
 from softhca.host.datagram_qp import SENDS, DatagramQp
-from softhca.mad.messages import Address, Global, packet_of
+from softhca.mad.messages import MadAddress, packet_of
 from softhca.native import Buffer
 from softhca.scheduler import Scheduler
 from softhca.verbs import (
@@ -45,13 +45,13 @@ class Destination:
         self.unfinished = 0
 
 
-class Channel(DatagramQp):
+class MadQp(DatagramQp):
     def __init__(
         self,
         device: Device,
         special: SpecialQp,
         scheduler: Scheduler,
-        deliver: Callable[[Buffer, Address], None],
+        deliver: Callable[[Buffer, MadAddress], None],
     ) -> None:
         DatagramQp.__init__(self, device, special, scheduler, RECEIVES, SLOT_SIZE)
         self.port: int = special.port
@@ -60,13 +60,13 @@ class Channel(DatagramQp):
         self.destinations: dict[tuple[object, ...], Destination] = {}
         self.free_slots: list[int] = list(range(SENDS))
         self.sending: dict[int, Destination] = {}
-        self.backlog: deque[tuple[Buffer, Address]] = deque()
+        self.backlog: deque[tuple[Buffer, MadAddress]] = deque()
         self.start(self.port, self.qkey)
 
     def address_handles(self) -> list[Resource]:
         return [destination.ah for destination in self.destinations.values()]
 
-    def send(self, mad: Buffer, peer: Address) -> None:
+    def send(self, mad: Buffer, peer: MadAddress) -> None:
         if not self.free_slots:
             if len(self.backlog) < MAX_BACKLOG:
                 self.backlog.append((mad, peer))
@@ -92,7 +92,7 @@ class Channel(DatagramQp):
         self.sending[self.free_slots.pop()] = destination
         destination.unfinished += 1
 
-    def find_destination(self, peer: Address) -> Destination:
+    def find_destination(self, peer: MadAddress) -> Destination:
         key = (peer.lid, peer.qpn, peer.qkey, peer.sl, peer.path_bits, peer.pkey_index, peer.route)
         destination: Destination | None = self.destinations.get(key)
         if destination is None:
@@ -146,18 +146,17 @@ class Channel(DatagramQp):
         self.free_slots = list(range(SENDS))
         self.start(self.port, self.qkey)
 
-    def sender_of(self, completion: Completion) -> Address:
-        peer = Address(completion.slid, completion.source_qp)
+    def sender_of(self, completion: Completion) -> MadAddress:
+        peer = MadAddress(completion.slid, completion.source_qp)
         peer.sl = completion.sl
         peer.path_bits = completion.dlid_path_bits
         peer.pkey_index = completion.pkey_index
         if completion.flags & CompletionFlags.GRH:
             grh = route_of(Grh.at(self.memory, completion.wr_id * SLOT_SIZE))
             index = self.device.find_gid(self.port, grh.dgid) or 0
-            peer.route = Global(grh.sgid, index, grh.flow_label, grh.hop_limit, grh.traffic_class)
+            peer.route = GlobalRoute(grh.sgid, index, grh.flow_label, grh.hop_limit, grh.traffic_class)
         return peer
 
 
-def address_vector(peer: Address, port: int) -> AddressVector:
-    route = None if peer.route is None else GlobalRoute(*peer.route)
-    return AddressVector(peer.lid, port, peer.sl, peer.path_bits, route=route)
+def address_vector(peer: MadAddress, port: int) -> AddressVector:
+    return AddressVector(peer.lid, port, peer.sl, peer.path_bits, route=peer.route)
