@@ -8,7 +8,7 @@ from harness import SHARED
 from rig import Rig, join
 
 from softhca.adapters.infinihost.formats import registers
-from softhca.adapters.infinihost.formats.commands import CommandStatus, Opcode
+from softhca.adapters.infinihost.formats.commands import CommandStatus, HcrOpcode
 from softhca.adapters.infinihost.formats.contexts import EqContext, EqState
 from softhca.adapters.infinihost.formats.entries import CommandEqe, Cqe, EventType
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
@@ -69,12 +69,12 @@ def test_query_dev_lim_has_every_field_of_the_manual():
 @pytest.mark.parametrize(
     ("opcode", "modifier", "status", "reason"),
     [
-        (Opcode.INIT_HCA, 0, CommandStatus.BAD_SYS_STATE, "INITIALISED"),
-        (Opcode.INIT_IB, 3, CommandStatus.BAD_PARAM, "no port 3"),
-        (Opcode.INIT_IB, 1, CommandStatus.BAD_RES_STATE, "open already"),
-        (Opcode.RTR2RTS_QP, 0x500, CommandStatus.BAD_QP_STATE, "is in RESET"),
-        (Opcode.HW2SW_CQ, 0x100, CommandStatus.BAD_RES_STATE, "0x100"),
-        (Opcode.READ_MGM, 1 << 20, CommandStatus.BAD_INDEX, "beyond the table"),
+        (HcrOpcode.INIT_HCA, 0, CommandStatus.BAD_SYS_STATE, "INITIALISED"),
+        (HcrOpcode.INIT_IB, 3, CommandStatus.BAD_PARAM, "no port 3"),
+        (HcrOpcode.INIT_IB, 1, CommandStatus.BAD_RES_STATE, "open already"),
+        (HcrOpcode.RTR2RTS_QP, 0x500, CommandStatus.BAD_QP_STATE, "is in RESET"),
+        (HcrOpcode.HW2SW_CQ, 0x100, CommandStatus.BAD_RES_STATE, "0x100"),
+        (HcrOpcode.READ_MGM, 1 << 20, CommandStatus.BAD_INDEX, "beyond the table"),
     ],
 )
 def test_a_bad_command_gets_a_status_and_a_reason(rig, hardware, opcode, modifier, status, reason):
@@ -84,8 +84,8 @@ def test_a_bad_command_gets_a_status_and_a_reason(rig, hardware, opcode, modifie
 
 def test_a_reset_forgets_the_firmware(hardware):
     hardware.write_register(registers.RESET, registers.RESET_VALUE)
-    assert status_of(hardware, Opcode.QUERY_DEV_LIM) is CommandStatus.BAD_SYS_STATE
-    other_modes = Opcode.SYS_EN if hardware.is_memfree else Opcode.RUN_FW
+    assert status_of(hardware, HcrOpcode.QUERY_DEV_LIM) is CommandStatus.BAD_SYS_STATE
+    other_modes = HcrOpcode.SYS_EN if hardware.is_memfree else HcrOpcode.RUN_FW
     assert status_of(hardware, other_modes) is CommandStatus.BAD_OP
 
 
@@ -98,9 +98,9 @@ def test_a_command_by_event_returns_its_token_and_interrupts_once(hardware, vect
     page = card.bus.allocate(PAGE)
     context = EqContext(state=EqState.ARMED, log_size=4, start=page.start)
     context.interrupt = hardware.adapter_info.inta_pin if vector is None else 0x80 + vector
-    hardware.commands.run(Opcode.SW2HW_EQ, eqn, context)
-    hardware.commands.run(Opcode.MAP_EQ, eqn, 1 << EventType.COMMAND)
-    for token, opcode in ((7, Opcode.NOP), (8, 0x777)):
+    hardware.commands.run(HcrOpcode.SW2HW_EQ, eqn, context)
+    hardware.commands.run(HcrOpcode.MAP_EQ, eqn, 1 << EventType.COMMAND)
+    for token, opcode in ((7, HcrOpcode.NOP), (8, 0x777)):
         card.write(CONTROL_BAR, HCR, bytes(Hcr(opcode=opcode, token=token, by_event=1, go=1)))
     entries = [CommandEqe.at(page.buffer, at) for at in (0, CommandEqe.SIZE)]
     assert [(entry.token, entry.status) for entry in entries] == [(7, 0), (8, CommandStatus.BAD_OP)]
@@ -192,8 +192,8 @@ def test_random_mailboxes_get_a_status(adapter, seed):
         opcode, modifier, given = sent[turn % len(sent)]
         modifier += 1 + turn // len(sent)
         if chance.random() < 0.4:
-            opcode, modifier = chance.choice(list(Opcode)), target.word()
-        if opcode is Opcode.CLOSE_HCA and turn < 150:
+            opcode, modifier = chance.choice(list(HcrOpcode)), target.word()
+        if opcode is HcrOpcode.CLOSE_HCA and turn < 150:
             continue
         if not isinstance(given, int):
             original, given = given, Buffer(len(given))

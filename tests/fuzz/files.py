@@ -17,18 +17,18 @@ from softhca.api.options import ADAPTERS
 from softhca.daemon.status import describe
 from softhca.support.errors import FabricError
 from softhca.vm import protocol
-from softhca.vm.protocol import Command, Header, RegionAccess
+from softhca.vm.protocol import Header, RegionAccess, VfioCommand
 from softhca.vm.server import CardServer
 
 PAGE = 4096
 RAM_SIZE = 64 * PAGE
 BODIES = {
-    Command.VERSION: protocol.Version,
-    Command.DMA_MAP: protocol.DmaMap,
-    Command.DMA_UNMAP: protocol.DmaUnmap,
-    Command.DEVICE_GET_REGION_INFO: protocol.RegionInfo,
-    Command.DEVICE_GET_IRQ_INFO: protocol.InterruptInfo,
-    Command.DEVICE_SET_IRQS: protocol.SetInterrupts,
+    VfioCommand.VERSION: protocol.Version,
+    VfioCommand.DMA_MAP: protocol.DmaMap,
+    VfioCommand.DMA_UNMAP: protocol.DmaUnmap,
+    VfioCommand.DEVICE_GET_REGION_INFO: protocol.RegionInfo,
+    VfioCommand.DEVICE_GET_IRQ_INFO: protocol.InterruptInfo,
+    VfioCommand.DEVICE_SET_IRQS: protocol.SetInterrupts,
 }
 REGISTERS = [value for name, value in vars(registers).items() if name.isupper() and isinstance(value, int)]
 VFIO_HINTS = {
@@ -38,7 +38,7 @@ VFIO_HINTS = {
     "length": [PAGE, RAM_SIZE],
     "kind": [0, 2],
     "count": [1, 4, 8],
-    "opcode": list(commands.Opcode),
+    "opcode": list(commands.HcrOpcode),
     "in_modifier": [0, 1, 1],
     "go": [1],
 }
@@ -66,7 +66,7 @@ def vfio_user(data):
 
         def write(region, offset, data):
             send(
-                Command.REGION_WRITE,
+                VfioCommand.REGION_WRITE,
                 bytes(RegionAccess(region=region, offset=offset, count=len(data))) + data,
             )
 
@@ -77,16 +77,16 @@ def vfio_user(data):
             server.hang_up()
             server.admit(theirs, 0)
             write(protocol.CONFIG_REGION, 4, b"\x06\0")
-            send(Command.DMA_MAP, protocol.DmaMap(flags=3, length=RAM_SIZE), [ram])
+            send(VfioCommand.DMA_MAP, protocol.DmaMap(flags=3, length=RAM_SIZE), [ram])
             while draw and server.client is not None:
-                command = draw.choice([*Command, *[None] * 6])
+                command = draw.choice([*VfioCommand, *[None] * 6])
                 draw.hints["offset"] = [0] if command in BODIES else REGISTERS
                 if command is None:
                     os.pwrite(ram, draw.bytes(draw.choice([0, 0, 16])), draw.below(64))
                     write(0, registers.HCR, bytes(draw.layout(registers.Hcr)))
                 else:
                     body = draw.layout(BODIES.get(command, RegionAccess))
-                    more = draw.bytes(min(body.count, 8)) if command is Command.REGION_WRITE else b""
+                    more = draw.bytes(min(body.count, 8)) if command is VfioCommand.REGION_WRITE else b""
                     send(
                         command,
                         bytes(body) + more,

@@ -8,9 +8,7 @@ from mmap import PAGESIZE
 from fuzz.draw import Draw
 from fuzz.lab import ARENA_SIZE, Lab
 from softhca.adapters.infinihost.formats import entries, registers
-from softhca.adapters.mthca import cq as mthca_cq
-from softhca.adapters.mthca import qp as mthca_qp
-from softhca.adapters.mthca import srq as mthca_srq
+from softhca.adapters.mthca import abi as mthca
 from softhca.adapters.soft import abi as rxe
 from softhca.api.options import ADAPTERS
 from softhca.host.doorbell_area import RING_ENTRIES, DoorbellEntry, DoorbellHeader
@@ -32,12 +30,12 @@ PROVIDER_ROOM = 64
 DATA_SIZE = ARENA_SIZE // 2
 QUEUE_SIZE = 2 * PAGESIZE
 PROVIDER_DATA = {
-    Opcode.CREATE_CQ: mthca_cq.CreateCq,
-    Opcode.CREATE_CQ_EX: mthca_cq.CreateCq,
-    Opcode.RESIZE_CQ: mthca_cq.Number,
-    Opcode.CREATE_QP: mthca_qp.CreateQp,
-    Opcode.CREATE_QP_EX: mthca_qp.CreateQp,
-    Opcode.CREATE_SRQ: mthca_srq.CreateSrq,
+    Opcode.CREATE_CQ: mthca.MthcaCreateCq,
+    Opcode.CREATE_CQ_EX: mthca.MthcaCreateCq,
+    Opcode.RESIZE_CQ: mthca.MthcaResizeCq,
+    Opcode.CREATE_QP: mthca.MthcaCreateQp,
+    Opcode.CREATE_QP_EX: mthca.MthcaCreateQp,
+    Opcode.CREATE_SRQ: mthca.MthcaCreateSrq,
     Opcode.MODIFY_SRQ: rxe.ModifySrqCommand,
 }
 SIZES = [0, 1, 8, 8, 64, 300, 3000, 70_000]
@@ -87,8 +85,8 @@ class User:
         self.must(Opcode.ALLOC_PD)
         self.keys = [self.register(arena, DATA_SIZE)]
         self.buffers = []  # on a card, the keys of the provider's queues
-        self.must(Opcode.CREATE_CQ, self.queue(mthca_cq.CreateCq), entries=63, comp_channel=abi.NO_CHANNEL)
-        self.must(Opcode.CREATE_SRQ, self.queue(mthca_srq.CreateSrq, record=1), max_wr=DEPTH - 1, max_sge=2)
+        self.must(Opcode.CREATE_CQ, self.queue(mthca.MthcaCreateCq), entries=63, comp_channel=abi.NO_CHANNEL)
+        self.must(Opcode.CREATE_SRQ, self.queue(mthca.MthcaCreateSrq, record=1), max_wr=DEPTH - 1, max_sge=2)
         numbers = [self.create_qp(handle, qp_type) for handle, qp_type in enumerate(SERVICES)]
         self.command(Opcode.CREATE_AH, abi.CreateAh(av=abi.AhAttributes(**self.av)))
         if window := self.command(Opcode.ALLOC_MW, abi.AllocMw(kind=2)):
@@ -128,7 +126,7 @@ class User:
 
     def create_qp(self, handle, qp_type):
         capacity = abi.Capacity(max_send_wr=DEPTH, max_recv_wr=DEPTH, max_send_sge=2, max_recv_sge=2)
-        private = self.queue(mthca_qp.CreateQp, receive_record=2 + handle)
+        private = self.queue(mthca.MthcaCreateQp, receive_record=2 + handle)
         created = self.must(
             Opcode.CREATE_QP, private, qp_type=qp_type, capacity=capacity, has_srq=handle == 1
         )

@@ -12,19 +12,19 @@ from harness import scenario, verify, wait_for, watched_fabric
 from rig import Rig
 
 from softhca import FabricError
-from softhca.adapters.infinihost.formats.commands import ArbelFirmware, CommandStatus, Opcode
+from softhca.adapters.infinihost.formats.commands import ArbelFirmware, CommandStatus, HcrOpcode
 from softhca.adapters.infinihost.formats.registers import HCR, Hcr
 from softhca.loop import Loop
 from softhca.vm.interrupts import Interrupts
 from softhca.vm.protocol import (
     CONFIG_REGION,
-    Command,
     DmaMap,
     DmaUnmap,
     Header,
     RegionAccess,
     SetFlags,
     SetInterrupts,
+    VfioCommand,
 )
 
 PAGE = 4096
@@ -46,12 +46,12 @@ class Client:
 
     def write(self, region, offset, data):
         access = RegionAccess(region=region, offset=offset, count=len(data))
-        assert self.ask(Command.REGION_WRITE, bytes(access) + data)[0] == 0
+        assert self.ask(VfioCommand.REGION_WRITE, bytes(access) + data)[0] == 0
 
     def query_firmware(self, mailbox):
         self.write(CONFIG_REGION, 4, b"\x06\0")
-        self.write(0, HCR, bytes(Hcr(opcode=Opcode.QUERY_FW, out_param=mailbox, go=1)))
-        reply = self.ask(Command.REGION_READ, RegionAccess(offset=HCR, count=Hcr.SIZE))[1]
+        self.write(0, HCR, bytes(Hcr(opcode=HcrOpcode.QUERY_FW, out_param=mailbox, go=1)))
+        reply = self.ask(VfioCommand.REGION_READ, RegionAccess(offset=HCR, count=Hcr.SIZE))[1]
         return Hcr.parse(reply[RegionAccess.SIZE :]).status
 
     def is_dropped(self):
@@ -81,13 +81,13 @@ def ram():
 
 def test_dma_reaches_mapped_memory_and_nothing_else(path, ram):
     client, mapping = Client(path), DmaMap(flags=3, offset=PAGE, address=RAM, length=PAGE)
-    assert client.ask(Command.DMA_MAP, mapping, [ram])[0] == 0
+    assert client.ask(VfioCommand.DMA_MAP, mapping, [ram])[0] == 0
     for outside in (RAM - 16, RAM + PAGE - 16, RAM + PAGE, 0, (1 << 64) - 16):
         assert client.query_firmware(outside) == CommandStatus.INTERNAL_ERR
     assert not any(os.pread(ram, 3 * PAGE, 0))
     assert client.query_firmware(RAM) == CommandStatus.OK
     assert ArbelFirmware.parse(os.pread(ram, ArbelFirmware.SIZE, PAGE)).major == 5
-    assert client.ask(Command.DMA_UNMAP, DmaUnmap(address=RAM, length=PAGE))[0] == 0
+    assert client.ask(VfioCommand.DMA_UNMAP, DmaUnmap(address=RAM, length=PAGE))[0] == 0
     assert client.query_firmware(RAM) == CommandStatus.INTERNAL_ERR
 
 
@@ -97,17 +97,17 @@ def test_malformed_commands_are_refused_one_by_one(path, ram, tmp_path):
         plain.truncate(PAGE)
         for expected, *message in (
             (errno.ENOTSUP, 99),
-            (errno.EINVAL, Command.DMA_MAP, b"short"),
-            (errno.EINVAL, Command.DMA_MAP, DmaMap(flags=3, length=4 * PAGE), [ram]),
-            (errno.EINVAL, Command.DMA_MAP, DmaMap(flags=3, length=PAGE), [plain.fileno()]),
-            (errno.EINVAL, Command.REGION_READ, RegionAccess(offset=1 << 20, count=4)),
-            (errno.EINVAL, Command.REGION_READ, RegionAccess(region=3, count=4)),
-            (errno.EINVAL, Command.REGION_WRITE, RegionAccess(count=4)),
-            (errno.EINVAL, Command.DEVICE_SET_IRQS, SetInterrupts(flags=0x24, kind=2, start=32, count=1)),
-            (errno.EINVAL, Command.DEVICE_SET_IRQS, SetInterrupts(flags=0x24, count=1), [plain.fileno()]),
+            (errno.EINVAL, VfioCommand.DMA_MAP, b"short"),
+            (errno.EINVAL, VfioCommand.DMA_MAP, DmaMap(flags=3, length=4 * PAGE), [ram]),
+            (errno.EINVAL, VfioCommand.DMA_MAP, DmaMap(flags=3, length=PAGE), [plain.fileno()]),
+            (errno.EINVAL, VfioCommand.REGION_READ, RegionAccess(offset=1 << 20, count=4)),
+            (errno.EINVAL, VfioCommand.REGION_READ, RegionAccess(region=3, count=4)),
+            (errno.EINVAL, VfioCommand.REGION_WRITE, RegionAccess(count=4)),
+            (errno.EINVAL, VfioCommand.DEVICE_SET_IRQS, SetInterrupts(flags=0x24, kind=2, start=32, count=1)),
+            (errno.EINVAL, VfioCommand.DEVICE_SET_IRQS, SetInterrupts(flags=0x24, count=1), [plain.fileno()]),
         ):
             assert client.ask(*message)[0] == expected, message
-    identity = client.ask(Command.REGION_READ, RegionAccess(region=CONFIG_REGION, count=4))[1]
+    identity = client.ask(VfioCommand.REGION_READ, RegionAccess(region=CONFIG_REGION, count=4))[1]
     assert identity.endswith(bytes.fromhex("b3158262"))
 
 
@@ -118,7 +118,7 @@ def test_one_guest_at_a_time_and_a_broken_one_is_dropped(fabric, path):
         fabric.lend_cards("node3")
     first.socket.send(bytes(Header(length=1 << 30)))
     assert first.is_dropped()
-    assert Client(path).ask(Command.DEVICE_RESET)[0] == 0
+    assert Client(path).ask(VfioCommand.DEVICE_RESET)[0] == 0
     assert "dropped QEMU: it sent no vfio-user command" in fabric.log()
 
 

@@ -20,7 +20,7 @@ class BusError(Exception):
 
 
 @final
-class Window:
+class BusWindow:
     """`size` bytes from bus address `start` lead to `base` of an address space."""
 
     def __init__(self, start: U64, size: U64, space: AddressSpace, base: U64) -> None:
@@ -39,37 +39,37 @@ class Window:
 @final
 class Bus:
     def __init__(self) -> None:
-        self.slots: dict[int, list[Window]] = {}
+        self.slots: dict[int, list[BusWindow]] = {}
         self.next_slot = 1
         self.epoch = 0  # changes whenever a view that was handed out may be out of date
 
-    def attach(self, start: U64, buffer: Buffer) -> Window:
+    def attach(self, start: U64, buffer: Buffer) -> BusWindow:
         """Shows a buffer at a fixed address."""
-        window = Window(start, buffer.size, NOWHERE, 0)
+        window = BusWindow(start, buffer.size, NOWHERE, 0)
         window.back_with(buffer)
         self.slots.setdefault(start >> SLOT_SHIFT, []).append(window)
         return window
 
-    def grant(self, space: AddressSpace, address: U64, size: U64, offset: U64 = 0) -> Window:
+    def grant(self, space: AddressSpace, address: U64, size: U64, offset: U64 = 0) -> BusWindow:
         """Opens a range to the card, `offset` bytes into a slot of its own."""
         if size > SLOT_SIZE - offset:
             raise BusError("a region may have at most 1 TiB")
         while self.next_slot in self.slots:
             self.next_slot = self.next_slot % SLOTS + 1
-        window = Window((self.next_slot << SLOT_SHIFT) + offset, size, space, address)
+        window = BusWindow((self.next_slot << SLOT_SHIFT) + offset, size, space, address)
         self.slots[self.next_slot] = [window]
         return window
 
-    def allocate(self, size: int) -> Window:
+    def allocate(self, size: int) -> BusWindow:
         """Zeroed memory for a driver and its card to share, in whole pages."""
         return self.grant_buffer(Buffer(size + -size % PAGE_SIZE))
 
-    def grant_buffer(self, buffer: Buffer) -> Window:
+    def grant_buffer(self, buffer: Buffer) -> BusWindow:
         window = self.grant(NOWHERE, 0, buffer.size)
         window.back_with(buffer)
         return window
 
-    def revoke(self, window: Window) -> None:
+    def revoke(self, window: BusWindow) -> None:
         slot = window.start >> SLOT_SHIFT
         self.slots[slot].remove(window)
         if not self.slots[slot]:
@@ -80,9 +80,9 @@ class Bus:
         self.slots.clear()
         self.epoch += 1
 
-    def find(self, address: U64) -> Window | None:
-        window: Window
-        windows: list[Window] | None = self.slots.get(address >> SLOT_SHIFT)
+    def find(self, address: U64) -> BusWindow | None:
+        window: BusWindow
+        windows: list[BusWindow] | None = self.slots.get(address >> SLOT_SHIFT)
         if windows is not None:
             for window in windows:
                 if address >= window.start and address - window.start < window.size:

@@ -15,7 +15,7 @@ Log = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Kind:
+class AdapterKind:
     name_pattern: str
     ports: int
     """How many a generated node's adapter has."""
@@ -43,7 +43,7 @@ def make_mthca(profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, 
 
 
 PROFILES = {"infinihost": ARBEL, "infinihost-tavor": TAVOR}
-KINDS = {"soft": Kind(soft.SoftDevice.name_pattern, 1, soft.equip, make_soft)} | {
-    name: Kind("mthca%d", profile.limits.num_ports, profile.equip, partial(make_mthca, profile))
+KINDS = {"soft": AdapterKind(soft.SoftDevice.name_pattern, 1, soft.equip, make_soft)} | {
+    name: AdapterKind("mthca%d", profile.limits.num_ports, profile.equip, partial(make_mthca, profile))
     for name, profile in PROFILES.items()
 }

@@ -21,7 +21,7 @@ INTA = 1
 VECTOR_MASKED = 1
 
 
-class Command(IntFlag):
+class PciCommand(IntFlag):
     MEMORY = 0x2
     BUS_MASTER = 0x4
     PARITY_ERRORS = 0x40
@@ -74,7 +74,7 @@ class ConfigSpace(Layout, size=0x100):
 
 
 WRITABLE_BITS = ConfigSpace(
-    command=sum(Command),
+    command=sum(PciCommand),
     cache_line=0xFF,
     interrupt_line=0xFF,
     power_state=0x3,
@@ -157,7 +157,7 @@ class PciFunction(ABC):
 
     def set_intx(self, level: bool) -> None:
         rises, self.intx = level and not self.intx, level
-        if rises and not self.config.command & Command.INTX_DISABLED:
+        if rises and not self.config.command & PciCommand.INTX_DISABLED:
             self.on_intx()
 
     @abstractmethod

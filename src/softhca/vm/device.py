@@ -11,20 +11,20 @@ from softhca.vm.interrupts import Interrupts
 from softhca.vm.memory import GuestMemory
 from softhca.vm.protocol import (
     CONFIG_REGION,
-    Command,
-    DeviceFlags,
     DeviceInfo,
     DmaMap,
     DmaUnmap,
     InterruptFlags,
     InterruptInfo,
     InterruptKind,
-    Permission,
-    Refusal,
     RegionAccess,
     RegionInfo,
     SetInterrupts,
     Version,
+    VfioAccess,
+    VfioCommand,
+    VfioDeviceFlags,
+    VfioError,
 )
 from softhca.wire.layout import Layout
 
@@ -35,7 +35,7 @@ CAPABILITIES = {"max_msg_fds": protocol.MAX_DESCRIPTORS, "max_data_xfer_size": p
 
 def parse(layout: type[L], body: bytes) -> L:
     if len(body) < layout.SIZE:
-        raise Refusal(EINVAL, f"it has {len(body)} bytes, expected {layout.SIZE}")
+        raise VfioError(EINVAL, f"it has {len(body)} bytes, expected {layout.SIZE}")
     return layout.parse(body[: layout.SIZE])
 
 
@@ -61,46 +61,46 @@ class VfioDevice:
 
     def answer(self, command: int, body: bytes, descriptors: list[int]) -> bytes:
         match command:
-            case Command.REGION_WRITE | Command.REGION_READ:
-                return self.access(command == Command.REGION_WRITE, body)
-            case Command.VERSION:
+            case VfioCommand.REGION_WRITE | VfioCommand.REGION_READ:
+                return self.access(command == VfioCommand.REGION_WRITE, body)
+            case VfioCommand.VERSION:
                 if parse(Version, body).major != protocol.MAJOR:
-                    raise Refusal(ENOTSUP, f"we speak version {protocol.MAJOR} only")
+                    raise VfioError(ENOTSUP, f"we speak version {protocol.MAJOR} only")
                 version = Version(major=protocol.MAJOR, minor=protocol.MINOR)
                 return bytes(version) + json.dumps({"capabilities": CAPABILITIES}).encode() + b"\0"
-            case Command.DEVICE_GET_INFO:
-                info = DeviceInfo(room=DeviceInfo.SIZE, flags=DeviceFlags.RESET | DeviceFlags.PCI)
+            case VfioCommand.DEVICE_GET_INFO:
+                info = DeviceInfo(argsz=DeviceInfo.SIZE, flags=VfioDeviceFlags.RESET | VfioDeviceFlags.PCI)
                 info.regions, info.interrupt_kinds = protocol.REGIONS, protocol.INTERRUPT_KINDS
                 return bytes(info)
-            case Command.DEVICE_GET_REGION_INFO:
+            case VfioCommand.DEVICE_GET_REGION_INFO:
                 return bytes(self.describe_region(parse(RegionInfo, body).index))
-            case Command.DEVICE_GET_IRQ_INFO:
+            case VfioCommand.DEVICE_GET_IRQ_INFO:
                 return bytes(self.describe_interrupts(parse(InterruptInfo, body).kind))
-            case Command.DEVICE_SET_IRQS:
+            case VfioCommand.DEVICE_SET_IRQS:
                 self.interrupts.set(parse(SetInterrupts, body), descriptors)
-            case Command.DMA_MAP:
+            case VfioCommand.DMA_MAP:
                 self.memory.map(parse(DmaMap, body), descriptors)
-            case Command.DMA_UNMAP:
+            case VfioCommand.DMA_UNMAP:
                 self.memory.unmap(parse(DmaUnmap, body))
                 return body[: DmaUnmap.SIZE]
-            case Command.DEVICE_RESET:
+            case VfioCommand.DEVICE_RESET:
                 self.reset()
             case _:
-                raise Refusal(ENOTSUP, "there is no such command")
+                raise VfioError(ENOTSUP, "there is no such command")
         return b""
 
     def describe_region(self, index: int) -> RegionInfo:
-        flags = Permission.READ | Permission.WRITE if index in self.sizes else 0
-        return RegionInfo(room=RegionInfo.SIZE, flags=flags, index=index, length=self.sizes.get(index, 0))
+        flags = VfioAccess.READ | VfioAccess.WRITE if index in self.sizes else 0
+        return RegionInfo(argsz=RegionInfo.SIZE, flags=flags, index=index, length=self.sizes.get(index, 0))
 
     def describe_interrupts(self, kind: int) -> InterruptInfo:
         if kind >= protocol.INTERRUPT_KINDS:  # QEMU asks for error reporting, and warns of a count of 0
-            raise Refusal(EINVAL, "")
+            raise VfioError(EINVAL, "")
         flags = InterruptFlags.EVENTFD
         if kind == InterruptKind.INTX:
             flags |= InterruptFlags.MASKABLE | InterruptFlags.AUTOMASKED
         return InterruptInfo(
-            room=InterruptInfo.SIZE, flags=flags, kind=kind, count=self.interrupts.counts.get(kind, 0)
+            argsz=InterruptInfo.SIZE, flags=flags, kind=kind, count=self.interrupts.counts.get(kind, 0)
         )
 
     def access(self, is_write: bool, body: bytes) -> bytes:
@@ -111,7 +111,7 @@ class VfioDevice:
             or offset + count > self.sizes.get(region, 0)
             or len(data) != count * is_write
         ):
-            raise Refusal(EINVAL, f"{count} bytes at {offset:#x} do not fit region {region} or the message")
+            raise VfioError(EINVAL, f"{count} bytes at {offset:#x} do not fit region {region} or the message")
         if not is_write:
             is_config = region == CONFIG_REGION
             return head + (

@@ -7,7 +7,7 @@ from functools import partial
 
 from softhca.adapters.pci import ConfigSpace, MsixControl, PciFunction
 from softhca.loop import Loop
-from softhca.vm.protocol import InterruptKind, Refusal, SetFlags, SetInterrupts
+from softhca.vm.protocol import InterruptKind, SetFlags, SetInterrupts, VfioError
 
 EVENTFD_NAME = "anon_inode:[eventfd]"
 
@@ -38,11 +38,11 @@ class Interrupts:
     def set(self, request: SetInterrupts, descriptors: list[int]) -> None:
         kind, numbers = request.kind, range(request.start, request.start + request.count)
         if numbers.stop > self.counts.get(kind, 0) or len(descriptors) not in (0, len(numbers)):
-            raise Refusal(
+            raise VfioError(
                 EINVAL, f"there are no interrupts {numbers.start} to {numbers.stop - 1} of kind {kind}"
             )
         if any(os.readlink(f"/proc/self/fd/{one}") != EVENTFD_NAME for one in descriptors):
-            raise Refusal(EINVAL, "an interrupt needs an eventfd")
+            raise VfioError(EINVAL, "an interrupt needs an eventfd")
         for descriptor in descriptors:
             os.set_blocking(descriptor, False)
         if request.flags & SetFlags.TRIGGER:
@@ -52,7 +52,7 @@ class Interrupts:
             self.follow_msix()
             self.is_intx_masked &= kind != InterruptKind.INTX
         elif kind != InterruptKind.INTX:
-            raise Refusal(EINVAL, "only INTx can be masked")
+            raise VfioError(EINVAL, "only INTx can be masked")
         elif descriptors or request.flags & SetFlags.EVENTFD:
             self.use_resampler(os.dup(descriptors[0]) if descriptors else None)
         else:

@@ -14,7 +14,7 @@ REGIONS = 9
 INTERRUPT_KINDS = 3  # INTx, MSI and MSI-X
 
 
-class Command(IntEnum):
+class VfioCommand(IntEnum):
     VERSION = 1
     DMA_MAP = 2
     DMA_UNMAP = 3
@@ -48,13 +48,13 @@ class Version(Layout, size=4):
     minor = u16(2)
 
 
-class Permission(IntFlag):
+class VfioAccess(IntFlag):
     READ = 1
     WRITE = 2
 
 
 class DmaMap(Layout, size=32):
-    room = u32(0)
+    argsz = u32(0)
     flags = u32(4)
     offset = u64(8)
     address = u64(16)
@@ -65,26 +65,26 @@ UNMAP_ALL = 2
 
 
 class DmaUnmap(Layout, size=24):
-    room = u32(0)
+    argsz = u32(0)
     flags = u32(4)
     address = u64(8)
     length = u64(16)
 
 
-class DeviceFlags(IntFlag):
+class VfioDeviceFlags(IntFlag):
     RESET = 1
     PCI = 2
 
 
 class DeviceInfo(Layout, size=16):
-    room = u32(0)
+    argsz = u32(0)
     flags = u32(4)
     regions = u32(8)
     interrupt_kinds = u32(12)
 
 
 class RegionInfo(Layout, size=32):
-    room = u32(0)
+    argsz = u32(0)
     flags = u32(4)
     index = u32(8)
     length = u64(16)
@@ -102,7 +102,7 @@ class InterruptFlags(IntFlag):
 
 
 class InterruptInfo(Layout, size=16):
-    room = u32(0)
+    argsz = u32(0)
     flags = u32(4)
     kind = u32(8)
     count = u32(12)
@@ -117,7 +117,7 @@ class SetFlags(IntFlag):
 
 
 class SetInterrupts(Layout, size=20):
-    room = u32(0)
+    argsz = u32(0)
     flags = u32(4)
     kind = u32(8)
     start = u32(12)
@@ -132,7 +132,7 @@ class RegionAccess(Layout, size=16):
     count = u32(12)
 
 
-class Refusal(Exception):
+class VfioError(Exception):
     """One with no reason is routine, and is not explained."""
 
     def __init__(self, errno: int, reason: str) -> None:

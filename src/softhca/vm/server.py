@@ -13,17 +13,17 @@ from softhca.vm.protocol import (
     MAX_DESCRIPTORS,
     MAX_MESSAGE,
     TYPE_MASK,
-    Command,
     Header,
     HeaderFlags,
-    Refusal,
+    VfioCommand,
+    VfioError,
 )
 
 READ_SIZE = 16384
-COMMAND_NAMES = {command.value: command.name for command in Command}
+COMMAND_NAMES = {command.value: command.name for command in VfioCommand}
 
 
-class Client:
+class VfioConnection:
     """Descriptors arrive with the first byte of their message, and end the read that brings them."""
 
     def __init__(self, server: "CardServer", connection: socket.socket) -> None:
@@ -64,7 +64,7 @@ class Client:
         reply = Header(identity=header.identity, command=header.command, flags=HeaderFlags.REPLY)
         try:
             body = self.device.answer(header.command, body, descriptors)
-        except (Refusal, OSError) as error:
+        except (VfioError, OSError) as error:
             if str(error):
                 name = COMMAND_NAMES.get(header.command, f"command {header.command}")
                 self.server.explain(f"refused {name} from QEMU: {error}")
@@ -92,13 +92,13 @@ class CardServer:
         self.loop = loop
         self.card = card
         self.explain = explain
-        self.client: Client | None = None
+        self.client: VfioConnection | None = None
 
     def admit(self, connection: socket.socket, pid: int) -> None:
         if self.client is not None:
             self.client.receive()  # it may have left just now
         if self.client is None:
-            self.client = Client(self, connection)
+            self.client = VfioConnection(self, connection)
         else:
             self.explain(f"refused process {pid}: another guest has the card")
             connection.close()

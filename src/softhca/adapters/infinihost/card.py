@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
-from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, Bus, Window
+from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, Bus, BusWindow
 from softhca.adapters.infinihost import control
-from softhca.adapters.infinihost.doorbells import Queues
-from softhca.adapters.infinihost.events import Events
+from softhca.adapters.infinihost.doorbells import CardQueues
+from softhca.adapters.infinihost.events import CardEqs
 from softhca.adapters.infinihost.firmware.dispatch import execute
-from softhca.adapters.infinihost.firmware.slots import Tables
+from softhca.adapters.infinihost.firmware.slots import CardTables
 from softhca.adapters.infinihost.firmware.table import Stage, require
-from softhca.adapters.infinihost.flusher import Flusher
+from softhca.adapters.infinihost.flusher import ReceiveFlusher
 from softhca.adapters.infinihost.formats import registers
 from softhca.adapters.infinihost.formats.commands import InitHca
 from softhca.adapters.infinihost.formats.contexts import (
@@ -21,12 +21,12 @@ from softhca.adapters.infinihost.formats.contexts import (
 )
 from softhca.adapters.infinihost.formats.entries import PORT_ACTIVE, PORT_DOWN, Eqe, EventType, PortEqe
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, DDR_BAR, DOORBELL_SIZE, UAR_BAR
-from softhca.adapters.infinihost.icm import ContextMemory, Record
+from softhca.adapters.infinihost.icm import ContextMemory, RecordReader
 from softhca.adapters.infinihost.multicast import MgmTable
 from softhca.adapters.infinihost.profile import REVISION, Profile
 from softhca.adapters.infinihost.translation import MptTable
 from softhca.adapters.infinihost.uar import doorbell_at
-from softhca.adapters.pci import Bar, Command, ConfigSpace, PciFunction
+from softhca.adapters.pci import Bar, ConfigSpace, PciCommand, PciFunction
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import Port
 from softhca.native import create_memfd, map_file
@@ -89,8 +89,8 @@ class Card(PciFunction):
         self.adapter = adapter
         self.scheduler = scheduler
         self.explain = explain
-        self.queues = Queues(profile.is_memfree, explain)
-        self.flusher = Flusher(scheduler)
+        self.queues = CardQueues(profile.is_memfree, explain)
+        self.flusher = ReceiveFlusher(scheduler)
         self.doorbell_at = lru_cache(KNOWN_DOORBELLS)(partial(doorbell_at, self))
         self.high_halves: dict[int, bytes] = {}  # of doorbells that a 32-bit driver writes in two parts
         self.held_up: dict[int, Callable[[], object]] = {}
@@ -102,9 +102,9 @@ class Card(PciFunction):
         self.training_time = 0
         """How long a link takes to come up after INIT_IB."""
         self.idle_consumer = adapter.consumer
-        self.ddr: Window | None = None
+        self.ddr: BusWindow | None = None
         self.memory = ContextMemory(self.bus)
-        self.events = Events(self, self.trace, self.fail)
+        self.events = CardEqs(self, self.trace, self.fail)
         self.reset()
         adapter.report_ports_to(self.port_changed)
 
@@ -136,7 +136,7 @@ class Card(PciFunction):
         self.stage = Stage.BOOT
 
     def initialise(self, setup: InitHca) -> None:
-        self.setup, self.tables = setup, Tables(self.memory, setup, self.profile.limits)
+        self.setup, self.tables = setup, CardTables(self.memory, setup, self.profile.limits)
         self.keys = MptTable(self.memory, self.profile.is_memfree)
         self.keys.base, self.keys.index_mask = setup.mpt_base, self.tables.mpts.count - 1
         self.queues.qp_mask, self.queues.cq_mask = self.tables.qps.count - 1, self.tables.cqs.count - 1
@@ -157,7 +157,7 @@ class Card(PciFunction):
             self.special_bases,
         ):
             table.clear()
-        self.events = Events(self, self.trace, self.fail)
+        self.events = CardEqs(self, self.trace, self.fail)
         self.close_ports(self.open_ports)
         self.adapter.consumer, self.stage = self.idle_consumer, Stage.FIRMWARE_RUNS
 
@@ -198,12 +198,14 @@ class Card(PciFunction):
         pages = self.bars[UAR_BAR].size >> PAGE_SHIFT
         require(self.profile.limits.num_rsvd_uars <= uar < pages, f"UAR {uar} is reserved or beyond BAR 2")
 
-    def record(self, uar: int, index: int) -> Record:
+    def record(self, uar: int, index: int) -> RecordReader:
         size = PAGE_SIZE << self.setup.log_uarc_pages
         require(
             index * registers.DoorbellRecord.SIZE < size, f"doorbell record {index} is beyond its UAR context"
         )
-        return Record(self.memory, self.setup.uarc_base + uar * size + index * registers.DoorbellRecord.SIZE)
+        return RecordReader(
+            self.memory, self.setup.uarc_base + uar * size + index * registers.DoorbellRecord.SIZE
+        )
 
     def posted_writes(self, uar: int) -> Callable[[], object]:
         return self.held_up.get(uar, lambda: None)
@@ -225,7 +227,7 @@ class Card(PciFunction):
     def decodes(self, bar: int, offset: int, size: int) -> bool:
         is_inside = bar in self.bars and 0 <= offset <= self.bars[bar].size - size
         is_whole = bar == DDR_BAR or offset % WORD_SIZE == size % WORD_SIZE == 0
-        if not (is_inside and is_whole and self.config.command & Command.MEMORY):
+        if not (is_inside and is_whole and self.config.command & PciCommand.MEMORY):
             self.explain(f"ignored an access of {size} bytes at {offset:#x} of BAR {bar}")
             return False
         return True

@@ -15,7 +15,7 @@ from softhca.adapters.infinihost.formats.entries import (
     Cqe,
     ErrorCqe,
 )
-from softhca.adapters.infinihost.icm import Record
+from softhca.adapters.infinihost.icm import RecordReader
 from softhca.adapters.infinihost.translation import QueueMemory
 from softhca.native import U64, Buffer, order
 from softhca.transport.codes import CompletionFlags, Status
@@ -29,7 +29,9 @@ IMPLIED: Final[U64] = 1 << 32
 class CardCq(CompletionQueue):
     """Arbel's indexes run freely, and the consumer's is in `record`. Tavor's wrap with the queue."""
 
-    def __init__(self, uar: int, record: Record | None, deliver_doorbells: Callable[[], object]) -> None:
+    def __init__(
+        self, uar: int, record: RecordReader | None, deliver_doorbells: Callable[[], object]
+    ) -> None:
         CompletionQueue.__init__(self)
         self.uar = uar
         self.record = record

@@ -18,7 +18,7 @@ from softhca.adapters.infinihost.formats.registers import (
     TavorSendDoorbell,
 )
 from softhca.adapters.infinihost.receive_queues import ADDRESS_MASK, CardReceiveQueue, ChainedReceives
-from softhca.adapters.infinihost.send_queue import Chain, SendChains
+from softhca.adapters.infinihost.send_queue import SendChains, WqeChain
 from softhca.native import U64, Buffer, Field
 from softhca.transport.codes import QpState
 from softhca.transport.qp import QueuePair
@@ -43,7 +43,7 @@ class CardQp:
 
 
 @final
-class Queues:
+class CardQueues:
     """The queues that the card owns, by their index in its tables."""
 
     def __init__(self, is_memfree: bool, complain: Callable[[str], None]) -> None:
@@ -57,8 +57,8 @@ class Queues:
         self.srq_mask = 0
 
 
-class Register(Doorbell):
-    def __init__(self, queues: Queues, uar: int) -> None:
+class UarRegister(Doorbell):
+    def __init__(self, queues: CardQueues, uar: int) -> None:
         self.queues = queues
         self.uar = uar
         self.word: Buffer = Buffer(DOORBELL_SIZE)
@@ -71,14 +71,14 @@ class Register(Doorbell):
         return qp
 
 
-class SendRegister(Register):
+class SendRegister(UarRegister):
     def ring(self, value: U64) -> None:
         word = self.word
         word.put(0, WHOLE, value)
         qp = self.find_qp(word.get(0, SendDoorbell.qpn))
         if qp is None:
             return
-        chain = Chain()
+        chain = WqeChain()
         chain.opcode = word.get(0, SendDoorbell.opcode)
         chain.fence = word.get(0, SendDoorbell.fence)
         chain.size = word.get(0, SendDoorbell.wqe_size)
@@ -99,12 +99,12 @@ class SendRegister(Register):
             qp.engine.explain("ignored a send: there are more doorbells than the queue has WQEs")
 
 
-class ReceiveRegister(Register):
+class ReceiveRegister(UarRegister):
     def ring(self, value: U64) -> None:
         word = self.word
         word.put(0, WHOLE, value)
         number = word.get(0, ReceiveDoorbell.number)
-        chain = Chain()
+        chain = WqeChain()
         chain.address = word.get(0, ReceiveDoorbell.wqe) << WQE_SHIFT
         chain.size = word.get(0, ReceiveDoorbell.wqe_size)
         chain.count = word.get(0, ReceiveDoorbell.count) or FULL_COUNT
@@ -116,7 +116,7 @@ class ReceiveRegister(Register):
         else:
             self.post(self.queues.srqs.get(number & self.queues.srq_mask), number, chain)
 
-    def post(self, queue: object, number: int, chain: Chain) -> None:
+    def post(self, queue: object, number: int, chain: WqeChain) -> None:
         receives: ChainedReceives | None = queue if isinstance(queue, ChainedReceives) else None
         if receives is None or receives.uar != self.uar or not receives.add(chain):
             self.queues.complain(
@@ -124,7 +124,7 @@ class ReceiveRegister(Register):
             )
 
 
-class CqRegister(Register):
+class CqRegister(UarRegister):
     def ring(self, value: U64) -> None:
         word = self.word
         word.put(0, WHOLE, value)

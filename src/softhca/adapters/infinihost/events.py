@@ -14,7 +14,7 @@ from softhca.wire.layout import U64_LIMIT
 INTA_PIN = 8
 
 
-class EventQueue:
+class CardEq:
     """Its indexes and state live in `context`."""
 
     def __init__(self, context: EqContext, memory: QueueMemory, is_memfree: bool) -> None:
@@ -41,14 +41,14 @@ class EventQueue:
         context.status, context.producer = QueueStatus.OK, (context.producer + 1) & INDEX_MASK
 
 
-class Events:
+class CardEqs:
     def __init__(
         self, pci: PciFunction, trace: Callable[[str, Eqe], None], fail: Callable[[str], None]
     ) -> None:
         self.pci = pci
         self.trace = trace
         self.fail = fail
-        self.queues: dict[int, EventQueue] = {}
+        self.queues: dict[int, CardEq] = {}
         self.routes: dict[EventType, int] = {}
         """The EQ for each type of event. The other types are dropped."""
         self.causes = 0

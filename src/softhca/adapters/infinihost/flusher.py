@@ -7,7 +7,7 @@ from softhca.transport.qp import QueuePair
 LONGEST_PAUSE = 256 * MILLISECOND
 
 
-class Flusher:
+class ReceiveFlusher:
     """Looks at those QPs again and again, ever less often while it finds nothing."""
 
     def __init__(self, scheduler: Scheduler) -> None:

@@ -59,7 +59,7 @@ class ContextMemory:
 
 
 @final
-class Record:
+class RecordReader:
     """A doorbell record. While its page is not mapped, its counter stands still."""
 
     def __init__(self, memory: ContextMemory, address: U64) -> None:

@@ -3,7 +3,7 @@
 from zlib import crc32
 
 from softhca.adapters.bus import BusError
-from softhca.adapters.infinihost.doorbells import Queues
+from softhca.adapters.infinihost.doorbells import CardQueues
 from softhca.adapters.infinihost.formats.commands import InitHca
 from softhca.adapters.infinihost.formats.contexts import MgmHeader, MgmMember
 from softhca.adapters.infinihost.icm import ContextMemory
@@ -13,7 +13,7 @@ from softhca.transport.qp import QueuePair
 
 
 class MgmTable(MulticastTable):
-    def __init__(self, memory: ContextMemory, queues: Queues, setup: InitHca) -> None:
+    def __init__(self, memory: ContextMemory, queues: CardQueues, setup: InitHca) -> None:
         super().__init__()
         self.memory = memory
         self.queues = queues

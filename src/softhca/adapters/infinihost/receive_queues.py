@@ -14,8 +14,8 @@ from softhca.adapters.infinihost.formats.entries import (
     Control,
     DataSegment,
 )
-from softhca.adapters.infinihost.icm import Record
-from softhca.adapters.infinihost.send_queue import Chain
+from softhca.adapters.infinihost.icm import RecordReader
+from softhca.adapters.infinihost.send_queue import WqeChain
 from softhca.adapters.infinihost.translation import QueueMemory
 from softhca.native import U64, order
 from softhca.transport.codes import Status
@@ -66,7 +66,7 @@ class CountedReceives(CardReceiveQueue):
         memory: QueueMemory,
         base: U64,
         uar: int,
-        record: Record,
+        record: RecordReader,
         first: int,
         size: int,
         stride: int,
@@ -108,10 +108,10 @@ class ChainedReceives(CardReceiveQueue):
         self.fixed_size = fixed_size
         self.depth = depth
         self.deliver_doorbells = deliver
-        self.chains: list[Chain] = []
+        self.chains: list[WqeChain] = []
         self.count = 0
 
-    def add(self, chain: Chain) -> bool:
+    def add(self, chain: WqeChain) -> bool:
         if self.count + chain.count > self.depth:
             return False
         self.chains.append(chain)
@@ -125,7 +125,7 @@ class ChainedReceives(CardReceiveQueue):
     def fetch(self) -> Wqe | None:
         if not self.count and not self.posted():
             return None
-        chain: Chain = self.chains[0]
+        chain: WqeChain = self.chains[0]
         wqe = self.read(chain.address, (self.fixed_size or chain.size) << STRIDE_SHIFT)
         chain.address = self.next_address
         chain.size = self.next_size

@@ -33,7 +33,7 @@ SEGMENT_MASK: Final = DataSegment.SIZE - 1
 
 @final
 @short_lived
-class Chain:
+class WqeChain:
     """The next WQE to fetch, and how many may still come, that one included."""
 
     def __init__(self) -> None:
@@ -59,11 +59,11 @@ class SendChains(SendQueue):
         self.max_size = max_size
         self.qp: QpContext | None = None
         self.is_mlx = False
-        self.chains: Fifo[Chain] = Fifo()
+        self.chains: Fifo[WqeChain] = Fifo()
         self.outstanding = 0
         self.is_failing = False
 
-    def add(self, chain: Chain) -> bool:
+    def add(self, chain: WqeChain) -> bool:
         if self.chains.count >= self.depth:
             return False
         self.chains.push(chain)
@@ -84,7 +84,7 @@ class SendChains(SendQueue):
     def fetch(self) -> SendWqe | None:
         if not self.chains.count:
             return None
-        chain: Chain = self.chains.peek(0)
+        chain: WqeChain = self.chains.peek(0)
         wqe = SendWqe()
         wqe.wr_id = chain.address | (CHAINED if chain.is_begun else 0)
         wqe.flags = SendFlags.FENCE if chain.fence else 0
@@ -105,7 +105,7 @@ class SendChains(SendQueue):
             wqe.fail(error.status, str(error))
         return wqe
 
-    def follow(self, chain: Chain, page: Buffer, at: int) -> None:
+    def follow(self, chain: WqeChain, page: Buffer, at: int) -> None:
         """The link is read now, since the driver may use this slot again once its WQE is complete."""
         chain.count -= 1
         chain.is_begun = True

@@ -38,7 +38,7 @@ class EqRegister(Doorbell):
             self.card.explain(f"ignored {doorbell} on UAR {self.uar}")
 
 
-class Unused(Doorbell):
+class UnusedRegister(Doorbell):
     def __init__(self, card: Card, offset: int) -> None:
         self.card = card
         self.offset = offset
@@ -47,7 +47,7 @@ class Unused(Doorbell):
         self.card.explain(f"ignored a write at {self.offset:#x} of BAR 2, where no doorbell is")
 
 
-class Traced(Doorbell):
+class TracedRegister(Doorbell):
     def __init__(self, card: Card, uar: int, register: Doorbell, layout: type[Layout]) -> None:
         self.card = card
         self.uar = uar
@@ -73,5 +73,5 @@ def doorbell_at(card: Card, offset: int) -> Doorbell:
     elif place == EQ_DOORBELL and not card.profile.is_memfree:
         register, layout = EqRegister(card, uar), EqDoorbell
     else:
-        return Unused(card, offset)
-    return Traced(card, uar, register, layout) if TRACE_CARD.is_on else register
+        return UnusedRegister(card, offset)
+    return TracedRegister(card, uar, register, layout) if TRACE_CARD.is_on else register

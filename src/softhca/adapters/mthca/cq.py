@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, CommandStatus, Opcode
+from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, CommandStatus, HcrOpcode
 from softhca.adapters.infinihost.formats.contexts import CqContext
 from softhca.adapters.infinihost.formats.entries import (
     CQE_OPCODES,
@@ -23,6 +23,11 @@ from softhca.adapters.infinihost.formats.registers import (
     RecordKind,
     TavorCqCommand,
 )
+from softhca.adapters.mthca.abi import (
+    MthcaCreateCq,
+    MthcaNumberResponse,
+    MthcaResizeCq,
+)
 from softhca.adapters.mthca.hcr import CommandFailed
 from softhca.adapters.mthca.memory import QueueBuffer
 from softhca.adapters.mthca.uar import context_of
@@ -32,7 +37,6 @@ from softhca.transport.work import Completion
 from softhca.verbs.errors import invalid
 from softhca.verbs.objects import VerbsCq
 from softhca.verbs.user import UserCall
-from softhca.wire.layout import Layout, u32, u64
 
 if TYPE_CHECKING:
     from softhca.adapters.mthca.device import MthcaDevice
@@ -49,21 +53,6 @@ MEANINGS = {
     for opcode, codes in CQE_OPCODES.items()
     for code in codes
 }
-
-
-class CreateCq(Layout, size=32):
-    lkey = u32(0)
-    pd = u32(4)
-    arm_page = u64(8)
-    consumer_page = u64(16)
-    arm_record = u32(24)
-    consumer_record = u32(28)
-
-
-class Number(Layout, size=8):
-    """What the provider sends to resize a CQ, and gets for a new PD, CQ or SRQ."""
-
-    value = u32(0)
 
 
 def is_send(cqe: Cqe) -> bool:
@@ -101,7 +90,7 @@ class MthcaCq(VerbsCq):
         context = CqContext(is_translated=1, log_size=entries.bit_length())
         context.error_eqn = context.completion_eqn = device.events.number
         if user is not None:
-            request, owner = user.parse(CreateCq), context_of(user)
+            request, owner = user.parse(MthcaCreateCq), context_of(user)
             self.uar, self.memory = owner.uar, owner.use_queue(user, request.lkey)
             context.lkey, context.pd = request.lkey, device.mrs[request.lkey].entry.mpt.pd
             context.consumer_record = owner.use_record(user, request.consumer_record, request.consumer_page)
@@ -117,10 +106,10 @@ class MthcaCq(VerbsCq):
             context.arm_record, self.arm_record = self.uar.take_record(RecordKind.CQ_ARM, self.number)
             self.records = [context.consumer_record, context.arm_record]
         context.uar = self.uar.index
-        self.commands.run(Opcode.SW2HW_CQ, self.number, context)
+        self.commands.run(HcrOpcode.SW2HW_CQ, self.number, context)
         self.entries, device.cqs[self.number] = self.size - 1, self
         if user is not None:
-            user.response = bytes(Number(value=self.number))
+            user.response = bytes(MthcaNumberResponse(number=self.number))
 
     def new_buffer(self, size: int) -> QueueBuffer:
         buffer = QueueBuffer(self.device.regions, self.device.own_pd, size * Cqe.SIZE)
@@ -191,7 +180,7 @@ class MthcaCq(VerbsCq):
     def tell_size(self, size: int, lkey: int) -> None:
         try:
             self.commands.run(
-                Opcode.RESIZE_CQ, self.number, CqContext(log_size=size.bit_length() - 1, lkey=lkey), RESIZE
+                HcrOpcode.RESIZE_CQ, self.number, CqContext(log_size=size.bit_length() - 1, lkey=lkey), RESIZE
             )
         except CommandFailed as failure:
             if failure.status is CommandStatus.BAD_SIZE:
@@ -201,7 +190,7 @@ class MthcaCq(VerbsCq):
     def _resize(self, entries: int, user: UserCall | None) -> None:
         size = 1 << entries.bit_length()
         if user is not None:
-            lkey = user.parse(Number).value
+            lkey = user.parse(MthcaResizeCq).lkey
             memory = context_of(user).use_queue(user, lkey)
             self.tell_size(size, lkey)
         else:
@@ -226,7 +215,7 @@ class MthcaCq(VerbsCq):
         return new.memory
 
     def _destroy(self) -> None:
-        self.commands.run(Opcode.HW2SW_CQ, self.number, op_modifier=NO_OUTPUT)
+        self.commands.run(HcrOpcode.HW2SW_CQ, self.number, op_modifier=NO_OUTPUT)
         del self.device.cqs[self.number]
         self.device.cq_slots.give_back(self.number)
         for record in self.records:

@@ -10,19 +10,22 @@ from softhca.adapters.infinihost.formats.commands import (
     IGNORE_M_KEY,
     SENDER_SHIFT,
     CommandStatus,
+    HcrOpcode,
     InitIb,
     MadBox,
-    Opcode,
     SetIb,
 )
 from softhca.adapters.infinihost.formats.entries import EVENT_TYPES, PORT_ACTIVE, EventType, PortEqe, QueueEqe
-from softhca.adapters.mthca.cq import MthcaCq, Number
-from softhca.adapters.mthca.events import EventQueue
-from softhca.adapters.mthca.hardware import Hardware, Slots
+from softhca.adapters.mthca.abi import (
+    MthcaNumberResponse,
+)
+from softhca.adapters.mthca.cq import MthcaCq
+from softhca.adapters.mthca.events import MthcaEq
+from softhca.adapters.mthca.hardware import Hardware, IndexAllocator
 from softhca.adapters.mthca.hcr import CommandFailed
 from softhca.adapters.mthca.identity import PDS, describe_device, describe_interface
-from softhca.adapters.mthca.memory import DmaMr, Entry, Fmr, MthcaMr, Regions, physical_entry
-from softhca.adapters.mthca.multicast import Groups
+from softhca.adapters.mthca.memory import DmaMr, Fmr, MptEntry, MthcaMr, RegionAllocator, physical_entry
+from softhca.adapters.mthca.multicast import MthcaMulticast
 from softhca.adapters.mthca.qp import MthcaQp
 from softhca.adapters.mthca.srq import MthcaSrq
 from softhca.adapters.mthca.uar import MthcaContext, Uar, context_of
@@ -55,11 +58,11 @@ class MthcaPd(ProtectionDomain):
     def __init__(self, device: MthcaDevice, user: UserCall | None) -> None:
         super().__init__(device)
         self.number = device.pd_numbers.take()
-        self.physical: Entry | None = None
+        self.physical: MptEntry | None = None
         self.is_providers = user is not None and not context_of(user).has_pd
         if user is not None:
             context_of(user).has_pd = True
-            user.response = bytes(Number(value=self.number))
+            user.response = bytes(MthcaNumberResponse(number=self.number))
 
     def destroy(self) -> None:
         if self.is_providers and self.users:  # libmthca keeps its CQs in a PD of its own
@@ -85,28 +88,32 @@ class MthcaDevice(Device):
     def __init__(self, pci: PciFunction, scheduler: Scheduler) -> None:
         super().__init__()
         hardware = self.hardware = Hardware(pci)
-        limits, plan, memory = hardware.limits, hardware.plan, hardware.memory
+        limits, tables, memory = hardware.limits, hardware.tables, hardware.memory
         self.bus = pci.bus
         self.mrs: dict[int, MthcaMr] = {}
         self.cqs: dict[int, MthcaCq] = {}
         self.srqs: dict[int, MthcaSrq] = {}
         self.qps: dict[int, MthcaQp] = {}
         self.pd_numbers = NumberPool(limits.num_rsvd_pds, PDS)
-        self.uar_numbers = NumberPool(limits.num_rsvd_uars, plan.uars.count)
+        self.uar_numbers = NumberPool(limits.num_rsvd_uars, tables.uars.count)
         self.first_special = 1 << limits.log2_rsvd_qps
-        self.qp_slots = Slots(memory, self.first_special + 2 * PORTS, plan.qps, plan.extended_qps, plan.rdbs)
-        self.cq_slots = Slots(memory, 1 << limits.log2_rsvd_cqs, plan.cqs)
-        self.srq_slots = Slots(memory, 1 << limits.log2_rsvd_srqs, plan.srqs)
-        self.regions, self.groups = Regions(hardware), Groups(hardware)
+        self.qp_slots = IndexAllocator(
+            memory, self.first_special + 2 * PORTS, tables.qps, tables.extended_qps, tables.rdbs
+        )
+        self.cq_slots = IndexAllocator(memory, 1 << limits.log2_rsvd_cqs, tables.cqs)
+        self.srq_slots = IndexAllocator(memory, 1 << limits.log2_rsvd_srqs, tables.srqs)
+        self.regions, self.groups = RegionAllocator(hardware), MthcaMulticast(hardware)
         self.own_pd, self.uar = self.pd_numbers.take(), Uar(hardware, self.uar_numbers.take())
-        self.events = EventQueue(self.regions, self.own_pd, self.uar, scheduler, self.handle_event)
+        self.events = MthcaEq(self.regions, self.own_pd, self.uar, scheduler, self.handle_event)
         hardware.undo.callback(self.events.free)
         for role in (SMI_QPN, GSI_QPN):
-            hardware.commands.run(Opcode.CONF_SPECIAL_QP, self.first_special + role * PORTS, op_modifier=role)
+            hardware.commands.run(
+                HcrOpcode.CONF_SPECIAL_QP, self.first_special + role * PORTS, op_modifier=role
+            )
         setup = InitIb(mtu_cap=limits.max_mtu, width_cap=limits.max_port_width, vl_cap=limits.max_vl)
         setup.gids, setup.pkeys = 1 << limits.log_max_gid, 1 << limits.log_max_pkey
         for port in range(1, limits.num_ports + 1):
-            hardware.commands.run(Opcode.INIT_IB, port, setup)
+            hardware.commands.run(HcrOpcode.INIT_IB, port, setup)
         node = NodeInfo.parse(self.get(1, SmpAttribute.NODE_INFO))
         self.description = self.get(1, SmpAttribute.NODE_DESCRIPTION).rstrip(b"\0").decode(errors="replace")
         self.attributes, self.user_interface = (
@@ -164,7 +171,7 @@ class MthcaDevice(Device):
         flags = IGNORE_M_KEY | IGNORE_B_KEY if slid is None else HAS_SENDER
         try:
             modifier = port | (slid or 0) << SENDER_SHIFT
-            return self.hardware.commands.ask(MadBox, Opcode.MAD_IFC, modifier, MadBox(mad=mad), flags).mad
+            return self.hardware.commands.ask(MadBox, HcrOpcode.MAD_IFC, modifier, MadBox(mad=mad), flags).mad
         except CommandFailed as failure:
             if failure.status is CommandStatus.BAD_PKT:
                 return None
@@ -178,7 +185,7 @@ class MthcaDevice(Device):
 
     def _modify_port(self, port: int, flags: int, reset_qkey_counter: bool) -> None:
         self.hardware.commands.run(
-            Opcode.SET_IB, port, SetIb(capabilities=flags, resets_qkey_counter=reset_qkey_counter)
+            HcrOpcode.SET_IB, port, SetIb(capabilities=flags, resets_qkey_counter=reset_qkey_counter)
         )
 
     def _query_gid(self, port: int, index: int) -> bytes:

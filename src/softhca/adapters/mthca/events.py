@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from softhca.adapters.infinihost.formats import registers
-from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, ArbelFirmware, Opcode
+from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, ArbelFirmware, HcrOpcode
 from softhca.adapters.infinihost.formats.contexts import EqContext, EqState
 from softhca.adapters.infinihost.formats.entries import INDEX_MASK, Eqe, EventType, QueueEqe
 from softhca.adapters.infinihost.formats.registers import (
@@ -14,7 +14,7 @@ from softhca.adapters.infinihost.formats.registers import (
     EqDoorbell,
 )
 from softhca.adapters.mthca.hardware import Hardware
-from softhca.adapters.mthca.memory import QueueBuffer, Regions
+from softhca.adapters.mthca.memory import QueueBuffer, RegionAllocator
 from softhca.adapters.mthca.uar import Uar
 from softhca.adapters.pci import ConfigSpace, MsixControl, MsixEntry
 from softhca.scheduler import Scheduler, Task
@@ -24,11 +24,16 @@ ENTRIES = 1 << LOG_ENTRIES
 ASYNC_EVENTS = sum(1 << kind for kind in EventType if kind not in (EventType.COMPLETION, EventType.COMMAND))
 
 
-class EventQueue(Task):
+class MthcaEq(Task):
     """One queue takes all events. An interrupt only schedules it, as the card may be in mid-command."""
 
     def __init__(
-        self, regions: Regions, pd: int, uar: Uar, scheduler: Scheduler, handle: Callable[[QueueEqe], None]
+        self,
+        regions: RegionAllocator,
+        pd: int,
+        uar: Uar,
+        scheduler: Scheduler,
+        handle: Callable[[QueueEqe], None],
     ) -> None:
         super().__init__()
         hardware: Hardware = regions.hardware
@@ -50,13 +55,13 @@ class EventQueue(Task):
             context.uar, context.tavor_pd, context.interrupt = uar.index, pd, hardware.adapter_info.inta_pin
         hardware.pci.on_intx = lambda: scheduler.soon(self)
         hardware.pci.on_msix = lambda vector: scheduler.soon(self)
-        hardware.memory.hold(hardware.plan.eqs.base, hardware.plan.eqs.size)
-        hardware.commands.run(Opcode.SW2HW_EQ, self.number, context)
-        hardware.commands.run(Opcode.MAP_EQ, self.number, ASYNC_EVENTS)
+        hardware.memory.hold(hardware.tables.eqs.base, hardware.tables.eqs.size)
+        hardware.commands.run(HcrOpcode.SW2HW_EQ, self.number, context)
+        hardware.commands.run(HcrOpcode.MAP_EQ, self.number, ASYNC_EVENTS)
 
     def free(self) -> None:
         self.scheduler.forget((self,))
-        self.hardware.commands.run(Opcode.HW2SW_EQ, self.number, op_modifier=NO_OUTPUT)
+        self.hardware.commands.run(HcrOpcode.HW2SW_EQ, self.number, op_modifier=NO_OUTPUT)
         self.buffer.free()
 
     def run(self) -> None:

@@ -18,7 +18,7 @@ from softhca.wire.opcodes import Service
 
 
 @dataclass(frozen=True)
-class Ring:
+class WqeRing:
     start: int
     count: int
     stride: int
@@ -51,7 +51,7 @@ def most_sges(limits: DeviceLimits) -> int:
     )
 
 
-def shape_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[Ring, Ring, QpCapacity]:
+def shape_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[WqeRing, WqeRing, QpCapacity]:
     """Returns the receive ring, the send ring after it, and what they can hold."""
     asked, largest = init.capacity, largest_wqe(limits)
     if init.special is not None:
@@ -64,7 +64,7 @@ def shape_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[Ring
 
     stride = stride_for(Control.SIZE + asked.max_recv_sge * DataSegment.SIZE)
     max_sge = min((min(stride, largest) - Control.SIZE) // DataSegment.SIZE, most_sges(limits))
-    receive = Ring(0, round_count(asked.max_recv_wr, is_memfree), stride, max_sge)
+    receive = WqeRing(0, round_count(asked.max_recv_wr, is_memfree), stride, max_sge)
 
     data = max(asked.max_send_sge * DataSegment.SIZE, asked.max_inline_data + InlineSegment.SIZE)
     if init.service is Service.RC:
@@ -72,7 +72,7 @@ def shape_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[Ring
     stride = stride_for(overhead + data)
     room = min(stride, largest) - overhead
     max_sge = min(room // DataSegment.SIZE, most_sges(limits))
-    send = Ring(
+    send = WqeRing(
         receive.end + -receive.end % stride, round_count(asked.max_send_wr, is_memfree), stride, max_sge
     )
     return (

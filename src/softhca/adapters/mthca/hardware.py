@@ -9,15 +9,15 @@ from softhca.adapters.infinihost.formats.commands import (
     AdapterInfo,
     ArbelFirmware,
     Ddr,
-    Opcode,
+    HcrOpcode,
     PageMapping,
     TavorFirmware,
 )
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, DDR_BAR, UAR_BAR
-from softhca.adapters.mthca.hcr import CommandFailed, Commands
-from softhca.adapters.mthca.tables import CardMemory, Icm, Plan, Table
-from softhca.adapters.pci import BAR_PAIR_SIZE, Command, ConfigSpace, PciFunction, bar_register
+from softhca.adapters.mthca.hcr import CommandFailed, HcrCommands
+from softhca.adapters.mthca.tables import CardMemory, ContextTable, Icm, TableLayout
+from softhca.adapters.pci import BAR_PAIR_SIZE, ConfigSpace, PciCommand, PciFunction, bar_register
 from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
 from softhca.wire.headers import WORD_SIZE
@@ -25,10 +25,10 @@ from softhca.wire.headers import WORD_SIZE
 BAR_ADDRESSES = {CONTROL_BAR: 0xD000_0000, UAR_BAR: 0xD080_0000, DDR_BAR: 0xE000_0000}
 
 
-class Slots:
+class IndexAllocator:
     """The free entries of a table. One that is taken has memory behind it, in each of the tables."""
 
-    def __init__(self, memory: CardMemory, first: int, *tables: Table) -> None:
+    def __init__(self, memory: CardMemory, first: int, *tables: ContextTable) -> None:
         self.memory = memory
         self.tables = tables
         self.numbers = NumberPool(first, tables[0].count)
@@ -66,21 +66,21 @@ class Hardware:
         self.is_memfree = self.config.device == registers.ARBEL_DEVICE
         self.undo = ExitStack()
         self.enable()
-        self.commands = Commands(pci)
+        self.commands = HcrCommands(pci)
         self.undo.callback(self.bus.revoke, self.commands.mailboxes)
         if self.is_memfree:
             self.start_arbel()
         else:
             self.start_tavor()
-        self.commands.run(Opcode.INIT_HCA, given=self.plan.describe())
-        self.undo.callback(self.commands.run, Opcode.CLOSE_HCA)
-        self.adapter_info = self.commands.ask(AdapterInfo, Opcode.QUERY_ADAPTER)
+        self.commands.run(HcrOpcode.INIT_HCA, given=self.tables.describe())
+        self.undo.callback(self.commands.run, HcrOpcode.CLOSE_HCA)
+        self.adapter_info = self.commands.ask(AdapterInfo, HcrOpcode.QUERY_ADAPTER)
 
     def enable(self) -> None:
         for bar, address in BAR_ADDRESSES.items():  # in a real machine the boot firmware does this
             self.pci.write_config(bar_register(bar), address.to_bytes(BAR_PAIR_SIZE, "little"))
         self.pci.write_config(
-            ConfigSpace.command.offset, (Command.MEMORY | Command.BUS_MASTER).to_bytes(2, "little")
+            ConfigSpace.command.offset, (PciCommand.MEMORY | PciCommand.BUS_MASTER).to_bytes(2, "little")
         )
         self.write_register(registers.RESET, registers.RESET_VALUE)
 
@@ -93,30 +93,32 @@ class Hardware:
 
     def start_tavor(self) -> None:
         commands = self.commands
-        commands.run(Opcode.SYS_EN)
-        self.undo.callback(commands.run, Opcode.SYS_DIS)
-        self.firmware = commands.ask(TavorFirmware, Opcode.QUERY_FW)
-        start = commands.ask(Ddr, Opcode.QUERY_DDR).start
-        self.limits = commands.ask(DeviceLimits, Opcode.QUERY_DEV_LIM)
-        self.plan = Plan(self.limits, False, start, self.firmware.start - start)
+        commands.run(HcrOpcode.SYS_EN)
+        self.undo.callback(commands.run, HcrOpcode.SYS_DIS)
+        self.firmware = commands.ask(TavorFirmware, HcrOpcode.QUERY_FW)
+        start = commands.ask(Ddr, HcrOpcode.QUERY_DDR).start
+        self.limits = commands.ask(DeviceLimits, HcrOpcode.QUERY_DEV_LIM)
+        self.tables = TableLayout(self.limits, False, start, self.firmware.start - start)
         self.memory = CardMemory(commands, start)
 
     def start_arbel(self) -> None:
         commands = self.commands
-        self.firmware = commands.ask(ArbelFirmware, Opcode.QUERY_FW)
+        self.firmware = commands.ask(ArbelFirmware, HcrOpcode.QUERY_FW)
         with suppress(CommandFailed):  # we need no memory on the card
-            commands.run(Opcode.ENABLE_LAM)
-        self.lend(Opcode.MAP_FA, Opcode.UNMAP_FA, self.firmware.pages)
-        commands.run(Opcode.RUN_FW)
-        self.limits = commands.ask(DeviceLimits, Opcode.QUERY_DEV_LIM)
-        self.plan = Plan(self.limits, True, 0, self.limits.max_icm_size)
+            commands.run(HcrOpcode.ENABLE_LAM)
+        self.lend(HcrOpcode.MAP_FA, HcrOpcode.UNMAP_FA, self.firmware.pages)
+        commands.run(HcrOpcode.RUN_FW)
+        self.limits = commands.ask(DeviceLimits, HcrOpcode.QUERY_DEV_LIM)
+        self.tables = TableLayout(self.limits, True, 0, self.limits.max_icm_size)
         self.lend(
-            Opcode.MAP_ICM_AUX, Opcode.UNMAP_ICM_AUX, commands.run(Opcode.SET_ICM_SIZE, given=self.plan.size)
+            HcrOpcode.MAP_ICM_AUX,
+            HcrOpcode.UNMAP_ICM_AUX,
+            commands.run(HcrOpcode.SET_ICM_SIZE, given=self.tables.size),
         )
         self.memory = Icm(commands)
         self.undo.callback(self.memory.take_all_back)
 
-    def lend(self, opcode: Opcode, undo: Opcode, pages: int) -> None:
+    def lend(self, opcode: HcrOpcode, undo: HcrOpcode, pages: int) -> None:
         log_pages = (pages - 1).bit_length()
         window = self.bus.allocate(PAGE_SIZE << log_pages)
         self.undo.callback(self.bus.revoke, window)

@@ -3,7 +3,7 @@
 import errno
 from typing import TypeVar
 
-from softhca.adapters.infinihost.formats.commands import MAILBOX_SIZE, CommandStatus, Opcode
+from softhca.adapters.infinihost.formats.commands import MAILBOX_SIZE, CommandStatus, HcrOpcode
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, HCR, POLLING_TOKEN, Hcr
 from softhca.adapters.pci import PciFunction
 from softhca.native import Buffer
@@ -21,14 +21,14 @@ ERRNOS = {
 
 
 class CommandFailed(VerbError):
-    def __init__(self, opcode: Opcode, status: CommandStatus) -> None:
+    def __init__(self, opcode: HcrOpcode, status: CommandStatus) -> None:
         super().__init__(
             ERRNOS.get(status, errno.EINVAL), f"the card answered {opcode.name} with {status.name}"
         )
         self.status = status
 
 
-class Commands:
+class HcrCommands:
     """It polls, since this card has always finished by the time the write returns."""
 
     def __init__(self, pci: PciFunction) -> None:
@@ -38,7 +38,7 @@ class Commands:
         self.outbox = pci.bus.view(self.mailboxes.start + MAILBOX_SIZE, MAILBOX_SIZE)
 
     def run(
-        self, opcode: Opcode, modifier: int = 0, given: Buffer | bytes | int = 0, op_modifier: int = 0
+        self, opcode: HcrOpcode, modifier: int = 0, given: Buffer | bytes | int = 0, op_modifier: int = 0
     ) -> int:
         """`given` is an immediate parameter, or goes into a mailbox. Returns the immediate result."""
         if not isinstance(given, int):
@@ -55,7 +55,12 @@ class Commands:
         return hcr.out_param
 
     def ask(
-        self, reply: type[L], opcode: Opcode, modifier: int = 0, given: Buffer | int = 0, op_modifier: int = 0
+        self,
+        reply: type[L],
+        opcode: HcrOpcode,
+        modifier: int = 0,
+        given: Buffer | int = 0,
+        op_modifier: int = 0,
     ) -> L:
         self.run(opcode, modifier, given, op_modifier)
         return reply.parse(self.outbox.read(0, reply.SIZE))

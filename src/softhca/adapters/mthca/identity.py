@@ -3,6 +3,7 @@
 from softhca.adapters.bus import SLOT_SIZE
 from softhca.adapters.infinihost.formats.commands import swap_words
 from softhca.adapters.infinihost.formats.entries import Control, DataSegment
+from softhca.adapters.mthca.abi import ABI_VERSION
 from softhca.adapters.mthca.geometry import largest_wqe, most_sges
 from softhca.adapters.mthca.hardware import Hardware
 from softhca.adapters.mthca.memory import LARGE_PAGE
@@ -20,7 +21,6 @@ from softhca.verbs.commands import Opcode, mask_without
 from softhca.verbs.device import UserInterface
 from softhca.wire.mad import NodeInfo
 
-ABI_VERSION = 1
 PDS = 1 << 15
 MAX_ATTACHMENTS = 1 << 13  # the fabric waits while those of a program that has ended are detached
 KEPT = 64  # of each kind of object, for the driver, the MAD layer, rdma_cm and the provider library
@@ -43,10 +43,10 @@ SRQ_COMMANDS = (Opcode.CREATE_SRQ, Opcode.MODIFY_SRQ, Opcode.QUERY_SRQ, Opcode.D
 
 def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
     """Linux states the sizes of the card's tables. We state what one program can have of them."""
-    limits, plan, firmware = hardware.limits, hardware.plan, hardware.firmware
+    limits, tables, firmware = hardware.limits, hardware.tables, hardware.firmware
     spare = 0 if hardware.is_memfree else 1
-    qps = min(plan.qps.count - (1 << limits.log2_rsvd_qps) - KEPT, QUEUES_OF_A_PROGRAM)
-    groups = plan.groups.count // 2  # the second half of the table takes any group, whatever its hash
+    qps = min(tables.qps.count - (1 << limits.log2_rsvd_qps) - KEPT, QUEUES_OF_A_PROGRAM)
+    groups = tables.groups.count // 2  # the second half of the table takes any group, whatever its hash
     largest_srq_wqe = 1 << largest_wqe(limits).bit_length() - 1  # Tavor's are a power of two
     srq_sges = (
         most_sges(limits) if hardware.is_memfree else (largest_srq_wqe - Control.SIZE) // DataSegment.SIZE
@@ -71,9 +71,9 @@ def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
         device_cap_flags=ALWAYS | sum(flag for flag, is_set in optional.items() if is_set),
         max_sge=most_sges(limits),
         max_sge_rd=most_sges(limits),
-        max_cq=min(plan.cqs.count - (1 << limits.log2_rsvd_cqs) - KEPT, QUEUES_OF_A_PROGRAM),
+        max_cq=min(tables.cqs.count - (1 << limits.log2_rsvd_cqs) - KEPT, QUEUES_OF_A_PROGRAM),
         max_cqe=(1 << limits.log_max_cq_sz) - 1,
-        max_mr=plan.mpts.count - (1 << limits.log2_rsvd_mrws) - KEPT,
+        max_mr=tables.mpts.count - (1 << limits.log2_rsvd_mrws) - KEPT,
         max_pd=PDS - limits.num_rsvd_pds - KEPT,
         max_qp_rd_atom=RDB_PER_QP,
         max_res_rd_atom=RDB_PER_QP * qps,
@@ -84,7 +84,7 @@ def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
         max_mcast_qp_attach=MAX_MEMBERS,
         max_total_mcast_qp_attach=MAX_ATTACHMENTS,
         max_ah=0,
-        max_srq=(plan.srqs.count - (1 << limits.log2_rsvd_srqs)) * limits.srq,
+        max_srq=(tables.srqs.count - (1 << limits.log2_rsvd_srqs)) * limits.srq,
         max_srq_wr=(1 << limits.log_max_srq_sz) - spare,
         max_srq_sge=srq_sges,
         max_pkeys=1 << limits.log_max_pkey,

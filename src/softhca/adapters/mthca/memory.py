@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from errno import EBUSY, ENOMEM
 from typing import TYPE_CHECKING
 
-from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, BusError, Window
-from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, Opcode
+from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, BusError, BusWindow
+from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, HcrOpcode
 from softhca.adapters.infinihost.formats.contexts import SOFTWARE_OWNS, Mpt, Mtt
 from softhca.adapters.infinihost.formats.keys import KEY_MASK, KEY_ROTATION, rotate_left
-from softhca.adapters.mthca.hardware import Hardware, Slots
+from softhca.adapters.mthca.hardware import Hardware, IndexAllocator
 from softhca.native import Buffer
 from softhca.transport.codes import Access
 from softhca.verbs.device import Memory
@@ -29,19 +29,21 @@ WHOLE_BUS = (1 << 64) - 1
 MAX_FMR_PAGES = 512
 
 
-class Regions:
+class RegionAllocator:
     """Hands out MPT entries, and runs of MTT entries in powers of two."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self.slots = Slots(hardware.memory, 1 << hardware.limits.log2_rsvd_mrws, hardware.plan.mpts)
+        self.slots = IndexAllocator(
+            hardware.memory, 1 << hardware.limits.log2_rsvd_mrws, hardware.tables.mpts
+        )
         self.unused_mtt = 1 << hardware.limits.log2_rsvd_mtts
         self.free_runs: dict[int, list[int]] = defaultdict(list)
         self.next_tags: dict[int, int] = defaultdict(int)
 
     def take_mtts(self, count: int) -> tuple[int, int]:
         """Returns the address and the size of a run."""
-        table, length = self.hardware.plan.mtts, max(1 << (count - 1).bit_length(), MTT_SEGMENT)
+        table, length = self.hardware.tables.mtts, max(1 << (count - 1).bit_length(), MTT_SEGMENT)
         if not self.free_runs[length]:
             if self.unused_mtt + length > table.count:
                 raise VerbError(ENOMEM, "the card's translation table is full")
@@ -58,16 +60,16 @@ class Regions:
     def new_key(self, index: int) -> int:
         """In the index form. The bits above the index count how often the entry has been used."""
         self.next_tags[index] += 1
-        return (index + (self.next_tags[index] - 1) * self.hardware.plan.mpts.count) & KEY_MASK
+        return (index + (self.next_tags[index] - 1) * self.hardware.tables.mpts.count) & KEY_MASK
 
     def as_key(self, indexed: int) -> int:
         return rotate_left(indexed, KEY_ROTATION) if self.hardware.is_memfree else indexed
 
 
-class Entry:
+class MptEntry:
     """One MPT entry that the card owns, with room for `pages` translations; none means physical addresses."""
 
-    def __init__(self, regions: Regions, pd: int, access: int, pages: int) -> None:
+    def __init__(self, regions: RegionAllocator, pd: int, access: int, pages: int) -> None:
         self.regions, self.hardware = regions, regions.hardware
         self.index = regions.slots.take()
         try:
@@ -96,25 +98,27 @@ class Entry:
 
     def activate(self, start: int, length: int) -> None:
         self.mpt.start, self.mpt.length = start, length
-        self.hardware.commands.run(Opcode.SW2HW_MPT, self.index, self.mpt)
+        self.hardware.commands.run(HcrOpcode.SW2HW_MPT, self.index, self.mpt)
 
     def rewrite(self) -> None:
         """Changes the entry in place, with no command."""
-        self.hardware.memory.write(self.hardware.plan.mpts.address(self.index), bytes(self.mpt))
+        self.hardware.memory.write(self.hardware.tables.mpts.address(self.index), bytes(self.mpt))
 
     def free(self) -> None:
-        self.hardware.commands.run(Opcode.HW2SW_MPT, self.index, op_modifier=NO_OUTPUT)
+        self.hardware.commands.run(HcrOpcode.HW2SW_MPT, self.index, op_modifier=NO_OUTPUT)
         self.regions.slots.give_back(self.index)
         if self.mtts is not None:
             self.regions.give_back_mtts(*self.mtts)
 
 
-def register_window(regions: Regions, pd: int, access: int, window: Window, start: int, length: int) -> Entry:
+def register_window(
+    regions: RegionAllocator, pd: int, access: int, window: BusWindow, start: int, length: int
+) -> MptEntry:
     """The window must lie in its large page where `start` does."""
     first = window.start - window.start % LARGE_PAGE
     pages = range(first, window.start + window.size, LARGE_PAGE)
     try:
-        entry = Entry(regions, pd, access, len(pages))
+        entry = MptEntry(regions, pd, access, len(pages))
     except VerbError:
         regions.hardware.bus.revoke(window)
         raise
@@ -127,7 +131,7 @@ def register_window(regions: Regions, pd: int, access: int, window: Window, star
 class QueueBuffer:
     """A queue of the driver's own, in a region that starts at 0."""
 
-    def __init__(self, regions: Regions, pd: int, size: int) -> None:
+    def __init__(self, regions: RegionAllocator, pd: int, size: int) -> None:
         self.bus = regions.hardware.bus
         self.window = self.bus.allocate(max(size, 1))
         self.memory = self.bus.view(self.window.start, self.window.size)
@@ -186,8 +190,8 @@ class DmaMr(MemoryRegion):
         self.entry.free()
 
 
-def physical_entry(regions: Regions, pd: int, access: int) -> Entry:
-    entry = Entry(regions, pd, access, 0)
+def physical_entry(regions: RegionAllocator, pd: int, access: int) -> MptEntry:
+    entry = MptEntry(regions, pd, access, 0)
     entry.activate(0, WHOLE_BUS)
     return entry
 
@@ -197,7 +201,7 @@ class Fmr(FastMemoryRegion):
         super().__init__(device)
         check_range("max_pages", max_pages, 1, MAX_FMR_PAGES)
         self.max_pages = max_pages
-        self.entry = Entry(device.regions, pd, access, max_pages)
+        self.entry = MptEntry(device.regions, pd, access, max_pages)
         self.entry.activate(0, 0)
         self.lkey = self.rkey = self.entry.key
         self.is_mapped = False
@@ -221,7 +225,7 @@ class Fmr(FastMemoryRegion):
 
     def unmap(self) -> None:
         self.withdraw()
-        self.entry.hardware.commands.run(Opcode.SYNC_TPT)
+        self.entry.hardware.commands.run(HcrOpcode.SYNC_TPT)
         self.is_mapped = False
 
     def _destroy(self) -> None:

@@ -2,26 +2,28 @@
 
 from errno import ENOMEM
 
-from softhca.adapters.infinihost.formats.commands import Mgid, Opcode
+from softhca.adapters.infinihost.formats.commands import HcrOpcode, Mgid
 from softhca.adapters.infinihost.formats.contexts import MgmHeader, MgmMember
-from softhca.adapters.mthca.hardware import Hardware, Slots
+from softhca.adapters.mthca.hardware import Hardware, IndexAllocator
 from softhca.adapters.mthca.tables import MGM_SIZE
 from softhca.verbs.errors import VerbError
 
 MAX_MEMBERS = (MGM_SIZE - MgmHeader.SIZE) // MgmMember.SIZE
 
 
-class Groups:
+class MthcaMulticast:
     """We remember what the table holds, and write a whole chain again when it changes."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.commands = hardware.commands
-        self.slots = Slots(hardware.memory, hardware.plan.groups.count // 2, hardware.plan.groups)
+        self.slots = IndexAllocator(
+            hardware.memory, hardware.tables.groups.count // 2, hardware.tables.groups
+        )
         self.chains: dict[int, dict[bytes, list[int]]] = {}
         self.places: dict[int, list[int]] = {}
 
     def attach(self, gid: bytes, qpn: int) -> None:
-        bucket = self.commands.run(Opcode.MGID_HASH, given=Mgid(gid=gid))
+        bucket = self.commands.run(HcrOpcode.MGID_HASH, given=Mgid(gid=gid))
         if bucket not in self.chains:
             self.slots.hold(bucket)
             self.chains[bucket], self.places[bucket] = {}, [bucket]
@@ -34,12 +36,12 @@ class Groups:
         self.write(bucket)
 
     def detach(self, gid: bytes, qpn: int) -> None:
-        bucket = self.commands.run(Opcode.MGID_HASH, given=Mgid(gid=gid))
+        bucket = self.commands.run(HcrOpcode.MGID_HASH, given=Mgid(gid=gid))
         chain, places = self.chains[bucket], self.places[bucket]
         chain[gid].remove(qpn)
         if not chain[gid]:
             del chain[gid]
-            self.commands.run(Opcode.WRITE_MGM, places[-1], bytes(MGM_SIZE))
+            self.commands.run(HcrOpcode.WRITE_MGM, places[-1], bytes(MGM_SIZE))
             if chain:
                 self.slots.give_back(places.pop())
             else:
@@ -55,4 +57,4 @@ class Groups:
         ):
             members = b"".join(bytes(MgmMember(is_valid=1, qpn=qpn)) for qpn in qpns)
             entry = bytes(MgmHeader(next_index=following, gid=gid)) + members
-            self.commands.run(Opcode.WRITE_MGM, place, entry.ljust(MGM_SIZE, b"\0"))
+            self.commands.run(HcrOpcode.WRITE_MGM, place, entry.ljust(MGM_SIZE, b"\0"))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from softhca.adapters.infinihost.formats.attributes import OPTIONAL_BITS, read_attributes, write_attributes
-from softhca.adapters.infinihost.formats.commands import FROM_ANY_STATE, NO_OUTPUT, REPORT_DRAINED, Opcode
+from softhca.adapters.infinihost.formats.commands import FROM_ANY_STATE, NO_OUTPUT, REPORT_DRAINED, HcrOpcode
 from softhca.adapters.infinihost.formats.contexts import (
     DRAINING,
     MLX_SERVICE,
@@ -19,12 +19,15 @@ from softhca.adapters.infinihost.formats.contexts import (
 from softhca.adapters.infinihost.formats.entries import WQE_OPCODES, Control, MlxControl
 from softhca.adapters.infinihost.formats.registers import DoorbellRecord, RecordKind, TavorCqCommand
 from softhca.adapters.mthca import wqes
+from softhca.adapters.mthca.abi import (
+    MthcaCreateQp,
+)
 from softhca.adapters.mthca.cq import MthcaCq, is_send
-from softhca.adapters.mthca.geometry import Ring, shape_qp
+from softhca.adapters.mthca.geometry import WqeRing, shape_qp
 from softhca.adapters.mthca.memory import QueueBuffer
 from softhca.adapters.mthca.srq import MthcaSrq
 from softhca.adapters.mthca.uar import context_of
-from softhca.adapters.mthca.work_queues import Descriptor, ReceiveQueue, SendQueue
+from softhca.adapters.mthca.work_queues import MthcaReceiveQueue, MthcaSendQueue, SendDescriptor
 from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import Access, QpState, SendFlags, Status
 from softhca.transport.work import Completion
@@ -33,7 +36,6 @@ from softhca.verbs.qp import QpInit, VerbsQp
 from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import PERMISSIVE_LID, SMI_QPN
-from softhca.wire.layout import Layout, u32, u64
 
 if TYPE_CHECKING:
     from softhca.adapters.mthca.device import MthcaDevice, MthcaPd
@@ -41,14 +43,6 @@ if TYPE_CHECKING:
 COMMANDS = {step: opcode for opcode, step in TRANSITIONS.items()}
 HEADER_ROOM = 128  # for each MLX send
 LOG_MAX_MESSAGE = 31
-
-
-class CreateQp(Layout, size=32):
-    lkey = u32(0)
-    send_page = u64(8)
-    receive_page = u64(16)
-    send_record = u32(24)
-    receive_record = u32(28)
 
 
 def log2(value: int) -> int:
@@ -81,13 +75,13 @@ class MthcaQp(VerbsQp):
         device.qps[self.index] = self
 
     def use_providers_queues(self, user: UserCall) -> None:
-        request, owner, context = user.parse(CreateQp), context_of(user), self.context
+        request, owner, context = user.parse(MthcaCreateQp), context_of(user), self.context
         owner.use_queue(user, request.lkey)
         context.uar, context.wqe_lkey = owner.uar.index, request.lkey
         context.sq_record = owner.use_record(user, request.send_record, request.send_page)
         context.rq_record = owner.use_record(user, request.receive_record, request.receive_page)
 
-    def make_own_queues(self, pd: MthcaPd, receive: Ring, send: Ring) -> None:
+    def make_own_queues(self, pd: MthcaPd, receive: WqeRing, send: WqeRing) -> None:
         uar, context = self.device.uar, self.context
         self.headers_start = send.end
         headers = send.count * HEADER_ROOM if self.init.special else 0
@@ -99,10 +93,10 @@ class MthcaQp(VerbsQp):
             context.sq_record, send_record = uar.take_record(RecordKind.SQ, self.index)
             context.rq_record, receive_record = uar.take_record(RecordKind.RQ, self.index)
             self.records = [context.sq_record, context.rq_record]
-        self.sends = SendQueue(self.own.memory, send, uar, self.index, send_record)
-        self.receives = ReceiveQueue(self.own.memory, receive, uar, self.index, receive_record)
+        self.sends = MthcaSendQueue(self.own.memory, send, uar, self.index, send_record)
+        self.receives = MthcaReceiveQueue(self.own.memory, receive, uar, self.index, receive_record)
 
-    def describe(self, receive: Ring, send: Ring) -> None:
+    def describe(self, receive: WqeRing, send: WqeRing) -> None:
         """Fills in the part of the context that never changes."""
         context = self.context
         context.service = MLX_SERVICE if self.init.special else SERVICE_CODES[self.init.service]
@@ -122,7 +116,7 @@ class MthcaQp(VerbsQp):
             context.sq_base = send.start
 
     def ask(self) -> QpContext:
-        return self.commands.ask(QpParameters, Opcode.QUERY_QP, self.index).context
+        return self.commands.ask(QpParameters, HcrOpcode.QUERY_QP, self.index).context
 
     def query(self) -> QpAttributes:
         attributes = read_attributes(self.ask(), 1 << self.device.hardware.limits.log_max_gid)
@@ -139,7 +133,7 @@ class MthcaQp(VerbsQp):
             self.reset()
             return
         if change.state is QpState.ERR:
-            self.commands.run(Opcode.TO_ERR_QP, self.index)
+            self.commands.run(HcrOpcode.TO_ERR_QP, self.index)
             return
         access = self.access if change.access_flags is None else change.access_flags
         depth = self.responder_depth if change.max_dest_rd_atomic is None else change.max_dest_rd_atomic
@@ -153,7 +147,7 @@ class MthcaQp(VerbsQp):
         self.access, self.responder_depth = access, depth
 
     def reset(self) -> None:
-        self.commands.run(Opcode.TO_RST_QP, self.index, op_modifier=FROM_ANY_STATE | NO_OUTPUT)
+        self.commands.run(HcrOpcode.TO_RST_QP, self.index, op_modifier=FROM_ANY_STATE | NO_OUTPUT)
         if self.own is None:
             self.ring_for_provider()
             return
@@ -181,7 +175,7 @@ class MthcaQp(VerbsQp):
     def post_send(self, *requests: SendRequest) -> None:
         self.sends.post(map(self.describe_send, requests))
 
-    def describe_send(self, request: SendRequest) -> Descriptor:
+    def describe_send(self, request: SendRequest) -> SendDescriptor:
         if request.opcode not in WQE_OPCODES:
             raise unsupported(request.opcode.name)
         control = Control(immediate=request.immediate, signaled=bool(request.flags & SendFlags.SIGNALED))
@@ -196,7 +190,7 @@ class MthcaQp(VerbsQp):
         else:
             data = self.point_to_headers(request, MlxControl.at(control)) + data + wqes.ICRC_PLACE
         fence = bool(request.flags & SendFlags.FENCE)
-        return Descriptor(request.wr_id, WQE_OPCODES[request.opcode], fence, bytes(control) + data)
+        return SendDescriptor(request.wr_id, WQE_OPCODES[request.opcode], fence, bytes(control) + data)
 
     def point_to_headers(self, request: SendRequest, control: MlxControl) -> bytes:
         assert self.own is not None

@@ -4,28 +4,24 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, Opcode
+from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, HcrOpcode
 from softhca.adapters.infinihost.formats.contexts import STRIDE_SHIFT, ArbelSrqContext, TavorSrqContext
 from softhca.adapters.infinihost.formats.entries import Control, DataSegment
 from softhca.adapters.infinihost.formats.registers import RecordKind
-from softhca.adapters.mthca.cq import Number
-from softhca.adapters.mthca.geometry import Ring, round_count, stride_for
+from softhca.adapters.mthca.abi import (
+    MthcaCreateSrq,
+    MthcaNumberResponse,
+)
+from softhca.adapters.mthca.geometry import WqeRing, round_count, stride_for
 from softhca.adapters.mthca.memory import QueueBuffer
 from softhca.adapters.mthca.uar import context_of
-from softhca.adapters.mthca.work_queues import SharedQueue
+from softhca.adapters.mthca.work_queues import MthcaSharedQueue
 from softhca.verbs.objects import VerbsSrq
 from softhca.verbs.requests import ReceiveRequest
 from softhca.verbs.user import UserCall
-from softhca.wire.layout import Layout, u32, u64
 
 if TYPE_CHECKING:
     from softhca.adapters.mthca.device import MthcaDevice
-
-
-class CreateSrq(Layout, size=16):
-    lkey = u32(0)
-    record = u32(4)
-    record_page = u64(8)
 
 
 class MthcaSrq(VerbsSrq):
@@ -37,12 +33,12 @@ class MthcaSrq(VerbsSrq):
         super().__init__(device)
         self.commands, self.is_memfree = device.hardware.commands, device.hardware.is_memfree
         stride = stride_for(Control.SIZE + max_sge * DataSegment.SIZE)
-        ring = Ring(0, round_count(max_wr + 1, self.is_memfree), stride, max_sge)
+        ring = WqeRing(0, round_count(max_wr + 1, self.is_memfree), stride, max_sge)
         self.max_wr, self.max_sge = ring.count - 1, max_sge
         self.own: QueueBuffer | None = None
         self.record_index: int | None = None
         if user is not None:
-            request, owner = user.parse(CreateSrq), context_of(user)
+            request, owner = user.parse(MthcaCreateSrq), context_of(user)
             owner.use_queue(user, request.lkey)
             uar, lkey, index = (
                 owner.uar,
@@ -50,14 +46,14 @@ class MthcaSrq(VerbsSrq):
                 owner.use_record(user, request.record, request.record_page),
             )
             self.number = device.srq_slots.take()
-            user.response = bytes(Number(value=self.number))
+            user.response = bytes(MthcaNumberResponse(number=self.number))
         else:
             self.number, self.own = device.srq_slots.take(), QueueBuffer(device.regions, pd, ring.end)
             uar, lkey, index, record = device.uar, self.own.entry.key, 0, None
             if self.is_memfree:
                 index, record = uar.take_record(RecordKind.SRQ, self.number)
                 self.record_index = index
-            self.queue = SharedQueue(self.own.memory, ring, uar, self.number, record)
+            self.queue = MthcaSharedQueue(self.own.memory, ring, uar, self.number, record)
         context: ArbelSrqContext | TavorSrqContext
         if self.is_memfree:
             context = ArbelSrqContext(log_size=ring.count.bit_length() - 1, srqn=self.number, record=index)
@@ -65,22 +61,22 @@ class MthcaSrq(VerbsSrq):
         else:
             context = TavorSrqContext(wqe_size=stride >> STRIDE_SHIFT)
         context.pd, context.lkey, context.uar = pd, lkey, uar.index
-        self.commands.run(Opcode.SW2HW_SRQ, self.number, context)
+        self.commands.run(HcrOpcode.SW2HW_SRQ, self.number, context)
         device.srqs[self.number] = self
 
     def query_limit(self) -> int:
         if self.is_memfree:
-            return self.commands.ask(ArbelSrqContext, Opcode.QUERY_SRQ, self.number).limit
-        return self.commands.ask(TavorSrqContext, Opcode.QUERY_SRQ, self.number).limit
+            return self.commands.ask(ArbelSrqContext, HcrOpcode.QUERY_SRQ, self.number).limit
+        return self.commands.ask(TavorSrqContext, HcrOpcode.QUERY_SRQ, self.number).limit
 
     def post_receive(self, *requests: ReceiveRequest) -> None:
         self.queue.post(requests)
 
     def _arm(self, limit: int) -> None:
-        self.commands.run(Opcode.ARM_SRQ, self.number, limit)
+        self.commands.run(HcrOpcode.ARM_SRQ, self.number, limit)
 
     def _destroy(self) -> None:
-        self.commands.run(Opcode.HW2SW_SRQ, self.number, op_modifier=NO_OUTPUT)
+        self.commands.run(HcrOpcode.HW2SW_SRQ, self.number, op_modifier=NO_OUTPUT)
         del self.device.srqs[self.number]
         self.device.srq_slots.give_back(self.number)
         if self.record_index is not None:

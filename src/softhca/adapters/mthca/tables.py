@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from errno import ENOMEM
 
-from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, Window
-from softhca.adapters.infinihost.formats.commands import InitHca, Opcode, PageMapping
+from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, BusWindow
+from softhca.adapters.infinihost.formats.commands import HcrOpcode, InitHca, PageMapping
 from softhca.adapters.infinihost.formats.contexts import Mpt, Mtt
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import DDR_BAR
-from softhca.adapters.mthca.hcr import Commands
+from softhca.adapters.mthca.hcr import HcrCommands
 from softhca.native import Buffer
 from softhca.verbs.errors import VerbError
 
@@ -23,7 +23,7 @@ LOG_GROUPS, LOG_MPTS, LOG_MTTS = 13, 17, 23
 
 
 @dataclass
-class Table:
+class ContextTable:
     count: int
     entry_size: int
     base: int = 0
@@ -40,28 +40,30 @@ class Table:
         return self.base + index * self.entry_size
 
 
-class Plan:
+class TableLayout:
     """Each table is as large as Linux makes it by default, unless the card allows less."""
 
     def __init__(self, limits: DeviceLimits, is_memfree: bool, base: int, room: int) -> None:
-        def table(log_wanted: int, log_most: int, entry_size: int) -> Table:
-            return Table(1 << min(log_wanted, log_most), entry_size)
+        def table(log_wanted: int, log_most: int, entry_size: int) -> ContextTable:
+            return ContextTable(1 << min(log_wanted, log_most), entry_size)
 
         self.qps = table(LOG_QPS, limits.log_max_qp, limits.qpc_entry_sz)
-        self.extended_qps = Table(self.qps.count, limits.eqpc_entry_sz)
-        self.rdbs = Table(self.qps.count, RDB_PER_QP * RDB_SIZE)
-        self.srqs = Table(1 << limits.log_max_srqs, limits.srq_entry_sz)
+        self.extended_qps = ContextTable(self.qps.count, limits.eqpc_entry_sz)
+        self.rdbs = ContextTable(self.qps.count, RDB_PER_QP * RDB_SIZE)
+        self.srqs = ContextTable(1 << limits.log_max_srqs, limits.srq_entry_sz)
         self.cqs = table(LOG_CQS, limits.log_max_cq, limits.cqc_entry_sz)
         self.eqs = table(LOG_EQS, limits.log_max_eq, limits.eqc_entry_sz)
         self.groups = table(LOG_GROUPS, limits.log_max_mcg, MGM_SIZE)
         self.mpts = table(LOG_MPTS, limits.log_max_mpts, Mpt.SIZE)
         self.mtts = table(LOG_MTTS, limits.log_max_mtts, Mtt.SIZE)
-        self.uars = Table(1 << LOG_UAR_BAR_UNIT + limits.uar_sz - PAGE_SHIFT, limits.uar_scratch_entry_sz)
-        self.uar_contexts = Table(self.uars.count, UARC_SIZE if is_memfree else 0)
+        self.uars = ContextTable(
+            1 << LOG_UAR_BAR_UNIT + limits.uar_sz - PAGE_SHIFT, limits.uar_scratch_entry_sz
+        )
+        self.uar_contexts = ContextTable(self.uars.count, UARC_SIZE if is_memfree else 0)
         self.size = 0
         # Largest first, so that each is aligned to its size.
         for one in sorted(
-            (one for one in vars(self).values() if isinstance(one, Table)), key=lambda one: -one.size
+            (one for one in vars(self).values() if isinstance(one, ContextTable)), key=lambda one: -one.size
         ):
             one.base = base + self.size
             self.size += one.size
@@ -102,7 +104,7 @@ def pages_of(address: int, size: int) -> range:
 class CardMemory:
     """Tavor keeps its tables in its own memory, which is always there."""
 
-    def __init__(self, commands: Commands, start: int) -> None:
+    def __init__(self, commands: HcrCommands, start: int) -> None:
         self.commands = commands
         self.start = start
 
@@ -119,18 +121,20 @@ class CardMemory:
 class Icm(CardMemory):
     """Arbel borrows host memory, a page at a time."""
 
-    def __init__(self, commands: Commands) -> None:
+    def __init__(self, commands: HcrCommands) -> None:
         super().__init__(commands, 0)
         self.bus = commands.pci.bus
-        self.pages: dict[int, Window] = {}
+        self.pages: dict[int, BusWindow] = {}
         self.holders: Counter[int] = Counter()
 
     def lend(self, page: int, buffer: Buffer) -> None:
         window = self.pages[page] = self.bus.grant_buffer(buffer)
-        self.commands.run(Opcode.MAP_ICM, 1, PageMapping(icm_page=page, bus_page=window.start >> PAGE_SHIFT))
+        self.commands.run(
+            HcrOpcode.MAP_ICM, 1, PageMapping(icm_page=page, bus_page=window.start >> PAGE_SHIFT)
+        )
 
     def take_back(self, page: int) -> None:
-        self.commands.run(Opcode.UNMAP_ICM, 1, page << PAGE_SHIFT)
+        self.commands.run(HcrOpcode.UNMAP_ICM, 1, page << PAGE_SHIFT)
         self.bus.revoke(self.pages.pop(page))
 
     def take_all_back(self) -> None:

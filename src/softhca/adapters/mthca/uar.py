@@ -13,6 +13,9 @@ from softhca.adapters.infinihost.formats.registers import (
     DoorbellRecord,
     RecordKind,
 )
+from softhca.adapters.mthca.abi import (
+    MthcaContextResponse,
+)
 from softhca.adapters.mthca.hardware import Hardware
 from softhca.adapters.mthca.tables import UARC_SIZE, Icm
 from softhca.native import Buffer
@@ -20,7 +23,7 @@ from softhca.verbs.errors import check_range, invalid
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import UserContext
 from softhca.verbs.user import UserCall
-from softhca.wire.layout import Layout, u32
+from softhca.wire.layout import Layout
 
 if TYPE_CHECKING:
     from softhca.adapters.mthca.device import MthcaDevice
@@ -30,16 +33,11 @@ RECORDS = UARC_SIZE // DoorbellRecord.SIZE
 RECORDS_PER_PAGE = PAGE_SIZE // DoorbellRecord.SIZE
 
 
-class ContextResponse(Layout, size=8):
-    qp_table_size = u32(0)
-    uarc_size = u32(4)
-
-
 class Uar:
     def __init__(self, hardware: Hardware, index: int) -> None:
         self.hardware = hardware
         self.index = index
-        self.first_page = hardware.plan.uar_contexts.address(index) >> PAGE_SHIFT
+        self.first_page = hardware.tables.uar_contexts.address(index) >> PAGE_SHIFT
         self.pages: dict[int, Buffer] = {}
         self.records = NumberPool(0, RECORDS)
 
@@ -82,7 +80,9 @@ class MthcaContext(UserContext):
             self.uar.index, user.process.serve_uar(doorbells, not hardware.is_memfree)
         )
         uarc_size = UARC_SIZE if hardware.is_memfree else 0
-        user.response = bytes(ContextResponse(qp_table_size=hardware.plan.qps.count, uarc_size=uarc_size))
+        user.response = bytes(
+            MthcaContextResponse(qp_table_size=hardware.tables.qps.count, uarc_size=uarc_size)
+        )
 
     def use_record(self, user: UserCall, index: int, page_address: int) -> int:
         """Gives the card the provider's page with this doorbell record, unless it has it already."""

@@ -16,7 +16,7 @@ from softhca.adapters.infinihost.formats.registers import (
     SendDoorbell,
     TavorSendDoorbell,
 )
-from softhca.adapters.mthca.geometry import Ring
+from softhca.adapters.mthca.geometry import WqeRing
 from softhca.adapters.mthca.uar import Uar
 from softhca.adapters.mthca.wqes import pointers, scatter_list
 from softhca.native import Buffer
@@ -28,7 +28,7 @@ LINK_SIZE = Control.signaled.offset
 
 
 @dataclass(frozen=True)
-class Descriptor:
+class SendDescriptor:
     """A send WQE without its link."""
 
     wr_id: int
@@ -37,11 +37,11 @@ class Descriptor:
     data: bytes
 
 
-class WorkQueue:
+class MthcaWorkQueue:
     """`record` is the doorbell record in mem-free mode, and None in Tavor mode."""
 
     def __init__(
-        self, memory: Buffer, ring: Ring, uar: Uar, number: int, record: DoorbellRecord | None
+        self, memory: Buffer, ring: WqeRing, uar: Uar, number: int, record: DoorbellRecord | None
     ) -> None:
         self.memory, self.ring, self.uar, self.number, self.record = memory, ring, uar, number, record
         self.wr_ids: dict[int, int] = {}
@@ -70,10 +70,10 @@ class WorkQueue:
         return control.next_wqe << WQE_SHIFT if control.next_size and not control.next_has_doorbell else None
 
 
-class SendQueue(WorkQueue):
-    def post(self, descriptors: Iterable[Descriptor]) -> None:
+class MthcaSendQueue(MthcaWorkQueue):
+    def post(self, descriptors: Iterable[SendDescriptor]) -> None:
         """What came before a bad request is posted all the same."""
-        chain: list[Descriptor] = []
+        chain: list[SendDescriptor] = []
         try:
             for descriptor in descriptors:
                 self.write(descriptor, starts_chain=not chain)
@@ -85,7 +85,7 @@ class SendQueue(WorkQueue):
             if chain:
                 self.ring_for(chain)
 
-    def write(self, descriptor: Descriptor, starts_chain: bool) -> None:
+    def write(self, descriptor: SendDescriptor, starts_chain: bool) -> None:
         self.check_room()
         address = self.ring.address(self.head)
         self.memory.write(address, descriptor.data)
@@ -98,7 +98,7 @@ class SendQueue(WorkQueue):
         self.control(self.head - 1).copy(0, link, 0, LINK_SIZE)
         self.head += 1
 
-    def ring_for(self, chain: list[Descriptor]) -> None:
+    def ring_for(self, chain: list[SendDescriptor]) -> None:
         first = self.head - len(chain)
         doorbell: SendDoorbell
         if self.record is None:
@@ -111,7 +111,7 @@ class SendQueue(WorkQueue):
         self.uar.ring(SEND_DOORBELL, doorbell)
 
 
-class ReceiveQueue(WorkQueue):
+class MthcaReceiveQueue(MthcaWorkQueue):
     def post(self, requests: Iterable[ReceiveRequest]) -> None:
         for request in requests:
             self.check_room()
@@ -134,7 +134,7 @@ class ReceiveQueue(WorkQueue):
             self.record.counter = self.head & COUNTER_MASK
 
 
-class SharedQueue(ReceiveQueue):
+class MthcaSharedQueue(MthcaReceiveQueue):
     """Its WQEs complete in any order, so the free ones form a list. The last of those is never posted."""
 
     def reset(self) -> None:

@@ -12,16 +12,16 @@ class MapInfo(Layout, size=16):
     length = u32(8)
 
 
-class CreateAhResponse(Layout, size=8):
+class RxeCreateAhResponse(Layout, size=8):
     ah_num = u32(0)
 
 
-class CreateQpResponse(Layout, size=32):
+class RxeCreateQpResponse(Layout, size=32):
     receive_ring = Nested(0, MapInfo)
     send_ring = Nested(16, MapInfo)
 
 
-class CreateSrqResponse(Layout, size=24):
+class RxeCreateSrqResponse(Layout, size=24):
     ring = Nested(0, MapInfo)
     srq_num = u32(16)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from errno import EBUSY
 from typing import TYPE_CHECKING
 
-from softhca.adapters.soft.abi import CreateAhResponse
+from softhca.adapters.soft.abi import RxeCreateAhResponse
 from softhca.transport.attributes import AddressVector
 from softhca.transport.keys import LinearRegion
 from softhca.transport.windows import Window, WindowType
@@ -79,7 +79,7 @@ class SoftAh(AddressHandle):
         self.domain = device.paths[pd.number]
         self.domain[self.number] = self.path
         if user is not None:
-            user.response = bytes(CreateAhResponse(ah_num=self.number))
+            user.response = bytes(RxeCreateAhResponse(ah_num=self.number))
 
     def query(self) -> AddressVector:
         return self.path.av

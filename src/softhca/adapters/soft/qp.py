@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from softhca.adapters.soft.abi import CreateQpResponse, SendEntry, SgeEntry
+from softhca.adapters.soft.abi import RxeCreateQpResponse, SendEntry, SgeEntry
 from softhca.adapters.soft.context import context_of, map_info
 from softhca.adapters.soft.lists import ReceiveList, SendList, wqe_of
 from softhca.adapters.soft.memory import SoftAh
@@ -78,7 +78,7 @@ class SoftQp(VerbsQp):
     ) -> Queues:
         self.context = context_of(user)
         srq, send = self.init.srq, self.make_send_ring(pd)
-        response = CreateQpResponse(send_ring=map_info(send.ring))
+        response = RxeCreateQpResponse(send_ring=map_info(send.ring))
         if isinstance(srq, SoftSrq):
             receive = srq.queue
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from softhca.adapters.soft.abi import CompletionEntry, CreateSrqResponse, ModifySrqCommand
+from softhca.adapters.soft.abi import CompletionEntry, ModifySrqCommand, RxeCreateSrqResponse
 from softhca.adapters.soft.context import context_of, map_info
 from softhca.adapters.soft.lists import CompletionList, ReceiveList
 from softhca.adapters.soft.rings import CompletionRing, ReceiveRing, Ring
@@ -89,7 +89,7 @@ class SoftSrq(VerbsSrq):
             self.context = context_of(user)
             ring = self.context.new_receive_ring(max_wr, self.max_sge)
             self.queue, self.max_wr = ReceiveRing(pd.number, True, ring, self.max_sge), ring.mask
-            user.response = bytes(CreateSrqResponse(ring=map_info(ring)))
+            user.response = bytes(RxeCreateSrqResponse(ring=map_info(ring)))
         self.queue.on_event = self.raise_event
 
     def set_handle(self, handle: int) -> None:

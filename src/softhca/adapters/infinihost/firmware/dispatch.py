@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from softhca.adapters.bus import BusError
-from softhca.adapters.infinihost.firmware.table import COMMANDS, CommandError, Request, require
-from softhca.adapters.infinihost.formats.commands import CommandStatus, Opcode
+from softhca.adapters.infinihost.firmware.table import COMMANDS, CommandError, HcrRequest, require
+from softhca.adapters.infinihost.formats.commands import CommandStatus, HcrOpcode
 from softhca.adapters.infinihost.formats.entries import CommandEqe, EventType
 from softhca.adapters.infinihost.formats.registers import Hcr
 
@@ -21,7 +21,7 @@ for handlers in ("system", "memory", "queues", "qp", "ports"):
     import_module(f"softhca.adapters.infinihost.firmware.{handlers}")
 
 
-def run(card: Card, request: Request) -> None:
+def run(card: Card, request: HcrRequest) -> None:
     command = COMMANDS.get(request.opcode)
     if command is None or command.memfree not in (None, card.profile.is_memfree):
         raise CommandError(CommandStatus.BAD_OP, "the card has no such command in this mode")
@@ -35,9 +35,9 @@ def run(card: Card, request: Request) -> None:
 
 
 def execute(card: Card, hcr: Hcr) -> None:
-    name = Opcode(hcr.opcode).name if hcr.opcode in COMMANDS else f"{hcr.opcode:#x}"
+    name = HcrOpcode(hcr.opcode).name if hcr.opcode in COMMANDS else f"{hcr.opcode:#x}"
     card.trace(f"command {name}", hcr)
-    request, status = Request(card, hcr), CommandStatus.OK
+    request, status = HcrRequest(card, hcr), CommandStatus.OK
     try:
         run(card, request)
     except CommandError as error:

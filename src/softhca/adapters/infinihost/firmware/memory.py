@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from softhca.adapters.infinihost.firmware.table import Request, command, require
-from softhca.adapters.infinihost.formats.commands import MAILBOX_SIZE, NO_OUTPUT, MttHeader, Opcode
+from softhca.adapters.infinihost.firmware.table import HcrRequest, command, require
+from softhca.adapters.infinihost.formats.commands import MAILBOX_SIZE, NO_OUTPUT, HcrOpcode, MttHeader
 from softhca.adapters.infinihost.formats.contexts import SOFTWARE_OWNS, Mpt, Mtt
 from softhca.wire.layout import U64_LIMIT
 
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from softhca.adapters.infinihost.card import Card
 
 
-@command(Opcode.SW2HW_MPT)
-def accept_region(card: Card, request: Request) -> None:
+@command(HcrOpcode.SW2HW_MPT)
+def accept_region(card: Card, request: HcrRequest) -> None:
     index = card.tables.mpts.claim(request.modifier, card.keys.owned)
     entry = request.read(Mpt)
     require(entry.is_region, "the card has no memory windows")
@@ -26,13 +26,13 @@ def accept_region(card: Card, request: Request) -> None:
     card.keys.owned[index] = True
 
 
-@command(Opcode.QUERY_MPT)
-def query_region(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_MPT)
+def query_region(card: Card, request: HcrRequest) -> None:
     request.reply(Mpt.at(card.tables.mpts.entry(card.tables.mpts.find(request.modifier, card.keys.owned))))
 
 
-@command(Opcode.HW2SW_MPT)
-def release_region(card: Card, request: Request) -> None:
+@command(HcrOpcode.HW2SW_MPT)
+def release_region(card: Card, request: HcrRequest) -> None:
     index = card.tables.mpts.find(request.modifier, card.keys.owned)
     entry = Mpt.at(card.tables.mpts.entry(index))
     entry.owner = SOFTWARE_OWNS
@@ -42,8 +42,8 @@ def release_region(card: Card, request: Request) -> None:
         request.reply(entry)
 
 
-@command(Opcode.WRITE_MTT)
-def write_translations(card: Card, request: Request) -> None:
+@command(HcrOpcode.WRITE_MTT)
+def write_translations(card: Card, request: HcrRequest) -> None:
     size = MttHeader.SIZE + request.modifier * Mtt.SIZE
     require(size <= MAILBOX_SIZE, f"{request.modifier} entries exceed a mailbox")
     address, mailbox = request.read(MttHeader).address, request.mailbox(request.in_param, size)
@@ -55,6 +55,6 @@ def write_translations(card: Card, request: Request) -> None:
     forget_translations(card, request)
 
 
-@command(Opcode.SYNC_TPT)
-def forget_translations(card: Card, request: Request) -> None:
+@command(HcrOpcode.SYNC_TPT)
+def forget_translations(card: Card, request: HcrRequest) -> None:
     card.bus.epoch += 1

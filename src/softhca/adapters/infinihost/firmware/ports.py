@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from softhca.adapters.infinihost.firmware.table import CommandError, Request, command, require
+from softhca.adapters.infinihost.firmware.table import CommandError, HcrRequest, command, require
 from softhca.adapters.infinihost.formats.commands import (
     IGNORE_M_KEY,
     SENDER_SHIFT,
     CommandStatus,
+    HcrOpcode,
     InitIb,
     MadBox,
     Mgid,
-    Opcode,
     SetIb,
 )
 from softhca.agents.answers import answer_mad, change_port
@@ -25,14 +25,14 @@ if TYPE_CHECKING:
 PORT_MASK = 0xFF
 
 
-def find_port(card: Card, request: Request) -> Port:
+def find_port(card: Card, request: HcrRequest) -> Port:
     number = request.modifier & PORT_MASK
     require(number in card.adapter.ports, f"there is no port {number}")
     return card.adapter.ports[number]
 
 
-@command(Opcode.INIT_IB)
-def open_port(card: Card, request: Request) -> None:
+@command(HcrOpcode.INIT_IB)
+def open_port(card: Card, request: HcrRequest) -> None:
     port, setup, limits = find_port(card, request), request.read(InitIb), card.profile.limits
     require(port not in card.open_ports, f"port {port.number} is open already", CommandStatus.BAD_RES_STATE)
     require(
@@ -50,21 +50,21 @@ def open_port(card: Card, request: Request) -> None:
     card.open_port(port)
 
 
-@command(Opcode.CLOSE_IB)
-def close_port(card: Card, request: Request) -> None:
+@command(HcrOpcode.CLOSE_IB)
+def close_port(card: Card, request: HcrRequest) -> None:
     card.close_ports([find_port(card, request)])
 
 
-@command(Opcode.SET_IB)
-def set_port(card: Card, request: Request) -> None:
+@command(HcrOpcode.SET_IB)
+def set_port(card: Card, request: HcrRequest) -> None:
     port, change = find_port(card, request), request.read(SetIb)
     change_port(port, change.capabilities, bool(change.resets_qkey_counter))
     if change.sets_system_guid:
         card.adapter.system_guid = change.system_guid
 
 
-@command(Opcode.MAD_IFC)
-def process_mad(card: Card, request: Request) -> None:
+@command(HcrOpcode.MAD_IFC)
+def process_mad(card: Card, request: HcrRequest) -> None:
     slid = None if request.op_modifier & IGNORE_M_KEY else request.modifier >> SENDER_SHIFT
     response = answer_mad(find_port(card, request), request.read(MadBox).mad, slid)
     if response is None:
@@ -72,20 +72,20 @@ def process_mad(card: Card, request: Request) -> None:
     request.reply(MadBox(mad=response))
 
 
-@command(Opcode.MGID_HASH)
-def hash_group(card: Card, request: Request) -> None:
+@command(HcrOpcode.MGID_HASH)
+def hash_group(card: Card, request: HcrRequest) -> None:
     request.out_param = card.groups.hash(request.read(Mgid).gid)
 
 
-@command(Opcode.READ_MGM, Opcode.WRITE_MGM)
-def access_group(card: Card, request: Request) -> None:
+@command(HcrOpcode.READ_MGM, HcrOpcode.WRITE_MGM)
+def access_group(card: Card, request: HcrRequest) -> None:
     index, groups = request.modifier, card.groups
     require(
         index < 1 << card.setup.log_mc_entries,
         f"group {index:#x} is beyond the table",
         CommandStatus.BAD_INDEX,
     )
-    if request.opcode == Opcode.READ_MGM:
+    if request.opcode == HcrOpcode.READ_MGM:
         request.reply(groups.read(index))
     else:
         groups.write(index, request.mailbox(request.in_param, groups.entry_size))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from softhca.adapters.infinihost.datagrams import AddressReader
 from softhca.adapters.infinihost.doorbells import CardQp
 from softhca.adapters.infinihost.firmware.slots import NUMBER_MASK
-from softhca.adapters.infinihost.firmware.table import Request, command, require
+from softhca.adapters.infinihost.firmware.table import HcrRequest, command, require
 from softhca.adapters.infinihost.formats.attributes import (
     ACCESS_FIELDS,
     OPTIONAL_BITS,
@@ -20,7 +20,7 @@ from softhca.adapters.infinihost.formats.commands import (
     NO_OUTPUT,
     REPORT_DRAINED,
     CommandStatus,
-    Opcode,
+    HcrOpcode,
 )
 from softhca.adapters.infinihost.formats.contexts import (
     DRAINING,
@@ -110,7 +110,7 @@ def create(card: Card, number: int, context: QpContext) -> None:
 
 
 def read_change(
-    card: Card, opcode: Opcode, parameters: QpParameters, engine: QueuePair | None
+    card: Card, opcode: HcrOpcode, parameters: QpParameters, engine: QueuePair | None
 ) -> QpAttributes:
     """Takes the fields that the transition requires, and those that it allows if they are marked."""
     context, limits = parameters.context, card.profile.limits
@@ -143,8 +143,8 @@ def read_change(
 
 
 @command(*TRANSITIONS)
-def change_state(card: Card, request: Request) -> None:
-    opcode, index = Opcode(request.opcode), card.tables.qps.index(request.modifier)
+def change_state(card: Card, request: HcrRequest) -> None:
+    opcode, index = HcrOpcode(request.opcode), card.tables.qps.index(request.modifier)
     state, expected = state_of(card, index), TRANSITIONS[opcode][0]
     require(
         state is expected,
@@ -154,9 +154,9 @@ def change_state(card: Card, request: Request) -> None:
     engine = None if state is QpState.RESET else card.queues.qps[index].engine
     if engine is not None and engine.is_draining:
         require(
-            opcode is not Opcode.SQD2SQD_QP, "its send queue is still draining", CommandStatus.BAD_QP_STATE
+            opcode is not HcrOpcode.SQD2SQD_QP, "its send queue is still draining", CommandStatus.BAD_QP_STATE
         )
-    parameters = QpParameters() if opcode is Opcode.RTS2SQD_QP else request.read(QpParameters)
+    parameters = QpParameters() if opcode is HcrOpcode.RTS2SQD_QP else request.read(QpParameters)
     change = read_change(card, opcode, parameters, engine)
     change.en_sqd_async_notify = bool(request.modifier & REPORT_DRAINED)
     if engine is None:
@@ -164,15 +164,15 @@ def change_state(card: Card, request: Request) -> None:
     card.queues.qps[index].engine.modify(change)
 
 
-@command(Opcode.TO_ERR_QP)
-def enter_error(card: Card, request: Request) -> None:
+@command(HcrOpcode.TO_ERR_QP)
+def enter_error(card: Card, request: HcrRequest) -> None:
     index = card.tables.qps.index(request.modifier)
     require(index in card.queues.qps, f"QP {index:#x} is in RESET", CommandStatus.BAD_QP_STATE)
     card.queues.qps[index].engine.set_state(QpState.ERR)
 
 
-@command(Opcode.QUERY_QP)
-def query(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_QP)
+def query(card: Card, request: HcrRequest) -> None:
     index, reply = card.tables.qps.index(request.modifier), QpParameters()
     if index in card.queues.qps:
         engine, reply.context = card.queues.qps[index].engine, card.qp_contexts[index]
@@ -182,8 +182,8 @@ def query(card: Card, request: Request) -> None:
     request.reply(reply)
 
 
-@command(Opcode.TO_RST_QP)
-def reset(card: Card, request: Request) -> None:
+@command(HcrOpcode.TO_RST_QP)
+def reset(card: Card, request: HcrRequest) -> None:
     index = card.tables.qps.index(request.modifier)
     is_allowed = request.op_modifier & FROM_ANY_STATE or state_of(card, index) in (QpState.ERR, QpState.RESET)
     require(is_allowed, f"QP {index:#x} is not in ERR", CommandStatus.BAD_QP_STATE)
@@ -193,8 +193,8 @@ def reset(card: Card, request: Request) -> None:
         card.destroy_qp(index)
 
 
-@command(Opcode.CONF_SPECIAL_QP)
-def choose_special_qps(card: Card, request: Request) -> None:
+@command(HcrOpcode.CONF_SPECIAL_QP)
+def choose_special_qps(card: Card, request: HcrRequest) -> None:
     """The opcode modifier says QP0 or QP1. The two ports get this QP number and the next; 0 means none."""
     role, base = request.op_modifier, request.modifier and card.tables.qps.index(request.modifier)
     require(role <= GSI_QPN, "the card has no raw QPs", CommandStatus.BAD_OP)

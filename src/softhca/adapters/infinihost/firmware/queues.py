@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from softhca.adapters.infinihost.cq import CardCq
-from softhca.adapters.infinihost.events import EventQueue
+from softhca.adapters.infinihost.events import CardEq
 from softhca.adapters.infinihost.firmware.slots import NUMBER_MASK
-from softhca.adapters.infinihost.firmware.table import Request, command, require
-from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, UNMAP_EVENTS, CommandStatus, Opcode
+from softhca.adapters.infinihost.firmware.table import HcrRequest, command, require
+from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, UNMAP_EVENTS, CommandStatus, HcrOpcode
 from softhca.adapters.infinihost.formats.contexts import (
     STRIDE_SHIFT,
     ArbelSrqContext,
@@ -53,8 +53,8 @@ def require_buffer(start: int, log_size: int, entry_size: int) -> None:
     )
 
 
-@command(Opcode.SW2HW_EQ)
-def accept_eq(card: Card, request: Request) -> None:
+@command(HcrOpcode.SW2HW_EQ)
+def accept_eq(card: Card, request: HcrRequest) -> None:
     index = card.tables.eqs.claim(request.modifier, card.events.queues)
     context, is_memfree = request.read(EqContext), card.profile.is_memfree
     require_size("EQ", context.log_size, card.profile.limits.log_max_eq_sz)
@@ -68,20 +68,20 @@ def accept_eq(card: Card, request: Request) -> None:
         card.keys, lkey, context.arbel_pd if is_memfree else context.tavor_pd, Access.LOCAL_WRITE
     )
     card.tables.eqs.store(index, context)
-    card.events.queues[index] = EventQueue(context, memory, is_memfree)
+    card.events.queues[index] = CardEq(context, memory, is_memfree)
 
 
-@command(Opcode.QUERY_EQ, Opcode.HW2SW_EQ)
-def return_eq(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_EQ, HcrOpcode.HW2SW_EQ)
+def return_eq(card: Card, request: HcrRequest) -> None:
     index = card.tables.eqs.find(request.modifier, card.events.queues)
     if not request.op_modifier & NO_OUTPUT:
         request.reply(card.events.queues[index].context)
-    if request.opcode == Opcode.HW2SW_EQ:
+    if request.opcode == HcrOpcode.HW2SW_EQ:
         del card.events.queues[index]
 
 
-@command(Opcode.MAP_EQ)
-def route_events(card: Card, request: Request) -> None:
+@command(HcrOpcode.MAP_EQ)
+def route_events(card: Card, request: HcrRequest) -> None:
     index = card.tables.eqs.find(request.modifier & ~UNMAP_EVENTS, card.events.queues)
     for kind in (kind for kind in EventType if request.in_param >> kind & 1):
         if not request.modifier & UNMAP_EVENTS:
@@ -99,8 +99,8 @@ def give_buffer(card: Card, cq: CardCq, context: CqContext) -> None:
     )
 
 
-@command(Opcode.SW2HW_CQ)
-def accept_cq(card: Card, request: Request) -> None:
+@command(HcrOpcode.SW2HW_CQ)
+def accept_cq(card: Card, request: HcrRequest) -> None:
     number, is_memfree = request.modifier & NUMBER_MASK, card.profile.is_memfree
     index = card.tables.cqs.claim(number, card.queues.cqs)
     context = request.read(CqContext)
@@ -122,8 +122,8 @@ def accept_cq(card: Card, request: Request) -> None:
     card.queues.cqs[index], card.cq_contexts[index] = cq, context
 
 
-@command(Opcode.RESIZE_CQ)
-def resize_cq(card: Card, request: Request) -> None:
+@command(HcrOpcode.RESIZE_CQ)
+def resize_cq(card: Card, request: HcrRequest) -> None:
     """The driver copies the entries that it has not polled yet."""
     index = card.tables.cqs.find(request.modifier, card.queues.cqs)
     cq, new, context = card.queues.cqs[index], request.read(CqContext), card.cq_contexts[index]
@@ -135,8 +135,8 @@ def resize_cq(card: Card, request: Request) -> None:
     context.start, context.log_size, context.lkey = new.start, new.log_size, new.lkey
 
 
-@command(Opcode.QUERY_CQ, Opcode.HW2SW_CQ)
-def return_cq(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_CQ, HcrOpcode.HW2SW_CQ)
+def return_cq(card: Card, request: HcrRequest) -> None:
     index = card.tables.cqs.find(request.modifier, card.queues.cqs)
     cq, context = card.queues.cqs[index], card.cq_contexts[index]
     context.producer, context.consumer = cq.producer & cq.index_mask, cq.consumer & cq.index_mask
@@ -144,7 +144,7 @@ def return_cq(card: Card, request: Request) -> None:
         context.status = QueueStatus.WRITE_FAILED if cq.fault else QueueStatus.OVERFLOW
     if not request.op_modifier & NO_OUTPUT:
         request.reply(context)
-    if request.opcode == Opcode.HW2SW_CQ:
+    if request.opcode == HcrOpcode.HW2SW_CQ:
         cq.is_overrun = True  # a QP that still names it fails, and writes nothing
         del card.queues.cqs[index], card.cq_contexts[index]
 
@@ -166,8 +166,8 @@ def make_srq(card: Card, context: ArbelSrqContext | TavorSrqContext) -> CardRece
     return CountedReceives(True, memory, base, context.uar, record, first, 1 << context.log_size, stride)
 
 
-@command(Opcode.SW2HW_SRQ)
-def accept_srq(card: Card, request: Request) -> None:
+@command(HcrOpcode.SW2HW_SRQ)
+def accept_srq(card: Card, request: HcrRequest) -> None:
     number = request.modifier & NUMBER_MASK
     index = card.tables.srqs.claim(number, card.queues.srqs)
     context = request.read(ArbelSrqContext) if card.profile.is_memfree else request.read(TavorSrqContext)
@@ -178,18 +178,18 @@ def accept_srq(card: Card, request: Request) -> None:
     card.queues.srqs[index], card.srq_contexts[index] = srq, context
 
 
-@command(Opcode.ARM_SRQ)
-def arm_srq(card: Card, request: Request) -> None:
+@command(HcrOpcode.ARM_SRQ)
+def arm_srq(card: Card, request: HcrRequest) -> None:
     srq = card.queues.srqs[card.tables.srqs.find(request.modifier, card.queues.srqs)]
     require(request.in_param <= MAX_LIMIT, f"the limit {request.in_param} exceeds {MAX_LIMIT}")
     srq.limit = request.in_param
 
 
-@command(Opcode.QUERY_SRQ, Opcode.HW2SW_SRQ)
-def return_srq(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_SRQ, HcrOpcode.HW2SW_SRQ)
+def return_srq(card: Card, request: HcrRequest) -> None:
     index = card.tables.srqs.find(request.modifier, card.queues.srqs)
     srq, context = card.queues.srqs[index], card.srq_contexts[index]
-    is_release = request.opcode == Opcode.HW2SW_SRQ
+    is_release = request.opcode == HcrOpcode.HW2SW_SRQ
     is_used = is_release and any(qp.engine.queues.receive is srq for qp in card.queues.qps.values())
     require(not is_used, "a QP still uses it", CommandStatus.RESOURCE_BUSY)
     context.limit, context.posted = srq.limit, min(srq.posted(), MAX_LIMIT)

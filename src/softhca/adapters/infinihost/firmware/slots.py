@@ -17,7 +17,7 @@ NUMBER_MASK = 0xFFFFFF
 
 
 @dataclass(frozen=True)
-class Slots:
+class CardTable:
     """With `has_tags`, only the low bits of a number are its index."""
 
     name: str
@@ -61,12 +61,12 @@ class Slots:
         self.entry(index).copy(0, context, 0, min(context.size, self.entry_size))
 
 
-class Tables:
+class CardTables:
     def __init__(self, memory: ContextMemory, setup: InitHca, limits: DeviceLimits) -> None:
         def table(
             name: str, base: int, log_count: int, reserved: int, size: int, has_tags: bool = True
-        ) -> Slots:
-            return Slots(name, memory, base - base % size, 1 << log_count, reserved, size, has_tags)
+        ) -> CardTable:
+            return CardTable(name, memory, base - base % size, 1 << log_count, reserved, size, has_tags)
 
         self.qps = table("QP", setup.qpc_base, setup.log_qps, 1 << limits.log2_rsvd_qps, limits.qpc_entry_sz)
         self.cqs = table("CQ", setup.cqc_base, setup.log_cqs, 1 << limits.log2_rsvd_cqs, limits.cqc_entry_sz)

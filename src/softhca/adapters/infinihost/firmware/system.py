@@ -11,7 +11,7 @@ from softhca.adapters.infinihost.firmware.table import (
     ANY_STAGE,
     WITH_FIRMWARE,
     CommandError,
-    Request,
+    HcrRequest,
     Stage,
     command,
     require,
@@ -22,8 +22,8 @@ from softhca.adapters.infinihost.formats.commands import (
     ArbelFirmware,
     CommandStatus,
     Ddr,
+    HcrOpcode,
     InitHca,
-    Opcode,
     PageMapping,
     TavorFirmware,
     swap_words,
@@ -44,13 +44,13 @@ MAX_TABLE_BASE = 1 << 62
 BOOT, FIRMWARE_RUNS = (Stage.BOOT,), (Stage.FIRMWARE_RUNS,)
 
 
-@command(Opcode.NOP, stages=ANY_STAGE)
-def do_nothing(card: Card, request: Request) -> None:
+@command(HcrOpcode.NOP, stages=ANY_STAGE)
+def do_nothing(card: Card, request: HcrRequest) -> None:
     """Drivers use it to see that interrupts arrive."""
 
 
-@command(Opcode.QUERY_FW, stages=ANY_STAGE)
-def query_firmware(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_FW, stages=ANY_STAGE)
+def query_firmware(card: Card, request: HcrRequest) -> None:
     bar = card.bar_address(CONTROL_BAR)
     reply: ArbelFirmware | TavorFirmware
     if card.profile.is_memfree:
@@ -65,45 +65,45 @@ def query_firmware(card: Card, request: Request) -> None:
     request.reply(reply)
 
 
-@command(Opcode.QUERY_DEV_LIM, stages=WITH_FIRMWARE)
-def query_limits(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_DEV_LIM, stages=WITH_FIRMWARE)
+def query_limits(card: Card, request: HcrRequest) -> None:
     limits = DeviceLimits.parse(bytes(card.profile.limits))
     limits.num_ports = len(card.adapter.ports)
     request.reply(limits)
 
 
-@command(Opcode.QUERY_ADAPTER, stages=WITH_FIRMWARE)
-def query_adapter(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_ADAPTER, stages=WITH_FIRMWARE)
+def query_adapter(card: Card, request: HcrRequest) -> None:
     node = card.adapter
     reply = AdapterInfo(inta_pin=INTA_PIN, board_id=swap_words(BOARD_ID))
     reply.vendor_id, reply.device_id, reply.revision = node.vendor_id, node.device_id, node.revision
     request.reply(reply)
 
 
-@command(Opcode.SYS_EN, stages=BOOT, memfree=False)
-def enable_system(card: Card, request: Request) -> None:
+@command(HcrOpcode.SYS_EN, stages=BOOT, memfree=False)
+def enable_system(card: Card, request: HcrRequest) -> None:
     start = card.bar_address(DDR_BAR)
     require(0 < start < MAX_TABLE_BASE, "BAR 4 has no address", CommandStatus.BAD_SYS_STATE)
     card.enable_ddr(start)
     card.stage, request.out_param = Stage.FIRMWARE_RUNS, 0
 
 
-@command(Opcode.QUERY_DDR, stages=WITH_FIRMWARE, memfree=False)
-def query_ddr(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_DDR, stages=WITH_FIRMWARE, memfree=False)
+def query_ddr(card: Card, request: HcrRequest) -> None:
     request.reply(Ddr(start=card.memory.ddr_start, end=card.memory.ddr_start + card.memory.ddr_size - 1))
 
 
-@command(Opcode.SYS_DIS, stages=FIRMWARE_RUNS, memfree=False)
-def disable_system(card: Card, request: Request) -> None:
+@command(HcrOpcode.SYS_DIS, stages=FIRMWARE_RUNS, memfree=False)
+def disable_system(card: Card, request: HcrRequest) -> None:
     card.stop_firmware()
 
 
-@command(Opcode.ENABLE_LAM, Opcode.DISABLE_LAM, stages=ANY_STAGE, memfree=True)
-def use_local_memory(card: Card, request: Request) -> None:
+@command(HcrOpcode.ENABLE_LAM, HcrOpcode.DISABLE_LAM, stages=ANY_STAGE, memfree=True)
+def use_local_memory(card: Card, request: HcrRequest) -> None:
     raise CommandError(CommandStatus.LAM_NOT_PRESENT, "a mem-free card has no memory of its own")
 
 
-def read_mappings(card: Card, request: Request) -> list[PageMapping]:
+def read_mappings(card: Card, request: HcrRequest) -> list[PageMapping]:
     require(
         request.modifier * PageMapping.SIZE <= MAILBOX_SIZE, f"{request.modifier} entries exceed a mailbox"
     )
@@ -115,42 +115,42 @@ def read_mappings(card: Card, request: Request) -> list[PageMapping]:
     return mappings
 
 
-def count_pages(card: Card, request: Request) -> int:
+def count_pages(card: Card, request: HcrRequest) -> int:
     return sum(1 << mapping.log_pages for mapping in read_mappings(card, request))
 
 
-@command(Opcode.MAP_FA, stages=BOOT, memfree=True)
-def map_firmware_area(card: Card, request: Request) -> None:
+@command(HcrOpcode.MAP_FA, stages=BOOT, memfree=True)
+def map_firmware_area(card: Card, request: HcrRequest) -> None:
     card.firmware_pages += count_pages(card, request)
 
 
-@command(Opcode.RUN_FW, stages=BOOT, memfree=True)
-def run_firmware(card: Card, request: Request) -> None:
+@command(HcrOpcode.RUN_FW, stages=BOOT, memfree=True)
+def run_firmware(card: Card, request: HcrRequest) -> None:
     reason = f"MAP_FA has given {card.firmware_pages} of {FIRMWARE_PAGES} pages"
     require(card.firmware_pages >= FIRMWARE_PAGES, reason, CommandStatus.BAD_SYS_STATE)
     card.stage = Stage.FIRMWARE_RUNS
 
 
-@command(Opcode.UNMAP_FA, stages=BOOT + FIRMWARE_RUNS, memfree=True)
-def unmap_firmware_area(card: Card, request: Request) -> None:
+@command(HcrOpcode.UNMAP_FA, stages=BOOT + FIRMWARE_RUNS, memfree=True)
+def unmap_firmware_area(card: Card, request: HcrRequest) -> None:
     card.stop_firmware()
 
 
-@command(Opcode.SET_ICM_SIZE, stages=FIRMWARE_RUNS, memfree=True)
-def set_icm_size(card: Card, request: Request) -> None:
+@command(HcrOpcode.SET_ICM_SIZE, stages=FIRMWARE_RUNS, memfree=True)
+def set_icm_size(card: Card, request: HcrRequest) -> None:
     limit = card.profile.limits.max_icm_size
     require(request.in_param <= limit, f"{request.in_param} bytes exceed {limit}", CommandStatus.EXCEED_LIM)
     card.aux_pages_needed = request.out_param = request.in_param // ICM_PER_AUX_PAGE + 1
 
 
-@command(Opcode.MAP_ICM_AUX, stages=FIRMWARE_RUNS, memfree=True)
-def map_aux(card: Card, request: Request) -> None:
+@command(HcrOpcode.MAP_ICM_AUX, stages=FIRMWARE_RUNS, memfree=True)
+def map_aux(card: Card, request: HcrRequest) -> None:
     require(card.aux_pages_needed, "SET_ICM_SIZE must come first", CommandStatus.BAD_SYS_STATE)
     card.aux_pages += count_pages(card, request)
 
 
-@command(Opcode.UNMAP_ICM_AUX, stages=FIRMWARE_RUNS, memfree=True)
-def unmap_aux(card: Card, request: Request) -> None:
+@command(HcrOpcode.UNMAP_ICM_AUX, stages=FIRMWARE_RUNS, memfree=True)
+def unmap_aux(card: Card, request: HcrRequest) -> None:
     card.aux_pages = 0
 
 
@@ -159,8 +159,8 @@ def require_aux(card: Card) -> None:
     require(is_ready, "SET_ICM_SIZE and MAP_ICM_AUX must come first", CommandStatus.BAD_SYS_STATE)
 
 
-@command(Opcode.MAP_ICM, stages=WITH_FIRMWARE, memfree=True)
-def map_icm(card: Card, request: Request) -> None:
+@command(HcrOpcode.MAP_ICM, stages=WITH_FIRMWARE, memfree=True)
+def map_icm(card: Card, request: HcrRequest) -> None:
     """The limit is the largest ICM, not the size that was set: iPXE maps its doorbell records beyond that."""
     require_aux(card)
     mappings = read_mappings(card, request)
@@ -173,13 +173,13 @@ def map_icm(card: Card, request: Request) -> None:
         card.memory.map(mapping.icm_page, mapping.bus_page, 1 << mapping.log_pages)
 
 
-@command(Opcode.UNMAP_ICM, stages=WITH_FIRMWARE, memfree=True)
-def unmap_icm(card: Card, request: Request) -> None:
+@command(HcrOpcode.UNMAP_ICM, stages=WITH_FIRMWARE, memfree=True)
+def unmap_icm(card: Card, request: HcrRequest) -> None:
     card.memory.unmap(request.in_param >> PAGE_SHIFT, request.modifier)
 
 
-@command(Opcode.INIT_HCA, stages=FIRMWARE_RUNS)
-def initialise(card: Card, request: Request) -> None:
+@command(HcrOpcode.INIT_HCA, stages=FIRMWARE_RUNS)
+def initialise(card: Card, request: HcrRequest) -> None:
     require_aux(card)
     setup, limits = request.read(InitHca), card.profile.limits
     for name, asked, most in (
@@ -207,11 +207,11 @@ def initialise(card: Card, request: Request) -> None:
     card.initialise(setup)
 
 
-@command(Opcode.QUERY_HCA)
-def query_setup(card: Card, request: Request) -> None:
+@command(HcrOpcode.QUERY_HCA)
+def query_setup(card: Card, request: HcrRequest) -> None:
     request.reply(card.setup)
 
 
-@command(Opcode.CLOSE_HCA)
-def close(card: Card, request: Request) -> None:
+@command(HcrOpcode.CLOSE_HCA)
+def close(card: Card, request: HcrRequest) -> None:
     card.close()

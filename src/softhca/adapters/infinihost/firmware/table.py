@@ -8,9 +8,9 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, TypeVar
 
 from softhca.adapters.bus import BusError
-from softhca.adapters.infinihost.formats.commands import CommandStatus, Opcode
+from softhca.adapters.infinihost.formats.commands import CommandStatus, HcrOpcode
 from softhca.adapters.infinihost.formats.registers import Hcr
-from softhca.adapters.pci import Command as PciCommand
+from softhca.adapters.pci import PciCommand
 from softhca.native import Buffer
 from softhca.wire.layout import Layout
 
@@ -41,7 +41,7 @@ def require(condition: object, reason: str, status: CommandStatus = CommandStatu
         raise CommandError(status, reason)
 
 
-class Request:
+class HcrRequest:
     def __init__(self, card: Card, hcr: Hcr) -> None:
         self.card = card
         self.opcode = hcr.opcode
@@ -68,7 +68,7 @@ class Request:
             self.card.trace("  out", value)
 
 
-Handler = Callable[["Card", Request], None]
+Handler = Callable[["Card", HcrRequest], None]
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ COMMANDS: dict[int, Command] = {}
 
 
 def command(
-    *opcodes: Opcode, stages: tuple[Stage, ...] = (Stage.INITIALISED,), memfree: bool | None = None
+    *opcodes: HcrOpcode, stages: tuple[Stage, ...] = (Stage.INITIALISED,), memfree: bool | None = None
 ) -> Callable[[Handler], Handler]:
     """`memfree` says in which mode the command exists, if not in both."""
 

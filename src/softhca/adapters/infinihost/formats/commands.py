@@ -18,7 +18,7 @@ HAS_SENDER: Final = 4
 SENDER_SHIFT: Final = 16
 
 
-class Opcode(IntEnum):
+class HcrOpcode(IntEnum):
     SYS_EN = 0x01
     SYS_DIS = 0x02
     QUERY_DEV_LIM = 0x03
@@ -95,7 +95,7 @@ class CommandStatus(IntEnum):
     BAD_SIZE = 0x40
 
 
-class Firmware(Layout, size=0x100):
+class FirmwareInfo(Layout, size=0x100):
     """Reply to QUERY_FW. Its addresses are on the bus, inside BAR 0."""
 
     pages = bits(0x00, 16, 16)
@@ -107,13 +107,13 @@ class Firmware(Layout, size=0x100):
     error_words = bits(0x38, 0, 32)
 
 
-class ArbelFirmware(Firmware, size=0x100):
+class ArbelFirmware(FirmwareInfo, size=0x100):
     clear_interrupt = bits(0x20, 0, 64)
     eq_arm = bits(0x40, 0, 64)
     eq_set_ci = bits(0x48, 0, 64)
 
 
-class TavorFirmware(Firmware, size=0x100):
+class TavorFirmware(FirmwareInfo, size=0x100):
     """The firmware takes this part of the card's memory."""
 
     start = bits(0x20, 0, 64)

@@ -3,7 +3,7 @@
 from enum import IntEnum, IntFlag
 from typing import Final
 
-from softhca.adapters.infinihost.formats.commands import Opcode
+from softhca.adapters.infinihost.formats.commands import HcrOpcode
 from softhca.transport.codes import MigrationState, QpState
 from softhca.wire.layout import Layout, Nested, Octets, bits
 from softhca.wire.opcodes import Service
@@ -199,15 +199,15 @@ SERVICE_CODES = {Service.RC: 0, Service.UC: 1, Service.UD: 3}
 MIGRATION_CODES = {MigrationState.ARMED: 0, MigrationState.REARM: 1, MigrationState.MIGRATED: 3}
 STATE_CODES = {state: state.value for state in QpState} | {QpState.SQE: 4, QpState.SQD: 5}
 TRANSITIONS = {
-    Opcode.RST2INIT_QP: (QpState.RESET, QpState.INIT),
-    Opcode.INIT2INIT_QP: (QpState.INIT, QpState.INIT),
-    Opcode.INIT2RTR_QP: (QpState.INIT, QpState.RTR),
-    Opcode.RTR2RTS_QP: (QpState.RTR, QpState.RTS),
-    Opcode.RTS2RTS_QP: (QpState.RTS, QpState.RTS),
-    Opcode.SQERR2RTS_QP: (QpState.SQE, QpState.RTS),
-    Opcode.RTS2SQD_QP: (QpState.RTS, QpState.SQD),
-    Opcode.SQD2SQD_QP: (QpState.SQD, QpState.SQD),
-    Opcode.SQD2RTS_QP: (QpState.SQD, QpState.RTS),
+    HcrOpcode.RST2INIT_QP: (QpState.RESET, QpState.INIT),
+    HcrOpcode.INIT2INIT_QP: (QpState.INIT, QpState.INIT),
+    HcrOpcode.INIT2RTR_QP: (QpState.INIT, QpState.RTR),
+    HcrOpcode.RTR2RTS_QP: (QpState.RTR, QpState.RTS),
+    HcrOpcode.RTS2RTS_QP: (QpState.RTS, QpState.RTS),
+    HcrOpcode.SQERR2RTS_QP: (QpState.SQE, QpState.RTS),
+    HcrOpcode.RTS2SQD_QP: (QpState.RTS, QpState.SQD),
+    HcrOpcode.SQD2SQD_QP: (QpState.SQD, QpState.SQD),
+    HcrOpcode.SQD2RTS_QP: (QpState.SQD, QpState.RTS),
 }
 
 
