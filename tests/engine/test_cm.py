@@ -55,7 +55,9 @@ class Pair:
         self.copies = copies
         self.sent, self.flying, self.offers = [], [], []
         self.managers = [
-            CommunicationManager(Dispatcher(self.scheduler, self.sender(1 - n)), n + 1, 100 * n, self.offer)
+            CommunicationManager(
+                Dispatcher(self.scheduler, self.sender(1 - n), f"node{n + 1}"), n + 1, 100 * n, self.offer
+            )
             for n in range(2)
         ]
 

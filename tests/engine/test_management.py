@@ -12,7 +12,7 @@ from softhca.adapters.kinds import KINDS
 from softhca.agents.firmware import Mailroom, NodeFirmware, datagram
 from softhca.fabric.port_states import PortState
 from softhca.fabric.subnet import Subnet
-from softhca.host.umad.port import MadPort
+from softhca.host.ib_mad.port import MadPort
 from softhca.mad.dispatch import Agent, Dispatcher
 from softhca.mad.messages import MadAddress, message_of
 from softhca.management.builtin import BuiltinManager
@@ -54,7 +54,10 @@ class Lab:
         self.devices = [
             self.kind.boot(one, self.scheduler, lambda line: None) for one in self.subnet.adapters
         ]
-        self.clients = [Client(MadPort(device, 1, self.scheduler).dispatcher) for device in self.devices]
+        self.clients = [
+            Client(MadPort(device, 1, self.scheduler, device.description).dispatcher)
+            for device in self.devices
+        ]
         self.scheduler.run_for(SECOND)
 
     def ask(self, mad, lid, qpn, node=0):
@@ -179,7 +182,7 @@ def test_rmpp_delivers_any_length_over_a_lossy_wire(length, seed):
 
         return transmit
 
-    ends += [Client(Dispatcher(scheduler, wire_to(index))) for index in (1, 0)]
+    ends += [Client(Dispatcher(scheduler, wire_to(index), f"end{index}")) for index in (1, 0)]
     ends[1].dispatcher.serve(ends[1], MadClass.SUBNET_ADMINISTRATION, 2, [Method.SET])
     head = SaMad(base_version=1, mad_class=3, class_version=2, method=Method.SET, is_active=True)
     ends[0].dispatcher.send(ends[0], message_of(bytes(head)[:56] + noise(length, seed)), MadAddress(1, 1))

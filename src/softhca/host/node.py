@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from softhca.host.addresses import IpAddress
+from softhca.host.ib_mad.port import MadPort
 from softhca.host.memlock import MemoryLocks
 from softhca.host.stream import StreamFile
 from softhca.host.sysfs import adapter_files, adapter_folder, counter_files, device_files, read_counters
 from softhca.host.tree import Tree
 from softhca.host.umad import abi as umad_abi
 from softhca.host.umad.issm import IssmFile
-from softhca.host.umad.port import MadPort
 from softhca.host.umad.umad import UmadFile
 from softhca.loop import Loop
 from softhca.scheduler import Scheduler, Task
@@ -160,7 +160,8 @@ class Host:
         return name
 
     def add_mad_port(self, device: Device, number: int) -> None:
-        port = self.registrations[device].mad_ports[number] = MadPort(device, number, self.scheduler)
+        port = MadPort(device, number, self.scheduler, f"{self.name}: {device.name}")
+        self.registrations[device].mad_ports[number] = port
         openers: dict[str, Callable[[Loop], StreamFile]] = {
             "umad": lambda loop: UmadFile(loop, port, lambda text: self.explain(f"{device.name}: {text}")),
         }

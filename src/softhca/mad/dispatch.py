@@ -116,8 +116,11 @@ def is_segmented(mad: Buffer) -> bool:
 
 @final
 class Dispatcher:
-    def __init__(self, scheduler: Scheduler, transmit: Callable[[Buffer, MadAddress], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, transmit: Callable[[Buffer, MadAddress], None], place: str
+    ) -> None:
         self.scheduler = scheduler
+        self.place = place  # What the trace calls the port's node.
         self.transmit = transmit
         self.rmpp = Engine(scheduler, transmit)
         self.agents: dict[int, Agent] = {}

@@ -159,7 +159,7 @@ class BuiltinManager(SubnetManager):
     def dispatcher_at(self, home: Port) -> Dispatcher:
         if home not in self.dispatchers:
             firmware = firmware_of(home)
-            dispatcher = Dispatcher(self.scheduler, partial(firmware.send, home))
+            dispatcher = Dispatcher(self.scheduler, partial(firmware.send, home), home.node.place)
             dispatcher.registrations = FIRST_AGENT
             self.dispatchers[home] = firmware.managers[home] = dispatcher
             SmAgent(dispatcher, self.administrator, home)

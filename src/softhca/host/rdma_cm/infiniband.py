@@ -8,12 +8,12 @@ from typing import Any
 from softhca.host.addresses import WIRE_NETWORK, IpAddress
 from softhca.host.ib_cm.connection import Connection
 from softhca.host.ib_cm.lookup import Inquiry
+from softhca.host.ib_mad.port import MadPort
 from softhca.host.rdma_cm.arp import Neighbours
 from softhca.host.rdma_cm.datagrams import IpoibQp
 from softhca.host.rdma_cm.endpoints import AF_IB
 from softhca.host.rdma_cm.interface import Found, GroupQuery, Interface, PathQuery
 from softhca.host.sa_client import RecordCallback, SaClient
-from softhca.host.umad.port import MadPort
 from softhca.mad.messages import MadAddress
 from softhca.verbs import AddressVector, Completion, PortState
 from softhca.verbs.objects import Resource

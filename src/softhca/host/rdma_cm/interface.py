@@ -9,9 +9,9 @@ from softhca.host.addresses import IpAddress
 from softhca.host.ib_cm.connection import Connection
 from softhca.host.ib_cm.lookup import Inquiry
 from softhca.host.ib_cm.manager import CommunicationManager
+from softhca.host.ib_mad.port import MadPort
 from softhca.host.rdma_cm.endpoints import Endpoint
 from softhca.host.sa_client import RecordCallback
-from softhca.host.umad.port import MadPort
 from softhca.mad.messages import MadAddress
 from softhca.verbs import AddressVector
 from softhca.verbs.errors import invalid

@@ -13,11 +13,11 @@ from softhca.host.addresses import LOOPBACK_NETWORK, NODE_NETWORK, IpAddress, to
 from softhca.host.capabilities import Capability, require_capability
 from softhca.host.ib_cm.connection import Connection
 from softhca.host.ib_cm.lookup import Inquiry
+from softhca.host.ib_mad.port import MadPort
 from softhca.host.rdma_cm.endpoints import AF_IB, LOCALHOSTS, PORT_BITS, PORT_MASK, Endpoint, read_ip_header
 from softhca.host.rdma_cm.infiniband import InfinibandInterface
 from softhca.host.rdma_cm.interface import Interface
 from softhca.host.rdma_cm.roce import RoceInterface
-from softhca.host.umad.port import MadPort
 from softhca.scheduler import Scheduler, Timer
 from softhca.verbs import Event
 from softhca.verbs.device import Device

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from errno import EAGAIN
 
+from softhca.host.ib_mad.port import MadPort
 from softhca.host.stream import StreamFile
-from softhca.host.umad.port import MadPort
 from softhca.loop import Loop
 from softhca.verbs.errors import VerbError
 from softhca.wire.mad import PortCapability

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from errno import EINVAL, ENOMEM, EPROTONOSUPPORT, ETIMEDOUT
 from typing import Final
 
+from softhca.host.ib_mad.port import MadPort
 from softhca.host.stream import StreamFile
 from softhca.host.umad.abi import (
     MAX_AGENTS,
@@ -18,7 +19,6 @@ from softhca.host.umad.abi import (
     Registration,
     Registration2,
 )
-from softhca.host.umad.port import MadPort
 from softhca.loop import Loop
 from softhca.mad.dispatch import Agent, MadError, Transaction, has_oui
 from softhca.mad.messages import RMPP_DATA_OFFSETS, MadAddress, is_smp

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from softhca.agents.answers import is_for_firmware
 from softhca.agents.firmware import is_directed
-from softhca.host.umad.mad_qp import MadQp, address_vector
+from softhca.host.ib_mad.mad_qp import MadQp, address_vector
 from softhca.mad.directed import ARRIVED, advance, starts_by_lid
 from softhca.mad.dispatch import Dispatcher
 from softhca.mad.messages import MadAddress, is_smp, message_of
@@ -20,12 +20,12 @@ from softhca.wire.mad import MAD_SIZE
 class MadPort(Task):
     """Agents register with `dispatcher`."""
 
-    def __init__(self, device: Device, number: int, scheduler: Scheduler) -> None:
+    def __init__(self, device: Device, number: int, scheduler: Scheduler, place: str) -> None:
         Task.__init__(self)
         self.device = device
         self.number = number
         self.scheduler = scheduler
-        self.dispatcher = Dispatcher(scheduler, self.transmit)
+        self.dispatcher = Dispatcher(scheduler, self.transmit, place)
         self.smi: MadQp | None = None
         if device.protocol(number).has_smi:
             self.smi = MadQp(device, SpecialQp(SMI_QPN, number), scheduler, self.receive_smp)
