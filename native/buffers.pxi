@@ -43,12 +43,23 @@ cdef class Field:
         self.mask = (1 << width) - 1
 
     def __get__(self, instance, owner):
-        return self if instance is None else (<Buffer?>instance).get64(0, self)
+        return self if instance is None else self.read64(instance)
 
     def __set__(self, Buffer instance, ulonglong value):
+        self.write(instance, value)
+
+    # tools/layout_access.py makes hot modules call these three in place of the descriptor.
+
+    cpdef longlong read(self, Buffer layout) except? -1:
+        return Buffer.get(layout, 0, self)
+
+    cpdef ulonglong read64(self, Buffer layout) except? 0xBAD:
+        return Buffer.get64(layout, 0, self)
+
+    cpdef write(self, Buffer layout, ulonglong value):
         if value > self.mask:
             raise OverflowError(f"{value:#x} does not fit {self.width} bits")
-        instance.put(0, self, value)
+        Buffer.put(layout, 0, self, value)
 
 
 cdef int out_of_bounds(Buffer buffer, longlong offset, longlong length) except -1:
@@ -135,6 +146,19 @@ cpdef Buffer allocate(longlong size):
     cdef Buffer buffer = Buffer.__new__(Buffer)
     reserve(buffer, size)
     return buffer
+
+
+cpdef object new_layout(type kind, longlong size):
+    """What `kind()` gives for a layout. Like the next, it is for code that tools/layout_access.py writes."""
+    cdef Buffer layout = kind.__new__(kind)
+    reserve(layout, size)
+    memset(layout.data, 0, size)
+    return layout
+
+
+cpdef object view_layout(type kind, longlong size, Buffer buffer, longlong offset=0):
+    """What `kind.at(buffer, offset)` gives."""
+    return lend(kind.__new__(kind), buffer, offset, size)
 
 
 cdef class Mapping:

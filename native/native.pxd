@@ -5,10 +5,14 @@ ctypedef long long longlong
 ctypedef unsigned long long ulonglong
 
 
+@cython.final
 cdef class Field:
     cdef readonly longlong offset, size, shift, width
     cdef readonly bint big_endian
     cdef ulonglong mask
+    cpdef longlong read(self, Buffer layout) except? -1
+    cpdef ulonglong read64(self, Buffer layout) except? 0xBAD
+    cpdef write(self, Buffer layout, ulonglong value)
 
 
 cdef class Buffer:
@@ -68,6 +72,8 @@ cdef class Transfer:
 
 
 cpdef Buffer allocate(longlong size)
+cpdef object new_layout(type kind, longlong size)
+cpdef object view_layout(type kind, longlong size, Buffer buffer, longlong offset=*)
 cpdef fence()
 cpdef order()
 cpdef longlong monotonic_ns() noexcept

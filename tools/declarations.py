@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from tools.layout_access import NATIVE_FUNCTIONS, number_fields, rewrite_layout_access
+
 NATIVE = "softhca.native"
 C_TYPES = {"int": "long long", "U64": "unsigned long long", "bool": "bint"}
 BUILTINS = {"list", "dict", "tuple", "bytes", "bytearray", "str"}
@@ -21,13 +23,13 @@ CLOSURES = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom)
 class Module:
     """The top-level names of one source file."""
 
-    def __init__(self, project: "Project", name: str) -> None:
+    def __init__(self, project: "Project", name: str, text: str | None = None) -> None:
         self.project = project
         self.name = name
         self.path = Path(*name.split(".")).with_suffix(".pyi" if name == NATIVE else ".py")
         if (project.source / self.path.with_suffix("")).is_dir():
             self.path = self.path.with_suffix("") / "__init__.py"
-        self.text = (project.source / self.path).read_text()
+        self.text = (project.source / self.path).read_text() if text is None else text
         self.tree = ast.parse(self.text)
         self.statements: dict[str, ast.stmt] = {}
         for node in top_level(self.tree):
@@ -112,8 +114,8 @@ class Translation:
     """The .pxd of one module, and its source with constants turned into C variables."""
 
     def __init__(self, module: Module) -> None:
-        self.module = module
-        self.lines = [line.encode() for line in module.text.splitlines()] + [b""]
+        self.module = Module(module.project, module.name, rewrite_layout_access(module))
+        self.lines = [line.encode() for line in self.module.text.splitlines()] + [b""]
         self.constants: dict[str, tuple[str, str, str]] = {}
 
     def c_type(self, annotation: ast.expr | None) -> str:
@@ -190,7 +192,7 @@ class Translation:
 
     def declarations(self) -> Iterator[str]:
         yield "cimport cython"
-        yield f"from {NATIVE} cimport Field, longlong, ulonglong"
+        yield f"from {NATIVE} cimport Field, longlong, ulonglong, {NATIVE_FUNCTIONS}"
         for name, node in self.module.statements.items():
             if not self.module.is_compiled(name):
                 continue
@@ -226,7 +228,7 @@ class Translation:
 
     def fields(self, layout: str) -> set[str]:
         """The number fields of a layout; byte strings and nested layouts stay Python objects."""
-        return {
+        return number_fields(self.module, layout).keys() | {
             ast.unparse(member.targets[0])
             for member in getattr(self.module.define(layout)[1], "body", [])
             if isinstance(member, ast.Assign)
