@@ -68,7 +68,7 @@ def any_mad(draw):
             "mad_class": [mad.MadClass.SUBNET_ADMINISTRATION],
             "class_version": [sa.SA_CLASS_VERSION],
         }
-        record = draw.choice(sa.Record.__subclasses__())
+        record = draw.choice(sa.SaRecord.__subclasses__())
         draw.hints |= {"method": [*queries, mad.Method.GET_TABLE], "attribute": [record.ATTRIBUTE]}
         return draw.layout(sa.SaMad, payload=bytes(draw.layout(record))), GSI_QPN
     if kind == 3:
@@ -144,7 +144,7 @@ def umad(data):
                 )
             record = draw.mangle(bytes(draw.layout(abi.Header)) + bytes(message))
             os.write(client.descriptors[0], bytes(RecordHeader(length=len(record))) + record)
-            client.device.stream.drain()
+            client.device.file.drain()
             lab.run(draw.choice(PAUSES))
             answer_events(server, draw)
 
@@ -174,7 +174,7 @@ def rdma_cm(data):
             program = draw.choice(programs)
             fresh = [new_id(program, draw.choice([cm_abi.PortSpace.TCP, cm_abi.PortSpace.UDP]))]
             for opcode in [*usual[: draw.below(5)], *(draw.choice(COMMANDS) for _ in range(3))]:
-                known = sorted(one.handle for one in program.device.cm.channel.identifiers)
+                known = sorted(one.handle for one in program.device.file.channel.identifiers)
                 draw.hints["handle"] = fresh if opcode in usual else [*fresh, *known[-3:]]
                 fixed = {"address": program.arena} if opcode == cm_abi.Opcode.SET_OPTION else {}
                 cm_command(program, opcode, draw.layout(COMMANDS[opcode][0], **fixed), draw.mangle)

@@ -76,7 +76,7 @@ class User:
 
     def __init__(self, lab, draw, peer=None):
         self.lab, self.draw, self.program = lab, draw, lab.open("node1", "uverbs0")
-        self.file, arena = self.program.device.file, self.program.arena
+        self.file, arena = self.program.device.file.resources, self.program.arena
         self.av = {"dlid": 1, "port": 1}
         if peer is not None:
             self.av |= {"is_global": 1, "sgid_index": IPV4_GID_INDEX, "dgid": gid_of(peer)}
@@ -96,20 +96,20 @@ class User:
         draw.hints |= dict.fromkeys(("qpn", "dest_qpn", "remote_qpn", "number"), numbers)
 
     def command(self, opcode, request, private=b"", mangle=bytes):
-        body, response = bytes(request), COMMANDS[opcode].response
+        body, response = bytes(request), COMMANDS[opcode].details.response
         room = 0 if response is None else response.SIZE
         if opcode & EXTENDED:
-            header = abi.Header(command=opcode, in_words=len(body) // 8, out_words=room // 8)
+            header = abi.UverbsHeader(command=opcode, in_words=len(body) // 8, out_words=room // 8)
             address = abi.ExtendedHeader(provider_out_words=PROVIDER_ROOM // 8)
         else:
-            header = abi.Header(command=opcode, out_words=(room + PROVIDER_ROOM) // 4)
+            header = abi.UverbsHeader(command=opcode, out_words=(room + PROVIDER_ROOM) // 4)
             address = b"" if response is None else abi.ResponseAddress()
         return self.program.call(
             RequestKind.WRITE, mangle(bytes(header) + bytes(address) + body + bytes(private))
         )
 
     def must(self, opcode, private=b"", **fields):
-        response = self.command(opcode, COMMANDS[opcode].request(**fields), private)
+        response = self.command(opcode, COMMANDS[opcode].details.request(**fields), private)
         assert response is not None, opcode
         return response
 
@@ -183,7 +183,7 @@ def uverbs(data):
         while draw:
             opcode = draw.choice([*COMMANDS, *[Opcode.MODIFY_QP] * 8])
             private = draw.layout(PROVIDER_DATA.get(opcode, abi.Nothing))
-            user.command(opcode, draw.layout(COMMANDS[opcode].request), private, draw.mangle)
+            user.command(opcode, draw.layout(COMMANDS[opcode].details.request), private, draw.mangle)
             user.lab.run()
 
 

@@ -59,7 +59,7 @@ class Guests:
         kind = next(one for one in (adapter, machine.kind, DEFAULT_CARD) if one in PROFILES)
         if machine.is_guest:
             raise FabricError(f"{machine.name} is a guest already: choose another with --node")
-        if machine.host is not None and any(machine.host.connections.values()):
+        if machine.host is not None and any(one.device for one in machine.host.open_devices):
             raise FabricError(f"programs use the adapter of {machine.name}: choose another node with --node")
         if any(len(one.ports) > PROFILES[kind].limits.num_ports for one in machine.adapters.values()):
             raise FabricError(f"an adapter of {machine.name} has more ports than an InfiniHost")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from softhca.daemon.machines import Machine
-from softhca.host.open_device import OpenDevice
 from softhca.host.uverbs.file import VerbsFile
+from softhca.host.uverbs.resources import FileResources
 from softhca.transport.hca import Hca
 from softhca.transport.opfn import OpfnQp
 from softhca.transport.qp import QueuePair
@@ -31,7 +31,7 @@ def describe_qp(qp: VerbsQp, engine: QueuePair | None) -> dict[str, Any]:
     }
 
 
-def describe_file(machine: Machine, file: VerbsFile, pid: int) -> dict[str, Any]:
+def describe_file(machine: Machine, file: FileResources, pid: int) -> dict[str, Any]:
     hca = machine.adapters[file.device.name].consumer
     engines = hca.inbox.qps if isinstance(hca, Hca) else {}
     return {
@@ -48,6 +48,9 @@ def describe_file(machine: Machine, file: VerbsFile, pid: int) -> dict[str, Any]
 
 
 def describe_processes(machine: Machine) -> list[dict[str, Any]]:
-    connections = () if machine.host is None else machine.host.connections
-    devices = (one for one in connections if isinstance(one, OpenDevice))
-    return [describe_file(machine, one.file, one.pid) for one in devices if one.file is not None]
+    opened = () if machine.host is None else machine.host.open_devices
+    return [
+        describe_file(machine, one.file.resources, one.pid)
+        for one in opened
+        if isinstance(one.file, VerbsFile)
+    ]

@@ -31,8 +31,8 @@ def unanswered_disconnects(cluster: Cluster) -> list[Connection]:
 def finish_disconnects(cluster: Cluster, run_for: Callable[[int], None]) -> None:
     """Programs that still run lose their devices, which disconnects them too."""
     for host in cluster.hosts:
-        for device_file in list(host.connections):
-            if device_file in host.connections:  # Closing one may have closed another.
+        for device_file in list(host.open_devices):
+            if device_file in host.open_devices:  # Closing one may have closed another.
                 device_file.close()
     run_for(TIME_TO_SEND)
     for _ in range(MAX_ROUNDS):

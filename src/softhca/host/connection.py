@@ -10,11 +10,11 @@ from select import POLLHUP, poll
 from softhca.host.protocol import (
     MAX_DESCRIPTORS,
     MAX_MESSAGE,
-    Reply,
     ReplyHeader,
-    Request,
     RequestHeader,
     RequestKind,
+    ShimReply,
+    ShimRequest,
 )
 from softhca.loop import Loop
 from softhca.scheduler import Lane, Task
@@ -29,7 +29,7 @@ class Session(ABC):
         return None
 
     @abstractmethod
-    def serve(self, request: Request, reply: Reply) -> None:
+    def serve(self, request: ShimRequest, reply: ShimReply) -> None:
         """Fills in the reply, or raises VerbError."""
 
     @abstractmethod
@@ -40,7 +40,7 @@ class Session(ABC):
     def close(self) -> None: ...
 
 
-class Connection(Task):
+class ShimConnection(Task):
     """It ends when every process that has the other end has closed it, or when one breaks the protocol.
 
     `begin` makes its session from the first request and the descriptors that came with it.
@@ -50,7 +50,7 @@ class Connection(Task):
         self,
         loop: Loop,
         client: socket.socket,
-        begin: Callable[["Connection", Request, list[int], Reply], Session],
+        begin: Callable[["ShimConnection", ShimRequest, list[int], ShimReply], Session],
         on_close: Callable[[], None],
     ) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class Connection(Task):
         self.begin = begin
         self.on_close = on_close
         self.session: Session | None = None
-        self.held_reply: Reply | None = None
+        self.held_reply: ShimReply | None = None
         self.is_open = True
         loop.watch(client.fileno(), self.wake)
 
@@ -100,8 +100,8 @@ class Connection(Task):
         if len(message) < RequestHeader.SIZE:
             self.close()
             return
-        header, reply = RequestHeader.parse(message), Reply()
-        request = Request(header.kind, header.value, message[RequestHeader.SIZE :])
+        header, reply = RequestHeader.parse(message), ShimReply()
+        request = ShimRequest(header.kind, header.value, message[RequestHeader.SIZE :])
         try:
             if self.session is None:
                 self.session = self.begin(self, request, descriptors, reply)
@@ -116,7 +116,7 @@ class Connection(Task):
             if request.kind != RequestKind.INSTALLED:
                 self.send_when_due(reply)
 
-    def send_when_due(self, reply: Reply) -> None:
+    def send_when_due(self, reply: ShimReply) -> None:
         lane = None if reply.awaited_lane is None else reply.awaited_lane()
         self.held_reply = None if lane is None else reply
         if lane is None:
@@ -124,7 +124,7 @@ class Connection(Task):
         else:
             self.loop.scheduler.queue(self, lane)
 
-    def send(self, reply: Reply, error: int) -> None:
+    def send(self, reply: ShimReply, error: int) -> None:
         steps = b"" if self.session is None else self.session.take_steps()
         message = [bytes(ReplyHeader(error=error)), steps, b"" if error else bytes(reply.steps)]
         try:
@@ -134,7 +134,7 @@ class Connection(Task):
                 self.client.sendmsg(message)
         except OSError:  # the shim reads each reply before it asks again, so this is no shim, or a dead one
             self.close()
-        for descriptor in reply.gifts:
+        for descriptor in reply.close_after_sending:
             os.close(descriptor)
 
     def close(self) -> None:

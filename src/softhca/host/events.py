@@ -5,13 +5,14 @@ import select
 from collections import deque
 from collections.abc import Callable
 
+from softhca.host.device_file import DeviceFile
 from softhca.loop import Loop
 
 MAX_BACKLOG = 65536  # events beyond a full pipe; the program has stopped reading long before
 PIPE_CAPACITY = 1 << 20
 
 
-class EventChannel:
+class EventFile(DeviceFile):
     """Events are records of one size. Each begins with the program's own handle of its object."""
 
     def __init__(self, loop: Loop, record_size: int) -> None:
@@ -34,11 +35,11 @@ class EventChannel:
         if probe.poll(0):
             self.close()
             return
-        while self.backlog and self.write(self.backlog[0]):
+        while self.backlog and self.try_to_send(self.backlog[0]):
             self.backlog.popleft()
         self.watch()
 
-    def write(self, record: bytes) -> bool:
+    def try_to_send(self, record: bytes) -> bool:
         try:
             os.write(self.writer, record)
         except (BlockingIOError, BrokenPipeError):
@@ -49,7 +50,7 @@ class EventChannel:
         """Returns whether the event was taken."""
         if not self.is_open or len(self.backlog) >= MAX_BACKLOG:
             return False
-        if self.backlog or not self.write(record):
+        if self.backlog or not self.try_to_send(record):
             self.backlog.append(record)
             self.watch()
         return True
@@ -83,7 +84,7 @@ class EventSource:
     A destroy call in libibverbs waits until the program has acknowledged each event that we say it read.
     """
 
-    def __init__(self, channel: EventChannel, handle: bytes) -> None:
+    def __init__(self, channel: EventFile, handle: bytes) -> None:
         self.channel = channel
         self.handle = handle
         self.posted = 0
@@ -96,3 +97,7 @@ class EventSource:
         if not self.posted:
             return 0
         return self.posted - self.channel.withdraw(lambda record: record.startswith(self.handle))
+
+
+def count_read(source: EventSource | None) -> int:
+    return 0 if source is None else source.finish()

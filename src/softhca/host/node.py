@@ -4,27 +4,32 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from errno import ENODEV
 from functools import partial
 from ipaddress import IPv4Address
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING
 
 from softhca.host.addresses import IpAddress
+from softhca.host.device_file import Caller, DeviceFile
 from softhca.host.ib_mad.port import MadPort
 from softhca.host.memlock import MemoryLocks
-from softhca.host.stream import StreamFile
+from softhca.host.open_device import DeviceNode, OpenDevice
+from softhca.host.process import Process
+from softhca.host.protocol import ShimReply
 from softhca.host.sysfs import adapter_files, adapter_folder, counter_files, device_files, read_counters
 from softhca.host.tree import Tree
 from softhca.host.umad import abi as umad_abi
 from softhca.host.umad.issm import IssmFile
 from softhca.host.umad.umad import UmadFile
-from softhca.loop import Loop
+from softhca.host.uverbs.file import VerbsFile
 from softhca.scheduler import Scheduler, Task
 from softhca.support.errors import FabricError
 from softhca.support.shortages import describe_failure
 from softhca.verbs import Counters, Event
 from softhca.verbs.device import Device
+from softhca.verbs.errors import VerbError
 
 if TYPE_CHECKING:
     from softhca.host.rdma_cm.stack import Stack
@@ -40,18 +45,8 @@ VERBS_CLASS = "infiniband_verbs"
 MAD_CLASS = "infiniband_mad"
 
 
-class Closable(Protocol):
-    def close(self) -> None: ...
-
-
-class StreamDevice(NamedTuple):
-    device: Device | None
-    """The adapter whose removal ends it."""
-    open: Callable[[Loop], StreamFile]
-
-
 @dataclass
-class Registration:
+class RegisteredDevice:
     counters: Mapping[int, Counters]
     folder: str
     """Its adapter's, in sysfs."""
@@ -90,10 +85,10 @@ class Host:
         self.has_reported_backlog = False
         self.locks = MemoryLocks()
         self.devices: dict[str, Device] = {}
-        self.streams: dict[str, StreamDevice] = {}
-        """Both by the name of their file in /dev/infiniband."""
-        self.registrations: dict[Device, Registration] = {}
-        self.connections: dict[Closable, Device | None] = {}
+        """By the name of their verbs file in /dev/infiniband."""
+        self.device_nodes = {CM_DEVICE: DeviceNode(None, self.open_cm)}
+        self.registrations: dict[Device, RegisteredDevice] = {}
+        self.open_devices: list[OpenDevice] = []
         self.refresh = Refresh(self.publish_all)
         self.wake = wake
         self.cm: Stack | None = None
@@ -102,6 +97,23 @@ class Host:
         self.tree.add_device_node(CM_DEVICE, os.makedev(CM_MAJOR, CM_MINOR))
         if address.is_loopback:
             self.tree.write("address", str(address))  # for shim/interfaces.c
+
+    def open(self, name: str, process: Process, reply: ShimReply) -> OpenDevice:
+        """Opens an entry of /dev/infiniband for a process."""
+        if name not in self.device_nodes:
+            raise VerbError(ENODEV, "no such device")
+        opened = OpenDevice(self.device_nodes[name], process, reply, self.explain)
+        self.open_devices.append(opened)
+        opened.on_release.append(partial(self.open_devices.remove, opened))
+        return opened
+
+    def open_cm(self, opener: Caller) -> DeviceFile:
+        from softhca.host.rdma_cm.file import CmFile
+
+        return CmFile(opener, self.start_cm())
+
+    def explain_device(self, device: Device, text: str) -> None:
+        self.explain(f"{device.name}: {text}")
 
     def start_cm(self) -> "Stack":
         """Not before it is needed: until then a node sends no packet of its own."""
@@ -120,10 +132,12 @@ class Host:
         device.name = name or next(free for n in count() if (free := device.name_pattern % n) not in names)
         taken = {known.folder for known in self.registrations.values()}
         folder = next(free for n in count() if (free := adapter_folder(n)) not in taken)
-        self.registrations[device] = Registration(counters, folder)
+        self.registrations[device] = RegisteredDevice(counters, folder)
         self.tree.update(folder, adapter_files(device))
+        explain = partial(self.explain_device, device)
+        open_verbs = partial(VerbsFile, device=device, locks=self.locks, explain=explain)
         file_name = self.add_file(
-            device, "uverbs", VERBS_CLASS, abi_version=device.user_interface.abi_version
+            device, "uverbs", VERBS_CLASS, open_verbs, abi_version=device.user_interface.abi_version
         )
         self.devices[file_name] = device
         self.tree.update(f"sys/class/{VERBS_CLASS}", {"abi_version": UVERBS_ABI_VERSION})
@@ -147,8 +161,15 @@ class Host:
         self.tree.link(f"{folder}/device", self.registrations[device].folder)
         self.tree.link(f"sys/class/{sysfs_class}/{name}", folder)
 
-    def add_file(self, device: Device, stem: str, sysfs_class: str, **attributes: object) -> str:
-        index = next(n for n in count() if f"{stem}{n}" not in self.devices.keys() | self.streams.keys())
+    def add_file(
+        self,
+        device: Device,
+        stem: str,
+        sysfs_class: str,
+        open_file: Callable[[Caller], DeviceFile],
+        **attributes: object,
+    ) -> str:
+        index = next(n for n in count() if f"{stem}{n}" not in self.device_nodes)
         name, minor = f"{stem}{index}", FIRST_MINORS[stem] + index
         self.tree.update(
             self.interface_folder(device, sysfs_class, name),
@@ -156,25 +177,24 @@ class Host:
         )
         self.link_interface(device, sysfs_class, name)
         self.tree.add_device_node(name, os.makedev(INFINIBAND_MAJOR, minor))
+        self.device_nodes[name] = DeviceNode(device, open_file)
         self.registrations[device].files[name] = sysfs_class
         return name
 
     def add_mad_port(self, device: Device, number: int) -> None:
         port = MadPort(device, number, self.scheduler, f"{self.name}: {device.name}")
         self.registrations[device].mad_ports[number] = port
-        openers: dict[str, Callable[[Loop], StreamFile]] = {
-            "umad": lambda loop: UmadFile(loop, port, lambda text: self.explain(f"{device.name}: {text}")),
-        }
+        open_umad = partial(UmadFile, port=port, explain=partial(self.explain_device, device))
+        self.add_file(device, "umad", MAD_CLASS, open_umad, port=number)
         if device.protocol(number).has_smi:
-            openers["issm"] = partial(IssmFile, port=port, on_change=self.publish_all)
-        for stem, opener in openers.items():
-            self.streams[self.add_file(device, stem, MAD_CLASS, port=number)] = StreamDevice(device, opener)
+            open_issm = partial(IssmFile, port=port, on_change=self.publish_all)
+            self.add_file(device, "issm", MAD_CLASS, open_issm, port=number)
 
     def unregister(self, device: Device) -> None:
         """Programs that have the device open get a fatal event, and lose all that they made on it."""
         device.raise_event(Event.DEVICE_FATAL)
-        for connection in [connection for connection, used in self.connections.items() if used is device]:
-            connection.close()
+        for opened in [one for one in self.open_devices if one.device is device]:
+            opened.close()
         device.reap(len(device.abandoned))
         if self.cm is not None:
             self.cm.remove_device(device)
@@ -185,7 +205,7 @@ class Host:
         self.tree.remove(f"sys/class/{DEVICE_CLASS}/{device.name}")
         for name, sysfs_class in registration.files.items():
             self.devices.pop(name, None)
-            self.streams.pop(name, None)
+            del self.device_nodes[name]
             self.tree.remove(f"sys/class/{sysfs_class}/{name}")
             self.tree.remove(f"dev/infiniband/{name}")
         self.tree.remove(registration.folder)

@@ -1,148 +1,108 @@
-"""A device that a program has opened.
+"""A device file that a program has opened, and the shim's connections to it.
 
-As in Linux, it stays open until the last descriptor for it is closed, and a forked child has its own copies
-of those. A child that gives a command first connects anew, and names the device by its token. So the daemon
-knows which process asks, and whose memory a region is in.
+As in Linux, the file stays open until the last descriptor for it is closed, and a forked child has its own
+copies of the descriptors. Before its first call a child makes a connection of its own, and names the open
+file by its token. So the daemon always knows which process asks, and whose memory a new region is in.
 """
 
-import os
-import select
 from collections.abc import Callable
 from errno import ENOTTY, errorcode
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from softhca.host.connection import Connection, Session
-from softhca.host.node import CM_DEVICE, Host
+from softhca.host.connection import Session, ShimConnection
+from softhca.host.device_file import Caller, DeviceFile
 from softhca.host.process import Process
-from softhca.host.protocol import IoctlRequest, Reply, Request, RequestKind, StepKind, wrong_version
-from softhca.host.stream import StreamFile
-from softhca.host.uverbs.caller import Caller
-from softhca.host.uverbs.dispatch import execute
-from softhca.host.uverbs.file import VerbsFile
-from softhca.loop import Loop
+from softhca.host.protocol import IoctlRequest, RequestKind, ShimReply, ShimRequest, StepKind, wrong_version
+from softhca.native import Buffer
 from softhca.scheduler import Lane
+from softhca.verbs.device import Device
 from softhca.verbs.errors import VerbError
 
-if TYPE_CHECKING:
-    from softhca.host.rdma_cm.file import CmFile
+
+class DeviceNode(NamedTuple):
+    """An entry of /dev/infiniband."""
+
+    device: Device | None
+    """The adapter that it belongs to. rdma_cm belongs to none."""
+    open: Callable[[Caller], DeviceFile]
 
 
 class OpenDevice:
-    """Exactly one of `file`, `stream` and `cm` is set."""
+    """The result of one `open`, which Linux calls an open file description."""
 
-    def __init__(self, loop: Loop, host: Host, name: str, process: Process, reply: Reply) -> None:
-        self.loop = loop
-        self.host = host
+    def __init__(
+        self, node: DeviceNode, process: Process, reply: ShimReply, explain: Callable[[str], None]
+    ) -> None:
+        self.device = node.device
+        self.explain = explain
         self.pid = process.pid
-        """Of the process that has used it last."""
-        self.connections: set[Connection] = set()
-        self.on_close: Callable[[], object] | None = None
-        self.file: VerbsFile | None = None
-        self.stream: StreamFile | None = None
-        self.cm: CmFile | None = None
-        if name in host.streams:
-            self.open_stream(name, reply)
-        elif name == CM_DEVICE:
-            self.open_cm(process, reply)
-        else:
-            self.open_verbs(name, reply)
+        """The process that has used the file last."""
+        self.connections: set[ShimConnection] = set()
+        self.installed: dict[int, DeviceFile] = {}
+        self.on_release: list[Callable[[], object]] = []
+        self.file = node.open(self.new_caller(process, reply))
 
-    def open_stream(self, name: str, reply: Reply) -> None:
-        device, open_file = self.host.streams[name]
-        self.stream = open_file(self.loop)
-        self.host.connections[self] = device
-        reply.add(StepKind.STREAM, 0)
-        reply.gifts.append(self.stream.programs_end.detach())
-        reply.descriptors += reply.gifts
-
-    def open_cm(self, process: Process, reply: Reply) -> None:
-        from softhca.host.rdma_cm.file import CmFile
-
-        self.cm = CmFile(self.host.start_cm(), process)
-        self.host.connections[self] = None
-        reply.add(StepKind.CHANNEL, 0)
-        reply.descriptors.append(self.cm.channel.theirs.fileno())
-
-    def open_verbs(self, name: str, reply: Reply) -> None:
-        self.kick = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        try:
-            self.file = VerbsFile(self.loop, self.host, self.host.devices[name], self.is_in_use)
-        except BaseException:
-            os.close(self.kick)
-            raise
-        self.host.connections[self] = self.file.device
-        # Edge-triggered, so that the counter never has to be read.
-        self.loop.watch(self.kick, self.file.doorbells.wake, select.EPOLLIN | select.EPOLLET)
-        reply.add(StepKind.DOORBELLS, self.file.doorbell_offset)
-        reply.descriptors += [self.file.shared.memfd, self.kick]
+    def new_caller(self, process: Process, reply: ShimReply) -> Caller:
+        return Caller(process, reply, self.installed, self.is_in_use)
 
     def is_in_use(self) -> bool:
         return not all(connection.has_hung_up() for connection in self.connections)
 
     def close(self) -> None:
-        """Takes the device away from all processes that have it."""
+        """Takes the file away from all processes that have it."""
         for connection in list(self.connections):
             connection.close()
 
     def release(self) -> None:
-        del self.host.connections[self]
-        if self.on_close is not None:
-            self.on_close()
-        if self.file is not None:
-            self.loop.unwatch(self.kick)
-            os.close(self.kick)
-        if file := self.file or self.stream or self.cm:
-            file.close()
+        for callback in self.on_release:
+            callback()
+        self.file.close()
 
 
 class DeviceSession(Session):
-    """One process's connection to an open device."""
+    """Serves one process's calls on an open device file, of whatever kind."""
 
-    def __init__(self, connection: Connection, device: OpenDevice, process: Process) -> None:
+    def __init__(self, connection: ShimConnection, device: OpenDevice, process: Process) -> None:
         self.connection = connection
         self.device = device
+        self.file = device.file
         self.process = process
-        self.caller = None if device.file is None else Caller(device.file, process)
+        self.caller = device.new_caller(process, ShimReply())
         device.connections.add(connection)
         process.device_connections.add(connection)
 
     def lane(self) -> Lane | None:
-        """Hardware would have seen the earlier doorbells first, so a command waits behind their work."""
-        file, loop = self.device.file, self.device.loop
-        if file is None:
-            return None
-        loop.look_at_sources(loop.scheduler.now)
-        file.doorbells.fetch()
-        return file.doorbells.lane
+        return self.file.lane()
 
-    def serve(self, request: Request, reply: Reply) -> None:
+    def serve(self, request: ShimRequest, reply: ShimReply) -> None:
         self.device.pid = self.process.pid
-        if self.device.stream is not None:
-            self.control(self.device.stream, request, reply)
-        elif self.device.cm is not None:
-            self.device.cm.execute(self.process, request.data, reply)
-        elif self.caller is not None and request.kind == RequestKind.INSTALLED:
-            self.caller.installed(request.value)
-        elif self.caller is not None and request.kind == RequestKind.WRITE:
-            self.caller.populated = request.value
-            execute(self.caller, request.data, reply)
+        self.caller.reply = reply
+        match request.kind:
+            case RequestKind.WRITE:
+                self.caller.populated = request.value
+                data = Buffer(len(request.data))
+                data.write(0, request.data)
+                self.file.write(self.caller, data)
+            case RequestKind.IOCTL:
+                self.ioctl(request.parse(IoctlRequest), reply)
+            case RequestKind.INSTALLED:
+                self.caller.on_installed(request.value)
+            case RequestKind.DRAIN:
+                pass  # The shim waits for room in the doorbell ring, which `lane` has emptied already.
+            case _:
+                raise wrong_version()
 
-    def control(self, stream: StreamFile, request: Request, reply: Reply) -> None:
-        if request.kind != RequestKind.IOCTL:
-            raise wrong_version()
-        call = request.parse(IoctlRequest)
-        stream.drain()
+    def ioctl(self, call: IoctlRequest, reply: ShimReply) -> None:
+        self.file.drain()
         try:
-            reply.add(StepKind.COPY, call.address, stream.ioctl(call.request, call.argument))
+            reply.add(StepKind.COPY, call.address, self.file.ioctl(self.caller, call.request, call.argument))
         except VerbError as error:
-            if error.errno != ENOTTY:
-                self.device.host.explain(f"process {self.process.pid}: {errorcode[error.errno]}: {error}")
+            if error.errno != ENOTTY:  # Libraries try an ioctl in order to learn whether it exists.
+                self.device.explain(f"process {self.process.pid}: {errorcode[error.errno]}: {error}")
             raise
 
     def take_steps(self) -> bytes:
-        if self.caller is None:
-            return b""
-        own, self.caller.steps = self.caller.steps, Reply()
+        own, self.caller.unconditional = self.caller.unconditional, ShimReply()
         return self.process.take_steps() + own.steps
 
     def close(self) -> None:

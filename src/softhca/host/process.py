@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from softhca.host.connection import Connection, Session
+from softhca.host.connection import Session, ShimConnection
 from softhca.host.memory.access import NO_FILE, ProcessMemory
 from softhca.host.memory.table import PinTable
 from softhca.host.memory.tracker import PinTracker
@@ -20,9 +20,9 @@ from softhca.host.protocol import (
     MemoryRequest,
     PageRange,
     RangeStep,
-    Reply,
-    Request,
     RequestKind,
+    ShimReply,
+    ShimRequest,
     StepKind,
     wrong_version,
 )
@@ -46,7 +46,7 @@ def take_descriptor(descriptors: list[int], name: str) -> int | None:
     return None
 
 
-def parse_memory_request(request: Request) -> tuple[MemoryRequest, Change]:
+def parse_memory_request(request: ShimRequest) -> tuple[MemoryRequest, Change]:
     pages = request.parse(MemoryRequest)
     if request.value > max(Change) or not 0 < pages.end - pages.start < U64_LIMIT - pages.target:
         raise wrong_version()
@@ -55,19 +55,23 @@ def parse_memory_request(request: Request) -> tuple[MemoryRequest, Change]:
 
 class Process(Session):
     def __init__(
-        self, connection: Connection, pid: int, greeting: Greeting, descriptors: list[int], reply: Reply
+        self,
+        connection: ShimConnection,
+        pid: int,
+        greeting: Greeting,
+        descriptors: list[int],
+        reply: ShimReply,
     ) -> None:
         self.connection = connection
         self.loop = connection.loop
         self.pid = pid
         self.family = greeting.family
         """The same for a process and the children that it forks."""
-        self.device_connections: set[Connection] = set()
+        self.device_connections: set[ShimConnection] = set()
         self.on_close: Callable[[], object] | None = None
         table = PinTable()
         reply.add(StepKind.PIN_TABLE, 0)
-        reply.descriptors.append(table.memfd)
-        reply.gifts.append(table.memfd)
+        reply.hand_over(table.memfd)
         self.resources = ExitStack()
         if (memory_file := take_descriptor(descriptors, MEMORY_FILE)) is not None:
             self.resources.callback(os.close, memory_file)
@@ -98,7 +102,7 @@ class Process(Session):
             self.loop.unwatch(userfaults.descriptor)
             os.close(userfaults.descriptor)
 
-    def serve(self, request: Request, reply: Reply) -> None:
+    def serve(self, request: ShimRequest, reply: ShimReply) -> None:
         match request.kind:
             case RequestKind.FIND_PINNED:
                 pages, change = parse_memory_request(request)
@@ -139,12 +143,12 @@ class Process(Session):
         """That of a device which has work that can go on. Work that waits for a timer does not count."""
         lanes = (one.session.lane() for one in self.device_connections if one.session is not None)
         for lane in filter(None, lanes):
-            if not all(isinstance(task, Connection) for task in lane.tasks):
+            if not all(isinstance(task, ShimConnection) for task in lane.tasks):
                 return lane
         return None
 
     def take_steps(self) -> bytes:
-        unused, reply = self.tracker.unused, Reply()
+        unused, reply = self.tracker.unused, ShimReply()
         for kept in unused[-UNMAPS_IN_A_REPLY:]:
             reply.add(StepKind.UNMAP, kept.address, bytes(RangeStep(length=kept.length)))
         del unused[-UNMAPS_IN_A_REPLY:]

@@ -7,16 +7,16 @@ from errno import EIO, ENODEV, ENOMEM
 from functools import partial
 from random import SystemRandom
 
-from softhca.host.connection import Connection, Session
-from softhca.host.node import CM_DEVICE, Host
+from softhca.host.connection import Session, ShimConnection
+from softhca.host.node import Host
 from softhca.host.open_device import DeviceSession, OpenDevice
 from softhca.host.process import Process
 from softhca.host.protocol import (
     PROTOCOL_VERSION,
     Greeting,
-    Reply,
-    Request,
     RequestKind,
+    ShimReply,
+    ShimRequest,
     StepKind,
     wrong_version,
 )
@@ -42,11 +42,16 @@ class Programs:
         self.devices: dict[int, OpenDevice] = {}
         """By token."""
 
-    def admit(self, client: socket.socket, pid: int) -> Connection:
-        return Connection(self.loop, client, partial(self.begin, pid), self.on_close)
+    def admit(self, client: socket.socket, pid: int) -> ShimConnection:
+        return ShimConnection(self.loop, client, partial(self.begin, pid), self.on_close)
 
     def begin(
-        self, pid: int, connection: Connection, request: Request, descriptors: list[int], reply: Reply
+        self,
+        pid: int,
+        connection: ShimConnection,
+        request: ShimRequest,
+        descriptors: list[int],
+        reply: ShimReply,
     ) -> Session:
         if request.kind not in (RequestKind.INTRODUCE, RequestKind.OPEN) or request.value != PROTOCOL_VERSION:
             raise wrong_version()
@@ -82,11 +87,10 @@ class Programs:
             raise VerbError(EIO, "the device has been reset since the fork")
         return self.devices[token]
 
-    def open(self, host: Host, name: str, process: Process, reply: Reply) -> OpenDevice:
-        if name not in (*host.streams, *host.devices, CM_DEVICE):
-            raise VerbError(ENODEV, "no such device")
+    def open(self, host: Host, name: str, process: Process, reply: ShimReply) -> OpenDevice:
+        device = host.open(name, process, reply)
         token = SystemRandom().randrange(1, U64_LIMIT)
-        device = self.devices[token] = OpenDevice(self.loop, host, name, process, reply)
-        device.on_close = partial(self.devices.pop, token)
+        self.devices[token] = device
+        device.on_release.append(partial(self.devices.pop, token))
         reply.add(StepKind.TOKEN, token)
         return device

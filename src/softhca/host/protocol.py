@@ -128,7 +128,7 @@ class RangeStep(Layout, size=16):
     is_writable = u64(8)
 
 
-class Request(NamedTuple):
+class ShimRequest(NamedTuple):
     kind: int
     value: int
     data: bytes
@@ -144,12 +144,12 @@ def wrong_version() -> VerbError:
 
 
 @dataclass
-class Reply:
-    """Steps for the shim to take. `gifts` are descriptors to close once the program has its copy."""
+class ShimReply:
+    """Steps for the shim to take, and descriptors that travel with them."""
 
     steps: bytearray = field(default_factory=bytearray)
     descriptors: list[int] = field(default_factory=list)
-    gifts: list[int] = field(default_factory=list)
+    close_after_sending: list[int] = field(default_factory=list)
     awaited_lane: Callable[[], Lane | None] | None = None
     """The reply is held back for as long as this returns a lane, behind whose tasks it then waits."""
 
@@ -157,8 +157,12 @@ class Reply:
         self.steps += bytes(StepHeader(kind=kind, length=len(data), address=address))
         self.steps += data + bytes(-len(data) % STEP_ALIGNMENT)
 
-    def give(self, descriptor: int, address: int) -> None:
-        """Hands a descriptor over. Its number in the program is stored at `address`."""
-        self.add(StepKind.INSTALL, address)
+    def hand_over(self, descriptor: int) -> None:
+        """Sends a descriptor that the daemon does not need itself."""
         self.descriptors.append(descriptor)
-        self.gifts.append(descriptor)
+        self.close_after_sending.append(descriptor)
+
+    def install(self, descriptor: int, address: int) -> None:
+        """Hands a descriptor over, and has its number in the program stored at `address`."""
+        self.add(StepKind.INSTALL, address)
+        self.hand_over(descriptor)

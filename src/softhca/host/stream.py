@@ -1,71 +1,70 @@
-"""Devices that programs poll and read, such as umad. The program's descriptor is one end of a socket.
+"""Device files that programs poll and read, such as umad. The program's descriptor is one end of a socket.
 
-Records cross it in both directions, each behind its length. The shim makes each `read` and `write` one
-record, and sends `ioctl` over the device's control connection.
+Records cross the socket in both directions, each behind its length. The shim turns each `read` and each
+`write` into one record, and does not wait for the daemon after a `write`. It sends an `ioctl` over the
+file's ordinary connection.
 """
 
 from __future__ import annotations
 
 import select
 import socket
-from errno import ENOTTY
 from typing import Final
 
-from softhca.host.protocol import RecordHeader
+from softhca.host.device_file import Caller, DeviceFile
+from softhca.host.protocol import RecordHeader, StepKind
 from softhca.loop import Loop
 from softhca.native import Buffer
 from softhca.scheduler import Task
-from softhca.verbs.errors import VerbError
 
 MAX_RECORD: Final = 64 << 20
-MAX_UNREAD: Final = 256 << 20  # a program that is this far behind loses records
-CHUNK_SIZE: Final = 8192  # no more MADs than a port sends in one turn, so a flood waits in its own socket
+MAX_UNREAD: Final = 256 << 20  # A program that is this many bytes behind loses records.
+# A chunk holds no more management datagrams than a port sends in one turn. So a flood of them waits in its
+# sender's socket, and not in the daemon.
+CHUNK_SIZE: Final = 8192
 MAX_DRAINED_CHUNKS: Final = 64
 
 
-class StreamFile(Task):
-    def __init__(self, loop: Loop) -> None:
+class RecordSocket(Task):
+    """The daemon's end of the socket. As a task, it sends the records that were posted during a turn.
+
+    A socket cannot tell which process has written a record, so each counts as a `write` of the opener.
+    """
+
+    def __init__(self, file: DeviceFile, opener: Caller) -> None:
         Task.__init__(self)
-        self.loop = loop
+        self.file = file
+        self.opener = opener
+        self.loop: Loop = opener.process.loop
         ours, theirs = socket.socketpair()
         self.socket = ours
-        self.programs_end = theirs
-        self.inbox = Buffer(CHUNK_SIZE)
+        self.incoming = Buffer(CHUNK_SIZE)
         self.filled = 0
-        self.outbox = bytearray()
+        self.outgoing = bytearray()
         self.header = Buffer(RecordHeader.SIZE)
         self.is_open = True
         self.is_congested = False
         self.socket.setblocking(False)
-        loop.watch(self.socket.fileno(), self.wake)
-
-    def write(self, record: Buffer) -> None:
-        """The program has written a record. Its memory is ours only during the call."""
-
-    def ioctl(self, request: int, argument: bytes) -> bytes:
-        """Returns what replaces the start of the argument."""
-        raise VerbError(ENOTTY, f"ioctl {request:#x} is unknown")
-
-    def release(self) -> None:
-        """The program has closed the device."""
+        self.loop.watch(self.socket.fileno(), self.wake)
+        opener.reply.add(StepKind.STREAM, 0)
+        opener.reply.hand_over(theirs.detach())
 
     def post(self, head: Buffer, body: Buffer) -> None:
-        """Queues one record for the program to read. A turn's records leave together."""
-        if self.is_open and len(self.outbox) < MAX_UNREAD:
+        if self.is_open and len(self.outgoing) < MAX_UNREAD:
             self.header.put(0, RecordHeader.length, head.size + body.size)
-            self.outbox += self.header
-            self.outbox += head
-            self.outbox += body
+            self.outgoing += self.header
+            self.outgoing += head
+            self.outgoing += body
             self.loop.scheduler.soon(self)
 
     def run(self) -> None:
         try:
-            del self.outbox[: self.socket.send(self.outbox, socket.MSG_NOSIGNAL)]
+            del self.outgoing[: self.socket.send(self.outgoing, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
             pass
         except ConnectionError:
-            self.outbox.clear()
-        if self.is_congested != (len(self.outbox) > 0):
+            self.outgoing.clear()
+        if self.is_congested != (len(self.outgoing) > 0):
             self.is_congested = not self.is_congested
             events = select.EPOLLIN | (select.EPOLLOUT if self.is_congested else 0)
             self.loop.watch(self.socket.fileno(), self.wake, events)
@@ -77,54 +76,71 @@ class StreamFile(Task):
         self.loop.expect_requests()
 
     def drain(self) -> None:
-        """What the program wrote before an ioctl or a close comes first."""
         for _ in range(MAX_DRAINED_CHUNKS):
             if not self.is_open or not self.receive():
                 return
 
     def receive(self) -> bool:
+        """Reads one chunk. Returns whether more may be waiting."""
+        room = self.incoming.part(self.filled, self.incoming.size - self.filled)
         try:
-            count: int = self.socket.recv_into(self.inbox.part(self.filled, self.inbox.size - self.filled))
+            count: int = self.socket.recv_into(room)
         except BlockingIOError:
             return False
         except ConnectionError:
             count = 0
         self.filled += count
         if not count or not self.take_records():
-            self.hang_up()
+            self.close()
         return self.is_open
 
     def take_records(self) -> bool:
-        """Returns False if the stream is corrupt."""
-        inbox = self.inbox
+        """Writes each complete record to the file, and keeps the rest. Returns False for a corrupt stream."""
+        incoming = self.incoming
         start = 0
         needed = 0
         while self.filled - start >= RecordHeader.SIZE:
-            needed = RecordHeader.SIZE + inbox.get(start, RecordHeader.length)
+            needed = RecordHeader.SIZE + incoming.get(start, RecordHeader.length)
             if needed > MAX_RECORD:
                 return False
             if needed > self.filled - start:
                 break
             try:
-                self.write(inbox.part(start + RecordHeader.SIZE, needed - RecordHeader.SIZE))
+                record = incoming.part(start + RecordHeader.SIZE, needed - RecordHeader.SIZE)
+                self.file.write(self.opener, record)
             except Exception as bug:
                 self.loop.scheduler.on_bug(bug)
             start += needed
             needed = 0
-        if max(needed, CHUNK_SIZE) != inbox.size:
-            self.inbox = Buffer(max(needed, CHUNK_SIZE))
+        if max(needed, CHUNK_SIZE) != incoming.size:
+            self.incoming = Buffer(max(needed, CHUNK_SIZE))
         self.filled -= start
-        self.inbox.copy(0, inbox, start, self.filled)
+        self.incoming.copy(0, incoming, start, self.filled)
         return True
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         if self.is_open:
             self.is_open = False
             self.loop.scheduler.forget((self,))
             self.loop.unwatch(self.socket.fileno())
             self.socket.close()
 
+
+class StreamFile(DeviceFile):
+    def __init__(self, opener: Caller) -> None:
+        self.records = RecordSocket(self, opener)
+
+    def write(self, caller: Caller, data: Buffer) -> None:
+        """The program has not waited for the outcome, so this must not raise. By default it does nothing."""
+
+    def post(self, head: Buffer, body: Buffer) -> None:
+        """Queues one record, made of two parts, for the program to read."""
+        self.records.post(head, body)
+
+    def drain(self) -> None:
+        self.records.drain()
+
     def close(self) -> None:
-        self.drain()
-        self.hang_up()
-        self.release()
+        """A subclass calls this first, so that it still handles what the program wrote before it closed."""
+        self.records.drain()
+        self.records.close()

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from errno import EAGAIN, EFAULT, EINVAL, EISCONN, ENOENT, ENOSPC, ENOSYS
 from typing import Any, TypeVar
 
+from softhca.host.device_file import Caller, DeviceFile
 from softhca.host.ib_cm.connection import State
 from softhca.host.process import Process
-from softhca.host.protocol import Reply, StepKind
+from softhca.host.protocol import ShimReply, StepKind
 from softhca.host.rdma_cm import abi
 from softhca.host.rdma_cm.abi import Opcode, Option
 from softhca.host.rdma_cm.channel import EventChannel
@@ -18,7 +19,7 @@ from softhca.host.rdma_cm.stack import Stack
 from softhca.host.rdma_cm.transitions import attributes_for
 from softhca.host.uverbs.qp import SERVICES
 from softhca.mad.dispatch import MadError
-from softhca.native import Transfer
+from softhca.native import Buffer, Transfer
 from softhca.scheduler import MILLISECOND, SECOND
 from softhca.verbs import Event
 from softhca.verbs.errors import RoutineRefusal, VerbError, check_range, invalid
@@ -39,11 +40,14 @@ SPACE_SERVICES = {
 }
 
 
-class CmFile:
-    def __init__(self, stack: Stack, process: Process) -> None:
+class CmFile(DeviceFile):
+    def __init__(self, opener: Caller, stack: Stack) -> None:
+        process = opener.process
         self.stack = stack
         self.channel = EventChannel(process.pid, process.family)
         self.space = process.memory.space
+        opener.reply.add(StepKind.CHANNEL, 0)
+        opener.reply.descriptors.append(self.channel.theirs.fileno())
 
     def close(self) -> None:
         while self.channel.identifiers:
@@ -67,7 +71,10 @@ class CmFile:
             raise VerbError(EFAULT, f"the value at {address:#x} cannot be read")
         return data.read(0, length)
 
-    def execute(self, process: Process, data: bytes, reply: Reply) -> None:
+    def write(self, caller: Caller, data: Buffer) -> None:
+        self.execute(caller.process, data.read(0, data.size), caller.reply)
+
+    def execute(self, process: Process, data: bytes, reply: ShimReply) -> None:
         self.channel.pid, self.space = process.pid, process.memory.space
         if len(data) < abi.Header.SIZE:
             raise invalid("the command has no header")

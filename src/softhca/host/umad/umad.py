@@ -7,6 +7,7 @@ from collections.abc import Callable
 from errno import EINVAL, ENOMEM, EPROTONOSUPPORT, ETIMEDOUT
 from typing import Final
 
+from softhca.host.device_file import Caller
 from softhca.host.ib_mad.port import MadPort
 from softhca.host.stream import StreamFile
 from softhca.host.umad.abi import (
@@ -19,7 +20,6 @@ from softhca.host.umad.abi import (
     Registration,
     Registration2,
 )
-from softhca.loop import Loop
 from softhca.mad.dispatch import Agent, MadError, Transaction, has_oui
 from softhca.mad.messages import RMPP_DATA_OFFSETS, MadAddress, is_smp
 from softhca.native import Buffer
@@ -47,19 +47,20 @@ class UserAgent(Agent):
 
 
 class UmadFile(StreamFile):
-    def __init__(self, loop: Loop, port: MadPort, explain: Callable[[str], None]) -> None:
-        StreamFile.__init__(self, loop)
+    def __init__(self, opener: Caller, port: MadPort, explain: Callable[[str], None]) -> None:
+        StreamFile.__init__(self, opener)
         self.port = port
         self.explain = explain
         self.agents: dict[int, UserAgent] = {}
         self.header_size: int = OLD_HEADER_SIZE
         self.is_used = False
 
-    def release(self) -> None:
+    def close(self) -> None:
+        StreamFile.close(self)
         while self.agents:
             self.port.dispatcher.unregister(self.agents.popitem()[1])
 
-    def ioctl(self, request: int, argument: bytes) -> bytes:
+    def ioctl(self, caller: Caller, request: int, argument: bytes) -> bytes:
         if request == Ioctl.ENABLE_PKEY:
             if self.is_used:
                 raise invalid("the P_Key index must be enabled before the first agent is registered")
@@ -79,7 +80,7 @@ class UmadFile(StreamFile):
             if not self.is_used:
                 self.header_size = Header.SIZE
             return self.register(new, new.oui, new.flags)
-        return StreamFile.ioctl(self, request, argument)
+        return StreamFile.ioctl(self, caller, request, argument)
 
     def register(self, asked: Registration | Registration2, oui: int, flags: int) -> bytes:
         check_registration(asked, oui)
@@ -106,22 +107,22 @@ class UmadFile(StreamFile):
             raise invalid(f"there is no agent {handle}")
         return agent
 
-    def write(self, record: Buffer) -> None:
+    def write(self, caller: Caller, data: Buffer) -> None:
         """The program has not waited for us, so a send that cannot be made comes back as a failed one."""
-        if record.size < self.header_size + MAD_HEADER_SIZE:
-            self.explain(f"umad_send: {record.size} bytes are too few for the headers")
+        if data.size < self.header_size + MAD_HEADER_SIZE:
+            self.explain(f"umad_send: {data.size} bytes are too few for the headers")
             return
-        message = Buffer(record.size - self.header_size)
-        message.copy(0, record, self.header_size, message.size)
-        handle = record.get(0, Header.agent)
-        peer = self.peer_of(record)
+        message = Buffer(data.size - self.header_size)
+        message.copy(0, data, self.header_size, message.size)
+        handle = data.get(0, Header.agent)
+        peer = self.peer_of(data)
         try:
             agent = self.find_agent(handle)
             if is_smp(message) != (agent.qpn == SMI_QPN):
                 raise invalid("SMPs, and only SMPs, are sent by agents of QP0")
             self.port.check_address(peer)
-            timeout = record.get(0, Header.timeout_ms) * MILLISECOND
-            self.port.dispatcher.send(agent, message, peer, timeout, record.get(0, Header.retries))
+            timeout = data.get(0, Header.timeout_ms) * MILLISECOND
+            self.port.dispatcher.send(agent, message, peer, timeout, data.get(0, Header.retries))
         except (MadError, VerbError) as error:
             self.explain(f"umad_send: EINVAL: {error}")
             self.report(handle, EINVAL, message.part(0, MAD_HEADER_SIZE), peer)

@@ -25,7 +25,7 @@ class OdpOperation(IntFlag):
     SRQ_RECEIVE = 32
 
 
-class Header(Layout, size=8):
+class UverbsHeader(Layout, size=8):
     command = u32(0)
     in_words = u16(4)
     out_words = u16(6)

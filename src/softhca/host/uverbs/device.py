@@ -1,7 +1,7 @@
 """Commands on the device itself."""
 
 from softhca.host.uverbs import abi
-from softhca.host.uverbs.table import Call, command
+from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs import Speed
 from softhca.verbs.commands import Opcode
 from softhca.verbs.errors import invalid
@@ -11,27 +11,27 @@ COMPLETION_VECTORS = 1
 
 
 @command(Opcode.GET_CONTEXT, abi.Nothing, abi.ContextResponse)
-def open_device(call: Call, request: abi.Nothing, response: abi.ContextResponse) -> None:
-    file = call.file
-    file.context = file.device.open_context(call.user)
-    call.channel = file.async_channel = file.open_channel(abi.AsyncEvent.SIZE)
+def open_device(call: UverbsCall, request: abi.Nothing, response: abi.ContextResponse) -> None:
+    resources = call.resources
+    resources.context = resources.device.open_context(call.user)
+    call.event_file = resources.async_file = resources.open_event_file(abi.AsyncEvent.SIZE)
     response.num_comp_vectors = COMPLETION_VECTORS
 
 
 @command(Opcode.QUERY_DEVICE, abi.Nothing, abi.DeviceResponse)
-def query_device(call: Call, request: object, response: abi.DeviceResponse) -> None:
+def query_device(call: UverbsCall, request: object, response: abi.DeviceResponse) -> None:
     for name in abi.DeviceResponse.FIELDS:
-        setattr(response, name, getattr(call.file.device.attributes, name))
+        setattr(response, name, getattr(call.device.attributes, name))
 
 
 @command(Opcode.QUERY_DEVICE_EX, abi.QueryDeviceEx, abi.DeviceResponseEx)
-def query_device_ex(call: Call, request: abi.QueryDeviceEx, response: abi.DeviceResponseEx) -> None:
+def query_device_ex(call: UverbsCall, request: abi.QueryDeviceEx, response: abi.DeviceResponseEx) -> None:
     if request.comp_mask:
         raise invalid(f"comp_mask is {request.comp_mask:#x}, expected 0")
     query_device(call, request, response)
     response.response_length = response.SIZE
     response.device_cap_flags_ex = response.device_cap_flags
-    if call.file.device.attributes.has_on_demand_paging:
+    if call.device.attributes.has_on_demand_paging:
         response.odp_general = abi.ODP_EXPLICIT | abi.ODP_IMPLICIT
         response.odp_ud = abi.OdpOperation.SEND | abi.OdpOperation.RECEIVE | abi.OdpOperation.SRQ_RECEIVE
         response.odp_uc = response.odp_ud | abi.OdpOperation.WRITE
@@ -39,9 +39,9 @@ def query_device_ex(call: Call, request: abi.QueryDeviceEx, response: abi.Device
 
 
 @command(Opcode.QUERY_PORT, abi.QueryPort, abi.PortResponse)
-def query_port(call: Call, request: abi.QueryPort, response: abi.PortResponse) -> None:
-    port = call.file.device.query_port(request.port)
-    protocol = call.file.device.protocol(request.port)
+def query_port(call: UverbsCall, request: abi.QueryPort, response: abi.PortResponse) -> None:
+    port = call.device.query_port(request.port)
+    protocol = call.device.protocol(request.port)
     coded = {
         "max_mtu": MTU_CODES[port.max_mtu],
         "active_mtu": MTU_CODES[port.active_mtu],

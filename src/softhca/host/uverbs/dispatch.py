@@ -1,30 +1,36 @@
-"""Takes a command apart, runs its handler, and tells the shim where the response goes."""
+"""Takes a command apart, runs its handler, and tells the shim where the response goes.
+
+A command is a header, the request of the core (the part of Linux that all drivers share), and then the
+request of the provider (the user-space half of the driver). The response has the same two parts. It is
+stored at an address that the command gives.
+"""
 
 from errno import EINVAL, ENOSPC, EOPNOTSUPP
-from importlib import import_module
 
-from softhca.host.protocol import Reply, StepKind
-from softhca.host.uverbs.abi import ExtendedHeader, Header, ResponseAddress
-from softhca.host.uverbs.caller import Caller
-from softhca.host.uverbs.table import COMMANDS, Call, Command
+from softhca.host.device_file import Caller
+from softhca.host.protocol import StepKind
+from softhca.host.uverbs import device, memory, qp, queues  # noqa: F401 (they fill COMMANDS)
+from softhca.host.uverbs.abi import ExtendedHeader, ResponseAddress, UverbsHeader
+from softhca.host.uverbs.process import CallingProcess
+from softhca.host.uverbs.resources import FileResources
+from softhca.host.uverbs.table import COMMANDS, UverbsCall, UverbsLayouts
+from softhca.support.command_table import CommandRow
 from softhca.support.shortages import cause_of
 from softhca.verbs.commands import EXTENDED, Opcode
 from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
 from softhca.verbs.user import UserCall
 
+# A header counts lengths in words, whose size depends on the command's form.
 CLASSIC_WORD = 4
 EXTENDED_WORD = 8
 
-for handlers in ("device", "memory", "queues", "qp"):
-    import_module(f"softhca.host.uverbs.{handlers}")
 
+class ParsedCommand:
+    """The two requests of a command, and the place and room for its two responses."""
 
-class Frame:
-    """A command's parts. Both request and response are the core's structure, then the provider's."""
-
-    def __init__(self, header: Header, command: Command, data: bytes) -> None:
-        body = data[Header.SIZE :]
-        response_size = 0 if command.response is None else command.response.SIZE
+    def __init__(self, header: UverbsHeader, layouts: UverbsLayouts, data: bytes) -> None:
+        body = data[UverbsHeader.SIZE :]
+        response_size = 0 if layouts.response is None else layouts.response.SIZE
         self.address = 0
         if header.command & EXTENDED:
             extended = ExtendedHeader.parse(body)
@@ -33,57 +39,56 @@ class Frame:
             self.core_room = header.out_words * EXTENDED_WORD
             self.provider_room = extended.provider_out_words * EXTENDED_WORD
         else:
-            if command.response is not None:
+            if layouts.response is not None:
                 body, self.address = body[ResponseAddress.SIZE :], ResponseAddress.parse(body).response
-            core_size = command.request.SIZE
+            core_size = layouts.request.SIZE
             self.core_room = min(header.out_words * CLASSIC_WORD, response_size)
             self.provider_room = header.out_words * CLASSIC_WORD - self.core_room
         if self.core_room < response_size:
             raise VerbError(ENOSPC, "the response does not fit")
-        self.request = command.request.parse(body[:core_size])
+        self.request = layouts.request.parse(body[:core_size])
         self.provider_request = body[core_size:]
 
 
-def run(call: Call, header: Header, command: Command, data: bytes) -> None:
-    try:
-        frame = Frame(header, command, data)
-    except ValueError as error:
-        raise VerbError(ENOSPC, f"the command is too short: {error}") from None
-    if (call.file.context is None) != (header.command == Opcode.GET_CONTEXT):
-        raise invalid("a device takes GET_CONTEXT once, before any other command")
-    call.user.request = frame.provider_request
-    response = None if command.response is None else command.response()
-    try:
-        command.handler(call, frame.request, response)
-    except OSError as error:
-        raise VerbError(error.errno or EINVAL, f"in the fabric's daemon, {cause_of(error)}") from None
-    if response is not None:
-        call.reply.add(StepKind.COPY, frame.address, bytes(response))
-        call.reply.add(
-            StepKind.COPY, frame.address + frame.core_room, call.user.response[: frame.provider_room]
-        )
-    for address, extra in call.user.copies:
-        call.reply.add(StepKind.COPY, address, extra)
-    if call.channel is not None:
-        call.caller.newest_channel = call.channel
-        call.reply.give(call.channel.reader, frame.address)
-
-
-def execute(caller: Caller, data: bytes, reply: Reply) -> None:
-    file = caller.file
-    if len(data) < Header.SIZE:
+def execute(resources: FileResources, caller: Caller, data: bytes) -> None:
+    if len(data) < UverbsHeader.SIZE:
         raise invalid("the command has no header")
-    header = Header.parse(data)
-    command = COMMANDS.get(header.command)
-    call = Call(file, caller, UserCall(caller, file.context), reply)
+    header = UverbsHeader.parse(data)
+    row = COMMANDS.get(header.command)
+    user = UserCall(CallingProcess(resources, caller), resources.context)
+    call = UverbsCall(resources.device, resources, caller, user)
     try:
-        if command is None or not file.device.user_interface.command_mask >> (header.command & ~EXTENDED) & 1:
+        if row is None or not call.device.user_interface.command_mask >> (header.command & ~EXTENDED) & 1:
             raise VerbError(EOPNOTSUPP, "this device does not support it")
-        run(call, header, command, data)
+        run_handler(call, header, row, data)
     except RoutineRefusal:
         raise
     except VerbError as error:
-        verb = f"verbs command {header.command:#x}" if command is None else command.verb
+        verb = f"verbs command {header.command:#x}" if row is None else f"ibv_{row.handler.__name__}"
         subject = "" if call.subject is None else f"{call.subject}: "
-        file.host.explain(f"{file.device.name}: {subject}{verb} failed: {error}")
+        resources.explain(f"{subject}{verb} failed: {error}")
         raise
+
+
+def run_handler(call: UverbsCall, header: UverbsHeader, row: CommandRow[UverbsLayouts], data: bytes) -> None:
+    try:
+        parsed = ParsedCommand(header, row.details, data)
+    except ValueError as error:
+        raise VerbError(ENOSPC, f"the command is too short: {error}") from None
+    if (call.resources.context is None) != (header.command == Opcode.GET_CONTEXT):
+        raise invalid("a device takes GET_CONTEXT once, before any other command")
+    call.user.request = parsed.provider_request
+    response = None if row.details.response is None else row.details.response()
+    try:
+        row.handler(call, parsed.request, response)
+    except OSError as error:
+        raise VerbError(error.errno or EINVAL, f"in the fabric's daemon, {cause_of(error)}") from None
+    reply = call.caller.reply
+    if response is not None:
+        provider_response = call.user.response[: parsed.provider_room]
+        reply.add(StepKind.COPY, parsed.address, bytes(response))
+        reply.add(StepKind.COPY, parsed.address + parsed.core_room, provider_response)
+    for address, extra in call.user.copies:
+        reply.add(StepKind.COPY, address, extra)
+    if call.event_file is not None:
+        call.caller.install(call.event_file, call.event_file.reader, parsed.address)

@@ -1,156 +1,49 @@
-"""An open verbs device: the objects that a program owns through it, by handle."""
+"""An open verbs device, /dev/infiniband/uverbsN."""
 
+import os
+import select
 from collections.abc import Callable
-from dataclasses import dataclass
-from errno import ENOENT
-from mmap import PAGESIZE
-from typing import Any, Generic, TypeVar
 
-from softhca.host.doorbells import AREA_SIZE, DoorbellRing
-from softhca.host.events import EventChannel, EventSource
-from softhca.host.memory.pins import Pin
-from softhca.host.node import Host
-from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
-from softhca.host.uverbs.shared_file import SharedFile
-from softhca.loop import Loop
-from softhca.scheduler import Lane, Scheduler, Task
-from softhca.verbs import Event
+from softhca.host.device_file import Caller, DeviceFile
+from softhca.host.memlock import MemoryLocks
+from softhca.host.protocol import StepKind
+from softhca.host.uverbs.dispatch import execute
+from softhca.host.uverbs.resources import FileResources
+from softhca.native import Buffer
+from softhca.scheduler import Lane
 from softhca.verbs.device import Device
-from softhca.verbs.errors import VerbError
-from softhca.verbs.numbers import NumberPool
-from softhca.verbs.objects import (
-    AddressHandle,
-    MemoryRegion,
-    MemoryWindow,
-    ProtectionDomain,
-    Resource,
-    UserContext,
-    VerbsCq,
-    VerbsSrq,
-)
-from softhca.verbs.qp import VerbsQp
-from softhca.verbs.user import QUEUE_HANDLES
-
-R = TypeVar("R", bound=Resource)
-HANDLES = 1 << 24
-REAPED_IN_A_TURN = 32
 
 
-@dataclass
-class Entry(Generic[R]):
-    """`user_handle` is the address of the program's own structure, by which events name the object."""
+class VerbsFile(DeviceFile):
+    """Each `write` is one command. The file has no ioctls, and libibverbs then uses the `write` ABI."""
 
-    resource: R
-    handle: int
-    user_handle: int
-    async_events: EventSource | None = None
-    completion_events: EventSource | None = None
-
-
-class Table(Generic[R]):
-    def __init__(self, kind: str, size: int = HANDLES) -> None:
-        self.kind = kind
-        self.handles = NumberPool(0, size)
-        self.entries: dict[int, Entry[R]] = {}
-
-    def add(self, resource: R, user_handle: int = 0) -> Entry[R]:
-        entry = Entry(resource, self.handles.take(), user_handle)
-        self.entries[entry.handle] = entry
-        resource.set_handle(entry.handle)
-        return entry
-
-    def entry(self, handle: int) -> Entry[R]:
-        if handle not in self.entries:
-            raise VerbError(ENOENT, f"this context has no {self.kind} with handle {handle}")
-        return self.entries[handle]
-
-    def __getitem__(self, handle: int) -> R:
-        return self.entry(handle).resource
-
-    def destroy(self, handle: int) -> Entry[R]:
-        self[handle].destroy()
-        self.handles.give_back(handle)
-        return self.entries.pop(handle)
-
-
-class VerbsFile:
-    def __init__(self, loop: Loop, host: Host, device: Device, is_in_use: Callable[[], bool]) -> None:
-        """`is_in_use` tells whether any process still has a descriptor for it."""
-        self.loop = loop
-        self.host = host
-        self.device = device
-        self.is_in_use = is_in_use
-        self.shared = SharedFile()
+    def __init__(
+        self, opener: Caller, device: Device, locks: MemoryLocks, explain: Callable[[str], None]
+    ) -> None:
+        self.loop = opener.process.loop
+        self.kick = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        """The shim writes to this after a doorbell, if the daemon has stopped polling the doorbell ring."""
         try:
-            self.shared.share(PAGESIZE)  # a provider maps its UAR at offset 0
-            area = self.shared.share(AREA_SIZE)
-        except VerbError as error:
-            self.shared.close()
-            host.explain(f"{device.name}: cannot be opened: {error}")
+            self.resources = FileResources(self.loop, device, locks, explain)
+        except BaseException:
+            os.close(self.kick)
             raise
-        self.doorbells = DoorbellRing(area.buffer, loop)
-        self.doorbell_offset = area.offset
-        self.pins: dict[MemoryRegion, Pin] = {}
-        self.context: UserContext | None = None
-        self.async_channel: EventChannel | None = None
-        self.channels: set[EventChannel] = set()
-        self.channel_numbers: dict[int, EventChannel] = {}  # by the program's descriptor
-        self.pds = Table[ProtectionDomain]("PD")
-        self.mrs = Table[MemoryRegion]("MR")
-        self.mws = Table[MemoryWindow]("MW")
-        self.ahs = Table[AddressHandle]("AH")
-        self.cqs = Table[VerbsCq]("CQ")
-        self.srqs = Table[VerbsSrq]("SRQ", QUEUE_HANDLES)
-        self.qps = Table[VerbsQp]("QP", QUEUE_HANDLES)
-        device.listeners.append(self.device_event)
+        self.doorbells = self.resources.doorbells
+        # Edge-triggered, so that the eventfd's counter never has to be read.
+        self.loop.watch(self.kick, self.doorbells.wake, select.EPOLLIN | select.EPOLLET)
+        opener.reply.add(StepKind.DOORBELLS, self.resources.doorbell_offset)
+        opener.reply.descriptors += [self.resources.shared.memfd, self.kick]
 
-    def open_channel(self, record_size: int) -> EventChannel:
-        channel = EventChannel(self.loop, record_size)
-        self.channels.add(channel)
-        channel.on_close = lambda: self.channels.discard(channel)
-        return channel
+    def lane(self) -> Lane:
+        """Hardware would have seen the earlier doorbells first, so a command waits behind their work."""
+        self.loop.look_at_sources(self.loop.scheduler.now)
+        self.doorbells.fetch()
+        return self.doorbells.lane
 
-    def device_event(self, event: Event, port: int) -> None:
-        if self.async_channel is not None:
-            self.async_channel.post(bytes(AsyncEvent(element=port, event=event)))
-
-    def report_events(self, entry: Entry[Any]) -> None:
-        assert self.async_channel is not None
-        element = bytes(CompletionEvent(element=entry.user_handle))
-        source = entry.async_events = EventSource(self.async_channel, element)
-        entry.resource.on_event = lambda event: source.post(bytes(AsyncEvent(event=event))[len(element) :])
+    def write(self, caller: Caller, data: Buffer) -> None:
+        execute(self.resources, caller, data.read(0, data.size))
 
     def close(self) -> None:
-        """DMA ends at once. The objects go in parts, users before what they use."""
-        for pin in self.pins.values():
-            pin.revoke()
-        self.shared.close()
-        self.device.listeners.remove(self.device_event)
-        self.doorbells.targets.clear()
-        for channel in list(self.channels):
-            channel.close()
-        for entry in self.qps.entries.values():
-            for gid, lid in list(entry.resource.groups):
-                entry.resource.detach_multicast(gid, lid)
-        for region in self.mrs.entries.values():
-            del self.host.locks.regions[region.resource]
-        tables: list[Table[Any]] = [self.ahs, self.mws, self.qps, self.srqs, self.cqs, self.mrs, self.pds]
-        resources = [entry.resource for table in tables for entry in table.entries.values()]
-        resources += [] if self.context is None else [self.context]
-        self.device.abandoned.extendleft(reversed(resources))  # not behind those of a larger program
-        Reaper(self.device, self.loop.scheduler, self.doorbells.lane).run()
-
-
-class Reaper(Task):
-    """Ten thousand QPs take a second to destroy, and other programs must go on meanwhile."""
-
-    def __init__(self, device: Device, scheduler: Scheduler, lane: Lane) -> None:
-        super().__init__()
-        self.device = device
-        self.scheduler = scheduler
-        self.lane = lane
-
-    def run(self) -> None:
-        self.device.reap(REAPED_IN_A_TURN)
-        if self.device.abandoned:
-            self.scheduler.queue(self, self.lane)
+        self.loop.unwatch(self.kick)
+        os.close(self.kick)
+        self.resources.close()

@@ -6,11 +6,12 @@ from errno import EPERM
 from typing import Any, TypeVar
 
 from softhca.host.capabilities import Capability, require_capability
+from softhca.host.events import count_read
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address, write_address
-from softhca.host.uverbs.file import Entry, VerbsFile
-from softhca.host.uverbs.table import Call, command, events_read
+from softhca.host.uverbs.resources import Entry, FileResources
+from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs import ATTRIBUTE_NAMES, AlternatePath, MigrationState, QpAttributes, QpState
 from softhca.verbs.commands import Opcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
@@ -27,24 +28,24 @@ CONTROLLED_QKEY = 1 << 31  # Q_Keys with this bit are kept for privileged softwa
 MASK_BITS = {name: 1 << bit for bit, name in enumerate((*ATTRIBUTE_NAMES[:-1], "cap", "dest_qpn"))}
 
 
-def find(call: Call, handle: int) -> VerbsQp:
-    qp = call.subject = call.file.qps[handle]
+def find(call: UverbsCall, handle: int) -> VerbsQp:
+    qp = call.subject = call.resources.qps[handle]
     return qp
 
 
-def connect_doorbell(file: VerbsFile, entry: Entry[VerbsQp]) -> None:
+def connect_doorbell(resources: FileResources, entry: Entry[VerbsQp]) -> None:
     """In the states where posting cannot fail, the shim rings instead of sending a command."""
 
     def set_gate(state: QpState) -> None:
         sends = SEND_POSTED if state in SENDING_STATES else 0
-        file.doorbells.set_gate(entry.handle, sends | (RECEIVE_POSTED if state is QpState.ERR else 0))
+        resources.doorbells.set_gate(entry.handle, sends | (RECEIVE_POSTED if state is QpState.ERR else 0))
 
     if entry.resource.doorbell is not None:
-        file.doorbells.targets[entry.handle] = entry.resource.doorbell
+        resources.doorbells.targets[entry.handle] = entry.resource.doorbell
         entry.resource.on_state = set_gate
 
 
-def service_of(call: Call, qp_type: int) -> Service:
+def service_of(call: UverbsCall, qp_type: int) -> Service:
     if qp_type == RAW_PACKET:
         require_capability(call.caller.process.pid, Capability.NET_RAW, EPERM, "a raw packet QP")
     if qp_type in OTHER_QP_TYPES:
@@ -55,32 +56,32 @@ def service_of(call: Call, qp_type: int) -> Service:
 
 
 @command(Opcode.CREATE_QP, abi.CreateQp, abi.QpResponse)
-def create_qp(call: Call, request: abi.CreateQp, response: abi.QpResponse) -> None:
-    file, service = call.file, service_of(call, request.qp_type)
-    send_cq, recv_cq = file.cqs.entry(request.send_cq), file.cqs.entry(request.recv_cq)
+def create_qp(call: UverbsCall, request: abi.CreateQp, response: abi.QpResponse) -> None:
+    resources, service = call.resources, service_of(call, request.qp_type)
+    send_cq, recv_cq = resources.cqs.entry(request.send_cq), resources.cqs.entry(request.recv_cq)
     init = QpInit(
         service,
         send_cq.resource,
         recv_cq.resource,
         QpCapacity(**{name: getattr(request.capacity, name) for name in abi.Capacity.FIELDS}),
-        file.srqs[request.srq] if request.has_srq else None,
+        resources.srqs[request.srq] if request.has_srq else None,
         bool(request.signals_all),
     )
-    qp = file.device.create_qp(file.pds[request.pd], init, call.user)
-    entry = file.qps.add(qp, request.user_handle)
-    file.report_events(entry)
-    connect_doorbell(file, entry)
+    qp = resources.device.create_qp(resources.pds[request.pd], init, call.user)
+    entry = resources.qps.add(qp, request.user_handle)
+    resources.report_events(entry)
+    connect_doorbell(resources, entry)
     response.handle, response.qpn = entry.handle, qp.number
     response.capacity = abi.Capacity(**asdict(qp.capacity))
     if (
-        file.device.user_interface.has_extended_cqs
+        resources.device.user_interface.has_extended_cqs
     ):  # not sooner: the provider fills a CQ in after creating it
         for cq in (send_cq, recv_cq):
-            call.reply.add(StepKind.HOOK_EXTENDED_CQ, cq.user_handle)
+            call.caller.reply.add(StepKind.HOOK_EXTENDED_CQ, cq.user_handle)
 
 
 @command(Opcode.CREATE_QP_EX, abi.CreateQpEx, abi.QpResponseEx)
-def create_qp_ex(call: Call, request: abi.CreateQpEx, response: abi.QpResponseEx) -> None:
+def create_qp_ex(call: UverbsCall, request: abi.CreateQpEx, response: abi.QpResponseEx) -> None:
     if request.comp_mask or request.create_flags:
         raise unsupported("QP creation flags or indirection tables")
     create_qp(call, request, response)
@@ -113,7 +114,7 @@ def read_attribute(request: abi.ModifyQp, name: str) -> Any:
 
 
 @command(Opcode.MODIFY_QP, abi.ModifyQp)
-def modify_qp(call: Call, request: abi.ModifyQp, response: None) -> None:
+def modify_qp(call: UverbsCall, request: abi.ModifyQp, response: None) -> None:
     qp = find(call, request.handle)
     if unknown := request.mask & ~sum(MASK_BITS.values()):
         raise unsupported(f"the attributes {unknown:#x} in the mask")
@@ -125,7 +126,7 @@ def modify_qp(call: Call, request: abi.ModifyQp, response: None) -> None:
 
 
 @command(Opcode.QUERY_QP, abi.PaddedHandle, abi.QueryQpResponse)
-def query_qp(call: Call, request: abi.Handle, response: abi.QueryQpResponse) -> None:
+def query_qp(call: UverbsCall, request: abi.Handle, response: abi.QueryQpResponse) -> None:
     qp = find(call, request.handle)
     attributes, values = qp.query(), response.values
     for name in attributes.given() - {"av", "alt_path", "path_mtu"}:
@@ -141,7 +142,7 @@ def query_qp(call: Call, request: abi.Handle, response: abi.QueryQpResponse) -> 
 
 
 @command(Opcode.POST_SEND, abi.PostSend, abi.PostResponse)
-def post_send(call: Call, request: abi.PostSend, response: abi.PostResponse) -> None:
+def post_send(call: UverbsCall, request: abi.PostSend, response: abi.PostResponse) -> None:
     qp = find(call, request.handle)
     if request.wr_count or qp.doorbell is None:
         raise unsupported("work requests inside a command")
@@ -149,20 +150,20 @@ def post_send(call: Call, request: abi.PostSend, response: abi.PostResponse) -> 
 
 
 @command(Opcode.ATTACH_MCAST, abi.Multicast)
-def attach_mcast(call: Call, request: abi.Multicast, response: None) -> None:
+def attach_mcast(call: UverbsCall, request: abi.Multicast, response: None) -> None:
     find(call, request.handle).attach_multicast(request.gid, request.lid)
 
 
 @command(Opcode.DETACH_MCAST, abi.Multicast)
-def detach_mcast(call: Call, request: abi.Multicast, response: None) -> None:
+def detach_mcast(call: UverbsCall, request: abi.Multicast, response: None) -> None:
     find(call, request.handle).detach_multicast(request.gid, request.lid)
 
 
 @command(Opcode.DESTROY_QP, abi.PaddedHandle, abi.DestroyResponse)
-def destroy_qp(call: Call, request: abi.Handle, response: abi.DestroyResponse) -> None:
-    file = call.file
+def destroy_qp(call: UverbsCall, request: abi.Handle, response: abi.DestroyResponse) -> None:
+    resources = call.resources
     has_doorbell = find(call, request.handle).doorbell is not None
-    response.async_events = events_read(file.qps.destroy(request.handle).async_events)
+    response.async_events = count_read(resources.qps.destroy(request.handle).async_events)
     if has_doorbell:
-        file.doorbells.set_gate(request.handle, 0)
-        del file.doorbells.targets[request.handle]
+        resources.doorbells.set_gate(request.handle, 0)
+        del resources.doorbells.targets[request.handle]

@@ -2,11 +2,11 @@
 
 from errno import EBADF
 
-from softhca.host.events import EventSource
+from softhca.host.events import EventFile, EventSource, count_read
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.device import COMPLETION_VECTORS
-from softhca.host.uverbs.table import Call, command, events_read
+from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs.commands import Opcode
 from softhca.verbs.errors import VerbError, check_range, unsupported
 
@@ -15,31 +15,36 @@ SRQ_LIMIT = 2
 
 
 @command(Opcode.CREATE_COMP_CHANNEL, abi.Nothing, abi.ChannelResponse)
-def create_comp_channel(call: Call, request: abi.Nothing, response: abi.ChannelResponse) -> None:
-    call.channel = call.file.open_channel(abi.CompletionEvent.SIZE)
+def create_comp_channel(call: UverbsCall, request: abi.Nothing, response: abi.ChannelResponse) -> None:
+    call.event_file = call.resources.open_event_file(abi.CompletionEvent.SIZE)
+
+
+def find_channel(call: UverbsCall, descriptor: int) -> EventFile:
+    file = call.caller.files.get(descriptor)
+    if not isinstance(file, EventFile) or file is call.resources.async_file or not file.is_open:
+        raise VerbError(EBADF, f"descriptor {descriptor} is no completion channel of this context")
+    return file
 
 
 @command(Opcode.CREATE_CQ, abi.CreateCq, abi.CqResponse)
-def create_cq(call: Call, request: abi.CreateCq, response: abi.CqResponse) -> None:
-    file = call.file
+def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse) -> None:
+    resources = call.resources
     check_range("comp_vector", request.comp_vector, 0, COMPLETION_VECTORS - 1)
-    channel = call.caller.channel_numbers.get(request.comp_channel)
-    if request.comp_channel != abi.NO_CHANNEL and (channel is None or not channel.is_open):
-        raise VerbError(EBADF, f"descriptor {request.comp_channel} is no completion channel of this context")
-    cq = file.device.create_cq(request.entries, call.user)
-    entry = file.cqs.add(cq, request.user_handle)
-    file.report_events(entry)
+    channel = None if request.comp_channel == abi.NO_CHANNEL else find_channel(call, request.comp_channel)
+    cq = resources.device.create_cq(request.entries, call.user)
+    entry = resources.cqs.add(cq, request.user_handle)
+    resources.report_events(entry)
     if channel is not None:
         entry.completion_events = EventSource(
             channel, bytes(abi.CompletionEvent(element=request.user_handle))
         )
         cq.on_completion = entry.completion_events.post
     response.handle, response.entries = entry.handle, cq.entries
-    call.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
+    call.caller.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
 
 
 @command(Opcode.CREATE_CQ_EX, abi.CreateCqEx, abi.CqResponseEx)
-def create_cq_ex(call: Call, request: abi.CreateCqEx, response: abi.CqResponseEx) -> None:
+def create_cq_ex(call: UverbsCall, request: abi.CreateCqEx, response: abi.CqResponseEx) -> None:
     check_range("comp_mask", request.comp_mask, 0, 0)
     if request.flags:
         raise unsupported("completion timestamps or ignoring an overrun")
@@ -48,47 +53,47 @@ def create_cq_ex(call: Call, request: abi.CreateCqEx, response: abi.CqResponseEx
 
 
 @command(Opcode.RESIZE_CQ, abi.ResizeCq, abi.ResizeCqResponse)
-def resize_cq(call: Call, request: abi.ResizeCq, response: abi.ResizeCqResponse) -> None:
-    cq = call.file.cqs[request.handle]
+def resize_cq(call: UverbsCall, request: abi.ResizeCq, response: abi.ResizeCqResponse) -> None:
+    cq = call.resources.cqs[request.handle]
     cq.resize(request.entries, call.user)
     response.entries = cq.entries
 
 
 @command(Opcode.REQ_NOTIFY_CQ, abi.NotifyCq)
-def req_notify_cq(call: Call, request: abi.NotifyCq, response: None) -> None:
-    call.file.cqs[request.handle].request_notification(bool(request.solicited_only))
+def req_notify_cq(call: UverbsCall, request: abi.NotifyCq, response: None) -> None:
+    call.resources.cqs[request.handle].request_notification(bool(request.solicited_only))
 
 
 @command(Opcode.DESTROY_CQ, abi.PaddedHandle, abi.DestroyCqResponse)
-def destroy_cq(call: Call, request: abi.Handle, response: abi.DestroyCqResponse) -> None:
-    entry = call.file.cqs.destroy(request.handle)
-    response.completion_events = events_read(entry.completion_events)
-    response.async_events = events_read(entry.async_events)
+def destroy_cq(call: UverbsCall, request: abi.Handle, response: abi.DestroyCqResponse) -> None:
+    entry = call.resources.cqs.destroy(request.handle)
+    response.completion_events = count_read(entry.completion_events)
+    response.async_events = count_read(entry.async_events)
 
 
 @command(Opcode.CREATE_SRQ, abi.CreateSrq, abi.SrqResponse)
-def create_srq(call: Call, request: abi.CreateSrq, response: abi.SrqResponse) -> None:
-    file = call.file
-    srq = file.device.create_srq(file.pds[request.pd], request.max_wr, request.max_sge, call.user)
-    entry = file.srqs.add(srq, request.user_handle)
-    file.report_events(entry)
+def create_srq(call: UverbsCall, request: abi.CreateSrq, response: abi.SrqResponse) -> None:
+    resources = call.resources
+    srq = resources.device.create_srq(resources.pds[request.pd], request.max_wr, request.max_sge, call.user)
+    entry = resources.srqs.add(srq, request.user_handle)
+    resources.report_events(entry)
     response.handle, response.max_wr, response.max_sge = entry.handle, srq.max_wr, srq.max_sge
-    call.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
+    call.caller.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
 
 
 @command(Opcode.MODIFY_SRQ, abi.ModifySrq)
-def modify_srq(call: Call, request: abi.ModifySrq, response: None) -> None:
+def modify_srq(call: UverbsCall, request: abi.ModifySrq, response: None) -> None:
     max_wr = request.max_wr if request.mask & SRQ_MAX_WR else None
     limit = request.limit if request.mask & SRQ_LIMIT else None
-    call.file.srqs[request.handle].modify(max_wr, limit, call.user)
+    call.resources.srqs[request.handle].modify(max_wr, limit, call.user)
 
 
 @command(Opcode.QUERY_SRQ, abi.PaddedHandle, abi.QuerySrqResponse)
-def query_srq(call: Call, request: abi.Handle, response: abi.QuerySrqResponse) -> None:
-    srq = call.file.srqs[request.handle]
+def query_srq(call: UverbsCall, request: abi.Handle, response: abi.QuerySrqResponse) -> None:
+    srq = call.resources.srqs[request.handle]
     response.max_wr, response.max_sge, response.limit = srq.max_wr, srq.max_sge, srq.query_limit()
 
 
 @command(Opcode.DESTROY_SRQ, abi.PaddedHandle, abi.DestroyResponse)
-def destroy_srq(call: Call, request: abi.Handle, response: abi.DestroyResponse) -> None:
-    response.async_events = events_read(call.file.srqs.destroy(request.handle).async_events)
+def destroy_srq(call: UverbsCall, request: abi.Handle, response: abi.DestroyResponse) -> None:
+    response.async_events = count_read(call.resources.srqs.destroy(request.handle).async_events)

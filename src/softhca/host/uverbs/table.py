@@ -2,53 +2,46 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import NamedTuple
 
-from softhca.host.events import EventChannel, EventSource
-from softhca.host.protocol import Reply
-from softhca.host.uverbs.caller import Caller
-from softhca.host.uverbs.file import VerbsFile
+from softhca.host.device_file import Caller
+from softhca.host.events import EventFile
+from softhca.host.uverbs.resources import FileResources
+from softhca.support.command_table import CommandTable, Handler
 from softhca.verbs.commands import Opcode
+from softhca.verbs.device import Device
 from softhca.verbs.user import UserCall
 from softhca.wire.layout import Layout
 
-Handler = TypeVar("Handler", bound=Callable[..., None])
-
 
 @dataclass
-class Call:
-    file: VerbsFile
+class UverbsCall:
+    """One command while it is being served."""
+
+    device: Device
+    resources: FileResources
     caller: Caller
     user: UserCall
-    reply: Reply
+    """The part of the command that is for the driver alone."""
     subject: object = None
     """The object that the command is about, for the explanation if it fails."""
-    channel: EventChannel | None = None
-    """A new channel, whose descriptor goes into the first field of the response."""
+    event_file: EventFile | None = None
+    """A new event file, whose descriptor goes into the first field of the response."""
 
 
-@dataclass(frozen=True)
-class Command:
-    verb: str
+class UverbsLayouts(NamedTuple):
     request: type[Layout]
     response: type[Layout] | None
-    handler: Callable[[Call, Any, Any], None]
 
 
-COMMANDS: dict[int, Command] = {}
+COMMANDS = CommandTable[UverbsLayouts]()
 
 
 def command(
     opcode: Opcode, request: type[Layout], response: type[Layout] | None = None
 ) -> Callable[[Handler], Handler]:
-    """Registers `handler(call, request, response)`. It fills in the response, or raises VerbError."""
+    """Registers `handler(call, request, response)`, which fills in the response, or raises VerbError.
 
-    def register(handler: Handler) -> Handler:
-        COMMANDS[opcode] = Command(f"ibv_{handler.__name__}", request, response, handler)
-        return handler
-
-    return register
-
-
-def events_read(source: EventSource | None) -> int:
-    return 0 if source is None else source.finish()
+    A handler is named like its function in libibverbs, without "ibv_", because explanations show that name.
+    """
+    return COMMANDS.handles(UverbsLayouts(request, response), opcode)

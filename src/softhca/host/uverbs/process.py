@@ -1,0 +1,66 @@
+"""One process's use of an open verbs device, as the device's driver sees it."""
+
+from collections.abc import Callable
+from errno import ERESTART
+from mmap import PAGESIZE
+
+from softhca.host.device_file import Caller
+from softhca.host.memory.pins import page_span
+from softhca.host.protocol import MapStep, Populated, RangeStep, StepKind
+from softhca.host.uverbs.resources import FileResources
+from softhca.native import Buffer
+from softhca.verbs.doorbell import Doorbell
+from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
+from softhca.verbs.user import SharedMemory, UserProcess
+
+# Populating allocates the pages. A larger region may be mostly unused, and need not fit into memory here.
+LARGEST_POPULATED = 64 << 20
+
+
+class CallingProcess(UserProcess):
+    def __init__(self, resources: FileResources, caller: Caller) -> None:
+        self.resources = resources
+        self.caller = caller
+
+    def check_memory(self, address: int, length: int, writable: bool) -> None:
+        memory = self.caller.process.memory
+        memory.check_reachable()
+        if self.caller.populated == Populated.YES:
+            return
+        if (
+            self.caller.populated == Populated.NOT_TRIED
+            and not memory.mappings.can_query
+            and length <= LARGEST_POPULATED
+        ):
+            # Reading all of a program's mappings takes long. Its own madvise checks just these pages.
+            start, size = page_span(address, length)
+            self.caller.unconditional.add(
+                StepKind.POPULATE, start, bytes(RangeStep(length=size, is_writable=writable))
+            )
+            raise RoutineRefusal(ERESTART, "the shim takes the step, and asks again")
+        memory.check_pinnable(address, max(length, 1), writable)
+
+    def share(self, size: int) -> SharedMemory:
+        return self.resources.shared.share(size)
+
+    def share_slot_table(self, size: int) -> Buffer:
+        table = self.share(size)
+        self.caller.unconditional.add(StepKind.SLOTS, table.offset)
+        return table.buffer
+
+    def adopt(self, address: int, length: int) -> Buffer:
+        if address % PAGESIZE:
+            raise invalid(f"the provider's queue at {address:#x} does not begin a page")
+        space, shared = self.caller.process.memory.space, self.share(length)
+        if space.copy(shared.buffer, address, False) < shared.buffer.size:
+            shared.buffer.discard()
+            raise VerbError(space.error, f"the provider's queue at {address:#x} cannot be read")
+        self.caller.unconditional.add(
+            StepKind.MAP, address, bytes(MapStep(offset=shared.offset, length=shared.buffer.size))
+        )
+        return shared.buffer
+
+    def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:
+        self.resources.doorbells.targets.update(doorbells)
+        self.caller.unconditional.add(StepKind.WATCH_UAR_ON_POLL if rings_on_poll else StepKind.WATCH_UAR, 0)
+        return self.resources.doorbells.fetch
