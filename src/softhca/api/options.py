@@ -60,8 +60,8 @@ class Options:
     opfn_words: Sequence[int] = ()
     """More capabilities to negotiate. The low four bits of a word are its code."""
     quiet: bool = False
-    trace: bool | str = False
-    """All topics, or these, separated by commas."""
+    trace: bool | str | Sequence[str] = False
+    """True turns on every topic of the trace. A list, or a string with commas, names some."""
 
     def __post_init__(self) -> None:
         for name, highest in (("nodes", MAX_NODES), ("devices", MAX_DEVICES)):
@@ -124,8 +124,9 @@ class Options:
 
     @property
     def trace_topics(self) -> Sequence[str]:
-        if isinstance(self.trace, str):
-            return [topic.strip().lower() for topic in self.trace.split(",")]
+        if isinstance(self.trace, Sequence):
+            names = self.trace.split(",") if isinstance(self.trace, str) else self.trace
+            return [str(name).strip().lower() for name in names]
         return TRACE_TOPICS if self.trace else ()
 
     @property

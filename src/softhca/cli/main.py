@@ -11,7 +11,7 @@ import click
 from softhca.api import persistent
 from softhca.api.client import Fabric
 from softhca.api.scripts import launch
-from softhca.cli.options import fabric_options, given
+from softhca.cli.options import FabricCommand, fabric_options, given
 from softhca.cli.processes import is_listening
 from softhca.cli.programs import CannotRun, replace_process, say, warn_if_static
 from softhca.cli.supervisor import KILLED_BY_SIGNAL, POLL_INTERVAL, Supervisor
@@ -41,7 +41,7 @@ def softhca() -> None:
     """An InfiniBand cluster in software."""
 
 
-@softhca.command(context_settings=TAKES_COMMAND)
+@softhca.command(cls=FabricCommand, context_settings=TAKES_COMMAND)
 @fabric_options
 @click.option("--node", metavar="NAME", help=f"Where CMD runs ({DEFAULT_NODE}).")
 @command_argument
@@ -53,7 +53,7 @@ def run(command: tuple[str, ...], node: str | None, **options: Any) -> int:
         return supervisor.finish()
 
 
-@softhca.command(context_settings=TAKES_COMMAND)
+@softhca.command(cls=FabricCommand, context_settings=TAKES_COMMAND)
 @fabric_options
 @command_argument
 def pair(command: tuple[str, ...], **options: Any) -> int:
@@ -85,7 +85,7 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
         return supervisor.finish()
 
 
-@softhca.command(context_settings=TAKES_COMMAND)
+@softhca.command(cls=FabricCommand, context_settings=TAKES_COMMAND)
 @fabric_options
 @click.option("--node", metavar="NAME", help=f"The node that the guest is ({DEFAULT_NODE}).")
 @click.option("--qemu", metavar="PROGRAM", help="QEMU 10.1.1 or later.")
@@ -110,7 +110,7 @@ def vm(command: tuple[str, ...], **options: Any) -> int:
     return run_vm(request, given(options))
 
 
-@softhca.command()
+@softhca.command(cls=FabricCommand)
 @fabric_options
 def up(**options: Any) -> int:
     """Start a fabric that lasts until `softhca down`."""
@@ -129,7 +129,7 @@ def down() -> None:
     Fabric.down()
 
 
-@softhca.command()
+@softhca.command(cls=FabricCommand)
 @fabric_options
 @click.argument("file", type=click.Path(path_type=Path))
 def draw(file: Path, **options: Any) -> int:

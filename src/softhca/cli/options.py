@@ -8,15 +8,38 @@ import click
 from softhca.api.options import ADAPTERS, LINKS, MANAGERS, TRACE_TOPICS
 
 ALL = "*"  # The value of an option whose list is left out.
+TRACE_OPTION = "--trace"
+
+
+class FabricCommand(click.Command):
+    """A command that takes `fabric_options`.
+
+    click would take the word after a bare `--trace` for its topics. That word may be the user's program, as
+    in `softhca run --trace ibv_devinfo`, so the topics must follow an equals sign.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = {name: one for one in self.params if isinstance(one, click.Option) for name in one.opts}
+        words, is_value = list(args), False
+        for index, (word, following) in enumerate(zip(args, [*args[1:], ""], strict=False)):
+            if is_value:
+                is_value = False
+            elif word == "--" or not (word.startswith("-") or ctx.allow_interspersed_args):
+                break  # The remaining words are the user's command.
+            elif word == TRACE_OPTION:
+                if set(following.split(",")) <= set(TRACE_TOPICS):
+                    raise click.UsageError(f"Topics follow an equals sign: {TRACE_OPTION}={following}")
+                words[index] = f"{TRACE_OPTION}={ALL}"
+            elif (option := options.get(word)) is not None and not option.is_flag:
+                is_value = not (option.flag_value == ALL and following.startswith("-"))
+        return super().parse_args(ctx, words)
 
 
 def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
     for option in (
         click.option(
-            "--trace",
-            is_flag=False,
-            flag_value=ALL,
-            metavar="[TOPIC,...]",
+            TRACE_OPTION,
+            metavar="[=TOPIC,...]",
             help=f"Print every step, or those of: {', '.join(TRACE_TOPICS)}.",
         ),
         click.option(
@@ -52,6 +75,6 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that the user has typed."""
+    """Returns the options that the user has typed, as keywords for `Fabric`."""
     options |= {name: True for name in ("opfn", "trace") if options[name] == ALL}
     return {name: value for name, value in options.items() if value not in (None, ()) and value is not False}

@@ -1,9 +1,13 @@
-"""Runs a fabric until standard input ends, which it does when its owner is gone, however that happened.
+"""The daemon's entry point. softhca/api/client.py starts it, and reads its reports.
 
-The first argument is the options, as JSON. The second is the descriptor of the topology file, if there
-is one. Lines of JSON on standard output tell of progress, and then where the fabric is. The last line
-lists the internal errors, and says why the fabric could not start or go on, if that is so. If that line is
-missing, the daemon has died.
+The first argument is the options, as JSON. The second is the descriptor of the topology file, if any.
+
+The daemon runs the fabric until it gets a signal, or until its standard input ends. That input is a pipe
+from its owner, so it ends when the owner is gone, however that happened.
+
+The daemon reports to its owner in lines of JSON on standard output: first its progress, and then the fabric's
+folder. The last report lists the internal errors, and says why the fabric could not start or go on, if that
+is so. If that report is missing, the daemon has died.
 """
 
 import gc
@@ -12,23 +16,30 @@ import os
 import signal
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from softhca.api.options import Options
-from softhca.daemon.explainer import write_line
 from softhca.daemon.internal_errors import InternalErrors
+from softhca.daemon.log import DAEMON_LOG, StderrHandler
 from softhca.daemon.server import Server
+from softhca.loop import Loop
+from softhca.scheduler import Scheduler
 from softhca.support.errors import FabricError
 from softhca.support.shortages import allow_all_but_spare_descriptors, describe_failure, temporary_folder
 
-LONGEST_TMPDIR = 3800  # of the 4,096 bytes that Linux allows a path
+LONGEST_TMPDIR = 3800  # Linux allows a path 4,096 bytes, and a node's own paths need the rest.
 
 
-def announce(**answer: object) -> None:
-    data = json.dumps(answer).encode() + b"\n"
+def report(**fields: object) -> None:
+    data = json.dumps(fields).encode() + b"\n"
     while data:
         data = data[os.write(sys.stdout.fileno(), data) :]
+
+
+def report_progress(text: str) -> None:
+    report(progress=text)
 
 
 def make_folder() -> tempfile.TemporaryDirectory[str]:
@@ -37,34 +48,48 @@ def make_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="softhca-", dir=temporary_folder(), ignore_cleanup_errors=True)
 
 
-def serve(options: Options, folder: Path, signals: int, errors: InternalErrors) -> None:
-    def tell(text: str) -> None:
-        announce(progress=text)
+def catch_stop_signals() -> int:
+    """Returns a descriptor that these signals make readable. They do nothing else, so cleaning up is safe."""
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup)
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda number, frame: None)
+    return signals
 
-    gc.disable()  # all that is built now stays
+
+def serve(
+    options: Options,
+    folder: Path,
+    stop_descriptors: Sequence[int],
+    errors: InternalErrors,
+    log: StderrHandler,
+) -> None:
+    gc.disable()  # The cluster that we build lasts as long as the daemon, so a collection would find nothing.
+    loop = Loop(Scheduler())
+    if options.trace_topics:
+        log.start_trace(options.trace_topics, loop, stop_descriptors)
     with ExitStack() as stack:
         topology = stack.enter_context(open(int(sys.argv[2]), "rb")) if sys.argv[2:] else None
-        server = Server(options, folder, topology, tell, errors)
+        server = Server(options, folder, loop, topology, report_progress, errors)
     gc.freeze()
     gc.enable()
-    endings = (sys.stdin.fileno(), signals)
-    for ending in endings:
-        server.loop.watch(ending, server.stop)
+    for descriptor in stop_descriptors:
+        loop.watch(descriptor, server.stop)
     with ExitStack() as stack:
         if options.sm == "opensm":
-            from softhca.daemon.opensm import Managers
+            from softhca.daemon.opensm import OpenSmGroup
 
-            managers = Managers(server.cluster)
+            managers = OpenSmGroup(server.cluster)
             stack.callback(managers.stop)
             managers.start()
-            managers.wait(server.run_until, tell)
+            managers.wait(server.run_until, report_progress)
         if server.is_stopped:
             return
-        announce(folder=str(folder))
+        report(folder=str(folder))
         try:
-            server.loop.run()
-            for ending in endings:
-                server.loop.unwatch(ending)
+            loop.run()
+            for descriptor in stop_descriptors:
+                loop.unwatch(descriptor)
             server.shut_down()
         except Exception as error:  # Once the fabric has started, not even an OSError is the user's mistake.
             errors.report(error)
@@ -73,31 +98,31 @@ def serve(options: Options, folder: Path, signals: int, errors: InternalErrors) 
 def main() -> None:
     if sys.stderr is None:  # The owner has closed it.
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    log = StderrHandler()
+    log.install()
     errors = InternalErrors()
-    errors.catch_strays()
+    errors.install_hooks()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # we write to the terminal from the background
-    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wakeup)
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # they end the loop, never the cleaning up
-        signal.signal(number, lambda number, frame: None)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # We write to the terminal from a background process group.
+    stop_descriptors = (sys.stdin.fileno(), catch_stop_signals())
     allow_all_but_spare_descriptors()
     with ExitStack() as stack:
-        refusal = None
+        failure = None
         try:
             folder = errors.folder = Path(stack.enter_context(make_folder())).resolve()
-            serve(Options(**json.loads(sys.argv[1])), folder, signals, errors)
+            serve(Options(**json.loads(sys.argv[1])), folder, stop_descriptors, errors, log)
         except FabricError as error:
-            refusal = str(error)
+            failure = str(error)
         except OSError as error:
-            refusal = describe_failure(error)
+            failure = describe_failure(error)
         except Exception as error:
             errors.report(error)
         try:
-            announce(error=errors.shortage or refusal, internal_errors=errors.describe())
-        except BrokenPipeError:  # The owner has gone, as it has after `up`, so only the log can tell.
+            report(error=errors.shortage or failure, internal_errors=errors.describe())
+        except BrokenPipeError:  # The owner has gone, as it has after `up`, so the message goes to the log.
             if errors.shortage:
-                write_line(errors.shortage)
+                DAEMON_LOG.error("%s", errors.shortage)
+    log.finish()
 
 
 main()

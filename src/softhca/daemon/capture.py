@@ -1,10 +1,11 @@
 """Writes packets to a capture file as they are sent, so that a crash loses none."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from softhca.daemon.log import DAEMON_LOG
 from softhca.fabric.port import Port
 from softhca.fabric.taps import Watcher, remove_idle_tap, tap_of
 from softhca.support.errors import FabricError
@@ -14,11 +15,10 @@ from softhca.wire.burst import Burst
 
 
 class Capture:
-    def __init__(self, path: Path, is_roce: bool, has_payload: bool, warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, is_roce: bool, has_payload: bool) -> None:
         self.path = path
         self.link = pcap.LinkType.ETHERNET if is_roce else pcap.LinkType.ERF
         self.has_payload = has_payload
-        self.warn = warn
         self.watched: list[tuple[Port, list[Watcher]]] = []
         self.size = 0
         check_replaceable(path, "a capture", pcap.SIGNATURE)
@@ -52,7 +52,7 @@ class Capture:
             while rest:
                 rest = rest[self.file.write(rest) :]
         except OSError as error:
-            self.warn(f"the capture to {str(self.path)!r} ends here: {error.strerror}")
+            DAEMON_LOG.warning("the capture to %r ends here: %s", str(self.path), error.strerror)
             with suppress(OSError):
                 self.file.truncate(self.size)
             self.file.close()

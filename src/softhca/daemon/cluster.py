@@ -40,14 +40,14 @@ class Cluster:
         folder: Path,
         scheduler: Scheduler,
         topology: BinaryIO | None = None,
-        tell: Callable[[str], None] = lambda progress: None,
+        report_progress: Callable[[str], None] = lambda progress: None,
     ) -> None:
         self.folder = folder
         self.scheduler = scheduler
         self.hosts: list[Host] = []
         try:
             machines, plan = plan_cluster(options, topology)
-            tell(f"cabling {len(plan.adapters)} adapters and {len(plan.switches)} switches")
+            report_progress(f"cabling {len(plan.adapters)} adapters and {len(plan.switches)} switches")
             places = {one: (machine, name) for machine in machines for name, one in machine.plans.items()}
             self.subnet = build(plan, partial(equip, places))
         except TopologyError as error:
@@ -75,7 +75,7 @@ class Cluster:
         if self.is_roce:
             make_ethernet(self.subnet, machines)
         if self.manager is not None:
-            tell(f"routing {len(plan.switches)} switches")
+            report_progress(f"routing {len(plan.switches)} switches")
             self.manager.sweep()
 
     def choose_defaults(self, origins: list[Machine]) -> list[Machine]:

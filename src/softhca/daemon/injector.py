@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from softhca.daemon.cluster import Cluster
-from softhca.daemon.explainer import write_line
 from softhca.daemon.guests import Guests
 from softhca.daemon.machines import Machine
 from softhca.fabric import faults
@@ -69,7 +68,7 @@ class Injector:
         if path in self.captures:
             raise FabricError(f"a capture to {path!r} runs already")
         ends = [end for link in self.links_at(self.find_ports(at)) for end in (link.near, link.far)]
-        self.captures[path] = Capture(Path(path), self.cluster.is_roce, has_payload, write_line)
+        self.captures[path] = Capture(Path(path), self.cluster.is_roce, has_payload)
         self.captures[path].watch(ends, at is None)
 
     def stop_capture(self, path: str) -> None:

@@ -1,7 +1,8 @@
 """Internal errors: exceptions that show a bug in softhca itself.
 
-The daemon serves on after one, since most programs are not affected. But nothing that ran on the fabric can
-be trusted any more, so each error is shown at once, and kept for the commands that end with a verdict.
+The daemon keeps running after one, since most programs are not affected. But nothing that ran on the
+fabric can be trusted any more, so each error is shown at once, and is kept so that the fabric's owner can
+fail too.
 """
 
 import faulthandler
@@ -14,15 +15,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from softhca.api.folder import INTERNAL_ERROR_FLAG
-from softhca.daemon.explainer import write_if_ready
+from softhca.daemon.log import DAEMON_LOG
 from softhca.support.shortages import ROOM_TO_WORK, cause_of, is_out_of_memory
-from softhca.support.text import printable
+from softhca.support.text import printable_traceback
 
 Origin = tuple[type[BaseException], frozenset[tuple[str, int]]]  # an error's type, and its stack
 
 
 class InternalErrors:
-    """An error that recurs is kept and shown once, so that one in a loop fills neither memory nor a log."""
+    """An error that recurs is kept and shown only once, so that it fills neither memory nor the log."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
@@ -30,17 +31,17 @@ class InternalErrors:
         self.tracebacks: dict[Origin, str] = {}
         self.last_numbers: dict[Origin, int] = {}
         self.shortage: str | None = None
-        """Running out of memory is no bug, but it too leaves work half done, so it ends the fabric."""
+        """The message if memory has run out. That is no bug, but it leaves work half done, so we stop."""
         self.reserve = ExitStack()
-        """Address space that we give back when there is no more, so that the daemon can still say so."""
+        """Address space that we release when memory runs out, so that the daemon can still report that."""
         with suppress(OSError):
             self.reserve.enter_context(mmap.mmap(-1, ROOM_TO_WORK))
 
-    def catch_strays(self) -> None:
-        """Python would only print an exception in a finalizer or a thread, and say nothing of a crash."""
+    def install_hooks(self) -> None:
+        """Reports exceptions in finalizers and threads, which Python would only print, and shows crashes."""
         faulthandler.enable()
-        sys.unraisablehook = lambda stray: self.report(stray.exc_value or stray.exc_type())
-        threading.excepthook = lambda stray: self.report(stray.exc_value or stray.exc_type())
+        sys.unraisablehook = lambda caught: self.report(caught.exc_value or caught.exc_type())
+        threading.excepthook = lambda caught: self.report(caught.exc_value or caught.exc_type())
 
     def report(self, error: BaseException) -> None:
         if self.shortage or is_out_of_memory(error):
@@ -54,13 +55,12 @@ class InternalErrors:
         self.last_numbers[origin] = self.count
         if origin in self.tracebacks:
             return
-        lines = "".join(traceback.format_exception(error)).rstrip().split("\n")
-        text = self.tracebacks[origin] = "\n".join(map(printable, lines))
-        write_if_ready(f"softhca: internal error, please report it:\n{text}\n".encode())
+        self.tracebacks[origin] = printable_traceback(error)
+        DAEMON_LOG.error("internal error, please report it:", exc_info=error)
         if self.folder is not None:
             with suppress(OSError):  # The flag only lets a command learn of the error sooner.
                 (self.folder / INTERNAL_ERROR_FLAG).touch()
 
     def describe(self) -> list[tuple[int, str]]:
-        """Each traceback, after the number of its latest occurrence. The fabric's first error is number 1."""
+        """Returns each traceback with the number of its latest occurrence. The first error is number 1."""
         return [(self.last_numbers[origin], text) for origin, text in self.tracebacks.items()]

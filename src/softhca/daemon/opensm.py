@@ -74,7 +74,7 @@ def last_line(path: Path) -> str:
     return text.last_line(path.read_text(errors="replace") if path.exists() else "")
 
 
-class Managers:
+class OpenSmGroup:
     """An OpenSM on each island: where the topology was saved, or else on the first host."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -109,14 +109,16 @@ class Managers:
         for port in homes.values():
             self.running.append(OpenSm(program, self.cluster, port))
 
-    def wait(self, run_until: Callable[[Callable[[], bool]], None], tell: Callable[[str], None]) -> None:
+    def wait(
+        self, run_until: Callable[[Callable[[], bool]], None], report_progress: Callable[[str], None]
+    ) -> None:
         scheduler = self.cluster.scheduler
         patience = LEAST_PATIENCE + PATIENCE_PER_PORT * len(self.ports)
         deadline = scheduler.now + patience
 
         def is_up() -> bool:
             active = sum(port.state is PortState.ACTIVE for port in self.ports)
-            tell(f"waiting for OpenSM: {active} of {len(self.ports)} ports are active")
+            report_progress(f"waiting for OpenSM: {active} of {len(self.ports)} ports are active")
             waiting = [manager for manager in self.running if not manager.is_up()]
             if waiting and scheduler.now > deadline:
                 log = last_line(waiting[0].folder / OWN_FILES["log_file"])

@@ -1,4 +1,8 @@
-"""A cluster, served to programs and to the command line."""
+"""Serves a cluster on the two sockets in the fabric's folder.
+
+Programs reach their devices through the device socket (see softhca/host/protocol.py). The command line and
+the Python API send requests such as `status` and `fault` to the control socket (see control.py).
+"""
 
 import gc
 import socket
@@ -11,7 +15,7 @@ from softhca.api.folder import CONTROL_SOCKET, DEVICE_SOCKET
 from softhca.api.options import Options
 from softhca.daemon.cluster import Cluster
 from softhca.daemon.control import ControlConnection
-from softhca.daemon.explainer import Explainer, start_logging
+from softhca.daemon.explainer import Explainer
 from softhca.daemon.guests import Guests
 from softhca.daemon.injector import Injector
 from softhca.daemon.internal_errors import InternalErrors
@@ -21,10 +25,11 @@ from softhca.host.node import Host
 from softhca.host.programs import Programs
 from softhca.loop import Loop
 from softhca.native import trim_heap
-from softhca.scheduler import MILLISECOND, Scheduler, Timer
+from softhca.scheduler import MILLISECOND, Timer
+from softhca.trace import EXPLANATIONS
 
 COUNTER_INTERVAL = 100 * MILLISECOND
-LOOK_INTERVAL = 20 * MILLISECOND
+POLL_INTERVAL = 20 * MILLISECOND
 COLLECTION_DELAY = 1000 * MILLISECOND
 
 
@@ -33,17 +38,18 @@ class Server:
         self,
         options: Options,
         folder: Path,
+        loop: Loop,
         topology: BinaryIO | None,
-        tell: Callable[[str], None],
+        report_progress: Callable[[str], None],
         errors: InternalErrors,
     ) -> None:
         self.is_stopped = False
-        scheduler = Scheduler()
+        self.loop = loop
+        scheduler = loop.scheduler
         scheduler.on_bug = errors.report
-        self.loop = Loop(scheduler)
         self.explainer = Explainer(scheduler, options.quiet)
-        start_logging(self.explainer, options.trace_topics)
-        self.cluster = Cluster(options, folder, scheduler, topology, tell)
+        EXPLANATIONS.addFilter(self.explainer)
+        self.cluster = Cluster(options, folder, scheduler, topology, report_progress)
         if options.listen is not None:
             from softhca.daemon.gateway import open_gateway
 
@@ -56,7 +62,8 @@ class Server:
             injector.start_capture(options.capture, options.capture_at, not options.capture_headers)
         self.after_work = self.loop.after_work = Timer(scheduler, self.publish_counters)
         self.loop.after_work_delay = COUNTER_INTERVAL
-        # A QP's parts refer to each other, and an idle daemon allocates too little to set off the collector.
+        # The parts of a queue pair refer to each other, so only the garbage collector frees them. An idle
+        # daemon allocates too little to set the collector off, so a timer does that.
         self.collector = Timer(scheduler, self.collect_garbage)
         self.requests: dict[str, Callable[..., object]] = {
             "ping": dict,
@@ -73,7 +80,7 @@ class Server:
             "default_nodes": self.default_nodes,
         }
         Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller)
-        programs = Programs(self.loop, self.find_host, self.program_left)
+        programs = Programs(self.loop, self.find_host, self.on_program_exit)
         self.program_listener = Listener(
             self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, programs.admit
         )
@@ -90,7 +97,7 @@ class Server:
 
     def run_until(self, is_done: Callable[[], bool]) -> None:
         while not self.is_stopped and not is_done():
-            self.run_for(LOOK_INTERVAL)
+            self.run_for(POLL_INTERVAL)
 
     def shut_down(self) -> None:
         if self.cluster.options.listen is not None:
@@ -98,27 +105,27 @@ class Server:
 
             self.program_listener.close()
             finish_disconnects(self.cluster, self.run_for)
-        self.explainer.report_withheld()
+        self.explainer.report_suppressed()
 
     def detach(self) -> Json:
-        """From now on the fabric outlives its owner."""
+        """Lets the fabric outlive its owner, for `softhca up`."""
         self.loop.unwatch(sys.stdin.fileno())
         return {}
 
     def stop_on_request(self) -> Json:
-        Timer(self.loop.scheduler, self.stop).start(LOOK_INTERVAL)  # the answer leaves first
+        Timer(self.loop.scheduler, self.stop).start(POLL_INTERVAL)  # The delay lets the answer leave.
         return {}
 
     def admit_controller(self, client: socket.socket, pid: int) -> None:
         ControlConnection(self.loop, client, self.requests)
 
-    def program_left(self) -> None:
+    def on_program_exit(self) -> None:
         self.publish_counters()
         if not self.collector.is_running():
             self.collector.start(COLLECTION_DELAY)
 
     def collect_garbage(self) -> None:
-        """With many QPs that takes long, so it waits until no program would notice."""
+        """A collection takes long with many queue pairs, so it is put off until the fabric is idle."""
         if self.after_work.is_running():
             self.collector.start(COLLECTION_DELAY)
         else:
