@@ -1,4 +1,8 @@
-"""The structures that the rxe provider shares with its driver (rdma_user_rxe.h)."""
+"""The structures that rdma-core's rxe provider shares with its driver (rdma_user_rxe.h).
+
+They are C structures in the host's byte order. The responses tell the provider where to map the ring of a new
+queue, and the entries are what it writes into and reads from the rings.
+"""
 
 from softhca.wire.layout import Layout, Nested, bits, u8, u16, u32, u64
 
@@ -6,7 +10,7 @@ ABI_VERSION = 2
 
 
 class MapInfo(Layout, size=16):
-    """Where the provider is to map a ring."""
+    """Where the provider is to map a ring: an offset in the device file, and a length."""
 
     offset = u64(0)
     length = u32(8)
@@ -31,7 +35,7 @@ class ModifySrqCommand(Layout, size=8):
 
 
 class RingHeader(Layout, size=384):
-    """The entries follow. One slot always stays empty."""
+    """The start of a ring. The entries follow it. One slot stays empty, so that full and empty differ."""
 
     log2_entry_size = u32(0)
     index_mask = u32(4)
@@ -42,20 +46,24 @@ class RingHeader(Layout, size=384):
 
 
 class SgeEntry(Layout, size=16):
+    """A scatter/gather element (SGE): one buffer of a work request."""
+
     address = u64(0)
     length = u32(8)
     lkey = u32(12)
 
 
 class ReceiveEntry(Layout, size=40):
-    """The scatter list follows."""
+    """A receive request. Its scatter list follows it."""
 
     wr_id = u64(0)
     num_sge = u32(28)
 
 
 class SendEntry(Layout, size=208):
-    """The gather list or the inline data follows. Bytes 24 to 143 are a union, chosen by the opcode."""
+    """A send request. Its gather list or its inline data follows it. Bytes 24 to 143 are a union, and the
+    opcode says which of its fields are valid.
+    """
 
     wr_id = u64(0)
     opcode = u32(12)
@@ -69,6 +77,7 @@ class SendEntry(Layout, size=208):
     atomic_rkey = u32(48)
     remote_qpn = u32(24)
     remote_qkey = u32(28)
+    pkey_index = u16(32)
     ah_num = u32(36)
     window_address = u64(24)
     window_length = u64(32)
@@ -81,20 +90,18 @@ class SendEntry(Layout, size=208):
 
 
 class CompletionEntry(Layout, size=48):
-    """The receipt is our own. It takes the place of vendor_err, and the upper bits of the flags."""
+    """A work completion. The `Receipt` takes the place of vendor_err and the upper bits of the flags."""
 
     wr_id = u64(0)
     status = u32(8)
     opcode = u32(12)
     receipt_qp = u32(16)
-    """From the low bits: the QP's handle in 16, and its generation in 16."""
     byte_len = u32(20)
     immediate = bits(24, 0, 32)
     invalidated_rkey = u32(24)
     qpn = u32(28)
     source_qp = u32(32)
     flags = u32(36)
-    """From the low bits: the program's flags in 8, whether it is a send in 8, and finished sends in 16."""
     pkey_index = u16(40)
     slid = u16(42)
     sl = u8(44)
@@ -102,10 +109,22 @@ class CompletionEntry(Layout, size=48):
     port = u8(46)
 
 
-# The rest is what we share with the shim. slots.py explains it.
+# The adapter shares the remaining structures with the shim, not with the provider. slots.py explains them.
+
+
+class Receipt(Layout, size=CompletionEntry.SIZE):
+    """The parts of a completion's `receipt_qp` and `flags`. The program gets only the `flags` named here."""
+
+    qp_handle = u16(16)
+    generation = u16(18)
+    flags = u8(36)
+    is_send = u8(37)
+    sends_finished = u16(38)
 
 
 class SendLimit(Layout, size=8):
+    """How far the provider may fill a send ring. The shim replaces all eight bytes in one atomic step."""
+
     consumer = u32(0)
     sends_finished = u16(4)
     generation = u16(6)
@@ -113,6 +132,8 @@ class SendLimit(Layout, size=8):
 
 
 class QpSlots(Layout, size=24):
+    """What the shim needs in order to free the slots of one queue pair (QP)."""
+
     send_ring = u64(0)
     send_depth = u32(8)
     generation = u32(12)
@@ -121,5 +142,7 @@ class QpSlots(Layout, size=24):
 
 
 class ReceiveSlots(Layout, size=8):
+    """The count of one receive queue. A receive may be posted while `taken` is below `allowed`."""
+
     taken = u32(0)
     allowed = u32(4)

@@ -1,12 +1,16 @@
-"""The soft adapter as a device. It has no registers: each verb acts on the transport layer directly."""
+"""The soft adapter as a device of the verbs interface.
+
+A real driver turns each verb into commands for its card. The soft adapter has no registers and no firmware:
+each verb creates or changes an object of transport/ directly.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from mmap import PAGESIZE
 
 from softhca.adapters.soft.abi import ABI_VERSION
-from softhca.adapters.soft.context import SoftContext
-from softhca.adapters.soft.memory import SoftAh, SoftMr, SoftMw, SoftPd
+from softhca.adapters.soft.context import InProcessOwner, QueueOwner, SoftContext
+from softhca.adapters.soft.memory import NUMBER_LIMIT, KeyAllocator, SoftAh, SoftMr, SoftMw, SoftPd
 from softhca.adapters.soft.qp import SoftQp
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
 from softhca.agents.answers import answer_mad, change_port
@@ -18,8 +22,7 @@ from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event
 from softhca.transport.context import Resources
 from softhca.transport.hca import Hca, MulticastTable
-from softhca.transport.keys import KEY_TAG_BITS, KeyTable, Region
-from softhca.transport.windows import TAG_MASK, WindowType
+from softhca.transport.windows import WindowType
 from softhca.transport.work import MAX_MESSAGE, Path
 from softhca.verbs.attributes import (
     PAGE_SIZE_LIMIT,
@@ -42,7 +45,6 @@ from softhca.wire.mad import PortCapability, PortInfo
 PKEYS = 16
 GIDS = 8
 FIRST_QPN = 0x10
-NUMBER_LIMIT = 1 << 24
 DISTINCT_GUIDS, NUMBERS_PER_GUID = 0x1000, 0x10
 NO_VENDOR = 0xFFFFFF
 # The provider maps each ring by itself, and Linux allows a process 65,530 mappings by default. A QP has two.
@@ -59,7 +61,8 @@ MAX_AHS = 1 << 18
 LOG_ACK_DELAY = 15
 MAX_GROUPS = 8192
 MAX_GROUP_MEMBERS = 256
-MAX_ATTACHMENTS = 1 << 15  # the fabric waits while those of a program that has ended are detached
+# When a program ends, the whole fabric waits while its QPs are detached. This limit keeps that wait short.
+MAX_ATTACHMENTS = 1 << 15
 PORT_CAPABILITIES = (
     COMMON_CAPABILITIES
     | PortCapability.AUTOMATIC_MIGRATION
@@ -82,7 +85,7 @@ CAPABILITIES = (
 
 
 def equip(adapter: ChannelAdapter) -> None:
-    """Gives an adapter of the subnet what its hardware would show before any driver runs."""
+    """Sets what the adapter shows to the fabric before any driver runs: its vendor, and its ports' tables."""
     adapter.vendor_id = adapter.vendor_id or NO_VENDOR
     for port in adapter.ports.values():
         port.size_tables(PKEYS, GIDS)
@@ -124,7 +127,7 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
         max_pkeys=PKEYS,
         local_ca_ack_delay=LOG_ACK_DELAY,
         phys_port_cnt=len(adapter.ports),
-        has_on_demand_paging=True,  # it pins nothing anyway
+        has_on_demand_paging=True,  # DMA goes by virtual address, so pages need not be present
     )
 
 
@@ -145,13 +148,13 @@ class SoftDevice(Device):
         self.description = adapter.description
         self.attributes = describe(adapter)
         self.explain = explain
-        self.keys = KeyTable()
-        self.hca = Hca(Resources(adapter, self.keys, scheduler, explain), MulticastTable())
-        self.paths: dict[int, dict[int, Path]] = {}  # by protection domain, then by AH number
-        # Numbers differ between adapters, so a program that mixes up its own and its peer's fails here too.
+        # Each adapter starts its QP numbers and keys at another value. So a program that uses its own number
+        # in place of its peer's fails here, as it would on hardware.
         skip = adapter.guid % DISTINCT_GUIDS * NUMBERS_PER_GUID
+        self.keys = KeyAllocator(skip)
+        self.hca = Hca(Resources(adapter, self.keys.table, scheduler, explain), MulticastTable())
+        self.in_process = InProcessOwner()
         self.qp_numbers = NumberPool(FIRST_QPN, MULTICAST_QPN, skip)
-        self.key_slots = NumberPool(1, NUMBER_LIMIT, skip)
         self.pd_numbers = NumberPool(1, NUMBER_LIMIT)
         self.ah_numbers = NumberPool(1, NUMBER_LIMIT)
         adapter.report_ports_to(self.port_changed)
@@ -162,19 +165,22 @@ class SoftDevice(Device):
     def path_to(self, av: AddressVector) -> Path:
         return Path(av)
 
-    def new_key(self) -> int:
-        return self.key_slots.take() << KEY_TAG_BITS | self.key_slots.turns // NUMBER_LIMIT & TAG_MASK
-
-    def revoke(self, region: Region) -> None:
-        self.keys.remove(region)
-        self.key_slots.give_back(region.key >> KEY_TAG_BITS)
+    def owner_of(self, user: UserCall | None) -> QueueOwner:
+        if user is None:
+            return self.in_process
+        assert isinstance(user.context, SoftContext)
+        return user.context
 
     def _query_port(self, port: int) -> PortAttributes:
-        own = self.adapter.ports[port]
-        info = PortInfo.parse(get_port_info(own, port))
+        fabric_port = self.adapter.ports[port]
+        info = PortInfo.parse(get_port_info(fabric_port, port))
         attributes = PortAttributes.from_port_info(info, GIDS, PKEYS, MAX_MESSAGE)
-        # PortInfo cannot tell FDR10 from QDR.
-        return attributes if own.link is None else replace(attributes, active_speed=own.link.speed)
+        # PortInfo has the same code for FDR10 and QDR, so the speed comes from the link itself.
+        return (
+            attributes
+            if fabric_port.link is None
+            else replace(attributes, active_speed=fabric_port.link.speed)
+        )
 
     def _modify_port(self, port: int, flags: int, reset_qkey_counter: bool) -> None:
         change_port(self.adapter.ports[port], flags, reset_qkey_counter)
@@ -192,24 +198,26 @@ class SoftDevice(Device):
         return SoftContext(self, user)
 
     def _alloc_pd(self, user: UserCall | None) -> SoftPd:
-        return SoftPd(self)
+        return SoftPd(self, self.pd_numbers)
 
     def _register_memory(
         self, pd: ProtectionDomain, memory: Memory, access: int, iova: int, user: UserCall | None
     ) -> SoftMr:
-        return SoftMr(self, pd, memory, access, iova)
+        return SoftMr(self, self.keys, pd.number, memory, access, iova)
 
     def _alloc_mw(self, pd: ProtectionDomain, kind: WindowType) -> SoftMw:
-        return SoftMw(self, pd, kind)
+        return SoftMw(self, self.keys, pd.number, kind)
 
     def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> SoftAh:
-        return SoftAh(self, pd, av, user)
+        assert isinstance(pd, SoftPd)
+        return SoftAh(pd, self.ah_numbers, self.path_to(av), user)
 
     def _create_cq(self, entries: int, user: UserCall | None) -> SoftCq:
-        return SoftCq(self, entries, user)
+        return SoftCq(self, self.owner_of(user), entries, self.explain, user)
 
     def _create_srq(self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None) -> SoftSrq:
-        return SoftSrq(self, pd, max_wr, max_sge, user)
+        return SoftSrq(self, self.owner_of(user), pd.number, max_wr, max_sge, user)
 
     def _create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None) -> SoftQp:
+        assert isinstance(pd, SoftPd)
         return SoftQp(self, pd, init, user)

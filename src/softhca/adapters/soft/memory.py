@@ -1,62 +1,74 @@
-"""Protection domains, and what belongs to one: regions, windows and address handles."""
+"""The soft adapter's protection domains, and the objects that belong to one.
 
-from __future__ import annotations
+A protection domain (PD) groups the objects that may be used together. A memory region (MR) is memory that the
+adapter may access, under a key. A memory window (MW) gives a peer access to a part of a region, under another
+key. An address handle (AH) is the destination of a datagram.
+"""
 
 from errno import EBUSY
-from typing import TYPE_CHECKING
 
 from softhca.adapters.soft.abi import RxeCreateAhResponse
 from softhca.transport.attributes import AddressVector
-from softhca.transport.keys import LinearRegion
-from softhca.transport.windows import Window, WindowType
-from softhca.verbs.device import Memory
+from softhca.transport.keys import KEY_TAG_BITS, KeyTable, LinearRegion, Region
+from softhca.transport.windows import TAG_MASK, Window, WindowType
+from softhca.transport.work import Path
+from softhca.verbs.device import Device, Memory
 from softhca.verbs.errors import VerbError
+from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import AddressHandle, MemoryRegion, MemoryWindow, ProtectionDomain
 from softhca.verbs.user import UserCall
 
-if TYPE_CHECKING:
-    from softhca.adapters.soft.device import SoftDevice
+NUMBER_LIMIT = 1 << 24  # of the numbers of PDs and AHs, and of the index in a key
+
+
+class KeyAllocator:
+    """A key is an index and a tag. The tag changes each time that the indexes wrap around."""
+
+    def __init__(self, skip: int) -> None:
+        self.table = KeyTable()
+        self.indexes = NumberPool(1, NUMBER_LIMIT, skip)
+
+    def new_key(self) -> int:
+        return self.indexes.take() << KEY_TAG_BITS | self.indexes.turns // NUMBER_LIMIT & TAG_MASK
+
+    def revoke(self, region: Region) -> None:
+        self.table.remove(region)
+        self.indexes.give_back(region.key >> KEY_TAG_BITS)
 
 
 class SoftPd(ProtectionDomain):
-    device: SoftDevice
-
-    def __init__(self, device: SoftDevice) -> None:
+    def __init__(self, device: Device, numbers: NumberPool) -> None:
         super().__init__(device)
-        self.number = device.pd_numbers.take()
-        device.paths[self.number] = {}
+        self.numbers = numbers
+        self.number = numbers.take()
+        self.paths: dict[int, Path] = {}  # of this domain's address handles, by their number
 
     def _destroy(self) -> None:
-        del self.device.paths[self.number]
-        self.device.pd_numbers.give_back(self.number)
+        self.numbers.give_back(self.number)
 
 
 class SoftMr(MemoryRegion):
-    device: SoftDevice
-
     def __init__(
-        self, device: SoftDevice, pd: ProtectionDomain, memory: Memory, access: int, iova: int
+        self, device: Device, keys: KeyAllocator, pd: int, memory: Memory, access: int, iova: int
     ) -> None:
         super().__init__(device)
-        self.lkey = self.rkey = device.new_key()
-        self.region = LinearRegion(
-            self.lkey, pd.number, access, iova, memory.length, memory.space, memory.address
-        )
-        device.keys.add(self.region)
+        self.keys = keys
+        self.lkey = self.rkey = keys.new_key()
+        self.region = LinearRegion(self.lkey, pd, access, iova, memory.length, memory.space, memory.address)
+        keys.table.add(self.region)
 
     def _destroy(self) -> None:
         if self.region.windows:
             raise VerbError(EBUSY, f"{self} still has a memory window bound to it")
-        self.device.revoke(self.region)
+        self.keys.revoke(self.region)
 
 
 class SoftMw(MemoryWindow):
-    device: SoftDevice
-
-    def __init__(self, device: SoftDevice, pd: ProtectionDomain, kind: WindowType) -> None:
+    def __init__(self, device: Device, keys: KeyAllocator, pd: int, kind: WindowType) -> None:
         super().__init__(device)
-        self.window = Window(device.new_key(), pd.number, kind)
-        device.keys.add(self.window)
+        self.keys = keys
+        self.window = Window(keys.new_key(), pd, kind)
+        keys.table.add(self.window)
 
     @property
     def rkey(self) -> int:
@@ -64,20 +76,16 @@ class SoftMw(MemoryWindow):
 
     def _destroy(self) -> None:
         self.window.unbind()
-        self.device.revoke(self.window)
+        self.keys.revoke(self.window)
 
 
 class SoftAh(AddressHandle):
-    device: SoftDevice
-
-    def __init__(
-        self, device: SoftDevice, pd: ProtectionDomain, av: AddressVector, user: UserCall | None
-    ) -> None:
-        super().__init__(device)
-        self.number = device.ah_numbers.take()
-        self.path = device.path_to(av)
-        self.domain = device.paths[pd.number]
-        self.domain[self.number] = self.path
+    def __init__(self, pd: SoftPd, numbers: NumberPool, path: Path, user: UserCall | None) -> None:
+        super().__init__(pd.device)
+        self.pd = pd
+        self.numbers = numbers
+        self.number = numbers.take()
+        self.path = pd.paths[self.number] = path
         if user is not None:
             user.response = bytes(RxeCreateAhResponse(ah_num=self.number))
 
@@ -85,5 +93,5 @@ class SoftAh(AddressHandle):
         return self.path.av
 
     def _destroy(self) -> None:
-        del self.domain[self.number]
-        self.device.ah_numbers.give_back(self.number)
+        del self.pd.paths[self.number]
+        self.numbers.give_back(self.number)

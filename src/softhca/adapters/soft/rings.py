@@ -1,7 +1,12 @@
-"""A program's queues: rings in memory that it shares with us.
+"""The queues of the soft adapter: rings in memory that it shares with their user.
 
-The program can change any of it at any time. So the geometry and our own index are kept here,
-and each field of an entry is read once.
+A ring is an array of fixed-size entries with two indexes. The producer writes an entry and then advances the
+producer index, and the consumer reads the entry and then advances the consumer index. The user is the
+producer of a send or receive ring, and the adapter is the producer of a completion ring. The classes here
+translate between ring entries and the work queue elements (WQEs) and completions of transport/.
+
+A program can change any byte of a ring at any time. So the adapter keeps private copies of the ring's
+geometry and of its own index, and reads each field of an entry only once.
 """
 
 from __future__ import annotations
@@ -16,6 +21,7 @@ from softhca.adapters.soft.abi import (
     SendLimit,
     SgeEntry,
 )
+from softhca.fabric.port import Port
 from softhca.native import U64, Buffer, allocate, order
 from softhca.transport.codes import CompletionFlags, CompletionOpcode, SendFlags, Status, WorkOpcode
 from softhca.transport.qp import QueuePair
@@ -40,7 +46,7 @@ def bits_for(value: int) -> int:
 
 @final
 class Ring:
-    """`index` is the producer or the consumer index, whichever is ours. The program maps it at `offset`."""
+    """`index` is the adapter's own index, producer or consumer. A program maps the ring at `offset`."""
 
     def __init__(self, memory: Buffer, offset: int, entries: int, entry_size: int) -> None:
         self.memory = memory
@@ -55,7 +61,7 @@ class Ring:
         return RingHeader.SIZE + ((index & self.mask) << self.shift)
 
     def posted(self) -> int:
-        """For a ring that the program fills."""
+        """How many entries wait in a ring that the user fills."""
         count = (self.memory.get(0, RingHeader.producer) - self.index) & self.mask
         order()
         return count
@@ -69,7 +75,7 @@ class Ring:
         self.memory.put(0, RingHeader.consumer, self.index)
 
     def unpolled(self) -> int:
-        """For a ring that we fill."""
+        """How many entries wait in a ring that the adapter fills."""
         count = (self.index - self.memory.get(0, RingHeader.consumer)) & self.mask
         order()
         return count
@@ -79,8 +85,8 @@ class Ring:
         order()
         self.memory.put(0, RingHeader.producer, self.index)
 
-    def take_over(self, old: Ring, first: int, count: int) -> None:
-        """Begins this new ring with the entries of the one that it replaces."""
+    def copy_from(self, old: Ring, first: int, count: int) -> None:
+        """Fills this new ring with `count` entries of the ring that it replaces."""
         for index in range(count):
             self.memory.copy(self.slot(index), old.memory, old.slot(first + index), 1 << self.shift)
         self.memory.put(0, RingHeader.producer, count)
@@ -97,9 +103,10 @@ def read_sges(wqe: Wqe, memory: Buffer, at: int, count: int, limit: int) -> None
 
 
 class SendRing(SendQueue):
-    """`paths` has the address handles of the QP's domain, by number; a connected QP has None.
+    """`paths` has the address handles of the QP's protection domain, by number. A connected QP has None.
 
-    The shim moves this ring's consumer index as the program polls (see slots.py). We set it only at a reset.
+    The consumer index of this ring is the limit for new posts. The user moves it when it polls a completion
+    (see slots.py), and the adapter sets it only at a reset.
     """
 
     def __init__(
@@ -110,9 +117,11 @@ class SendRing(SendQueue):
         self.max_sge = max_sge
         self.max_inline = max_inline
         self.paths = paths
-        self.fetched = 0
-        self.finished = 0  # does not wrap
+        self.pkey_port: Port | None = None  # set for QP0 and QP1, whose datagrams each choose a P_Key
+        self.fetched = 0  # requests that the transport has taken and not finished
+        self.finished = 0  # counts from the QP's creation, and does not wrap
         self.generation = 0
+        self.limit: Buffer = Buffer(SendLimit.SIZE)  # where `set_limit` assembles the word that it stores
 
     def fetch(self) -> SendWqe | None:
         if self.ring.posted() <= self.fetched:
@@ -158,13 +167,16 @@ class SendRing(SendQueue):
                 entry.window_access,
             )
         elif self.paths is not None and wqe.kind.operation is Operation.SEND:
-            wqe.remote_qpn = memory.get(at, SendEntry.remote_qpn)
-            wqe.qkey = memory.get(at, SendEntry.remote_qkey)
-            wqe.path = self.paths.get(memory.get(at, SendEntry.ah_num))
-            if wqe.path is None:
-                wqe.fail(
-                    Status.LOC_QP_OP_ERR, "its address handle is destroyed, or of another protection domain"
-                )
+            self.read_destination(wqe, memory, at, self.paths)
+
+    def read_destination(self, wqe: SendWqe, memory: Buffer, at: int, paths: dict[int, Path]) -> None:
+        wqe.remote_qpn = memory.get(at, SendEntry.remote_qpn)
+        wqe.qkey = memory.get(at, SendEntry.remote_qkey)
+        if self.pkey_port is not None:
+            wqe.pkey = self.pkey_port.pkeys[memory.get(at, SendEntry.pkey_index)]
+        wqe.path = paths.get(memory.get(at, SendEntry.ah_num))
+        if wqe.path is None:
+            wqe.fail(Status.LOC_QP_OP_ERR, "its address handle is destroyed, or of another protection domain")
 
     def read_inline_without_flag(self, wqe: SendWqe, memory: Buffer, at: int) -> bool:
         """ibv_wr_set_inline_data() sets no flag: it leaves a length and no gather list."""
@@ -192,18 +204,23 @@ class SendRing(SendQueue):
         self.fetched = 0
         self.finished += posted
         self.ring.advance(posted)
-        limit = Buffer(SendLimit.SIZE)
+        self.set_limit(self.finished)
+
+    def set_limit(self, finished: int) -> None:
+        """Lets the user post one queue's depth of requests beyond the first `finished`."""
+        limit = self.limit
         # The provider always leaves one slot empty before the consumer index.
-        limit.put(0, SendLimit.consumer, (self.finished + self.depth + 1) & self.ring.mask)
-        limit.put(0, SendLimit.sends_finished, self.finished)
+        limit.put(0, SendLimit.consumer, (finished + self.depth + 1) & self.ring.mask)
+        limit.put(0, SendLimit.sends_finished, finished)
         limit.put(0, SendLimit.generation, self.generation)
         self.ring.memory.put(0, RingHeader.send_limit, limit.get64(0, SendLimit.whole))
 
 
 class ReceiveRing(ReceiveQueue):
-    def __init__(self, pd: int, is_shared: bool, ring: Ring, max_sge: int) -> None:
+    def __init__(self, pd: int, is_shared: bool, ring: Ring, depth: int, max_sge: int) -> None:
         ReceiveQueue.__init__(self, pd, is_shared)
         self.ring = ring
+        self.depth = depth
         self.max_sge = max_sge
 
     def posted(self) -> int:
@@ -254,13 +271,13 @@ class CompletionRing(CompletionQueue):
         receipt: int = is_send * IS_SEND | completion.sends_finished << HALF_WORD
         memory.put(at, CompletionEntry.flags, completion.flags | receipt)
         if completion.port or has_failed:
-            describe_arrival(memory, at, completion)
+            write_arrival(memory, at, completion)
         self.ring.produce(1)
         return True
 
 
-def describe_arrival(memory: Buffer, at: int, completion: Completion) -> None:
-    """The fields that mean something only for a successful receive."""
+def write_arrival(memory: Buffer, at: int, completion: Completion) -> None:
+    """Writes the fields that say where a received message came from, and its immediate data."""
     if completion.flags & CompletionFlags.WITH_INV:
         memory.put(at, CompletionEntry.invalidated_rkey, completion.invalidated_rkey)
     else:

@@ -1,28 +1,31 @@
-"""When a slot of a program's work queue is free again. shim/slots.h is the other half.
+"""Counts the free slots of work queues. shim/slots.h declares the same structures for the shim.
 
 On hardware, the provider library frees a request's slot when the program polls its completion or, for a send,
 a later one. A program that posts more than that allows is refused. The rxe provider keeps no such count, and
-we learn too late what has been polled. So the shim counts, inside the program's own call to poll:
+the adapter learns too late what has been polled. So the shim counts, inside the program's own call to poll:
 
-- Each completion carries a *receipt*, which names its QP. The shim reads it and takes it out.
+- Each completion carries a *receipt*, which names its queue pair (QP). The shim reads the receipt and removes
+  it.
 - A send's receipt says how many sends have finished. The shim moves the send ring's consumer index, which the
   provider takes as the limit of its posts, to one queue's depth beyond those.
-- For receives the shim counts the slots that are taken, and refuses to take more than we allow.
-- A QP gets a new *generation* when it is reset or destroyed. The shim drops completions of an older one, as
-  Mellanox's providers take them out of the CQ, and we free their slots at once.
+- For receives, the shim counts the slots that are taken, and refuses to take more than the adapter allows.
+- A QP gets a new *generation* when it is reset or destroyed. The shim drops the completions of an older
+  generation, just as Mellanox's providers remove them from the completion queue, and the adapter frees their
+  slots at once.
 
-Nothing here protects the daemon, which trusts only its own indexes of the rings.
+in_process.py does the shim's part for users inside this process. The counts do not protect the daemon, which
+trusts only its own indexes of the rings.
 """
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from softhca.adapters.soft.abi import QpSlots, ReceiveSlots
-from softhca.adapters.soft.rings import SendRing
+from softhca.adapters.soft.rings import ReceiveRing, SendRing
 from softhca.native import Buffer, fence
 from softhca.transport.context import Queues
-from softhca.transport.queues import CompletionQueue, ReceiveQueue
+from softhca.transport.queues import CompletionQueue
 from softhca.transport.work import Completion
 from softhca.verbs.user import QUEUE_HANDLES
 
@@ -35,56 +38,70 @@ def table_size() -> int:
     return RECEIVES_START + 2 * QUEUE_HANDLES * ReceiveSlots.SIZE
 
 
+@final
 class SlotTable:
-    """The counts of one open device. Receive queues are indexed by QP handle, and SRQs come after those."""
+    """The counts of one user. A program's counts lie in `shared`, where its shim finds them by handle.
 
-    def __init__(self, memory: Buffer) -> None:
-        self.memory = memory
+    A user inside this process has no such table: each of its queues gets a few bytes of its own.
+    """
+
+    def __init__(self, shared: Buffer | None) -> None:
+        self.shared = shared
         self.generation = 0
 
     def new_generation(self) -> int:
         self.generation = self.generation % GENERATIONS + 1
         return self.generation
 
-    def empty_receives(self, queue: int, depth: int) -> None:
-        at = RECEIVES_START + queue * ReceiveSlots.SIZE
-        self.memory.put(at, ReceiveSlots.allowed, self.memory.get(at, ReceiveSlots.taken) + depth)
+    def qp_slots(self, handle: int) -> Buffer:
+        return self.entry(handle * QpSlots.SIZE, QpSlots.SIZE)
 
-    def allow_more_receives(self, queue: int, count: int) -> None:
-        """The count is negative for an SRQ that shrinks."""
-        at = RECEIVES_START + queue * ReceiveSlots.SIZE
-        allowed = self.memory.get(at, ReceiveSlots.allowed) + count
-        self.memory.put(at, ReceiveSlots.allowed, allowed & COUNT_MASK)
+    def receive_slots(self, index: int) -> Buffer:
+        """The index is a QP's handle, or QUEUE_HANDLES plus the handle of a shared receive queue (SRQ)."""
+        return self.entry(RECEIVES_START + index * ReceiveSlots.SIZE, ReceiveSlots.SIZE)
+
+    def entry(self, offset: int, size: int) -> Buffer:
+        return Buffer(size) if self.shared is None else self.shared.part(offset, size)
+
+
+def free_all_receives(slots: Buffer, depth: int) -> None:
+    slots.put(0, ReceiveSlots.allowed, slots.get(0, ReceiveSlots.taken) + depth)
+
+
+def allow_more_receives(slots: Buffer, count: int) -> None:
+    """The count is negative for an SRQ that shrinks."""
+    slots.put(0, ReceiveSlots.allowed, (slots.get(0, ReceiveSlots.allowed) + count) & COUNT_MASK)
 
 
 class CountedQueues(Queues):
-    """The queues of a program's QP."""
+    """The queues of one QP, with the counts of their slots."""
 
     def __init__(
         self,
         send: SendRing,
-        receive: ReceiveQueue,
+        receive: ReceiveRing,
         send_cq: CompletionQueue,
         receive_cq: CompletionQueue,
         table: SlotTable,
-        receive_depth: int,
     ) -> None:
         Queues.__init__(self, send, receive, send_cq, receive_cq)
         self.send_ring = send
+        self.receive_ring = receive
         self.table = table
-        self.receive_depth = receive_depth
-        self.handle = 0
-        self.receive_index = 0
         self.receives_completed = 0
+        # `start_counting` replaces these, once the QP has a handle.
+        self.handle = 0
+        self.slots: Buffer = Buffer(QpSlots.SIZE)
+        self.receive_slots: Buffer = Buffer(ReceiveSlots.SIZE)
 
-    def start_counting(self, handle: int, receive_index: int) -> None:
+    def start_counting(self, handle: int, receive_index: int, receive_slots: Buffer) -> None:
         self.handle = handle
-        self.receive_index = receive_index
-        memory, at = self.table.memory, handle * QpSlots.SIZE
-        memory.put(at, QpSlots.send_ring, self.send_ring.ring.offset)
-        memory.put(at, QpSlots.send_depth, self.send_ring.depth)
-        memory.put(at, QpSlots.receive_queue, receive_index)
-        self.receives_completed = memory.get(at, QpSlots.receives_polled)
+        self.receive_slots = receive_slots
+        self.slots = self.table.qp_slots(handle)
+        self.slots.put(0, QpSlots.send_ring, self.send_ring.ring.offset)
+        self.slots.put(0, QpSlots.send_depth, self.send_ring.depth)
+        self.slots.put(0, QpSlots.receive_queue, receive_index)
+        self.receives_completed = self.slots.get(0, QpSlots.receives_polled)
         self.reset()
 
     def add_receipt(self, completion: Completion) -> None:
@@ -94,14 +111,13 @@ class CountedQueues(Queues):
         self.receives_completed += completion.is_receive()
 
     def reset(self) -> None:
-        memory, at = self.table.memory, self.handle * QpSlots.SIZE
         self.send_ring.generation = self.table.new_generation()
-        memory.put(at, QpSlots.generation, self.send_ring.generation)
+        self.slots.put(0, QpSlots.generation, self.send_ring.generation)
         fence()
         Queues.reset(self)
-        polled = memory.get(at, QpSlots.receives_polled)
-        if self.receive.is_shared:
-            self.table.allow_more_receives(self.receive_index, self.receives_completed - polled)
+        polled = self.slots.get(0, QpSlots.receives_polled)
+        if self.receive_ring.is_shared:
+            allow_more_receives(self.receive_slots, self.receives_completed - polled)
         else:
-            self.table.empty_receives(self.receive_index, self.receive_depth)
+            free_all_receives(self.receive_slots, self.receive_ring.depth)
         self.receives_completed = polled
