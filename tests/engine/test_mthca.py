@@ -5,7 +5,7 @@ import errno
 import pytest
 from rig import BASE, CAPACITY, REMOTE, Rig, join, noise, statuses
 
-from softhca.adapters.infinihost.firmware.table import Stage
+from softhca.adapters.infinihost.core import Stage
 from softhca.adapters.infinihost.formats.entries import END_OF_LIST
 from softhca.scheduler import SECOND
 from softhca.transport.attributes import AddressVector, QpAttributes

@@ -1,10 +1,7 @@
 """BAR 0: the control registers. They are accessed a word at a time."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from softhca.adapters.infinihost.events import INTA_PIN
+from softhca.adapters.infinihost.core import CardCore
+from softhca.adapters.infinihost.firmware.dispatch import execute
 from softhca.adapters.infinihost.formats.registers import (
     CLEAR_INTERRUPT,
     ECR,
@@ -18,22 +15,14 @@ from softhca.adapters.infinihost.formats.registers import (
     RESET_VALUE,
     Hcr,
 )
+from softhca.adapters.infinihost.profile import EQ_ARM, EQ_SET_CI, ERROR_BUFFER, INTA_PIN, MAX_EQS
 from softhca.wire.headers import WORD_SIZE
 from softhca.wire.layout import WORD_BITS
 
-if TYPE_CHECKING:
-    from softhca.adapters.infinihost.card import Card
-
 WORD_MASK = (1 << WORD_BITS) - 1
-# A driver learns these from QUERY_FW.
-EQ_ARM = 0x80800
-EQ_SET_CI = 0x80A00
-ERROR_BUFFER = 0x80C00
-ERROR_WORDS = 16
-MAX_EQS = 64
 
 
-def read_word(card: Card, offset: int) -> bytes:
+def read_word(card: CardCore, offset: int) -> bytes:
     if HCR <= offset < HCR + Hcr.SIZE:
         return card.hcr.read(offset - HCR, WORD_SIZE)
     if MSIX_TABLE <= offset < MSIX_TABLE + card.msix_table.size:
@@ -50,13 +39,13 @@ def shift_of(offset: int) -> int:
     return 0 if offset & LOW_WORD else WORD_BITS
 
 
-def write_word(card: Card, offset: int, data: bytes) -> bool:
+def write_word(card: CardCore, offset: int, data: bytes) -> bool:
     """Returns whether a register is there."""
     value, is_memfree = int.from_bytes(data), card.profile.is_memfree
     if HCR <= offset < HCR + Hcr.SIZE:
         card.hcr.write(offset - HCR, data)
         if card.hcr.go:
-            card.execute_command()
+            execute(card, card.hcr)
     elif MSIX_TABLE <= offset < MSIX_TABLE + card.msix_table.size:
         card.msix_table.write(offset - MSIX_TABLE, data)
         card.send_pending()

@@ -57,7 +57,7 @@ class CardCq(CompletionQueue):
     def unpolled(self) -> int:
         return (self.producer - self.consumer) & self.index_mask
 
-    def catch_up(self) -> int:
+    def update_consumer(self) -> int:
         """Learns how far the driver has polled. Returns how many entries are left."""
         if self.record is None:
             self.deliver_doorbells()
@@ -74,7 +74,7 @@ class CardCq(CompletionQueue):
 
     def store(self, completion: Completion) -> bool:
         capacity: int = min(self.size, self.index_mask)
-        if self.unpolled() >= capacity and self.catch_up() >= capacity and not self.ignores_overrun:
+        if self.unpolled() >= capacity and self.update_consumer() >= capacity and not self.ignores_overrun:
             return False
         address: U64 = self.start + (self.producer & (self.size - 1)) * Cqe.SIZE
         assert self.memory is not None

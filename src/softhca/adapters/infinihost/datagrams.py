@@ -15,7 +15,7 @@ from softhca.wire.opcodes import Service
 from softhca.wire.packet import decode
 from softhca.wire.route import GlobalRoute
 
-MAX_KNOWN_PATHS = 256
+MAX_CACHED_PATHS = 256
 MAX_HEADERS = 128
 
 
@@ -35,7 +35,7 @@ class AddressReader:
     def __init__(self, is_memfree: bool, checks_port: bool) -> None:
         self.is_memfree = is_memfree
         self.checks_port = checks_port
-        self.known: dict[bytes, tuple[int, Path]] = {}
+        self.cache: dict[bytes, tuple[int, Path]] = {}
 
     def read(self, qp: QpContext, page: Buffer, at: int) -> Path:
         if self.is_memfree:
@@ -44,12 +44,12 @@ class AddressReader:
             segment, pointer = DatagramSegment.at(page, at), Wqe()
             pointer.add_sge(segment.av_address, AddressVectorEntry.SIZE, segment.av_lkey)
             vector = gather(qp, pointer)
-        if vector not in self.known:
-            if len(self.known) >= MAX_KNOWN_PATHS:
-                self.known.clear()
+        if vector not in self.cache:
+            if len(self.cache) >= MAX_CACHED_PATHS:
+                self.cache.clear()
             entry = AddressVectorEntry.parse(vector)
-            self.known[vector] = entry.pd, Path(read_address(entry, len(qp.port.gids)))
-        pd, path = self.known[vector]
+            self.cache[vector] = entry.pd, Path(read_address(entry, len(qp.port.gids)))
+        pd, path = self.cache[vector]
         if pd != qp.pd:
             raise WorkError(Status.LOC_QP_OP_ERR, "its address handle is of another protection domain")
         if self.checks_port and path.av.port != qp.port.number:
@@ -69,7 +69,7 @@ def flatten(qp: QpContext, wqe: SendWqe, inline: bytes) -> None:
     wqe.inline.write(0, data)
 
 
-def read_packet(qp: QpContext, wqe: SendWqe) -> None:
+def read_mlx_packet(qp: QpContext, wqe: SendWqe) -> None:
     """Turns an MLX send, which gathers a whole packet up to the place of its ICRC, into a datagram."""
     flatten(qp, wqe, b"")
     assert wqe.inline is not None

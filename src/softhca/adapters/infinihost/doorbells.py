@@ -46,9 +46,9 @@ class CardQp:
 class CardQueues:
     """The queues that the card owns, by their index in its tables."""
 
-    def __init__(self, is_memfree: bool, complain: Callable[[str], None]) -> None:
+    def __init__(self, is_memfree: bool, explain: Callable[[str], None]) -> None:
         self.is_memfree = is_memfree
-        self.complain = complain
+        self.explain = explain
         self.qps: dict[int, CardQp] = {}
         self.cqs: dict[int, CardCq] = {}
         self.srqs: dict[int, CardReceiveQueue] = {}
@@ -66,7 +66,7 @@ class UarRegister(Doorbell):
     def find_qp(self, number: int) -> CardQp | None:
         qp: CardQp | None = self.queues.qps.get(number & self.queues.qp_mask)
         if qp is None or qp.uar != self.uar:
-            self.queues.complain(f"ignored a doorbell: QP {number:#x} is in RESET, or not of UAR {self.uar}")
+            self.queues.explain(f"ignored a doorbell: QP {number:#x} is in RESET, or not of UAR {self.uar}")
             return None
         return qp
 
@@ -119,7 +119,7 @@ class ReceiveRegister(UarRegister):
     def post(self, queue: object, number: int, chain: WqeChain) -> None:
         receives: ChainedReceives | None = queue if isinstance(queue, ChainedReceives) else None
         if receives is None or receives.uar != self.uar or not receives.add(chain):
-            self.queues.complain(
+            self.queues.explain(
                 f"ignored a receive doorbell: queue {number:#x} is full, or not of UAR {self.uar}"
             )
 
@@ -133,16 +133,16 @@ class CqRegister(UarRegister):
         parameter = word.get(0, CqDoorbell.parameter)
         cq: CardCq | None = self.queues.cqs.get(number & self.queues.cq_mask)
         if cq is None or cq.uar != self.uar:
-            self.queues.complain(
+            self.queues.explain(
                 f"ignored a doorbell: CQ {number:#x} does not exist, or is not of UAR {self.uar}"
             )
         elif self.queues.is_memfree and command in (ArbelCqCommand.ARM, ArbelCqCommand.ARM_SOLICITED):
             cq.consumer = parameter
             cq.arm(command == ArbelCqCommand.ARM_SOLICITED)
-        elif self.queues.is_memfree or not self.obey_tavor(cq, command, parameter):
-            self.queues.complain(f"ignored a doorbell of CQ {number:#x}: command {command} is not supported")
+        elif self.queues.is_memfree or not self.run_tavor_command(cq, command, parameter):
+            self.queues.explain(f"ignored a doorbell of CQ {number:#x}: command {command} is not supported")
 
-    def obey_tavor(self, cq: CardCq, command: int, parameter: int) -> bool:
+    def run_tavor_command(self, cq: CardCq, command: int, parameter: int) -> bool:
         if command == TavorCqCommand.INCREMENT_CI:
             cq.consumer = (cq.consumer + parameter + 1) & cq.index_mask
         elif command == TavorCqCommand.SET_CI:

@@ -11,8 +11,6 @@ from softhca.adapters.pci import PciFunction
 from softhca.native import order
 from softhca.wire.layout import U64_LIMIT
 
-INTA_PIN = 8
-
 
 class CardEq:
     """Its indexes and state live in `context`."""

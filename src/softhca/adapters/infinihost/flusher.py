@@ -4,7 +4,7 @@ from softhca.scheduler import MILLISECOND, Scheduler, Timer
 from softhca.transport.codes import QpState
 from softhca.transport.qp import QueuePair
 
-LONGEST_PAUSE = 256 * MILLISECOND
+LONGEST_INTERVAL = 256 * MILLISECOND
 
 
 class ReceiveFlusher:
@@ -12,21 +12,21 @@ class ReceiveFlusher:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.qps: dict[QueuePair, None] = {}
-        self.pause = MILLISECOND
-        self.timer = Timer(scheduler, self.look)
+        self.interval = MILLISECOND
+        self.timer = Timer(scheduler, self.poll)
 
     def watch(self, qp: QueuePair, state: QpState) -> None:
         if state is QpState.ERR and not qp.queues.receive.is_shared:
             self.qps[qp] = None
-            self.pause = MILLISECOND
-            self.timer.start(self.pause)
+            self.interval = MILLISECOND
+            self.timer.start(self.interval)
         else:
             self.qps.pop(qp, None)
 
-    def look(self) -> None:
+    def poll(self) -> None:
         waiting = [qp for qp in self.qps if qp.queues.receive.posted()]
         for qp in waiting:
             qp.ring_receive_doorbell()
-        self.pause = MILLISECOND if waiting else min(self.pause * 2, LONGEST_PAUSE)
+        self.interval = MILLISECOND if waiting else min(self.interval * 2, LONGEST_INTERVAL)
         if self.qps:
-            self.timer.start(self.pause)
+            self.timer.start(self.interval)

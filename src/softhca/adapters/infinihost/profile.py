@@ -22,7 +22,15 @@ PORT_CAPABILITIES = (
     | PortCapability.CLIENT_REREGISTRATION
 )
 
-COMMON = {
+# These offsets in BAR 0 are this firmware's own choice. A driver learns them from QUERY_FW.
+EQ_ARM = 0x80800
+EQ_SET_CI = 0x80A00
+ERROR_BUFFER = 0x80C00
+ERROR_WORDS = 16
+INTA_PIN = 8  # the card's bit in the clear-interrupt register, which a driver learns from QUERY_ADAPTER
+MAX_EQS = 64
+
+COMMON_LIMITS = {
     "log_max_qp": 24,
     "log2_rsvd_qps": 10,
     "log_max_srqs": 10,
@@ -30,7 +38,7 @@ COMMON = {
     "log_max_cq": 24,
     "log2_rsvd_cqs": 7,
     "log_max_cq_sz": 17,
-    "log_max_eq": 6,
+    "log_max_eq": MAX_EQS.bit_length() - 1,
     "num_rsvd_eqs": 0,  # iPXE asks for 64 more than this
     "log_max_eq_sz": 17,
     "log_max_mpts": 24,
@@ -93,7 +101,7 @@ ARBEL = Profile(
     device_id=ARBEL_DEVICE,
     firmware=(5, 3, 0),
     limits=DeviceLimits(
-        **COMMON,
+        **COMMON_LIMITS,
         log_max_qp_sz=14,
         log_max_srq_sz=14,
         max_desc_sz_sq=496,
@@ -111,6 +119,6 @@ TAVOR = Profile(
     device_id=TAVOR_DEVICE,
     firmware=(4, 8, 930),
     limits=DeviceLimits(
-        **COMMON, log_max_qp_sz=16, log_max_srq_sz=16, log_max_av=17, max_desc_sz_sq=1008, max_sg_sq=60
+        **COMMON_LIMITS, log_max_qp_sz=16, log_max_srq_sz=16, log_max_av=17, max_desc_sz_sq=1008, max_sg_sq=60
     ),
 )

@@ -6,7 +6,7 @@ from typing import Final, final
 
 from softhca.adapters.bus import PAGE_MASK, BusError
 from softhca.adapters.infinihost.cq import IMPLIED
-from softhca.adapters.infinihost.datagrams import AddressReader, flatten, read_packet
+from softhca.adapters.infinihost.datagrams import AddressReader, flatten, read_mlx_packet
 from softhca.adapters.infinihost.formats.contexts import STRIDE_SHIFT
 from softhca.adapters.infinihost.formats.entries import (
     WQE_OPCODES,
@@ -152,7 +152,7 @@ class SendChains(SendQueue):
                 wqe.compare = page.get64(segment + RemoteSegment.SIZE, AtomicSegment.compare)
         read_data(qp, wqe, page, at + needed, end)
         if self.is_mlx:
-            read_packet(qp, wqe)
+            read_mlx_packet(qp, wqe)
 
 
 def read_data(qp: QpContext, wqe: SendWqe, page: Buffer, at: int, end: int) -> None:

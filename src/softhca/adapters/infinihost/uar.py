@@ -1,10 +1,7 @@
 """BAR 2: the user access regions, a page of doorbells for each process."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from softhca.adapters.bus import PAGE_SIZE
+from softhca.adapters.infinihost.core import CardCore
 from softhca.adapters.infinihost.doorbells import CqRegister, ReceiveRegister, SendRegister
 from softhca.adapters.infinihost.formats.registers import (
     CQ_DOORBELL,
@@ -23,12 +20,9 @@ from softhca.trace import TRACE_CARD
 from softhca.verbs.doorbell import Doorbell
 from softhca.wire.layout import Layout
 
-if TYPE_CHECKING:
-    from softhca.adapters.infinihost.card import Card
-
 
 class EqRegister(Doorbell):
-    def __init__(self, card: Card, uar: int) -> None:
+    def __init__(self, card: CardCore, uar: int) -> None:
         self.card = card
         self.uar = uar
 
@@ -39,7 +33,7 @@ class EqRegister(Doorbell):
 
 
 class UnusedRegister(Doorbell):
-    def __init__(self, card: Card, offset: int) -> None:
+    def __init__(self, card: CardCore, offset: int) -> None:
         self.card = card
         self.offset = offset
 
@@ -48,7 +42,7 @@ class UnusedRegister(Doorbell):
 
 
 class TracedRegister(Doorbell):
-    def __init__(self, card: Card, uar: int, register: Doorbell, layout: type[Layout]) -> None:
+    def __init__(self, card: CardCore, uar: int, register: Doorbell, layout: type[Layout]) -> None:
         self.card = card
         self.uar = uar
         self.register = register
@@ -59,7 +53,7 @@ class TracedRegister(Doorbell):
         self.register.ring(value)
 
 
-def doorbell_at(card: Card, offset: int) -> Doorbell:
+def doorbell_at(card: CardCore, offset: int) -> Doorbell:
     uar, place = divmod(offset, PAGE_SIZE)
     register: Doorbell
     layout: type[Layout]

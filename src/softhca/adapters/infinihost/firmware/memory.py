@@ -1,20 +1,15 @@
 """The translation and protection tables."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from softhca.adapters.infinihost.firmware.table import HcrRequest, command, require
+from softhca.adapters.infinihost.core import CardCore
+from softhca.adapters.infinihost.errors import require
+from softhca.adapters.infinihost.firmware.command import HcrRequest, command
 from softhca.adapters.infinihost.formats.commands import MAILBOX_SIZE, NO_OUTPUT, HcrOpcode, MttHeader
 from softhca.adapters.infinihost.formats.contexts import SOFTWARE_OWNS, Mpt, Mtt
 from softhca.wire.layout import U64_LIMIT
 
-if TYPE_CHECKING:
-    from softhca.adapters.infinihost.card import Card
-
 
 @command(HcrOpcode.SW2HW_MPT)
-def accept_region(card: Card, request: HcrRequest) -> None:
+def accept_region(card: CardCore, request: HcrRequest) -> None:
     index = card.tables.mpts.claim(request.modifier, card.keys.owned)
     entry = request.read(Mpt)
     require(entry.is_region, "the card has no memory windows")
@@ -27,12 +22,12 @@ def accept_region(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.QUERY_MPT)
-def query_region(card: Card, request: HcrRequest) -> None:
+def query_region(card: CardCore, request: HcrRequest) -> None:
     request.reply(Mpt.at(card.tables.mpts.entry(card.tables.mpts.find(request.modifier, card.keys.owned))))
 
 
 @command(HcrOpcode.HW2SW_MPT)
-def release_region(card: Card, request: HcrRequest) -> None:
+def release_region(card: CardCore, request: HcrRequest) -> None:
     index = card.tables.mpts.find(request.modifier, card.keys.owned)
     entry = Mpt.at(card.tables.mpts.entry(index))
     entry.owner = SOFTWARE_OWNS
@@ -43,7 +38,7 @@ def release_region(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.WRITE_MTT)
-def write_translations(card: Card, request: HcrRequest) -> None:
+def write_translations(card: CardCore, request: HcrRequest) -> None:
     size = MttHeader.SIZE + request.modifier * Mtt.SIZE
     require(size <= MAILBOX_SIZE, f"{request.modifier} entries exceed a mailbox")
     address, mailbox = request.read(MttHeader).address, request.mailbox(request.in_param, size)
@@ -56,5 +51,5 @@ def write_translations(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.SYNC_TPT)
-def forget_translations(card: Card, request: HcrRequest) -> None:
+def forget_translations(card: CardCore, request: HcrRequest) -> None:
     card.bus.epoch += 1

@@ -1,10 +1,8 @@
 """Ports, their management agents, and multicast groups."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from softhca.adapters.infinihost.firmware.table import CommandError, HcrRequest, command, require
+from softhca.adapters.infinihost.core import CardCore
+from softhca.adapters.infinihost.errors import CommandError, require
+from softhca.adapters.infinihost.firmware.command import HcrRequest, command
 from softhca.adapters.infinihost.formats.commands import (
     IGNORE_M_KEY,
     SENDER_SHIFT,
@@ -19,20 +17,17 @@ from softhca.agents.answers import answer_mad, change_port
 from softhca.fabric.port import Port
 from softhca.wire.headers import GUID_SIZE, MTU_BY_CODE
 
-if TYPE_CHECKING:
-    from softhca.adapters.infinihost.card import Card
-
 PORT_MASK = 0xFF
 
 
-def find_port(card: Card, request: HcrRequest) -> Port:
+def find_port(card: CardCore, request: HcrRequest) -> Port:
     number = request.modifier & PORT_MASK
     require(number in card.adapter.ports, f"there is no port {number}")
     return card.adapter.ports[number]
 
 
 @command(HcrOpcode.INIT_IB)
-def open_port(card: Card, request: HcrRequest) -> None:
+def open_port(card: CardCore, request: HcrRequest) -> None:
     port, setup, limits = find_port(card, request), request.read(InitIb), card.profile.limits
     require(port not in card.open_ports, f"port {port.number} is open already", CommandStatus.BAD_RES_STATE)
     require(
@@ -51,12 +46,12 @@ def open_port(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.CLOSE_IB)
-def close_port(card: Card, request: HcrRequest) -> None:
+def close_port(card: CardCore, request: HcrRequest) -> None:
     card.close_ports([find_port(card, request)])
 
 
 @command(HcrOpcode.SET_IB)
-def set_port(card: Card, request: HcrRequest) -> None:
+def set_port(card: CardCore, request: HcrRequest) -> None:
     port, change = find_port(card, request), request.read(SetIb)
     change_port(port, change.capabilities, bool(change.resets_qkey_counter))
     if change.sets_system_guid:
@@ -64,7 +59,7 @@ def set_port(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.MAD_IFC)
-def process_mad(card: Card, request: HcrRequest) -> None:
+def process_mad(card: CardCore, request: HcrRequest) -> None:
     slid = None if request.op_modifier & IGNORE_M_KEY else request.modifier >> SENDER_SHIFT
     response = answer_mad(find_port(card, request), request.read(MadBox).mad, slid)
     if response is None:
@@ -73,12 +68,12 @@ def process_mad(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.MGID_HASH)
-def hash_group(card: Card, request: HcrRequest) -> None:
+def hash_group(card: CardCore, request: HcrRequest) -> None:
     request.out_param = card.groups.hash(request.read(Mgid).gid)
 
 
 @command(HcrOpcode.READ_MGM, HcrOpcode.WRITE_MGM)
-def access_group(card: Card, request: HcrRequest) -> None:
+def access_group(card: CardCore, request: HcrRequest) -> None:
     index, groups = request.modifier, card.groups
     require(
         index < 1 << card.setup.log_mc_entries,

@@ -1,14 +1,12 @@
 """Queue pairs. One is in RESET as long as the card knows nothing of it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from softhca.adapters.infinihost.core import CardCore
 from softhca.adapters.infinihost.datagrams import AddressReader
 from softhca.adapters.infinihost.doorbells import CardQp
-from softhca.adapters.infinihost.firmware.slots import NUMBER_MASK
-from softhca.adapters.infinihost.firmware.table import HcrRequest, command, require
+from softhca.adapters.infinihost.errors import require
+from softhca.adapters.infinihost.firmware.command import HcrRequest, command
 from softhca.adapters.infinihost.formats.attributes import (
     ACCESS_FIELDS,
     OPTIONAL_BITS,
@@ -35,6 +33,7 @@ from softhca.adapters.infinihost.formats.contexts import (
 from softhca.adapters.infinihost.formats.entries import EVENT_TYPES, QueueEqe
 from softhca.adapters.infinihost.receive_queues import CardReceiveQueue, ChainedReceives, CountedReceives
 from softhca.adapters.infinihost.send_queue import SendChains
+from softhca.adapters.infinihost.tables import NUMBER_MASK
 from softhca.adapters.infinihost.translation import QueueMemory
 from softhca.transport import states
 from softhca.transport.attributes import QpAttributes
@@ -45,24 +44,21 @@ from softhca.wire.headers import GSI_QPN
 from softhca.wire.layout import WORD_BITS
 from softhca.wire.opcodes import Service
 
-if TYPE_CHECKING:
-    from softhca.adapters.infinihost.card import Card
-
 SERVICES = {code: service for service, code in SERVICE_CODES.items()} | {MLX_SERVICE: Service.UD}
 SPECIAL_PORTS = 2
 
 
-def state_of(card: Card, index: int) -> QpState:
+def state_of(card: CardCore, index: int) -> QpState:
     return card.queues.qps[index].engine.state if index in card.queues.qps else QpState.RESET
 
 
-def special_role(card: Card, index: int) -> tuple[int, int] | None:
+def special_role(card: CardCore, index: int) -> tuple[int, int] | None:
     """Whether the QP is QP0 or QP1, and of which port."""
     roles = ((role, index - base + 1) for role, base in card.special_bases.items() if base)
     return next((role for role in roles if role[1] in card.adapter.ports), None)
 
 
-def make_receive_queue(card: Card, context: QpContext, memory: QueueMemory) -> CardReceiveQueue:
+def make_receive_queue(card: CardCore, context: QpContext, memory: QueueMemory) -> CardReceiveQueue:
     base, uar = context.base_high << WORD_BITS, context.uar
     if context.has_srq:
         return card.queues.srqs[card.tables.srqs.find(context.srqn, card.queues.srqs)]
@@ -76,7 +72,7 @@ def make_receive_queue(card: Card, context: QpContext, memory: QueueMemory) -> C
     )
 
 
-def create(card: Card, number: int, context: QpContext) -> None:
+def create(card: CardCore, number: int, context: QpContext) -> None:
     index, limits = card.tables.qps.claim(number, card.queues.qps), card.profile.limits
     role = special_role(card, index)
     require(context.service in SERVICES, f"there is no service {context.service}")
@@ -110,7 +106,7 @@ def create(card: Card, number: int, context: QpContext) -> None:
 
 
 def read_change(
-    card: Card, opcode: HcrOpcode, parameters: QpParameters, engine: QueuePair | None
+    card: CardCore, opcode: HcrOpcode, parameters: QpParameters, engine: QueuePair | None
 ) -> QpAttributes:
     """Takes the fields that the transition requires, and those that it allows if they are marked."""
     context, limits = parameters.context, card.profile.limits
@@ -143,7 +139,7 @@ def read_change(
 
 
 @command(*TRANSITIONS)
-def change_state(card: Card, request: HcrRequest) -> None:
+def change_state(card: CardCore, request: HcrRequest) -> None:
     opcode, index = HcrOpcode(request.opcode), card.tables.qps.index(request.modifier)
     state, expected = state_of(card, index), TRANSITIONS[opcode][0]
     require(
@@ -165,14 +161,14 @@ def change_state(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.TO_ERR_QP)
-def enter_error(card: Card, request: HcrRequest) -> None:
+def enter_error(card: CardCore, request: HcrRequest) -> None:
     index = card.tables.qps.index(request.modifier)
     require(index in card.queues.qps, f"QP {index:#x} is in RESET", CommandStatus.BAD_QP_STATE)
     card.queues.qps[index].engine.set_state(QpState.ERR)
 
 
 @command(HcrOpcode.QUERY_QP)
-def query(card: Card, request: HcrRequest) -> None:
+def query(card: CardCore, request: HcrRequest) -> None:
     index, reply = card.tables.qps.index(request.modifier), QpParameters()
     if index in card.queues.qps:
         engine, reply.context = card.queues.qps[index].engine, card.qp_contexts[index]
@@ -183,7 +179,7 @@ def query(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.TO_RST_QP)
-def reset(card: Card, request: HcrRequest) -> None:
+def reset(card: CardCore, request: HcrRequest) -> None:
     index = card.tables.qps.index(request.modifier)
     is_allowed = request.op_modifier & FROM_ANY_STATE or state_of(card, index) in (QpState.ERR, QpState.RESET)
     require(is_allowed, f"QP {index:#x} is not in ERR", CommandStatus.BAD_QP_STATE)
@@ -194,7 +190,7 @@ def reset(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.CONF_SPECIAL_QP)
-def choose_special_qps(card: Card, request: HcrRequest) -> None:
+def choose_special_qps(card: CardCore, request: HcrRequest) -> None:
     """The opcode modifier says QP0 or QP1. The two ports get this QP number and the next; 0 means none."""
     role, base = request.op_modifier, request.modifier and card.tables.qps.index(request.modifier)
     require(role <= GSI_QPN, "the card has no raw QPs", CommandStatus.BAD_OP)

@@ -1,13 +1,10 @@
 """Event queues, completion queues and shared receive queues."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from softhca.adapters.infinihost.core import CardCore
 from softhca.adapters.infinihost.cq import CardCq
+from softhca.adapters.infinihost.errors import require
 from softhca.adapters.infinihost.events import CardEq
-from softhca.adapters.infinihost.firmware.slots import NUMBER_MASK
-from softhca.adapters.infinihost.firmware.table import HcrRequest, command, require
+from softhca.adapters.infinihost.firmware.command import HcrRequest, command
 from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, UNMAP_EVENTS, CommandStatus, HcrOpcode
 from softhca.adapters.infinihost.formats.contexts import (
     STRIDE_SHIFT,
@@ -28,12 +25,10 @@ from softhca.adapters.infinihost.formats.entries import (
 )
 from softhca.adapters.infinihost.formats.registers import FIRST_MSIX_INTERRUPT
 from softhca.adapters.infinihost.receive_queues import CardReceiveQueue, ChainedReceives, CountedReceives
+from softhca.adapters.infinihost.tables import NUMBER_MASK
 from softhca.adapters.infinihost.translation import UNTRANSLATED, QueueMemory
 from softhca.transport.codes import Access, Event
 from softhca.wire.layout import U64_LIMIT, WORD_BITS
-
-if TYPE_CHECKING:
-    from softhca.adapters.infinihost.card import Card
 
 MAX_LIMIT = 0xFFFF
 
@@ -54,7 +49,7 @@ def require_buffer(start: int, log_size: int, entry_size: int) -> None:
 
 
 @command(HcrOpcode.SW2HW_EQ)
-def accept_eq(card: Card, request: HcrRequest) -> None:
+def accept_eq(card: CardCore, request: HcrRequest) -> None:
     index = card.tables.eqs.claim(request.modifier, card.events.queues)
     context, is_memfree = request.read(EqContext), card.profile.is_memfree
     require_size("EQ", context.log_size, card.profile.limits.log_max_eq_sz)
@@ -72,7 +67,7 @@ def accept_eq(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.QUERY_EQ, HcrOpcode.HW2SW_EQ)
-def return_eq(card: Card, request: HcrRequest) -> None:
+def return_eq(card: CardCore, request: HcrRequest) -> None:
     index = card.tables.eqs.find(request.modifier, card.events.queues)
     if not request.op_modifier & NO_OUTPUT:
         request.reply(card.events.queues[index].context)
@@ -81,7 +76,7 @@ def return_eq(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.MAP_EQ)
-def route_events(card: Card, request: HcrRequest) -> None:
+def route_events(card: CardCore, request: HcrRequest) -> None:
     index = card.tables.eqs.find(request.modifier & ~UNMAP_EVENTS, card.events.queues)
     for kind in (kind for kind in EventType if request.in_param >> kind & 1):
         if not request.modifier & UNMAP_EVENTS:
@@ -90,7 +85,7 @@ def route_events(card: Card, request: HcrRequest) -> None:
             del card.events.routes[kind]
 
 
-def give_buffer(card: Card, cq: CardCq, context: CqContext) -> None:
+def set_cq_buffer(card: CardCore, cq: CardCq, context: CqContext) -> None:
     require_size("CQ", context.log_size, card.profile.limits.log_max_cq_sz)
     require_buffer(context.start, context.log_size, Cqe.SIZE)
     lkey = context.lkey if context.is_translated else UNTRANSLATED
@@ -100,14 +95,14 @@ def give_buffer(card: Card, cq: CardCq, context: CqContext) -> None:
 
 
 @command(HcrOpcode.SW2HW_CQ)
-def accept_cq(card: Card, request: HcrRequest) -> None:
+def accept_cq(card: CardCore, request: HcrRequest) -> None:
     number, is_memfree = request.modifier & NUMBER_MASK, card.profile.is_memfree
     index = card.tables.cqs.claim(number, card.queues.cqs)
     context = request.read(CqContext)
     card.check_uar(context.uar)
     record = card.record(context.uar, context.consumer_record) if is_memfree else None
     cq = CardCq(context.uar, record, card.posted_writes(context.uar))
-    give_buffer(card, cq, context)
+    set_cq_buffer(card, cq, context)
 
     def report_error(event: Event) -> None:
         card.explain(f"CQ {number:#x}: CQ_ERR: {cq.fault or f'its {cq.size} entries overran'}")
@@ -123,20 +118,20 @@ def accept_cq(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.RESIZE_CQ)
-def resize_cq(card: Card, request: HcrRequest) -> None:
+def resize_cq(card: CardCore, request: HcrRequest) -> None:
     """The driver copies the entries that it has not polled yet."""
     index = card.tables.cqs.find(request.modifier, card.queues.cqs)
     cq, new, context = card.queues.cqs[index], request.read(CqContext), card.cq_contexts[index]
-    unpolled = cq.catch_up()
+    unpolled = cq.update_consumer()
     reason = f"{(1 << new.log_size) - 1} entries are too few for the {unpolled} that are in the queue"
     require(unpolled < 1 << new.log_size, reason, CommandStatus.BAD_SIZE)
     new.is_translated, new.pd = context.is_translated, context.pd
-    give_buffer(card, cq, new)
+    set_cq_buffer(card, cq, new)
     context.start, context.log_size, context.lkey = new.start, new.log_size, new.lkey
 
 
 @command(HcrOpcode.QUERY_CQ, HcrOpcode.HW2SW_CQ)
-def return_cq(card: Card, request: HcrRequest) -> None:
+def return_cq(card: CardCore, request: HcrRequest) -> None:
     index = card.tables.cqs.find(request.modifier, card.queues.cqs)
     cq, context = card.queues.cqs[index], card.cq_contexts[index]
     context.producer, context.consumer = cq.producer & cq.index_mask, cq.consumer & cq.index_mask
@@ -149,7 +144,7 @@ def return_cq(card: Card, request: HcrRequest) -> None:
         del card.queues.cqs[index], card.cq_contexts[index]
 
 
-def make_srq(card: Card, context: ArbelSrqContext | TavorSrqContext) -> CardReceiveQueue:
+def make_srq(card: CardCore, context: ArbelSrqContext | TavorSrqContext) -> CardReceiveQueue:
     most = card.profile.limits.log_max_srq_sz
     memory, base = (
         QueueMemory(card.keys, context.lkey, context.pd, Access.LOCAL_READ),
@@ -167,7 +162,7 @@ def make_srq(card: Card, context: ArbelSrqContext | TavorSrqContext) -> CardRece
 
 
 @command(HcrOpcode.SW2HW_SRQ)
-def accept_srq(card: Card, request: HcrRequest) -> None:
+def accept_srq(card: CardCore, request: HcrRequest) -> None:
     number = request.modifier & NUMBER_MASK
     index = card.tables.srqs.claim(number, card.queues.srqs)
     context = request.read(ArbelSrqContext) if card.profile.is_memfree else request.read(TavorSrqContext)
@@ -179,14 +174,14 @@ def accept_srq(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.ARM_SRQ)
-def arm_srq(card: Card, request: HcrRequest) -> None:
+def arm_srq(card: CardCore, request: HcrRequest) -> None:
     srq = card.queues.srqs[card.tables.srqs.find(request.modifier, card.queues.srqs)]
     require(request.in_param <= MAX_LIMIT, f"the limit {request.in_param} exceeds {MAX_LIMIT}")
     srq.limit = request.in_param
 
 
 @command(HcrOpcode.QUERY_SRQ, HcrOpcode.HW2SW_SRQ)
-def return_srq(card: Card, request: HcrRequest) -> None:
+def return_srq(card: CardCore, request: HcrRequest) -> None:
     index = card.tables.srqs.find(request.modifier, card.queues.srqs)
     srq, context = card.queues.srqs[index], card.srq_contexts[index]
     is_release = request.opcode == HcrOpcode.HW2SW_SRQ

@@ -1,21 +1,9 @@
 """Starting and stopping the card, and asking what it is."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, SLOT_SHIFT
-from softhca.adapters.infinihost import control
-from softhca.adapters.infinihost.events import INTA_PIN
-from softhca.adapters.infinihost.firmware.table import (
-    ANY_STAGE,
-    WITH_FIRMWARE,
-    CommandError,
-    HcrRequest,
-    Stage,
-    command,
-    require,
-)
+from softhca.adapters.infinihost.core import CardCore, Stage
+from softhca.adapters.infinihost.errors import CommandError, require
+from softhca.adapters.infinihost.firmware.command import ANY_STAGE, WITH_FIRMWARE, HcrRequest, command
 from softhca.adapters.infinihost.formats.commands import (
     MAILBOX_SIZE,
     AdapterInfo,
@@ -31,10 +19,14 @@ from softhca.adapters.infinihost.formats.commands import (
 from softhca.adapters.infinihost.formats.contexts import MgmHeader, MgmMember, Mpt
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import CLEAR_INTERRUPT, CONTROL_BAR, DDR_BAR
-from softhca.adapters.infinihost.profile import BOARD_ID
-
-if TYPE_CHECKING:
-    from softhca.adapters.infinihost.card import Card
+from softhca.adapters.infinihost.profile import (
+    BOARD_ID,
+    EQ_ARM,
+    EQ_SET_CI,
+    ERROR_BUFFER,
+    ERROR_WORDS,
+    INTA_PIN,
+)
 
 FIRMWARE_PAGES = 16
 FIRMWARE_DDR = 2 << 20
@@ -45,35 +37,35 @@ BOOT, FIRMWARE_RUNS = (Stage.BOOT,), (Stage.FIRMWARE_RUNS,)
 
 
 @command(HcrOpcode.NOP, stages=ANY_STAGE)
-def do_nothing(card: Card, request: HcrRequest) -> None:
+def do_nothing(card: CardCore, request: HcrRequest) -> None:
     """Drivers use it to see that interrupts arrive."""
 
 
 @command(HcrOpcode.QUERY_FW, stages=ANY_STAGE)
-def query_firmware(card: Card, request: HcrRequest) -> None:
+def query_firmware(card: CardCore, request: HcrRequest) -> None:
     bar = card.bar_address(CONTROL_BAR)
     reply: ArbelFirmware | TavorFirmware
     if card.profile.is_memfree:
         reply = ArbelFirmware(pages=FIRMWARE_PAGES, clear_interrupt=bar + CLEAR_INTERRUPT)
-        reply.eq_arm, reply.eq_set_ci = bar + control.EQ_ARM, bar + control.EQ_SET_CI
+        reply.eq_arm, reply.eq_set_ci = bar + EQ_ARM, bar + EQ_SET_CI
     else:
         end = card.bar_address(DDR_BAR) + card.bars[DDR_BAR].size
         reply = TavorFirmware(start=end - FIRMWARE_DDR, end=end - 1)
     reply.major, reply.minor, reply.subminor = card.profile.firmware
     reply.log_max_commands = LOG_MAX_COMMANDS
-    reply.error_buffer, reply.error_words = bar + control.ERROR_BUFFER, control.ERROR_WORDS
+    reply.error_buffer, reply.error_words = bar + ERROR_BUFFER, ERROR_WORDS
     request.reply(reply)
 
 
 @command(HcrOpcode.QUERY_DEV_LIM, stages=WITH_FIRMWARE)
-def query_limits(card: Card, request: HcrRequest) -> None:
+def query_limits(card: CardCore, request: HcrRequest) -> None:
     limits = DeviceLimits.parse(bytes(card.profile.limits))
     limits.num_ports = len(card.adapter.ports)
     request.reply(limits)
 
 
 @command(HcrOpcode.QUERY_ADAPTER, stages=WITH_FIRMWARE)
-def query_adapter(card: Card, request: HcrRequest) -> None:
+def query_adapter(card: CardCore, request: HcrRequest) -> None:
     node = card.adapter
     reply = AdapterInfo(inta_pin=INTA_PIN, board_id=swap_words(BOARD_ID))
     reply.vendor_id, reply.device_id, reply.revision = node.vendor_id, node.device_id, node.revision
@@ -81,7 +73,7 @@ def query_adapter(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.SYS_EN, stages=BOOT, memfree=False)
-def enable_system(card: Card, request: HcrRequest) -> None:
+def enable_system(card: CardCore, request: HcrRequest) -> None:
     start = card.bar_address(DDR_BAR)
     require(0 < start < MAX_TABLE_BASE, "BAR 4 has no address", CommandStatus.BAD_SYS_STATE)
     card.enable_ddr(start)
@@ -89,21 +81,21 @@ def enable_system(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.QUERY_DDR, stages=WITH_FIRMWARE, memfree=False)
-def query_ddr(card: Card, request: HcrRequest) -> None:
+def query_ddr(card: CardCore, request: HcrRequest) -> None:
     request.reply(Ddr(start=card.memory.ddr_start, end=card.memory.ddr_start + card.memory.ddr_size - 1))
 
 
 @command(HcrOpcode.SYS_DIS, stages=FIRMWARE_RUNS, memfree=False)
-def disable_system(card: Card, request: HcrRequest) -> None:
+def disable_system(card: CardCore, request: HcrRequest) -> None:
     card.stop_firmware()
 
 
 @command(HcrOpcode.ENABLE_LAM, HcrOpcode.DISABLE_LAM, stages=ANY_STAGE, memfree=True)
-def use_local_memory(card: Card, request: HcrRequest) -> None:
+def use_local_memory(card: CardCore, request: HcrRequest) -> None:
     raise CommandError(CommandStatus.LAM_NOT_PRESENT, "a mem-free card has no memory of its own")
 
 
-def read_mappings(card: Card, request: HcrRequest) -> list[PageMapping]:
+def read_mappings(card: CardCore, request: HcrRequest) -> list[PageMapping]:
     require(
         request.modifier * PageMapping.SIZE <= MAILBOX_SIZE, f"{request.modifier} entries exceed a mailbox"
     )
@@ -115,52 +107,52 @@ def read_mappings(card: Card, request: HcrRequest) -> list[PageMapping]:
     return mappings
 
 
-def count_pages(card: Card, request: HcrRequest) -> int:
+def count_pages(card: CardCore, request: HcrRequest) -> int:
     return sum(1 << mapping.log_pages for mapping in read_mappings(card, request))
 
 
 @command(HcrOpcode.MAP_FA, stages=BOOT, memfree=True)
-def map_firmware_area(card: Card, request: HcrRequest) -> None:
+def map_firmware_area(card: CardCore, request: HcrRequest) -> None:
     card.firmware_pages += count_pages(card, request)
 
 
 @command(HcrOpcode.RUN_FW, stages=BOOT, memfree=True)
-def run_firmware(card: Card, request: HcrRequest) -> None:
+def run_firmware(card: CardCore, request: HcrRequest) -> None:
     reason = f"MAP_FA has given {card.firmware_pages} of {FIRMWARE_PAGES} pages"
     require(card.firmware_pages >= FIRMWARE_PAGES, reason, CommandStatus.BAD_SYS_STATE)
     card.stage = Stage.FIRMWARE_RUNS
 
 
 @command(HcrOpcode.UNMAP_FA, stages=BOOT + FIRMWARE_RUNS, memfree=True)
-def unmap_firmware_area(card: Card, request: HcrRequest) -> None:
+def unmap_firmware_area(card: CardCore, request: HcrRequest) -> None:
     card.stop_firmware()
 
 
 @command(HcrOpcode.SET_ICM_SIZE, stages=FIRMWARE_RUNS, memfree=True)
-def set_icm_size(card: Card, request: HcrRequest) -> None:
+def set_icm_size(card: CardCore, request: HcrRequest) -> None:
     limit = card.profile.limits.max_icm_size
     require(request.in_param <= limit, f"{request.in_param} bytes exceed {limit}", CommandStatus.EXCEED_LIM)
     card.aux_pages_needed = request.out_param = request.in_param // ICM_PER_AUX_PAGE + 1
 
 
 @command(HcrOpcode.MAP_ICM_AUX, stages=FIRMWARE_RUNS, memfree=True)
-def map_aux(card: Card, request: HcrRequest) -> None:
+def map_aux(card: CardCore, request: HcrRequest) -> None:
     require(card.aux_pages_needed, "SET_ICM_SIZE must come first", CommandStatus.BAD_SYS_STATE)
     card.aux_pages += count_pages(card, request)
 
 
 @command(HcrOpcode.UNMAP_ICM_AUX, stages=FIRMWARE_RUNS, memfree=True)
-def unmap_aux(card: Card, request: HcrRequest) -> None:
+def unmap_aux(card: CardCore, request: HcrRequest) -> None:
     card.aux_pages = 0
 
 
-def require_aux(card: Card) -> None:
+def require_aux(card: CardCore) -> None:
     is_ready = 0 < card.aux_pages_needed <= card.aux_pages or not card.profile.is_memfree
     require(is_ready, "SET_ICM_SIZE and MAP_ICM_AUX must come first", CommandStatus.BAD_SYS_STATE)
 
 
 @command(HcrOpcode.MAP_ICM, stages=WITH_FIRMWARE, memfree=True)
-def map_icm(card: Card, request: HcrRequest) -> None:
+def map_icm(card: CardCore, request: HcrRequest) -> None:
     """The limit is the largest ICM, not the size that was set: iPXE maps its doorbell records beyond that."""
     require_aux(card)
     mappings = read_mappings(card, request)
@@ -174,12 +166,12 @@ def map_icm(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.UNMAP_ICM, stages=WITH_FIRMWARE, memfree=True)
-def unmap_icm(card: Card, request: HcrRequest) -> None:
+def unmap_icm(card: CardCore, request: HcrRequest) -> None:
     card.memory.unmap(request.in_param >> PAGE_SHIFT, request.modifier)
 
 
 @command(HcrOpcode.INIT_HCA, stages=FIRMWARE_RUNS)
-def initialise(card: Card, request: HcrRequest) -> None:
+def initialise(card: CardCore, request: HcrRequest) -> None:
     require_aux(card)
     setup, limits = request.read(InitHca), card.profile.limits
     for name, asked, most in (
@@ -208,10 +200,10 @@ def initialise(card: Card, request: HcrRequest) -> None:
 
 
 @command(HcrOpcode.QUERY_HCA)
-def query_setup(card: Card, request: HcrRequest) -> None:
+def query_setup(card: CardCore, request: HcrRequest) -> None:
     request.reply(card.setup)
 
 
 @command(HcrOpcode.CLOSE_HCA)
-def close(card: Card, request: HcrRequest) -> None:
+def close(card: CardCore, request: HcrRequest) -> None:
     card.close()

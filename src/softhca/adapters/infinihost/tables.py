@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from softhca.adapters.bus import BusError
-from softhca.adapters.infinihost.firmware.table import CommandError, require
+from softhca.adapters.infinihost.errors import CommandError, require
 from softhca.adapters.infinihost.formats.commands import CommandStatus, InitHca
 from softhca.adapters.infinihost.formats.contexts import Mpt
 from softhca.adapters.infinihost.formats.limits import DeviceLimits

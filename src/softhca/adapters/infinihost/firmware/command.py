@@ -1,48 +1,27 @@
 """The table of commands, and what each handler is given."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from softhca.adapters.bus import BusError
-from softhca.adapters.infinihost.formats.commands import CommandStatus, HcrOpcode
+from softhca.adapters.infinihost.core import CardCore, Stage
+from softhca.adapters.infinihost.formats.commands import HcrOpcode
 from softhca.adapters.infinihost.formats.registers import Hcr
 from softhca.adapters.pci import PciCommand
 from softhca.native import Buffer
+from softhca.support.command_table import CommandTable
 from softhca.wire.layout import Layout
 
-if TYPE_CHECKING:
-    from softhca.adapters.infinihost.card import Card
-
 L = TypeVar("L", bound=Layout)
-
-
-class Stage(IntEnum):
-    BOOT = 0
-    FIRMWARE_RUNS = 1
-    INITIALISED = 2
 
 
 ANY_STAGE = tuple(Stage)
 WITH_FIRMWARE = (Stage.FIRMWARE_RUNS, Stage.INITIALISED)
 
 
-class CommandError(Exception):
-    def __init__(self, status: CommandStatus, reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
-
-
-def require(condition: object, reason: str, status: CommandStatus = CommandStatus.BAD_PARAM) -> None:
-    if not condition:
-        raise CommandError(status, reason)
-
-
 class HcrRequest:
-    def __init__(self, card: Card, hcr: Hcr) -> None:
+    def __init__(self, card: CardCore, hcr: Hcr) -> None:
         self.card = card
         self.opcode = hcr.opcode
         self.op_modifier = hcr.op_modifier
@@ -68,26 +47,19 @@ class HcrRequest:
             self.card.trace("  out", value)
 
 
-Handler = Callable[["Card", HcrRequest], None]
-
-
 @dataclass(frozen=True)
-class Command:
-    handler: Handler
+class Availability:
+    """When a command may be given. `memfree` names the only mode that has it, or is None if both do."""
+
     stages: tuple[Stage, ...]
     memfree: bool | None
 
 
-COMMANDS: dict[int, Command] = {}
+FirmwareHandler = Callable[[CardCore, HcrRequest], None]
+COMMANDS: CommandTable[Availability] = CommandTable()
 
 
 def command(
     *opcodes: HcrOpcode, stages: tuple[Stage, ...] = (Stage.INITIALISED,), memfree: bool | None = None
-) -> Callable[[Handler], Handler]:
-    """`memfree` says in which mode the command exists, if not in both."""
-
-    def register(handler: Handler) -> Handler:
-        COMMANDS.update(dict.fromkeys(opcodes, Command(handler, stages, memfree)))
-        return handler
-
-    return register
+) -> Callable[[FirmwareHandler], FirmwareHandler]:
+    return COMMANDS.handles(Availability(stages, memfree), *opcodes)

@@ -1,0 +1,40 @@
+"""What the card shows in PCI configuration space: its ids, its capabilities and the sizes of its BARs."""
+
+from softhca.adapters.infinihost.formats import registers
+from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, DDR_BAR, UAR_BAR
+from softhca.adapters.infinihost.profile import REVISION, Profile
+from softhca.adapters.pci import Bar, ConfigSpace
+
+MIB = 1 << 20
+DDR_SIZE = 128 * MIB
+MSIX_VECTORS = 32
+INFINIBAND_CLASS = 0x0C06
+# In the PCI Express capability
+EXTENDED_TAGS = 0x20
+READS_OF_512_BYTES = 0x2000
+FIRST_GENERATION_X8 = 0x81
+HAS_L0S = 0x400
+
+
+def config_space(profile: Profile) -> ConfigSpace:
+    return ConfigSpace(
+        vendor=registers.MELLANOX_PCI_VENDOR,
+        device=profile.device_id,
+        revision=REVISION,
+        class_code=INFINIBAND_CLASS,
+        subsystem_vendor=registers.MELLANOX_PCI_VENDOR,
+        subsystem=profile.device_id,
+        power_version=2,
+        express_version=1,
+        device_capabilities=EXTENDED_TAGS,
+        device_control=READS_OF_512_BYTES,
+        link_capabilities=FIRST_GENERATION_X8 | HAS_L0S,
+        link_status=FIRST_GENERATION_X8,
+        msix_table=registers.MSIX_TABLE,
+        msix_pending=registers.MSIX_PENDING,
+    )
+
+
+def bars(profile: Profile) -> dict[int, Bar]:
+    common = {CONTROL_BAR: Bar(MIB, False), UAR_BAR: Bar(MIB << profile.limits.uar_sz, True)}
+    return common if profile.is_memfree else common | {DDR_BAR: Bar(DDR_SIZE, True)}
