@@ -1,4 +1,4 @@
-"""Brings up an InfiniHost as a kernel would, and sends a message from a QP to itself.
+"""Brings up an InfiniHost as a kernel would, and sends a message from a queue pair (QP) to itself.
 
 Usage: python drive_a_card.py [infinihost | infinihost-tavor]
 """
@@ -20,7 +20,7 @@ from softhca.wire.opcodes import Service
 PAGE = 4096
 MESSAGE = b"hello, card"
 
-# The card, cabled to a switch. Its clock runs only when we say so.
+# Make the card, and cable it to a switch. Its clock advances only when we run the scheduler.
 profile = PROFILES[sys.argv[1] if sys.argv[1:] else "infinihost"]
 scheduler, subnet = Scheduler(), Subnet()
 adapter = subnet.add_adapter("node1", 2)
@@ -28,16 +28,20 @@ profile.equip(adapter)
 subnet.connect_to_one_switch()
 card = Card(profile, adapter, scheduler, explain=print)
 
-# The driver probes it through its registers, and a subnet manager gives the ports their LIDs.
+# The driver probes the card through its registers. A subnet manager then gives each port its address, a local
+# identifier (LID).
 device = MthcaDevice(card, scheduler)
 SubnetManager(subnet).sweep()
 
-# A DMA MR takes bus addresses. An FMR gives pages an address of our choice.
+# Register memory in a protection domain (PD). A DMA memory region (MR) is addressed by bus addresses. A fast
+# memory region (FMR) gives its pages an address of our choice.
 pd = device.alloc_pd()
 source, target = card.bus.allocate(PAGE), card.bus.allocate(PAGE)
 dma_mr, fmr = device.get_dma_mr(pd, Access.LOCAL_READ), device.alloc_fmr(pd, Access.LOCAL_WRITE, max_pages=1)
 fmr.map([target.start], iova=0x10000)
 
+# Make a completion queue (CQ) and an unreliable connected (UC) QP, and connect the QP to itself. It passes
+# through the states INIT, ready to receive (RTR) and ready to send (RTS).
 cq = device.create_cq(2)
 qp = device.create_qp(pd, QpInit(Service.UC, cq, cq, QpCapacity(1, 1, 1, 1)))
 path = AddressVector(dlid=device.query_port(1).lid)
@@ -45,6 +49,7 @@ qp.modify(QpAttributes(state=QpState.INIT, port=1, pkey_index=0, access_flags=0)
 qp.modify(QpAttributes(state=QpState.RTR, av=path, path_mtu=1024, dest_qpn=qp.number, rq_psn=0))
 qp.modify(QpAttributes(state=QpState.RTS, sq_psn=0))
 
+# Post a buffer for the message, send the message, and let the card work.
 card.bus.view(source.start, PAGE).write(0, MESSAGE)
 qp.post_receive(ReceiveRequest([Segment(0x10000, PAGE, fmr.lkey)], wr_id=1))
 qp.post_send(SendRequest(WorkOpcode.SEND, [Segment(source.start, len(MESSAGE), dma_mr.lkey)], wr_id=2))

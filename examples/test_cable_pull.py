@@ -1,4 +1,7 @@
-"""An RC connection outlives a short loss of its cable. Run it with `pytest examples/test_cable_pull.py`."""
+"""A reliable connection (RC) survives a short loss of its cable, because the sender retries.
+
+Run it with `pytest examples/test_cable_pull.py`.
+"""
 
 import subprocess
 import time
@@ -13,8 +16,8 @@ def wait_until(condition):
 
 def test_a_transfer_survives_a_cable_pull(fabric):
     server, client = fabric.node("node1"), fabric.node("node2")
-    options = ["-V", "-C", "300", "-S", "4000"]  # rping checks its data
-    fabric.fault("delay=1ms")  # so that it is still running when we pull
+    options = ["-V", "-C", "300", "-S", "4000"]  # With -V, rping checks its data.
+    fabric.fault("delay=1ms")  # The delay keeps rping running until we pull the cable.
     with server.popen(["timeout", "60", "rping", "-s", *options]) as serving:
         wait_until(server.listeners)
         command = ["timeout", "60", "rping", "-c", "-v", "-a", server.address, *options]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from topology_files import LINK_INFO, LINK_INFO_LINES, SAVED, facts
 
 from softhca.api.options import Options
-from softhca.daemon.machines import group
+from softhca.daemon.machines import group_by_host
 from softhca.fabric.topology.builder import build
 from softhca.fabric.topology.plan import MAX_SWITCHES, TopologyError
 from softhca.fabric.topology.reader import read_topology
@@ -67,7 +67,7 @@ def test_too_many_switches_and_other_encodings_are_refused():
 def test_hosts_are_grouped_and_no_name_can_leave_its_folder():
     descriptions = ["a mlx5_0", "../.. x", "a mlx5_1", "a mlx5_0", "node5 ../x", "node2 HCA-1"]
     text = "".join(f'Ca 1 "{number}" # "{one}"\n' for number, one in enumerate(descriptions))
-    machines = group(Options(), read_topology(text.encode()).adapters)
+    machines = group_by_host(Options(), read_topology(text.encode()).adapters)
     assert {machine.name: list(machine.plans) for machine in machines} == {
         "a": ["mlx5_0", "mlx5_1"],
         "node2-1": ["softhca0"],

@@ -12,7 +12,7 @@ import suite
 from guests import Guest, pair, until
 from harness import SOFTHCA, compile_program, verified_bytes, verifier, verify, wait_for, watched_fabric
 
-from softhca.cli.processes import family
+from softhca.cli.processes import process_tree
 
 # The last is IPoIB's own, when a join is answered before Linux has started the interface's queue.
 EXPECTED_LOG = re.compile(
@@ -202,7 +202,7 @@ def test_killing_qemu_in_mid_transfer_takes_only_its_links_down(fabric, guests, 
     wait_for(lambda: ports()[0]["counters"]["rcv_data"] > before + 1_000_000, 60)
     victim.process.send_signal(signal.SIGSTOP)  # or it would give the card back to the rootless driver
     try:
-        os.kill(family(victim.process.pid)[1], signal.SIGKILL)
+        os.kill(process_tree(victim.process.pid)[1], signal.SIGKILL)
         wait_for(lambda: [port["state"] for port in ports()] == ["DOWN", "DOWN"])
         peer.finish()
     finally:

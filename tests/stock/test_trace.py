@@ -17,6 +17,7 @@ from harness import PATIENCE, SOFTHCA, run, scenario, softhca, wait_for
 
 from softhca import Fabric, FabricError
 from softhca.api.options import TRACE_TOPICS
+from softhca.cli.processes import process_tree
 from softhca.daemon.explainer import LINES_AT_ONCE
 from softhca.daemon.log import MAX_BACKLOG
 
@@ -221,15 +222,16 @@ def test_a_reader_that_comes_late_gets_the_trace_and_the_explanations_from_an_id
 
 
 def waits_for_its_reader(owner):
-    """The daemon is the first child of `softhca run`. It sleeps in select for no other reason."""
-    daemon = Path(f"/proc/{owner.pid}/task/{owner.pid}/children").read_text().split()[:1]
-    return daemon and re.search("select|poll_schedule", Path(f"/proc/{daemon[0]}/wchan").read_text())
+    """Of the descendants of `softhca run`, only a daemon with a full backlog sleeps in select."""
+    places = (Path(f"/proc/{pid}/wchan").read_text() for pid in process_tree(owner.pid)[1:])
+    return any(re.search("select|poll_schedule", place) for place in places)
 
 
 @contextmanager
 def behind_a_full_backlog():
     rounds = MAX_BACKLOG // LEAST_BYTES_OF_A_ROUND
     with traced_into_a_full_pipe(*register_memory(rounds)) as (process, stream):
+        assert process.stdout.read(1) == b"."
         wait_for(lambda: waits_for_its_reader(process), PATIENCE)
         yield process, stream, rounds
 

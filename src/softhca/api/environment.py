@@ -1,4 +1,8 @@
-"""The environment variables that put a process on a node."""
+"""The environment variables that put a process on a node.
+
+LD_PRELOAD loads the shim into the process, and two variables tell the shim its fabric and its node. The
+others make UCX and Open MPI use the fabric, unless the user has set them.
+"""
 
 import os
 import re
@@ -16,7 +20,8 @@ SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 PRELOAD_SEPARATOR = re.compile(r"[ :]")
 # AddressSanitizer stops a program if any library is loaded before its own.
 ASAN_OPTION = "verify_asan_link_order=0"
-# All ranks share one real host, so left alone these would use shared memory, and never touch the fabric.
+# All MPI ranks share one real host, so by default UCX and Open MPI would use shared memory, and never touch
+# the fabric.
 STACK_DEFAULTS = {
     "UCX_TLS": "rc_verbs,ud_verbs,self",
     # Since 1.19, UCX asks the real kernel for a route to a RoCE peer, and the kernel has none.
@@ -24,12 +29,12 @@ STACK_DEFAULTS = {
     # The strong fence reads with a key that only mlx5 adapters have. The weak one orders one rail, which is
     # all that UCX uses for puts and gets by default.
     "UCX_FENCE_MODE": "weak",
-    "UCX_WARN_UNUSED_ENV_VARS": "n",  # older versions would warn that they do not know those two
+    "UCX_WARN_UNUSED_ENV_VARS": "n",  # Older versions would warn about the two variables above.
     "OMPI_MCA_pml": "ucx",
     "OMPI_MCA_pml_ucx_tls": "any",
     "OMPI_MCA_pml_ucx_devices": "any",
     "OMPI_MCA_osc": "ucx",
-    "OMPI_MCA_btl": "^openib,ofi,uct",  # they would open the device too, and complain of its make
+    "OMPI_MCA_btl": "^openib,ofi,uct",  # These would open the device too, and warn about its vendor.
 }
 
 
@@ -68,5 +73,5 @@ def node_variables(folder: Path, node: str, base: Mapping[str, str]) -> dict[str
 
 
 def without_node(base: Mapping[str, str]) -> dict[str, str]:
-    """For the daemon, which is on no node, and is not what the user's own preloads are meant for."""
+    """Returns an environment for the daemon, which is on no node and must not get the user's preloads."""
     return {name: value for name, value in base.items() if name not in ("LD_PRELOAD", NODE_VARIABLE)}

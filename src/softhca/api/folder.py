@@ -7,12 +7,12 @@ from pathlib import Path
 
 CONTROL_SOCKET = "control"
 DEVICE_SOCKET = "devices"
-INTERNAL_ERROR_FLAG = "had-internal-error"  # looking for this file does not wake the daemon
+INTERNAL_ERROR_FLAG = "had-internal-error"  # A client can look for this file without waking the daemon.
 
 
 @contextmanager
 def socket_path(path: Path) -> Iterator[str]:
-    """Another name for `path` that fits the 107 bytes of a socket address, however long TMPDIR is."""
+    """Yields another name for `path` that fits the 107 bytes of a socket address, for any TMPDIR."""
     folder = os.open(path.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"

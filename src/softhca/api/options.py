@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from softhca.support.errors import FabricError
 from softhca.trace import TOPICS
 
-MAX_NODES = 254  # generated nodes share one switch
+MAX_NODES = 254  # Generated nodes share one switch, which has at most this many ports.
 MAX_DEVICES = 32
 ADAPTERS = ("soft", "infinihost", "infinihost-tavor")
 MANAGERS = ("builtin", "opensm", "none")
@@ -22,6 +22,7 @@ FAT_TREE_RADIXES = {str(radix): radix for radix in range(2, 49, 2)}
 
 
 def check_real_address(text: str) -> None:
+    # These are imported late, so that a command without --listen starts sooner.
     from ipaddress import IPv4Address
 
     from softhca.host.addresses import LOCALHOST, is_outside
@@ -42,7 +43,7 @@ class Options:
     devices: int = 1
     """Adapters on each node."""
     adapter: str = "soft"
-    """Kinds of adapter, separated by commas. They are dealt out to the nodes in turn."""
+    """Kinds of adapter, separated by commas. They are assigned to the nodes in turn."""
     topology: str | None = None
     """A file, or "fat-tree:K". It takes the place of `nodes`."""
     link: str = "ib"
@@ -56,9 +57,11 @@ class Options:
     seed: int | None = None
     memlock: str | int | None = None
     opfn: bool | str = False
-    """For all soft adapters, or for these nodes, separated by commas."""
+    """Omni-Path feature negotiation (OPFN). True turns it on for all soft adapters. A string names the nodes
+    that have it, separated by commas.
+    """
     opfn_words: Sequence[int] = ()
-    """More capabilities to negotiate. The low four bits of a word are its code."""
+    """More capabilities for OPFN to negotiate. The low four bits of a word are its code."""
     quiet: bool = False
     trace: bool | str | Sequence[str] = False
     """True turns on every topic of the trace. A list, or a string with commas, names some."""
@@ -139,7 +142,7 @@ class Options:
 
     @property
     def fat_tree(self) -> int:
-        """The number of ports of its switches, or 0."""
+        """The number of ports on each switch of the generated fat tree, or 0 if there is no fat tree."""
         is_generated = self.topology is not None and self.topology_file is None
         return FAT_TREE_RADIXES.get(str(self.topology).removeprefix(FAT_TREE), 0) if is_generated else 0
 

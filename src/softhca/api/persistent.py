@@ -20,14 +20,14 @@ def state_folder() -> Path:
 
 
 def check_private(folder: Path) -> None:
-    """Whoever could write there could choose the library that our programs preload."""
+    """Refuses a folder that others can write to, since they could choose what our programs preload."""
     status = folder.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & stat.S_IRWXO:
         raise FabricError(f"{folder} is not a private folder of yours: remove it, or set XDG_RUNTIME_DIR")
 
 
 def recorded_folder() -> Path | None:
-    """The fabric may have been killed since."""
+    """Returns the folder of the fabric that `up` started last. That fabric may have been killed since."""
     link = state_folder() / LINK
     if not os.path.islink(link):
         return None
@@ -39,8 +39,11 @@ def recorded_folder() -> Path | None:
     return folder
 
 
-def describe_death() -> str | None:
-    """For when no fabric answers. `down` removes the link, so a link that remains tells of another end."""
+def describe_unexpected_end() -> str | None:
+    """Explains why no fabric answers, or returns None if none should.
+
+    `down` removes the link. So if the link is still there, the fabric has ended in another way.
+    """
     if not os.path.islink(state_folder() / LINK):
         return None
     return f"the fabric that was up has ended without `softhca down`: its log is {state_folder() / LOG}"
@@ -48,7 +51,7 @@ def describe_death() -> str | None:
 
 @contextmanager
 def locked_state() -> Iterator[Path]:
-    """So that `up` and `down` take turns."""
+    """Locks the state folder, so that only one `up` or `down` runs at a time."""
     folder = state_folder()
     try:
         folder.mkdir(stat.S_IRWXU, exist_ok=True)

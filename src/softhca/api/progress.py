@@ -4,7 +4,7 @@ import sys
 import time
 from typing import Self
 
-PATIENCE = 1.0
+FIRST_DELAY = 1.0
 INTERVAL = 0.1
 CLEAR_LINE = "\r\x1b[K"
 
@@ -24,6 +24,6 @@ class Progress:
 
     def show(self, text: str) -> None:
         elapsed = time.monotonic() - self.started
-        if self.is_wanted and elapsed >= max(PATIENCE, self.shown_at + INTERVAL):
+        if self.is_wanted and elapsed >= max(FIRST_DELAY, self.shown_at + INTERVAL):
             self.shown_at = elapsed
             print(end=f"{CLEAR_LINE}softhca: {text} ({elapsed:.0f} s)", file=sys.stderr, flush=True)

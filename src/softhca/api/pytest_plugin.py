@@ -15,6 +15,7 @@ from softhca.support.errors import FabricError, InternalError
 if TYPE_CHECKING:
     import pluggy
 
+# A test's fabric, and the number of explanations that it had given before the test began.
 WATCHED = pytest.StashKey[tuple[Fabric, int]]()
 
 
@@ -35,7 +36,7 @@ def fabric(request: pytest.FixtureRequest) -> Iterator[Fabric]:
 
 
 def fail_on_internal_error(watched: Fabric, report: pytest.TestReport) -> None:
-    """Whatever the test has found, passed or skipped, it has not found it on a sound fabric."""
+    """Fails the test after an internal error, because even a pass or a skip cannot be trusted then."""
     try:
         watched.check()
     except InternalError as error:
@@ -47,7 +48,8 @@ def fail_on_internal_error(watched: Fabric, report: pytest.TestReport) -> None:
             vars(report).pop("wasxfail", None)
 
 
-# The first wrapper has the last word, so an xfail mark cannot excuse an internal error.
+# With `tryfirst`, this wrapper is the last to change the report, so an xfail mark cannot hide an internal
+# error.
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, "pluggy.Result[pytest.TestReport]", None]:
     report = (yield).get_result()

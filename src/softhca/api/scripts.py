@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 SHELL = "/bin/sh"
-LONGEST_FIRST_LINE = 256  # what Linux reads of a program to choose its interpreter
+LONGEST_FIRST_LINE = 256  # Linux reads this much of a program to choose its interpreter.
 
 Word = str | os.PathLike[str]
 Command = Sequence[Word]
@@ -36,10 +36,10 @@ def is_plain_script(path: str) -> bool:
 
 
 def launch(start: Callable[..., Started], command: Command, **options: Any) -> Started:
-    """`start` is subprocess.Popen or its like, and `options` are its keywords, `env` among them.
+    """Starts a command with `start`, such as subprocess.Popen. `options` must include `env`.
 
-    We look before we start, because Python would pass over such a script for a later program of the same
-    name on the PATH.
+    We look for a script without a #! line beforehand, because Python would skip it and run a later program of
+    the same name on the PATH.
     """
     if options.get("shell") or options.get("executable") or isinstance(command, bytes) or not command:
         return start(command, **options)

@@ -14,9 +14,9 @@ from softhca.api.environment import SHIM, tools_path
 from softhca.native import open_pidfd
 from softhca.support.errors import FabricError
 from softhca.support.shortages import cause_of
-from softhca.support.text import ending, last_line
+from softhca.support.text import describe_exit, last_line
 
-OLDEST_MINOR = 39  # older rxe providers resolve Ethernet addresses themselves
+OLDEST_MINOR = 39  # Before this version of rdma-core, the rxe provider resolves Ethernet addresses itself.
 PROBE_TIMEOUT = 30
 OPTIONAL_PROGRAMS = {
     "ibv_devinfo": "ibverbs-utils",
@@ -80,10 +80,15 @@ def examine_fast_dma() -> Finding:
 
 
 def why_probe_failed(probe: subprocess.CompletedProcess[str], explanations: list[str]) -> str:
-    """The fabric's own explanation is the best one, then the shim's, and then the call's errno."""
+    """Returns the best cause that we have: the fabric's explanation, the shim's, or the call's errno."""
     complaints = re.findall(r"^softhca: (.*)", probe.stderr, re.MULTILINE)
     errors = [last_line(probe.stderr)] if probe.returncode > 0 else []
-    return [*explanations, *complaints, *errors, f"a test program ended with {ending(probe.returncode)}"][0]
+    return [
+        *explanations,
+        *complaints,
+        *errors,
+        f"a test program ended with {describe_exit(probe.returncode)}",
+    ][0]
 
 
 def examine_libraries() -> Iterator[Finding]:

@@ -20,21 +20,21 @@ from softhca.support.overwriting import check_replaceable
 from softhca.support.text import printable
 
 FORMATS = {".svg": "svg", ".png": "png", ".dot": None, ".gv": None}
-KINDS = {  # by format: what such a file is called, and how it is known
+KINDS = {  # For each format, what messages call such a file, and how we recognize one.
     "svg": ("an SVG picture", rb"\A(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg\b"),
     "png": ("a PNG picture", rb"\A\x89PNG"),
     None: ("a Graphviz graph", rb"(?m)^[ \t]*(strict\s+)?(di)?graph\b[^\n{]*\s*\{"),
 }
-MAX_SWITCHES = 512  # Graphviz takes minutes beyond
+MAX_SWITCHES = 512  # With more switches, Graphviz takes minutes.
 LAYOUT_TIMEOUT = 300
 ROWS_PER_COLUMN = 12
 SWITCH_COLOUR, LINE_COLOUR, DOWN_COLOUR = "#dbe7f6", "#5b7699", "#cc3333"
-FEW_LINES = 24  # each gets a label; among more, only the unusual ones do
+FEW_LINES = 24  # Up to this many lines each get a label. With more, only the unusual ones do.
 Json = dict[str, Any]
 
 
-def text(words: str) -> str:
-    """Graphviz expands backslashes, even in HTML labels."""
+def escape(words: str) -> str:
+    """Escapes text for an HTML label. Graphviz expands backslashes even there."""
     return html.escape(printable(words)).replace("\\", "\\\\") or " "
 
 
@@ -45,7 +45,7 @@ def rate(link: Json) -> str:
 def box(title: str, detail: str, entries: list[str]) -> str:
     columns = max(math.ceil(len(entries) / ROWS_PER_COLUMN), 1)
     height = math.ceil(len(entries) / columns)
-    rows = [f'<td colspan="{columns}" bgcolor="{SWITCH_COLOUR}"><b>{text(title)}</b><br/>{detail}</td>']
+    rows = [f'<td colspan="{columns}" bgcolor="{SWITCH_COLOUR}"><b>{escape(title)}</b><br/>{detail}</td>']
     rows += [
         "".join(f'<td align="left">{entry}</td>' for entry in entries[row::height]) for row in range(height)
     ]
@@ -56,6 +56,7 @@ def box(title: str, detail: str, entries: list[str]) -> str:
 
 
 def distances(starts: list[str], neighbours: dict[str, set[str]]) -> dict[str, int]:
+    """Returns how many hops each node is from the nearest of `starts`."""
     found = dict.fromkeys(starts, 0)
     for guid in (queue := list(starts)):
         for other in sorted(neighbours[guid] - found.keys()):
@@ -74,13 +75,15 @@ class Picture:
             for device in node["devices"]
         }
         self.usual_rate = mode(map(rate, status["links"])) if status["links"] else ""
-        self.entries: dict[str, dict[int, str]] = defaultdict(dict)  # by switch and port
+        # The adapters that each box lists, by switch and port.
+        self.entries: dict[str, dict[int, str]] = defaultdict(dict)
         self.listed: set[str] = set()
         self.bundles: Counter[tuple[str, str, str]] = Counter()
         self.neighbours: dict[str, set[str]] = defaultdict(set)
         for link in status["links"]:
             self.add(link)
-        # A spine may have an adapter or two, such as its own aggregation node.
+        # A switch's level is its distance from the leaf switches, which have many adapters. A spine switch
+        # may have a few too, such as its own aggregation node.
         few = math.isqrt(max(map(len, self.entries.values()), default=0)) // 2
         self.levels = distances(
             [guid for guid, one in self.entries.items() if len(one) > few], self.neighbours
@@ -93,7 +96,7 @@ class Picture:
             colour = DOWN_COLOUR if rate(link) == "down" else LINE_COLOUR
             note = "" if rate(link) == self.usual_rate else f' <font color="{colour}">{rate(link)}</font>'
             number = f'<font color="{LINE_COLOUR}">{near["port"]}</font>'
-            self.entries[near["guid"]][near["port"]] = f"{number} {text(self.adapters[far['guid']])}{note}"
+            self.entries[near["guid"]][near["port"]] = f"{number} {escape(self.adapters[far['guid']])}{note}"
             self.listed.add(far["guid"])
         else:
             self.bundles[near["guid"], far["guid"], rate(link)] += 1
@@ -103,7 +106,8 @@ class Picture:
     def statements(self) -> Iterator[str]:
         caption = self.totals + (f". Links are {self.usual_rate} unless marked." if self.usual_rate else "")
         caption += f" Cables in a plain line: {self.plain_cables}." if self.plain_cables else ""
-        gap = max(math.isqrt(len(self.bundles)) // 3, 2)  # inches; many lines need room to be told apart
+        # The gap is in inches. Many lines need more room to be told apart.
+        gap = max(math.isqrt(len(self.bundles)) // 3, 2)
         yield f'graph [label="{caption}" labelloc=t fontname=Helvetica]'
         yield f"graph [rankdir=LR ranksep={gap} nodesep=0.15 splines=line]"
         yield "node [shape=plain fontname=Helvetica fontsize=11]"
@@ -114,7 +118,7 @@ class Picture:
             yield f'"{guid}" [label={box(switch["name"], detail, entries)}]'
         for guid, name in self.adapters.items():
             if guid not in self.listed or guid in self.neighbours:
-                yield f'"{guid}" [shape=box label=<{text(name)}>]'
+                yield f'"{guid}" [shape=box label=<{escape(name)}>]'
         for number, pod in enumerate(self.pods()):
             members = " ".join(f'"{guid}"' for guid in pod)
             yield f'subgraph cluster{number} {{label="" color="{SWITCH_COLOUR}" {members}}}'
@@ -127,7 +131,7 @@ class Picture:
             yield f'"{upper}" -- "{lower}" [{label}{colour}{sides}]'
 
     def pods(self) -> Iterator[list[str]]:
-        """In a tree of three levels, the switches that stay connected without the top one."""
+        """Yields the pods of a three-level tree: the groups that stay connected without the top level."""
         top = max(self.levels.values(), default=0)
         lower = {guid for guid, level in self.levels.items() if level < top} if top > 1 else set()
         inside = {guid: self.neighbours[guid] & lower for guid in lower}

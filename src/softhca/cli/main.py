@@ -1,4 +1,7 @@
-"""The commands and their options."""
+"""The commands and their options.
+
+A command imports the modules that only it needs when it runs, so that the other commands start sooner.
+"""
 
 import shlex
 import signal
@@ -11,9 +14,9 @@ import click
 from softhca.api import persistent
 from softhca.api.client import Fabric
 from softhca.api.scripts import launch
-from softhca.cli.options import FabricCommand, fabric_options, given
+from softhca.cli.options import FabricCommand, fabric_options, given_options
 from softhca.cli.processes import is_listening
-from softhca.cli.programs import CannotRun, replace_process, say, warn_if_static
+from softhca.cli.programs import CannotRun, print_message, replace_process, warn_if_static
 from softhca.cli.supervisor import KILLED_BY_SIGNAL, POLL_INTERVAL, Supervisor
 from softhca.support.errors import FabricError
 from softhca.support.shortages import cause_of, is_shortage
@@ -31,7 +34,7 @@ def current_fabric() -> Fabric:
     fabric = Fabric.current()
     if fabric is None:
         advice = "start one with `softhca up`, or use this inside `softhca run -- CMD`"
-        raise FabricError(persistent.describe_death() or f"no fabric is running here: {advice}")
+        raise FabricError(persistent.describe_unexpected_end() or f"no fabric is running here: {advice}")
     return fabric
 
 
@@ -48,7 +51,7 @@ def softhca() -> None:
 def run(command: tuple[str, ...], node: str | None, **options: Any) -> int:
     """Start a fabric, run CMD on a node, and stop."""
     warn_if_static(command[0])
-    with Fabric(**given(options)) as fabric, Supervisor(fabric) as supervisor:
+    with Fabric(**given_options(options)) as fabric, Supervisor(fabric) as supervisor:
         supervisor.start(fabric.node(node), command)
         return supervisor.finish()
 
@@ -64,8 +67,8 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
     They join the current fabric, unless there is none or options describe another.
     """
     warn_if_static(command[0])
-    current = None if given(options).keys() - {"quiet"} else Fabric.current()
-    with current or Fabric(**given(options)) as fabric, Supervisor(fabric) as supervisor:
+    current = None if given_options(options).keys() - {"quiet"} else Fabric.current()
+    with current or Fabric(**given_options(options)) as fabric, Supervisor(fabric) as supervisor:
         first, second = fabric.default_pair()
         server = supervisor.start(first, command)
         if not supervisor.wait_until(
@@ -104,10 +107,10 @@ def vm(command: tuple[str, ...], **options: Any) -> int:
 
     It joins the current fabric, unless there is none or options describe another.
     """
-    from softhca.cli.vm import Request, run_vm
+    from softhca.cli.vm import VmOptions, run_vm
 
-    request = Request(command, **{name: options.pop(name) for name in Request._fields[1:]})
-    return run_vm(request, given(options))
+    vm_options = VmOptions(command, **{name: options.pop(name) for name in VmOptions._fields[1:]})
+    return run_vm(vm_options, given_options(options))
 
 
 @softhca.command(cls=FabricCommand)
@@ -116,10 +119,12 @@ def up(**options: Any) -> int:
     """Start a fabric that lasts until `softhca down`."""
     from softhca.cli.status import totals
 
-    fabric = Fabric(**given(options))
+    fabric = Fabric(**given_options(options))
     fabric.up()
     if not fabric.options.quiet:
-        say(f"up: {totals(fabric.status())}; explanations go to {persistent.state_folder() / persistent.LOG}")
+        print_message(
+            f"up: {totals(fabric.status())}; explanations go to {persistent.state_folder() / persistent.LOG}"
+        )
     return 0
 
 
@@ -137,7 +142,11 @@ def draw(file: Path, **options: Any) -> int:
     from softhca.cli import draw as drawing
 
     drawing.check_target(file)
-    with Fabric(**given(options)) if given(options).keys() - {"quiet"} else current_fabric() as fabric:
+    with (
+        Fabric(**given_options(options))
+        if given_options(options).keys() - {"quiet"}
+        else current_fabric() as fabric
+    ):
         drawing.draw(fabric.status(), file)
     return 0
 
@@ -152,7 +161,8 @@ def execute(node: str, command: tuple[str, ...]) -> NoReturn:
         raise click.UsageError("Missing the command after '--'.")
     environment = current_fabric().node(node).environment()
     warn_if_static(arguments[0])
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and an exec would keep that
+    # Python ignores these, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         launch(replace_process, arguments, env=environment)
@@ -218,18 +228,18 @@ def main() -> NoReturn:
     try:
         sys.exit(softhca.main(sys.argv[1:] or ["--help"], prog_name="softhca", standalone_mode=False))
     except click.ClickException as error:
-        say(" ".join(error.format_message().split()))
+        print_message(" ".join(error.format_message().split()))
     except FabricError as error:
         for traceback in getattr(error, "__notes__", ()):
             print(traceback, file=sys.stderr)
-        say(str(error))
+        print_message(str(error))
     except CannotRun as error:
-        say(str(error))
+        print_message(str(error))
         sys.exit(error.status)
     except (OSError, MemoryError) as error:
         if not is_shortage(error):
             raise
-        say(cause_of(error))
+        print_message(cause_of(error))
     except click.Abort:
         sys.exit(KILLED_BY_SIGNAL + signal.SIGINT)
     sys.exit(OWN_FAILURE)

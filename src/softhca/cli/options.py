@@ -74,7 +74,7 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
     return function
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
+def given_options(options: dict[str, Any]) -> dict[str, Any]:
     """Returns the options that the user has typed, as keywords for `Fabric`."""
     options |= {name: True for name in ("opfn", "trace") if options[name] == ALL}
     return {name: value for name, value in options.items() if value not in (None, ()) and value is not False}

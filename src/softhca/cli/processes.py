@@ -8,8 +8,8 @@ TCP_LISTEN = "0A"
 STATE_COLUMN, INODE_COLUMN = 3, 9
 
 
-def family(root: int) -> list[int]:
-    """A process and its descendants, parents first."""
+def process_tree(root: int) -> list[int]:
+    """Returns the ids of a process and its descendants, parents first."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):
@@ -41,7 +41,10 @@ def descriptors(pid: int) -> set[str]:
 
 
 def is_listening(pid: int, rdma_listeners: list[dict[str, int]]) -> bool:
-    """Whether it or a descendant has a listener of its own. All nodes and fabrics share the TCP ports."""
+    """Returns whether the process or a descendant listens on a TCP or rdma_cm port.
+
+    All nodes and fabrics share the machine's TCP ports, so we check who owns each listening socket.
+    """
     pids = {listener["pid"] for listener in rdma_listeners}
     sockets = listening_sockets() - descriptors(os.getpid())
-    return any(member in pids or sockets & descriptors(member) for member in family(pid))
+    return any(member in pids or sockets & descriptors(member) for member in process_tree(pid))

@@ -15,7 +15,7 @@ from softhca.support.text import printable
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127
 ELF64_MAGIC = b"\x7fELF\x02"
-ELF64_HEADER = struct.Struct("=32xQ14xHH")  # where the program headers are, their size and their number
+ELF64_HEADER = struct.Struct("=32xQ14xHH")  # The program headers' offset, size and number.
 PROGRAM_HEADER = struct.Struct("=I")
 PT_INTERP = 3
 
@@ -42,7 +42,7 @@ def replace_process(command: list[str], env: Mapping[str, str]) -> NoReturn:
     os.execvpe(command[0], command, env)
 
 
-def say(text: str) -> None:
+def print_message(text: str) -> None:
     print(f"softhca: {printable(text)}", file=sys.stderr, flush=True)
 
 
@@ -57,7 +57,9 @@ def is_static(path: str) -> bool:
 
 
 def warn_if_static(name: str) -> None:
-    """It still runs: it may be a launcher whose children do the RDMA."""
+    """Only warns, because a static program may be a launcher whose children do the RDMA."""
     path = shutil.which(name)
     if path is not None and is_static(path):
-        say(f"{name!r} is statically linked, so it cannot see the node's devices: link it dynamically")
+        print_message(
+            f"{name!r} is statically linked, so it cannot see the node's devices: link it dynamically"
+        )

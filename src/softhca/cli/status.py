@@ -8,7 +8,7 @@ from typing import Any
 from softhca.api.client import Fabric
 from softhca.support.text import printable
 
-MAX_BOOTED_PORTS = 1024  # each takes up to a megabyte
+MAX_BOOTED_PORTS = 1024  # Each port's sysfs files take up to a megabyte.
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from softhca.api.client import Fabric, Node
 from softhca.api.scripts import launch
-from softhca.cli.processes import family
+from softhca.cli.processes import process_tree
 from softhca.cli.programs import CannotRun
 from softhca.native import adopt_orphans, signal_when_orphaned
 
@@ -19,7 +19,7 @@ ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 WATCHED_SIGNALS = {*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}
 SI_KERNEL = 0x80
 KILLED_BY_SIGNAL = 128
-GRACE = 2.0
+GRACE_PERIOD = 2.0
 POLL_INTERVAL = 0.01
 HEALTH_INTERVAL = 1.0
 GRACE_AFTER_INTERNAL_ERROR = 5.0
@@ -45,17 +45,17 @@ class Supervisor:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """After a normal end, what the programs left running in the background is their own affair."""
+        """Ends all descendants after a signal or a failure. After a normal end, background ones stay."""
         if self.interruption or self.running():
             for number in (signal.SIGTERM, signal.SIGKILL):
                 for pid in self.descendants():
                     with suppress(OSError):
                         os.kill(pid, number)
-                self.wait_until(lambda: not self.descendants(), GRACE, POLL_INTERVAL)
+                self.wait_until(lambda: not self.descendants(), GRACE_PERIOD, POLL_INTERVAL)
 
     def descendants(self) -> list[int]:
-        daemon = [] if self.fabric.pid is None else family(self.fabric.pid)
-        return [pid for pid in family(os.getpid())[1:] if pid not in daemon]
+        daemon = [] if self.fabric.pid is None else process_tree(self.fabric.pid)
+        return [pid for pid in process_tree(os.getpid())[1:] if pid not in daemon]
 
     def prepare_child(self) -> None:
         signal_when_orphaned(signal.SIGKILL)
@@ -75,7 +75,7 @@ class Supervisor:
         return [child for child in self.children if child.returncode is None]
 
     def reap(self) -> None:
-        """Notes each failure in the order that they happen, and buries adopted orphans."""
+        """Collects the children that have exited, adopted orphans too, and records failures in order."""
         with suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 child = next((child for child in self.running() if child.pid == ended.si_pid), None)
@@ -86,18 +86,19 @@ class Supervisor:
                 elif child.wait():
                     self.failures.append(exit_status(child))
 
-    def pass_on(self, received: signal.struct_siginfo) -> None:
+    def forward_signal(self, received: signal.struct_siginfo) -> None:
         if received.si_signo in self.ignored or received.si_signo == signal.SIGCHLD:
             return
         if received.si_signo in ENDING_SIGNALS:
             self.interruption = received.si_signo
-        # What is typed at the terminal has reached the whole process group already. A hang-up has not.
+        # The terminal sends Ctrl-C and Ctrl-\ to the whole process group, so the children have those already.
+        # A hang-up does not reach them.
         if received.si_code != SI_KERNEL or received.si_signo not in (signal.SIGINT, signal.SIGQUIT):
             for child in self.running():
                 os.kill(child.pid, received.si_signo)
 
     def wait_until(
-        self, is_done: Callable[[], bool], limit: float | None = None, interval: float = GRACE
+        self, is_done: Callable[[], bool], limit: float | None = None, interval: float = GRACE_PERIOD
     ) -> bool:
         """Returns False if `limit` seconds pass first. The condition is tested whenever a child ends."""
         deadline = None if limit is None else time.monotonic() + limit
@@ -106,14 +107,14 @@ class Supervisor:
             if is_done():
                 return True
             if deadline is None:
-                self.pass_on(signal.sigwaitinfo(WATCHED_SIGNALS))
+                self.forward_signal(signal.sigwaitinfo(WATCHED_SIGNALS))
             elif (left := deadline - time.monotonic()) <= 0:
                 return False
             elif received := signal.sigtimedwait(WATCHED_SIGNALS, min(left, interval)):
-                self.pass_on(received)
+                self.forward_signal(received)
 
     def watch_fabric(self, is_over: threading.Event) -> None:
-        """After an internal error, a program may wait for ever for work that the daemon has lost."""
+        """Gives up soon after an internal error, since a program may wait for ever for work that was lost."""
         while not self.fabric.has_internal_error():
             if is_over.wait(HEALTH_INTERVAL):
                 return
@@ -122,7 +123,7 @@ class Supervisor:
             os.kill(os.getpid(), signal.SIGCHLD)  # This makes `wait_until` test its condition.
 
     def finish(self) -> int:
-        """Waits for all programs, but not long once one has failed: its peer may wait for it for ever."""
+        """Waits for all programs. Once one has failed, the wait is short, since its peer may never end."""
         is_over = threading.Event()
         watcher = threading.Thread(target=self.watch_fabric, args=(is_over,), daemon=True)
         if not os.isatty(STDIN):  # A user at a terminal sees the error, and may have unsaved work in a shell.
@@ -134,5 +135,5 @@ class Supervisor:
             watcher.join()
         if self.has_given_up:
             self.fabric.check()
-        self.wait_until(lambda: not self.running(), GRACE)
+        self.wait_until(lambda: not self.running(), GRACE_PERIOD)
         return self.failures[0] if self.failures else 0

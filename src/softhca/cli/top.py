@@ -23,7 +23,7 @@ def directions(status: dict[str, Any]) -> Iterator[Sequence[dict[str, Any]]]:
 
 
 def render(before: dict[str, Any], after: dict[str, Any], seconds: float, lines: int | None) -> str:
-    """The busiest come first. Retries, discards and errors are totals."""
+    """Returns the table, with the busiest links first. Retries, discards and errors are totals."""
     rows = []
     for (old, _), (sender, receiver) in zip(directions(before), directions(after), strict=True):
         now = sender["counters"]

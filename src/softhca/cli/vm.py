@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from softhca.api.client import Fabric
 from softhca.api.environment import FABRIC_VARIABLE, tools_path, without_node
 from softhca.api.options import Options
-from softhca.cli.programs import is_static, say
+from softhca.cli.programs import is_static, print_message
 from softhca.cli.supervisor import ENDING_SIGNALS, KILLED_BY_SIGNAL, Supervisor
 from softhca.native import create_memfd
 from softhca.support.errors import FabricError
@@ -31,7 +31,7 @@ CHUNK = 1 << 16
 PANIC = "Kernel panic"
 
 
-class Request(NamedTuple):
+class VmOptions(NamedTuple):
     command: tuple[str, ...]
     node: str | None
     qemu: str | None
@@ -42,26 +42,26 @@ class Request(NamedTuple):
     socket: Path | None
 
 
-def run_vm(request: Request, options: dict[str, Any]) -> int:
-    if request.socket is not None and request.command:
+def run_vm(vm_options: VmOptions, options: dict[str, Any]) -> int:
+    if vm_options.socket is not None and vm_options.command:
         raise FabricError("--socket only serves the card, so it takes no command")
-    if request.fetch:
-        debian.fetch(say)
-        if not request.command and request.socket is None:
+    if vm_options.fetch:
+        debian.fetch(print_message)
+        if not vm_options.command and vm_options.socket is None:
             return 0
-    guest = None if request.socket else Guest(request)
+    guest = None if vm_options.socket else Guest(vm_options)
     kinds = Options(**options).adapters
     is_new = len(kinds) > 1 or options.keys() - {"quiet", "adapter"}
     with (None if is_new else Fabric.current()) or Fabric(**{"adapter": "infinihost"} | options) as fabric:
-        loan = fabric.lend_cards(request.node, kinds[0] if len(kinds) == 1 else None)
+        loan = fabric.lend_cards(vm_options.node, kinds[0] if len(kinds) == 1 else None)
         if guest is not None:
             return guest.run(fabric, loan)
-        assert request.socket is not None
-        return serve(request.socket, loan["sockets"])
+        assert vm_options.socket is not None
+        return serve(vm_options.socket, loan["sockets"])
 
 
 def serve(path: Path, sockets: list[str]) -> int:
-    """A node's further cards get a number after the path."""
+    """Links `path` to the card's socket until a signal comes. Further cards get a number after it."""
     links = [f"{path.absolute()}{number or ''}" for number in range(len(sockets))]
     signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
     with ExitStack() as stack:
@@ -84,8 +84,8 @@ def copy(source: int, target: int, end: Callable[[], None]) -> None:
         end()
 
 
-def last_words(log: str) -> str:
-    """What QEMU or the guest printed before it stopped, without the kernel's own farewell."""
+def reason_for_stop(log: str) -> str:
+    """Returns the last line that QEMU or the guest's scripts printed, or else the kernel's panic message."""
     before, panic, cause = log.partition(PANIC)
     lines = [line for line in before.splitlines() if line and not line.startswith("[")]
     reason = lines[-1] if lines else panic + cause.partition("\n")[0]
@@ -93,9 +93,13 @@ def last_words(log: str) -> str:
 
 
 class Guest:
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.qemu, self.kernel, self.busybox = find_qemu(request.qemu), Kernel(request.kernel), find_busybox()
+    def __init__(self, vm_options: VmOptions) -> None:
+        self.vm_options = vm_options
+        self.qemu, self.kernel, self.busybox = (
+            find_qemu(vm_options.qemu),
+            Kernel(vm_options.kernel),
+            find_busybox(),
+        )
         if not is_static(str(self.busybox)):
             raise FabricError(f"{self.busybox} is not static: sudo apt-get install busybox-static")
         self.has_terminal = all(map(os.isatty, STREAMS)) and os.tcgetpgrp(STDIN) == os.getpgrp()
@@ -104,7 +108,7 @@ class Guest:
         environment = without_node(os.environ)
         environment.pop(FABRIC_VARIABLE, None)
         environment["PATH"] = tools_path(environment)
-        command = self.request.command or [os.environ.get("SHELL", "/bin/sh")]
+        command = self.vm_options.command or [os.environ.get("SHELL", "/bin/sh")]
         terminal = os.get_terminal_size(STDIN) if self.has_terminal else None
         address = f"{loan['address']}/{PREFIX_LENGTH}"
         return Job(loan["name"], address, command, os.getcwd(), environment, loan["is_managed"], terminal)
@@ -120,15 +124,15 @@ class Guest:
             theirs = {name: pair[1].detach() for name, pair in pairs.items()}
             command = [
                 *self.qemu,
-                *qemu.machine_arguments(not self.request.emulate),
+                *qemu.machine_arguments(not self.vm_options.emulate),
                 *qemu.card_arguments([Path(path).name for path in loan["sockets"]]),
-                *qemu.linux_arguments(self.kernel.image, initramfs.fileno(), self.request.append),
+                *qemu.linux_arguments(self.kernel.image, initramfs.fileno(), self.vm_options.append),
                 *qemu.channel_arguments(theirs, log.fileno(), self.has_terminal),
             ]
             supervisor = stack.enter_context(Supervisor(fabric))
             supervisor.spawn(
                 command,
-                cwd=fabric.folder,  # a socket's whole path may be too long
+                cwd=fabric.folder,  # The sockets have relative names, since a whole path may be too long.
                 env=without_node(os.environ),
                 stdin=None if self.has_terminal else subprocess.DEVNULL,
                 stderr=log,
@@ -145,7 +149,9 @@ class Guest:
             if supervisor.interruption is not None:
                 return KILLED_BY_SIGNAL + supervisor.interruption
             log.seek(0)
-            raise FabricError(f"the guest stopped early: {last_words(log.read().decode(errors='replace'))}")
+            raise FabricError(
+                f"the guest stopped early: {reason_for_stop(log.read().decode(errors='replace'))}"
+            )
 
     def connect_streams(self, channels: dict[str, socket.socket]) -> list[Thread]:
         """Returns the threads that copy the output."""

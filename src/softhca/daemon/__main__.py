@@ -1,4 +1,4 @@
-"""The daemon's entry point. softhca/api/client.py starts it, and reads its reports.
+"""The daemon's entry point. softhca/api/launcher.py starts it, and reads its reports.
 
 The first argument is the options, as JSON. The second is the descriptor of the topology file, if any.
 

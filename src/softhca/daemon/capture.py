@@ -1,4 +1,4 @@
-"""Writes packets to a capture file as they are sent, so that a crash loses none."""
+"""Writes packets to a capture file as they are sent, so that a crash loses none of them."""
 
 import time
 from collections.abc import Sequence

@@ -68,7 +68,7 @@ class Cluster:
             NodeFirmware(node, mailroom)
         self.by_address: dict[IpAddress, Machine] = {machine.address: machine for machine in machines}
         self.options = options
-        self.negotiators = self.find_negotiators()
+        self.opfn_machines = self.find_opfn_machines()
         self.is_roce = options.is_roce
         has_manager = options.sm == "builtin" and not self.is_roce
         self.manager = BuiltinManager(self.subnet, mailroom) if has_manager else None
@@ -79,7 +79,7 @@ class Cluster:
             self.manager.sweep()
 
     def choose_defaults(self, origins: list[Machine]) -> list[Machine]:
-        """The hosts for a command that names none: the default node, and then a peer for it."""
+        """Chooses the hosts for a command that names none: first the default node, and then its peer."""
         usual = [self.find(name) for name in USUAL_DEFAULTS[: len(self.machines)]]
         candidates = dict.fromkeys([*origins, *usual, *self.machines.values()])
         return list(islice((one for one in candidates if not one.is_aggregation_node), len(USUAL_DEFAULTS)))
@@ -108,8 +108,8 @@ class Cluster:
         first, *others = self.machines or ["only switches"]
         raise FabricError(f"there is no node {name!r}: this fabric has {' to '.join([first, *others[-1:]])}")
 
-    def find_negotiators(self) -> set[Machine]:
-        """The nodes that have OPFN."""
+    def find_opfn_machines(self) -> set[Machine]:
+        """Returns the nodes on which `--opfn` turns on Omni-Path feature negotiation."""
         if not isinstance(self.options.opfn, str):
             return {one for one in self.machines.values() if self.options.opfn and one.kind == "soft"}
         named = {self.find(name.strip()) for name in self.options.opfn.split(",")}
@@ -121,10 +121,11 @@ class Cluster:
         return self.folder / "nodes" / machine.name
 
     def boot(self, machine: Machine) -> Host:
+        """Gives a machine its host, with drivers and sysfs files, the first time that something needs it."""
         if machine.host is None:
             explain = partial(trace.explain, machine.name)
             machine.host = Host(
-                machine.name, machine.address, self.root(machine), self.scheduler, explain, self.wake
+                machine.name, machine.address, self.root(machine), self.scheduler, explain, self.start_cm_at
             )
             machine.host.locks.limit = self.options.memlock_bytes
             self.hosts.append(machine.host)
@@ -134,15 +135,18 @@ class Cluster:
                 self.load_drivers(machine, machine.host)
         return machine.host
 
-    def wake(self, address: IpAddress) -> None:
-        """A node that nobody has used must still answer ARP, and reject a connection."""
+    def start_cm_at(self, address: IpAddress) -> None:
+        """Boots the node that has this address, and starts its connection manager (CM).
+
+        Even a node on which no program has run must answer ARP requests, and reject connections.
+        """
         if (machine := self.by_address.get(from_wire(address))) is not None:
             self.boot(machine).start_cm()
 
     def load_drivers(self, machine: Machine, host: Host) -> None:
         for name, adapter in machine.adapters.items():
-            device = KINDS[machine.kind].boot(adapter, self.scheduler, explainer_of(machine, name))
-            if machine in self.negotiators:
+            device = KINDS[machine.kind].boot(adapter, self.scheduler, explain_for_device(machine, name))
+            if machine in self.opfn_machines:
                 self.enable_opfn(adapter)
             host.register(device, {number: port.counters for number, port in adapter.ports.items()}, name)
 
@@ -169,7 +173,12 @@ def equip(places: dict[NodePlan, tuple[Machine, str]], plan: NodePlan, adapter: 
 
 
 def make_ethernet(subnet: Subnet, machines: list[Machine]) -> None:
-    """One sweep stands in for what Ethernet switches would learn, and for ARP."""
+    """Makes the subnet behave as an Ethernet network, for RoCE.
+
+    Each port keeps a hidden local identifier (LID) in place of its MAC address. One sweep of the subnet
+    manager stands in for what Ethernet switches would learn, and a table from each global identifier (GID) to
+    its LID stands in for ARP.
+    """
     ethernet = Ethernet()
     SubnetManager(subnet).sweep()
     for machine in machines:
@@ -180,5 +189,5 @@ def make_ethernet(subnet: Subnet, machines: list[Machine]) -> None:
             ethernet.neighbours |= {gid: port.lid for gid in port.gids if port.lid and gid != NO_GID}
 
 
-def explainer_of(machine: Machine, device: str) -> Log:
+def explain_for_device(machine: Machine, device: str) -> Log:
     return lambda text: trace.explain(machine.name, f"{device}: {text}")

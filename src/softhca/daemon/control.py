@@ -1,4 +1,8 @@
-"""The control socket: one request, as a line of JSON, and its answer."""
+"""The control socket, which serves the command line and the Python API.
+
+A client sends one line of JSON, `[name, arguments]`. It gets one object, with a `result` or an `error`, and
+then the connection is closed.
+"""
 
 import json
 import select

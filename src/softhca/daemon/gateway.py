@@ -1,4 +1,9 @@
-"""`--listen`: one RoCE port also reaches the real network, as RoCE v2 in a UDP socket."""
+"""`--listen`: connects one RoCE port to the real network.
+
+RoCE v2 carries InfiniBand's transport packets in UDP (see softhca/wire/roce.py), so an ordinary UDP socket
+can exchange them with a real adapter, with Linux's Soft-RoCE, or with another fabric. The gateway sends the
+packets for outside addresses to that socket, and passes the others on to the port's switch.
+"""
 
 import socket
 from collections import deque
@@ -20,9 +25,9 @@ from softhca.wire.headers import GRH_IP_VERSION, ICRC_SIZE, Grh
 from softhca.wire.packet import decode_transport, encode_transport
 from softhca.wire.roce import HOP_LIMIT, UDP_PORT, address_of, gid_of, icrc, ipv4_header, is_ipv4
 
-ETHERNET_MTU = 1024  # the largest that fits a frame of 1,500 bytes
+ETHERNET_MTU = 1024  # This is the largest InfiniBand MTU that fits an Ethernet frame of 1,500 bytes.
 IP_MTU_DISCOVER, IP_PMTUDISC_DO = 10, 2
-BUFFER_SIZE = 4 << 20  # the kernel gives what net.core.rmem_max allows
+BUFFER_SIZE = 4 << 20  # The kernel lowers this to net.core.rmem_max.
 MAX_DATAGRAM = 8192
 MAX_WAITING = 8192
 PACKETS_PER_TURN = 32
@@ -33,7 +38,7 @@ def open_gateway(loop: Loop, cluster: Cluster) -> None:
     if (port := machine.first_port) is None:
         raise FabricError(f"--listen needs a cable at {machine.name}")
     Gateway(loop, port, machine.address, partial(explain, machine.name))
-    cluster.wake(machine.address)
+    cluster.start_cm_at(machine.address)
 
 
 class Gateway(Link):
@@ -49,7 +54,8 @@ class Gateway(Link):
         self.arrivals: deque[tuple[bytes, str]] = deque()
         self.timer = Timer(loop.scheduler, self.receive)
         self.socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        # The ICRC covers the IP identification, which only such a socket, unconnected, leaves at zero.
+        # The invariant CRC (ICRC) covers the IP header's identification field, so we must know its value.
+        # Linux leaves it at zero only on an unconnected socket that never fragments.
         self.socket.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO)
         for buffer in (socket.SO_RCVBUF, socket.SO_SNDBUF):
             self.socket.setsockopt(socket.SOL_SOCKET, buffer, BUFFER_SIZE)
@@ -80,7 +86,7 @@ class Gateway(Link):
                 burst.lose(f"{len(data)} bytes cannot be sent to {peer}: {error.strerror}")
 
     def receive(self) -> None:
-        """Reading is much faster than what follows, so the socket is emptied first."""
+        """Empties the socket first, so that it does not overflow while we process a few packets a turn."""
         for _ in range(MAX_WAITING - len(self.arrivals)):
             try:
                 data, (sender, _) = self.socket.recvfrom(MAX_DATAGRAM)
@@ -93,7 +99,7 @@ class Gateway(Link):
             self.timer.start(1)
 
     def admit(self, data: bytes, sender: str) -> None:
-        """The ICRC cannot be checked, since a socket does not tell the sender's IP identification."""
+        """Passes a datagram to the port. We cannot check its ICRC, since a socket hides the IP header."""
         address = IPv4Address(sender)
         try:
             if not is_outside(address):

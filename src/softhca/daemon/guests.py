@@ -1,11 +1,15 @@
-"""Lends a node's cards to a virtual machine, for as long as the borrower lives."""
+"""Lends a node's cards to a virtual machine, until the process that asked for them exits.
+
+Meanwhile softhca's own driver is unloaded, and each card is served on a vfio-user socket, so that the guest's
+Linux driver can run it.
+"""
 
 import os
 import socket
 from functools import partial
 
 from softhca.adapters.kinds import KINDS, PROFILES
-from softhca.daemon.cluster import Cluster, explainer_of
+from softhca.daemon.cluster import Cluster, explain_for_device
 from softhca.daemon.listener import Listener
 from softhca.daemon.machines import Machine
 from softhca.daemon.status import Json
@@ -16,12 +20,14 @@ from softhca.support.errors import FabricError
 from softhca.wire.mad import PortCapability
 
 DEFAULT_CARD = "infinihost"
-TRAINING_TIME = SECOND  # Linux opens a port before it can answer SMPs, and counts on the link being slow
+# Linux opens a port before it can answer subnet management packets (SMPs), and counts on the link taking a
+# while to come up.
+TRAINING_TIME = SECOND
 
 
 class Loan:
     def __init__(self, loop: Loop, cluster: Cluster, machine: Machine) -> None:
-        # Imported late: a fabric without guests starts sooner without them.
+        # These are imported late, so that a fabric without guests starts sooner.
         from softhca.adapters.infinihost.card import Card
         from softhca.vm.server import CardServer
 
@@ -30,7 +36,7 @@ class Loan:
         self.servers: list[CardServer] = []
         self.listeners: list[Listener] = []
         for path, (name, adapter) in zip(self.paths, machine.adapters.items(), strict=True):
-            explain = explainer_of(machine, name)
+            explain = explain_for_device(machine, name)
             for port in adapter.ports.values():
                 port.power(False)
             KINDS[machine.kind].equip(adapter)
@@ -63,9 +69,9 @@ class Guests:
             raise FabricError(f"programs use the adapter of {machine.name}: choose another node with --node")
         if any(len(one.ports) > PROFILES[kind].limits.num_ports for one in machine.adapters.values()):
             raise FabricError(f"an adapter of {machine.name} has more ports than an InfiniHost")
-        life = open_pidfd(borrower)
+        pidfd = open_pidfd(borrower)
         self.cluster.unload_drivers(machine)
-        self.loop.watch(life, partial(self.take_back, machine, machine.kind, life))
+        self.loop.watch(pidfd, partial(self.take_back, machine, machine.kind, pidfd))
         machine.is_guest, machine.kind = True, kind
         loan = self.loans[machine] = Loan(self.loop, self.cluster, machine)
         ports = (port for one in self.cluster.subnet.nodes for port in one.ports.values())
@@ -79,9 +85,9 @@ class Guests:
             "sockets": list(map(str, loan.paths)),
         }
 
-    def take_back(self, machine: Machine, kind: str, life: int) -> None:
-        self.loop.unwatch(life)
-        os.close(life)
+    def take_back(self, machine: Machine, kind: str, pidfd: int) -> None:
+        self.loop.unwatch(pidfd)
+        os.close(pidfd)
         self.loans.pop(machine).end()
         machine.is_guest, machine.kind = False, kind
         for adapter in machine.adapters.values():

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from softhca.api.folder import INTERNAL_ERROR_FLAG
 from softhca.daemon.log import DAEMON_LOG
-from softhca.support.shortages import ROOM_TO_WORK, cause_of, is_out_of_memory
+from softhca.support.shortages import SPARE_MEMORY, cause_of, is_out_of_memory
 from softhca.support.text import printable_traceback
 
 Origin = tuple[type[BaseException], frozenset[tuple[str, int]]]  # an error's type, and its stack
@@ -35,7 +35,7 @@ class InternalErrors:
         self.reserve = ExitStack()
         """Address space that we release when memory runs out, so that the daemon can still report that."""
         with suppress(OSError):
-            self.reserve.enter_context(mmap.mmap(-1, ROOM_TO_WORK))
+            self.reserve.enter_context(mmap.mmap(-1, SPARE_MEMORY))
 
     def install_hooks(self) -> None:
         """Reports exceptions in finalizers and threads, which Python would only print, and shows crashes."""

@@ -1,4 +1,4 @@
-"""The sockets in a fabric's folder. They admit their owner alone."""
+"""The listening sockets in a fabric's folder. They accept only processes of the user who owns the fabric."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ CREDENTIALS = struct.Struct("iII")
 
 
 class Listener:
-    """Calls `admit` with each client's socket and its pid, which comes from the kernel, or is UNKNOWN_PID."""
+    """Calls `admit` with each client's socket and pid. The pid comes from the kernel, or is UNKNOWN_PID."""
 
     def __init__(
         self, loop: Loop, path: Path, kind: int, admit: Callable[[socket.socket, int], object]
@@ -54,4 +54,5 @@ class Listener:
             client.close()
             return
         client.setblocking(False)
-        self.admit(client, UNKNOWN_PID if pid == os.getpid() else pid)  # gVisor names the one who asks.
+        # gVisor reports our own pid in place of the client's.
+        self.admit(client, UNKNOWN_PID if pid == os.getpid() else pid)

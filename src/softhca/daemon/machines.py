@@ -11,14 +11,15 @@ from softhca.api.options import MAX_DEVICES, Options
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import Port
 from softhca.fabric.topology.generated import fat_tree, fat_tree_size, one_switch
-from softhca.fabric.topology.plan import NodePlan, Plan, TopologyError
+from softhca.fabric.topology.plan import NodePlan, TopologyError, TopologyPlan
 from softhca.fabric.topology.reader import MAX_FILE_SIZE, read_topology
 from softhca.host.addresses import NODE_NETWORK, to_wire
 from softhca.host.node import Host
 
-# Both words become folders, and libibumad has room for 19 characters of a device's name.
+# A node description such as "ann mlx5_0". Both words become the names of folders, and libibumad has room for
+# only 19 characters of a device's name.
 HOST_AND_DEVICE = re.compile(r"\s*(\w[\w.-]{0,63})(?:\s+(\w[\w.-]{0,18}))?\s*", re.ASCII)
-MAX_HOST_PORTS = 256  # each takes up to a megabyte once the host has booted
+MAX_HOST_PORTS = 256  # Each port takes up to a megabyte once its host has booted.
 
 
 @dataclass(eq=False)
@@ -30,24 +31,24 @@ class Machine:
     kind: str
     plans: dict[str, NodePlan] = field(default_factory=dict)
     adapters: dict[str, ChannelAdapter] = field(default_factory=dict)
-    """Both by device name."""
+    """The keys of `plans` and `adapters` are device names."""
     host: Host | None = None
     is_guest: bool = False
-    """Its cards are lent to a virtual machine, so its host has no devices."""
+    """Whether its cards are lent to a virtual machine. Its host has no devices then."""
 
     @property
     def wire_address(self) -> IPv4Address:
-        """Linux takes all of the loopback range as itself, so inside the fabric a node has this address."""
+        """The node's IP address in packets. Linux would take a loopback address for its own."""
         return to_wire(self.address)
 
     @property
     def is_aggregation_node(self) -> bool:
-        """Such a node is part of a switch, and no program runs there."""
+        """Whether the node is the part of a switch that computes reductions. No program runs there."""
         return all(plan.is_aggregation_node for plan in self.plans.values())
 
     @property
     def first_port(self) -> Port | None:
-        """The first that has a cable."""
+        """The first port that has a cable."""
         ports = (port for adapter in self.adapters.values() for port in adapter.ports.values())
         return next((port for port in ports if port.link is not None), None)
 
@@ -57,7 +58,7 @@ def new_machine(options: Options, index: int, name: str) -> Machine:
     return Machine(name, NODE_NETWORK[index + 1], kinds[index % len(kinds)])
 
 
-def generate(options: Options, adapter_count: int) -> list[Machine]:
+def generate_machines(options: Options, adapter_count: int) -> list[Machine]:
     machines = [
         new_machine(options, index, f"node{index + 1}")
         for index in range(-(-adapter_count // options.devices))
@@ -70,8 +71,12 @@ def generate(options: Options, adapter_count: int) -> list[Machine]:
     return machines
 
 
-def group(options: Options, adapters: list[NodePlan]) -> list[Machine]:
-    """Adapters described as `HOST DEVICE` form one machine. If both words recur, it is another machine."""
+def group_by_host(options: Options, adapters: list[NodePlan]) -> list[Machine]:
+    """Groups the adapters of a topology file into machines.
+
+    Adapters whose descriptions are `HOST DEVICE` with the same HOST form one machine. If both words recur,
+    that adapter is on another machine, which happens to have the same name.
+    """
     machines: list[Machine] = []
     named: dict[str, Machine] = {}
     for adapter in adapters:
@@ -95,11 +100,11 @@ def group(options: Options, adapters: list[NodePlan]) -> list[Machine]:
     return machines
 
 
-def plan_cluster(options: Options, file: BinaryIO | None) -> tuple[list[Machine], Plan]:
+def plan_cluster(options: Options, file: BinaryIO | None) -> tuple[list[Machine], TopologyPlan]:
     if file is not None:
         plan = read_topology(file.read(MAX_FILE_SIZE + 1))
-        return group(options, plan.adapters), plan
+        return group_by_host(options, plan.adapters), plan
     radix = options.fat_tree
-    machines = generate(options, fat_tree_size(radix) if radix else options.nodes * options.devices)
+    machines = generate_machines(options, fat_tree_size(radix) if radix else options.nodes * options.devices)
     adapters = [adapter for machine in machines for adapter in machine.plans.values()]
     return machines, fat_tree(radix, adapters) if radix else one_switch(adapters)

@@ -1,4 +1,8 @@
-"""Runs stock OpenSM on the fabric, for `--sm opensm`."""
+"""Runs stock OpenSM as the fabric's subnet manager, for `--sm opensm`.
+
+A subnet manager reaches only the ports that cables connect to its own. A topology may fall into several such
+groups, called islands here, and then each one needs its own OpenSM.
+"""
 
 import os
 import shutil
@@ -17,8 +21,8 @@ from softhca.support import text
 from softhca.support.errors import FabricError
 
 MAX_ISLANDS = 16
-PATIENCE_PER_PORT = 20 * MILLISECOND
-LEAST_PATIENCE = 30 * SECOND
+TIMEOUT_PER_PORT = 20 * MILLISECOND
+BASE_TIMEOUT = 30 * SECOND
 # Each of these names a file that OpenSM would otherwise take from the machine's own configuration.
 OWN_FILES = {
     "partition_config_file": "partitions.conf",
@@ -33,7 +37,7 @@ def find_opensm() -> str | None:
 
 
 class OpenSm:
-    """One process, which manages the island of its port."""
+    """One OpenSM process, which manages the island of its port."""
 
     def __init__(self, program: str, cluster: Cluster, port: Port) -> None:
         machine = cluster.find(hex(port.node.guid))
@@ -65,7 +69,7 @@ class OpenSm:
         return log.exists() and b"SUBNET UP" in log.read_bytes()
 
     def stop(self) -> None:
-        """It has nothing to save, since its fabric and its folder are about to vanish."""
+        """Kills the process. It has nothing to save, since its fabric and its folder are about to go."""
         self.process.kill()
         self.process.wait()
 
@@ -75,7 +79,7 @@ def last_line(path: Path) -> str:
 
 
 class OpenSmGroup:
-    """An OpenSM on each island: where the topology was saved, or else on the first host."""
+    """An OpenSM for each island. It runs on the port where the topology was saved, or on the first host."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -83,7 +87,7 @@ class OpenSmGroup:
         self.ports: list[Port] = []
 
     def candidates(self) -> list[Port]:
-        """The ports that an OpenSM may run on, the best first."""
+        """Returns the ports that an OpenSM may run on, the best first."""
         cluster = self.cluster
         hosts = [one for one in cluster.machines.values() if not one.is_aggregation_node]
         machines = (*cluster.default_machines[:1], *hosts)
@@ -97,24 +101,24 @@ class OpenSmGroup:
             raise FabricError("--sm opensm needs OpenSM: sudo apt-get install opensm")
         subnet = self.cluster.subnet
         islands = {port: number for number, island in enumerate(subnet.islands()) for port in island}
-        homes: dict[int, Port] = {}
+        sm_ports: dict[int, Port] = {}
         for port in self.candidates():
             if port in islands:
-                homes.setdefault(islands[port], port)
-        if len(homes) > MAX_ISLANDS:
+                sm_ports.setdefault(islands[port], port)
+        if len(sm_ports) > MAX_ISLANDS:
             raise FabricError(
-                f"the topology falls into {len(homes)} islands, and --sm opensm takes {MAX_ISLANDS}"
+                f"the topology falls into {len(sm_ports)} islands, and --sm opensm takes {MAX_ISLANDS}"
             )
-        self.ports = [port for port, island in islands.items() if island in homes and port.number]
-        for port in homes.values():
+        self.ports = [port for port, island in islands.items() if island in sm_ports and port.number]
+        for port in sm_ports.values():
             self.running.append(OpenSm(program, self.cluster, port))
 
     def wait(
         self, run_until: Callable[[Callable[[], bool]], None], report_progress: Callable[[str], None]
     ) -> None:
         scheduler = self.cluster.scheduler
-        patience = LEAST_PATIENCE + PATIENCE_PER_PORT * len(self.ports)
-        deadline = scheduler.now + patience
+        timeout = BASE_TIMEOUT + TIMEOUT_PER_PORT * len(self.ports)
+        deadline = scheduler.now + timeout
 
         def is_up() -> bool:
             active = sum(port.state is PortState.ACTIVE for port in self.ports)
@@ -122,7 +126,7 @@ class OpenSmGroup:
             waiting = [manager for manager in self.running if not manager.is_up()]
             if waiting and scheduler.now > deadline:
                 log = last_line(waiting[0].folder / OWN_FILES["log_file"])
-                raise FabricError(f"OpenSM did not bring the subnet up in {patience // SECOND} s: {log}")
+                raise FabricError(f"OpenSM did not bring the subnet up in {timeout // SECOND} s: {log}")
             return not waiting
 
         run_until(is_up)

@@ -1,4 +1,4 @@
-"""What each process of a node has made on its devices, for `softhca status`."""
+"""The verbs objects that each process of a node has created, for `softhca status`."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from softhca.wire.opcodes import Service
 
 
 def describe_qp(qp: VerbsQp, engine: QueuePair | None) -> dict[str, Any]:
-    """An InfiniHost has no engine for a QP in RESET."""
+    """`engine` is the transport's side of the queue pair (QP). An InfiniHost has none in the RESET state."""
     known = {"number": qp.number, "service": qp.init.service.name, "state": "RESET", "peer": None}
     if engine is None:
         return known | {"sends": 0, "receives": 0, "opfn": None}

@@ -1,1 +1,1 @@
-"""Helpers that every room may use, and that know nothing of InfiniBand."""
+"""Helpers that every package may use, and that know nothing of InfiniBand."""

@@ -11,4 +11,4 @@ class FabricError(Exception):
 
 
 class InternalError(FabricError):
-    """The fabric's daemon has met a bug of softhca's, or has died. The notes hold its tracebacks."""
+    """The fabric's daemon has hit a bug in softhca, or has died. The notes hold its tracebacks."""

@@ -11,7 +11,7 @@ from pathlib import Path
 TEMPORARY_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", os.curdir)
 SPARE_DESCRIPTORS = 2
-ROOM_TO_WORK = 4 << 20
+SPARE_MEMORY = 4 << 20
 # The error that a call gives at each limit, what the limit counts, and its option in the shell.
 LIMITS = {
     resource.RLIMIT_NOFILE: (EMFILE, "open files", "-n"),
@@ -37,7 +37,11 @@ def allow_all_but_spare_descriptors() -> None:
 
 @contextmanager
 def spare_descriptors() -> Iterator[None]:
-    """Lets a daemon that has run out accept one more client, which then gets an answer and does not hang."""
+    """Raises the limit on open files for a moment.
+
+    A daemon that has run out of descriptors can then accept one more client, which gets an error and does not
+    hang.
+    """
     usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
@@ -47,17 +51,17 @@ def spare_descriptors() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a ulimit on memory has caused the error."""
+    """Returns whether a ulimit on memory has caused the error."""
     try:
         if isinstance(error, SystemError):  # Python 3.11 raises this if it has no room for a call's frame.
-            mmap.mmap(-1, ROOM_TO_WORK).close()
+            mmap.mmap(-1, SPARE_MEMORY).close()
         return isinstance(error, MemoryError) and is_shortage(error)
     except (MemoryError, OSError):
         return True
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Whether the error comes of a limit that the user has set, and so is no bug of ours."""
+    """Returns whether a limit that the user has set caused the error, which is then no bug of ours."""
     number = ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
     return number != EAGAIN and exceeded_limit(number) is not None  # EAGAIN has other causes too.
 
@@ -69,14 +73,20 @@ def cause_of(error: OSError | MemoryError) -> str:
 
 
 def temporary_folder() -> Path:
-    """Python's own choice passes over a folder that is full, and so would lose sight of a fabric in there."""
+    """Returns the temporary folder.
+
+    `tempfile.gettempdir` skips a folder that is full, so with it we would not find a fabric that runs in
+    there.
+    """
     choices = [*filter(None, map(os.environ.get, TEMPORARY_VARIABLES)), *TEMPORARY_FOLDERS]
     usable = (one for one in choices if os.path.isdir(one) and os.access(one, os.W_OK | os.X_OK))
     return Path(next(usable, choices[0])).absolute()
 
 
 def describe_failure(error: OSError) -> str:
-    """For an error on any file, or on a socket, whose file we only ever make in the temporary folder."""
+    """Describes an error in one line. An error with no file name is taken to be a socket's, and all our
+    sockets are in the temporary folder.
+    """
     temporary = temporary_folder()
     is_temporary = error.filename is None or Path(error.filename).resolve().is_relative_to(
         temporary.resolve()

@@ -21,6 +21,6 @@ def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2].strip()
 
 
-def ending(status: int) -> str:
+def describe_exit(status: int) -> str:
     """Describes a `returncode` of the subprocess module."""
     return f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"

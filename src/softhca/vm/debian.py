@@ -11,7 +11,7 @@ from pathlib import Path
 
 from softhca.support.errors import FabricError
 from softhca.support.shortages import cause_of
-from softhca.support.text import ending, last_line
+from softhca.support.text import describe_exit, last_line
 
 SUITE = "trixie"
 BACKPORTS = f"{SUITE}-backports"
@@ -42,7 +42,7 @@ def output(*command: str | Path, cwd: Path | None = None) -> str:
         raise FabricError(f"cannot run {name}: {cause_of(error)}") from None
     if result.returncode:
         reason = last_line(result.stderr) or "it gave no reason"
-        raise FabricError(f"{name} ended with {ending(result.returncode)}: {reason}")
+        raise FabricError(f"{name} ended with {describe_exit(result.returncode)}: {reason}")
     return result.stdout
 
 

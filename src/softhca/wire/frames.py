@@ -1,4 +1,12 @@
-"""Whole frames, as they are on a cable, with their CRCs (IBA 7.8)."""
+"""Whole frames, as they are on a cable, with their checksums (IBA 7.8).
+
+An InfiniBand packet ends with two cyclic redundancy checks (CRCs). The 32-bit invariant CRC (ICRC) protects
+it from end to end. It treats the few fields that a switch or router may change as all ones, so it stays the
+same along the way. The 16-bit variant CRC (VCRC) covers every byte, and each link computes it anew. A RoCE
+frame has the ICRC too, but Ethernet's own checksum takes the place of the VCRC.
+
+Inside a fabric, packets are objects and carry no CRC. These functions are for capture files.
+"""
 
 from typing import Final
 
@@ -18,7 +26,11 @@ IPV4_SIZE: Final = 4
 
 
 def invariant_crc(packet: bytes) -> bytes:
-    """What a switch may change counts as ones, and with a GRH also what a router may change."""
+    """Returns the ICRC of a packet that begins with its local route header (LRH).
+
+    A switch may change the virtual lane. If the packet has a global route header (GRH), a router may also
+    replace the whole LRH, and change parts of the GRH.
+    """
     lrh, rest = Lrh.parse(packet), packet[Lrh.SIZE :]
     if lrh.next_header == NextHeader.GRH:
         return roce.crc_over(roce.invariant_part(Grh.parse(rest)), rest[Grh.SIZE :])
@@ -39,7 +51,7 @@ def read_infiniband_frame(frame: bytes) -> Burst:
 
 
 def ethernet_frame(packet: Burst) -> bytes:
-    """RoCE v2. The fabric has no MAC addresses, so these are made from the ends of the GIDs."""
+    """Returns a RoCE v2 frame. The fabric has no MAC addresses, so we make them from the IP addresses."""
     grh, transport = packet.grh, encode_transport(packet)
     assert grh is not None
     macs = b"".join(LOCAL_MAC_PREFIX + gid[-IPV4_SIZE:] for gid in (grh.dgid, grh.sgid))

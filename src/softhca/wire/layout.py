@@ -1,7 +1,9 @@
 """Binary structures, declared as the tables of a manual.
 
-An instance is its own bytes, and its fields read and write them in place. Hot code skips the instance
-and uses the fields on a larger buffer: `ring.get(slot, SendWqe.opcode)`.
+A subclass of `Layout` lists its fields with their offsets: `bits` for the big-endian fields of packets and
+cards, and `u8` to `u64` for the members of C structures. An instance is a buffer of the structure's size, and
+its fields read and write those bytes in place. Hot code makes no instance, and uses the fields on a larger
+buffer: `ring.get(slot, SendWqe.opcode)`.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ def bits(offset: int, lowest: int, width: int) -> Field:
 
 
 def u8(offset: int) -> Field:
-    """A member of a C structure, in the host's byte order, like u16, u32 and u64."""
+    """An 8-bit member of a C structure. `u16`, `u32` and `u64` are wider ones, in the host's byte order."""
     return Field(offset, 1, 0, 8, False)
 
 
@@ -98,12 +100,12 @@ class Layout(Buffer):
 
     @classmethod
     def at(cls, buffer: Buffer, offset: int = 0) -> Self:
-        """The structure where it lies: changes go to `buffer`."""
+        """Returns a view of the structure at `offset`, so that changes go to `buffer`."""
         return buffer.part_as(cls, offset, cls.SIZE)
 
     @classmethod
     def parse(cls, data: bytes, offset: int = 0) -> Self:
-        """A copy of the structure that starts at `offset`."""
+        """Returns a copy of the structure that starts at `offset`."""
         if len(data) - offset < cls.SIZE:
             raise ValueError(f"{cls.__name__} takes {cls.SIZE} bytes, and {len(data) - offset} are left")
         layout = cls()
@@ -111,7 +113,7 @@ class Layout(Buffer):
         return layout
 
     def with_ones(self, *fields: Field) -> Self:
-        """A copy in which all bits of these fields are set."""
+        """Returns a copy in which all bits of these fields are set."""
         copy = self.parse(bytes(self))
         for field in fields:
             copy.put(0, field, (1 << field.width) - 1)

@@ -1,4 +1,10 @@
-"""Capture files. InfiniBand frames go in ERF records, which Wireshark reads with no settings."""
+"""Capture files in the pcap format, which Wireshark and tcpdump read.
+
+A file is a header, which names the link type, and then one record for each frame. A record has the time, the
+number of bytes that were kept, the frame's full length, and the kept bytes. RoCE frames are plain Ethernet.
+An InfiniBand frame is wrapped in a record of Endace's Extensible Record Format (ERF), because Wireshark
+decodes that with no settings.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -19,7 +25,8 @@ ERF_SIZE: Final = ERF_TIME.size + ERF_HEADER.size
 ERF_INFINIBAND: Final = 21
 ERF_VARYING_LENGTH: Final = 0x04
 NANOSECOND_MAGIC: Final = 0xA1B23C4D
-# Any capture begins so: pcap in microseconds or nanoseconds and in either byte order, or pcapng.
+# This matches the start of any capture: pcap in microseconds or nanoseconds and in either byte order, or
+# pcapng.
 SIGNATURE: Final = rb"\A(\xa1\xb2(\xc3\xd4|\x3c\x4d)|(\xd4\xc3|\x4d\x3c)\xb2\xa1|\n\r\r\n)"
 VERSION: Final = (2, 4)
 NANOSECONDS: Final = 10**9
@@ -48,7 +55,7 @@ def record(link: LinkType, time: int, packet: Burst, has_payload: bool) -> bytes
 
 
 def read_frames(data: bytes) -> Iterator[bytes]:
-    """What was left out of a frame reads as zeros."""
+    """Yields the frames of a capture. A payload that was not captured reads as zeros."""
     at, skipped = FILE_HEADER.size, ERF_SIZE * (FILE_HEADER.unpack_from(data)[-1] == LinkType.ERF)
     while at + RECORD_HEADER.size <= len(data):
         *_, kept, size = RECORD_HEADER.unpack_from(data, at)
@@ -58,7 +65,7 @@ def read_frames(data: bytes) -> Iterator[bytes]:
 
 
 def read_packets(data: bytes) -> Iterator[Burst]:
-    """Of a file that softhca wrote. RoCE packets come without their IP addresses."""
+    """Yields the packets of a capture that softhca wrote. RoCE packets lose their IP addresses."""
     for frame in read_frames(data):
         if FILE_HEADER.unpack_from(data)[-1] == LinkType.ERF:
             yield frames.read_infiniband_frame(frame)

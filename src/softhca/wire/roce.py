@@ -1,6 +1,13 @@
-"""RoCE v2 (IBA annex A17): the transport headers travel in UDP, and a GID is an IP address.
+"""RDMA over Converged Ethernet, version 2 (RoCE v2, IBA annex A17).
 
-Inside the fabric a RoCE packet keeps its addresses in a GRH. These functions give the real headers.
+RoCE v2 keeps InfiniBand's transport, and replaces the layers below it. Ethernet, IP and UDP headers take the
+place of the local and global route headers (LRH and GRH). The UDP payload, sent to port 4791, runs from the
+base transport header (BTH) to the invariant CRC (ICRC; see frames.py). There is no subnet manager, and a
+port's global identifier (GID) is an IP address. An IPv4 address becomes the GID ::ffff:a.b.c.d.
+
+Inside the fabric, a RoCE packet keeps its addresses in a GRH, which has the same layout as an IPv6 header.
+These functions make the real headers where someone sees them: in a capture, on the real network, and in front
+of a received datagram.
 """
 
 import struct
@@ -18,11 +25,11 @@ HOP_LIMIT: Final = 64
 IPV4_VERSION: Final = 4
 IPV4_HEADER_WORDS: Final = 5
 IPV4_PREFIX: Final = bytes(10) + b"\xff\xff"
-IPV4_GID_INDEX: Final = 1  # as in Linux, the link-local address comes first
+IPV4_GID_INDEX: Final = 1  # As in Linux, index 0 of a port's GID table has its link-local IPv6 address.
 IPV6_PACKET: Final = 1
 IPV4_PACKET: Final = 2
 NO_LRH: Final = b"\xff" * 8
-BTH_VARIANT_BYTE: Final = 4  # congestion marks, which a switch may set
+BTH_VARIANT_BYTE: Final = 4  # This byte of the BTH has the congestion marks, which a switch may set.
 CHECKSUM_MASK: Final = 0xFFFF
 
 
@@ -48,7 +55,7 @@ class UdpHeader(Layout, size=8):
 
 
 class Ipv4Receive(Layout, size=Grh.SIZE):
-    """What a datagram's receive has in the place of a GRH."""
+    """What the buffer of a datagram that came over IPv4 has in place of a GRH."""
 
     header = Nested(20, Ipv4Header)
 
@@ -74,7 +81,10 @@ def is_multicast_gid(gid: bytes) -> bool:
 
 
 def ipv4_header(route: Grh, length: int) -> Ipv4Header:
-    """For `length` bytes from the BTH to the ICRC, as an unconnected socket that never fragments sends it."""
+    """Returns the IPv4 header for `length` bytes from the BTH to the end of the ICRC.
+
+    It is the header that Linux sends from an unconnected socket that never fragments.
+    """
     header = Ipv4Header(
         version=IPV4_VERSION,
         words=IPV4_HEADER_WORDS,
@@ -91,7 +101,7 @@ def ipv4_header(route: Grh, length: int) -> Ipv4Header:
 
 
 def ip_header(grh: Grh) -> Ipv4Header | Grh:
-    """An IPv6 header is a GRH, with UDP behind it."""
+    """Returns a packet's IP header. For IPv6 that is its GRH, changed to say that UDP follows."""
     if is_ipv4(grh.dgid):
         return ipv4_header(grh, grh.payload_length)
     header = Grh.parse(bytes(grh))
@@ -100,18 +110,21 @@ def ip_header(grh: Grh) -> Ipv4Header | Grh:
 
 
 def network_header(grh: Grh) -> Buffer:
-    """The 40 bytes before a received datagram."""
+    """Returns the 40 bytes that a receive buffer gets in front of a datagram's payload."""
     header = ip_header(grh)
     return header if isinstance(header, Grh) else Ipv4Receive(header=header)
 
 
 def packet_type(grh: Grh) -> int:
-    """Ethernet has no SL, so Mellanox adapters complete a datagram with this in its place. UCX needs it."""
+    """Returns what a datagram's completion has in place of the service level (SL), which Ethernet lacks.
+
+    Mellanox adapters report the IP version there, and UCX depends on it.
+    """
     return IPV4_PACKET if is_ipv4(grh.dgid) else IPV6_PACKET
 
 
 def route_of(received: Grh) -> Grh:
-    """The addresses in those 40 bytes, on either link layer."""
+    """Returns the addresses from the 40 bytes in front of a received datagram, on InfiniBand or RoCE."""
     if received.ip_version == GRH_IP_VERSION:
         return received
     header = Ipv4Receive.at(received).header
@@ -125,18 +138,19 @@ def udp_header(transport: bytes, source_port: int = UDP_PORT) -> UdpHeader:
 
 
 def invariant_part(header: Ipv4Header | Grh) -> bytes:
-    """What a router may change counts as ones, and so does the LRH."""
+    """Returns the start of what the ICRC covers. The LRH and the fields that a router may change are ones."""
     if isinstance(header, Grh):
         return NO_LRH + bytes(header.with_ones(Grh.traffic_class, Grh.flow_label, Grh.hop_limit))
     return NO_LRH + bytes(header.with_ones(Ipv4Header.tos, Ipv4Header.ttl, Ipv4Header.checksum))
 
 
 def icrc(ip: Ipv4Header | Grh, source_port: int, transport: bytes) -> bytes:
-    """`transport` runs from the BTH to the end of the padding."""
+    """Returns the ICRC of a RoCE v2 packet. `transport` runs from the BTH to the end of the padding."""
     udp = udp_header(transport, source_port).with_ones(UdpHeader.checksum)
     return crc_over(invariant_part(ip) + bytes(udp), transport)
 
 
 def crc_over(masked_headers: bytes, transport: bytes) -> bytes:
+    """Returns the ICRC, given the headers before the BTH with their variant fields set to ones."""
     covered = transport[:BTH_VARIANT_BYTE] + b"\xff" + transport[BTH_VARIANT_BYTE + 1 :]
     return zlib.crc32(masked_headers + covered).to_bytes(ICRC_SIZE, "little")

@@ -2,17 +2,17 @@
 
 from softhca.fabric.subnet import USUAL_SWITCH_PORTS
 from softhca.fabric.switch import MAX_SWITCH_PORTS
-from softhca.fabric.topology.plan import NodePlan, Plan, TopologyError
+from softhca.fabric.topology.plan import NodePlan, TopologyError, TopologyPlan
 
 
-def one_switch(adapters: list[NodePlan]) -> Plan:
-    """Every port of every adapter is cabled."""
+def one_switch(adapters: list[NodePlan]) -> TopologyPlan:
+    """Cables every port of every adapter to a single switch."""
     ends = [(adapter, number) for adapter in adapters for number in range(1, adapter.port_count + 1)]
     if len(ends) > MAX_SWITCH_PORTS:
         raise TopologyError(
             0, f"{len(ends)} adapter ports do not fit one switch, which has {MAX_SWITCH_PORTS}"
         )
-    plan = Plan()
+    plan = TopologyPlan()
     switch = add_switch(plan, "switch1", max(len(ends), USUAL_SWITCH_PORTS))
     for adapter in adapters:
         plan.add(adapter)
@@ -21,18 +21,23 @@ def one_switch(adapters: list[NodePlan]) -> Plan:
     return plan
 
 
-def add_switch(plan: Plan, name: str, port_count: int) -> NodePlan:
+def add_switch(plan: TopologyPlan, name: str, port_count: int) -> NodePlan:
     return plan.add(NodePlan(name, True, name, port_count))
 
 
 def fat_tree_size(radix: int) -> int:
-    """How many adapters it takes."""
+    """Returns how many adapters a fat tree has whose switches have `radix` ports."""
     return radix**3 // 4
 
 
-def fat_tree(radix: int, adapters: list[NodePlan]) -> Plan:
-    """Three levels of switches with `radix` ports, in as many pods. The lower half of the ports lead down."""
-    plan, half, waiting = Plan(), radix // 2, iter(adapters)
+def fat_tree(radix: int, adapters: list[NodePlan]) -> TopologyPlan:
+    """Plans a fat tree of three levels, from switches with `radix` ports.
+
+    The tree has `radix` pods. In a pod, each leaf switch has a cable to each spine switch, and core switches
+    connect the spines of all pods. On a leaf or a spine, the lower half of the ports lead toward the
+    adapters.
+    """
+    plan, half, waiting = TopologyPlan(), radix // 2, iter(adapters)
     cores = [add_switch(plan, f"core{number + 1}", radix) for number in range(half * half)]
     for pod in range(1, radix + 1):
         spines = [add_switch(plan, f"pod{pod}-spine{number + 1}", radix) for number in range(half)]

@@ -15,22 +15,21 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from softhca.fabric.rates import Speed, Width
-from softhca.fabric.topology.plan import End, NodePlan, Plan, TopologyError
+from softhca.fabric.topology.plan import End, NodePlan, TopologyError, TopologyPlan
 from softhca.fabric.topology.records import MAX_LINE, RecordReader, pattern, set_address, unreadable, width_of
 from softhca.wire.headers import FIRST_MULTICAST_LID
 
 GUID = r"0x([0-9a-f]{1,16})"
-PORT = r"(\d+)\s+(\d+)\s*\[[^\]]*\]"  # the LID, the port's number, and its label on the chassis
+# The local identifier (LID), the port's number, and its label on the chassis.
+PORT = r"(\d+)\s+(\d+)\s*\[[^\]]*\]"
 HEADING = pattern(rf"Switch:?\s+{GUID}(?:\s(.*))?:|(?:CA|Router):(.*):")
 ROW = pattern(rf'(?:{GUID}\s+(?:"(.*?)"\s+)?)?{PORT}\s*==\((.*?)\)==>\s*(.*)')
 FAR_END = pattern(rf'(?:{GUID}\s+)?{PORT}\s*"(.*)"\s*\([^"]*\)')
 NO_FAR_END = pattern(r'\[\s*\]\s*""\s*\(\s*\)|"Port not available"')
-# A tool that is older than the link prints PortInfo's code, as "undefined (8)".
+# A tool that is too old to know a width or speed prints its code in PortInfo, as "undefined (8)".
 RATE = pattern(r"\s*(?:(\d+)X|undefined \((\d+)\))\s+(?:(\d+(?:\.\d+)?)\s+Gbps|undefined \((\d+)\))")
 LINK_IS_DOWN = pattern(r"\bDown\s*/")
-BEGINS_LIKE_OURS = pattern(
-    r'Switch:?\s+0x|(CA|Router):|0x[0-9a-f]{16}\s+["\d]|\d+\s+\d+\s*\[|[^#].*\]\s*==\('
-)
+RECORD_START = pattern(r'Switch:?\s+0x|(CA|Router):|0x[0-9a-f]{16}\s+["\d]|\d+\s+\d+\s*\[|[^#].*\]\s*==\(')
 SIGNALLING_RATES = {  # in Gb/s on each lane
     Speed.SDR: 2.5,
     Speed.DDR: 5.0,
@@ -45,21 +44,21 @@ ROUNDING = 0.01
 USUAL_ADAPTER_PORTS = 2
 
 
-class Address(NamedTuple):
-    """All that the usual form tells of a far end."""
+class PortAddress(NamedTuple):
+    """What a row says about a port. In the usual form, this is all that we learn about the far end."""
 
     lid: int
     number: int
     description: str
 
 
-class Row(NamedTuple):
+class PortRow(NamedTuple):
     line: int
     guid: int
     is_switch: bool | None
-    """None in the -l form."""
-    near: Address
-    far: Address | None
+    """It is None in the -l form, which does not say."""
+    near: PortAddress
+    far: PortAddress | None
     far_guid: int | None
     rate: tuple[Width | None, Speed | None]
 
@@ -90,40 +89,40 @@ def read_rate(line: int, link: str) -> tuple[Width | None, Speed | None]:
     )
 
 
-class Reader(RecordReader):
+class IblinkinfoReader(RecordReader):
     def __init__(self) -> None:
         super().__init__()
         self.heading: tuple[int | None, str] | None = None
-        """A switch's GUID or None, and the node's description."""
-        self.rows: list[Row] = []
+        """The latest heading: the GUID if it is a switch's, and the node's description."""
+        self.rows: list[PortRow] = []
         self.numbers: dict[object, set[int]] = defaultdict(set)
-        """The ports that the file mentions: by GUID, or else by LID and description."""
+        """The port numbers that the file mentions for a node: by GUID, or else by LID and description."""
         self.described: set[int] = set()
         """The GUIDs that have rows of their own."""
-        self.by_link: dict[tuple[Address, Address | None], set[End]] = defaultdict(set)
+        self.by_link: dict[tuple[PortAddress, PortAddress | None], set[End]] = defaultdict(set)
         self.by_lid: dict[tuple[int, str], NodePlan] = {}
 
     def read_line(self, line: int, text: str) -> None:
         if len(text) > MAX_LINE:
-            if BEGINS_LIKE_OURS.match(text[:MAX_LINE]):
+            if RECORD_START.match(text[:MAX_LINE]):
                 raise unreadable(line, text)
         elif match := ROW.fullmatch(text):
             guid, description, lid, number, link, rest = match.groups()
             guid_value, is_switch, description = self.identify(line, guid, description)
-            near = Address(int(lid), int(number), description.strip())
+            near = PortAddress(int(lid), int(number), description.strip())
             if far := FAR_END.fullmatch(rest):
-                address = Address(int(far[2]), int(far[3]), far[4].strip())
+                address = PortAddress(int(far[2]), int(far[3]), far[4].strip())
                 far_guid = int(far[1], 16) if far[1] else None
                 self.rows.append(
-                    Row(line, guid_value, is_switch, near, address, far_guid, read_rate(line, link))
+                    PortRow(line, guid_value, is_switch, near, address, far_guid, read_rate(line, link))
                 )
             elif NO_FAR_END.fullmatch(rest):
-                self.rows.append(Row(line, guid_value, is_switch, near, None, None, (None, None)))
+                self.rows.append(PortRow(line, guid_value, is_switch, near, None, None, (None, None)))
             else:
                 raise unreadable(line, text)
         elif match := HEADING.fullmatch(text):
             self.heading = int(match[1], 16) if match[1] else None, match[2] or match[3] or ""
-        elif BEGINS_LIKE_OURS.match(text):
+        elif RECORD_START.match(text):
             raise unreadable(line, text)
 
     def identify(self, line: int, guid: str | None, description: str | None) -> tuple[int, bool | None, str]:
@@ -139,7 +138,7 @@ class Reader(RecordReader):
         heading = "Switch:" if guid is None else "CA:"
         raise TopologyError(line, f"this port belongs to no node: a {heading} line must come first")
 
-    def finish(self) -> Plan:
+    def finish(self) -> TopologyPlan:
         for row in self.rows:
             self.described.add(row.guid)
             self.numbers[row.guid].add(row.near.number)
@@ -152,8 +151,8 @@ class Reader(RecordReader):
         self.take_as_origin(ends[-1])
         return self.plan
 
-    def add_near_end(self, row: Row) -> End:
-        """All ports of a switch share one GUID, whereas each of an adapter's has its own."""
+    def add_near_end(self, row: PortRow) -> End:
+        """Adds a row's own port. If several ports have its GUID, they belong to a switch."""
         lid, number, description = row.near
         is_switch = len(self.numbers[row.guid]) > 1 if row.is_switch is None else row.is_switch
         end = self.add_port(row.line, is_switch, row.guid, number, lid, description)
@@ -161,14 +160,15 @@ class Reader(RecordReader):
         self.by_lid[lid, description] = end[0]
         return end
 
-    def find_far_end(self, row: Row, far: Address, near: NodePlan) -> End:
+    def find_far_end(self, row: PortRow, far: PortAddress, near: NodePlan) -> End:
         if row.far_guid is not None:
             if row.far_guid in self.described:
                 is_switch = (True, row.far_guid) in self.port_owners
             else:
                 is_switch = self.seems_a_switch(row.far_guid, near)
             return self.add_port(row.line, is_switch, row.far_guid, far.number, far.lid, far.description)
-        # The far end's own row points back. That tells ports apart even before a manager has given out LIDs.
+        # The far end has a row of its own, which points back at this one. That identifies the port even
+        # before a subnet manager has assigned LIDs.
         ends = self.by_link.get((far, row.near), set())
         if len(ends) > 1:
             raise TopologyError(
@@ -178,8 +178,8 @@ class Reader(RecordReader):
             )
         return next(iter(ends)) if ends else (self.find_unlisted(row, far, near), far.number)
 
-    def find_unlisted(self, row: Row, far: Address, near: NodePlan) -> NodePlan:
-        """In a file that was trimmed, as by --switches-only, a node is made from what its neighbours tell."""
+    def find_unlisted(self, row: PortRow, far: PortAddress, near: NodePlan) -> NodePlan:
+        """Makes a node from its neighbours' rows, for a file that was trimmed, as by --switches-only."""
         if not 0 < far.lid < FIRST_MULTICAST_LID:
             raise TopologyError(
                 row.line,
@@ -195,6 +195,6 @@ class Reader(RecordReader):
         return self.by_lid[key]
 
     def seems_a_switch(self, key: object, neighbour: NodePlan) -> bool:
-        """For a node with no row of its own, this is all that the file allows us to tell."""
+        """Guesses the kind of a node that has no row of its own, from its neighbour and its port numbers."""
         numbers = self.numbers[key]
         return not neighbour.is_switch or len(numbers) > 1 or max(numbers) > USUAL_ADAPTER_PORTS

@@ -1,6 +1,14 @@
 """Reads what ibnetdiscover prints, in its default, grouped and -p forms, and ibsim's hand-written form.
 
-A line that begins like one of theirs must be whole. Any other is a heading, a comment or a warning.
+The default form has a line for each node, and then a line for each of its cables:
+
+    Switch  36 "S-0002c90300000100"  # "left" base port 0 lid 1 lmc 0
+    [3]  "H-0002c90300000010"[1](2c90300000011)  # "ann mlx5_0" lid 2 4xEDR
+
+The -p form has one row for each port, with both ends of its cable.
+
+A line that begins like one of these records must be complete. We skip any other line, as a heading, a comment
+or a warning.
 """
 
 import re
@@ -9,7 +17,7 @@ from itertools import chain
 
 from softhca.fabric.rates import Speed, Width
 from softhca.fabric.switch import MAX_SWITCH_PORTS
-from softhca.fabric.topology.plan import End, NodePlan, Plan, PortPlan, TopologyError
+from softhca.fabric.topology.plan import End, NodePlan, PortPlan, TopologyError, TopologyPlan
 from softhca.fabric.topology.records import MAX_LINE, RecordReader, pattern, set_address, unreadable, width_of
 
 GUID = r"(?:0x)?([0-9a-f]{1,16})"
@@ -24,7 +32,7 @@ CABLE = pattern(rf'{PORT}\s*"([^"]+)"\s*{PORT}([^#]*)(?:#(.*))?')
 CABLE_ROW = pattern(rf"{PORT_ROW}\s(.*?)-\s+{PORT_ROW}(?:\s+\(\s*'(.*?)'\s+-\s+'(.*)'\s*\))?")
 LONE_ROW = pattern(rf"{PORT_ROW}\s[^'-]*(?:'(.*)')?")
 LABELLED_PORT = pattern(r"\[\s*\d+(/\d+)+\s*\]\s*[(\"]")
-BEGINS_LIKE_OURS = pattern(
+RECORD_START = pattern(
     r"\[\s*\d{1,3}\s*\]\s*[^\w\s]|\[\d{0,3}\]?$|(Switch|Ca|Hca|Rt|SW)\s+(\d|\")|(vendid|devid|\w*guid)\s*=|include\s+\""
 )
 GUID_NAME = pattern(r"([SHR])-([0-9a-f]{16})")
@@ -42,8 +50,8 @@ IBSIM_SPEEDS = {
 
 
 @dataclass(slots=True)
-class Mention:
-    """A cable as one end tells it. The other end may be defined further down."""
+class CableLine:
+    """A cable as one end describes it. We read it last, since the other end may be defined further down."""
 
     line: int
     node: NodePlan
@@ -55,7 +63,7 @@ def is_record(text: str) -> bool:
 
 
 def split_comment(comment: str | None) -> tuple[str, str | None, str]:
-    """What stands before, in and after the quotes. A description may itself hold quotes."""
+    """Returns the text before, inside and after the quotes. A description may itself hold quotes."""
     before, quote, rest = (comment or "").partition('"')
     inside, closing, after = rest.rpartition('"')
     return (before, inside, after) if quote and closing else (before, None, before)
@@ -82,25 +90,25 @@ def read_rate(line: int, text: str, options: str = "") -> tuple[Width | None, Sp
     return None if lanes is None else width_of(line, lanes), max(speeds, default=None)
 
 
-class Reader(RecordReader):
+class IbnetdiscoverReader(RecordReader):
     def __init__(self) -> None:
         super().__init__()
         self.settings: dict[str, int] = {}
         self.current: NodePlan | None = None
-        self.mentions: list[Mention] = []
+        self.cable_lines: list[CableLine] = []
         self.origin_guids: list[int] = []
         self.last_row: End | None = None
 
     def read_line(self, line: int, text: str) -> None:
         if len(text) > MAX_LINE:
-            if BEGINS_LIKE_OURS.match(text):
+            if RECORD_START.match(text):
                 raise unreadable(line, text)
         elif match := CABLE.fullmatch(text):
             if self.current is None:
                 raise TopologyError(
                     line, "this port belongs to no node: a Switch, Ca or Hca line must come first"
                 )
-            self.mentions.append(Mention(line, self.current, match))
+            self.cable_lines.append(CableLine(line, self.current, match))
         elif match := SETTING.fullmatch(text):
             key, value, port_guid = (group.lower() for group in match.groups("0"))
             self.settings[key if key in ("vendid", "devid", "sysimgguid") else "guid"] = int(value, 16)
@@ -122,7 +130,7 @@ class Reader(RecordReader):
             raise TopologyError(
                 line, "the port has the label of its cage, and not the number that a manager uses"
             )
-        elif BEGINS_LIKE_OURS.match(text):
+        elif RECORD_START.match(text):
             raise unreadable(line, text)
 
     def read_node(self, line: int, match: re.Match[str]) -> None:
@@ -156,7 +164,7 @@ class Reader(RecordReader):
         )
 
     def find_node(self, line: int, name: str, description: str | None) -> NodePlan:
-        """In a file that was trimmed, a cable still tells enough about the node at its end."""
+        """Finds the node at a cable's end. If a trimmed file lacks it, we make it from the cable's line."""
         if name not in self.nodes:
             if not (named := GUID_NAME.fullmatch(name)):
                 raise TopologyError(line, f"{name!r} is not defined by any Switch, Ca or Hca line")
@@ -166,9 +174,9 @@ class Reader(RecordReader):
             self.nodes[name] = self.plan.add(node)
         return self.nodes[name]
 
-    def read_cable(self, mention: Mention) -> None:
-        line, node = mention.line, mention.node
-        number, guid, name, far_number, far_guid, options, comment = mention.match.groups()
+    def read_cable(self, cable_line: CableLine) -> None:
+        line, node = cable_line.line, cable_line.node
+        number, guid, name, far_number, far_guid, options, comment = cable_line.match.groups()
         before, description, after = split_comment(comment)
         far = self.find_node(line, name, description)
         self.plan.connect(
@@ -188,15 +196,15 @@ class Reader(RecordReader):
             read_address(far.port(0 if far.is_switch else int(far_number)), after)
 
     def find_origin(self) -> End | None:
-        """The port's GUID is the better clue, since an adapter may have two ports."""
+        """Finds the port on which ibnetdiscover ran: by its own GUID if possible, else by its adapter's."""
         ends = [(node, number) for node, number in self.plan.plugged if not node.is_switch]
         by_port = (end for end in ends if end[0].port(end[1]).guid == self.origin_guids[-1])
         by_node = (end for end in ends if end[0].guid == self.origin_guids[0])
         return next(chain(by_port, by_node), None)
 
-    def finish(self) -> Plan:
-        for mention in self.mentions:
-            self.read_cable(mention)
+    def finish(self) -> TopologyPlan:
+        for cable_line in self.cable_lines:
+            self.read_cable(cable_line)
         if self.origin_guids:
             self.plan.origin = self.find_origin()
         else:

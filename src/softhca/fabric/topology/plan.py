@@ -1,4 +1,10 @@
-"""A plan: nodes and cables as a source describes them. It refuses what contradicts an earlier line."""
+"""A plan: the nodes and cables of a topology, as a file or a generator describes them.
+
+A file may describe a node or a cable several times, and the plan refuses a line that contradicts an earlier
+one. Each node and port has a globally unique identifier (GUID). A port may also have the address that a
+subnet manager gave it: a local identifier (LID), and a LID mask control (LMC), which gives it 2**LMC
+consecutive LIDs.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,9 +13,11 @@ from softhca.fabric.switch import MAX_SWITCH_PORTS
 
 MAX_SWITCHES = 4096
 MAX_ADAPTERS = 32768
-MAX_PORTS = 200_000  # of all nodes together, with a cable or without; they take most of a fabric's memory
-MAX_ADAPTER_GUID = (1 << 64) - 1 - MAX_SWITCH_PORTS  # the GUIDs of its ports and its system follow it
-AGGREGATION_NODE_IDS = (0x2C9, 0xCF09)  # vendor and device
+# This counts all ports, with a cable or without, because they take most of a fabric's memory.
+MAX_PORTS = 200_000
+# The GUIDs of an adapter's ports and of its system follow its own, and must fit 64 bits too.
+MAX_ADAPTER_GUID = (1 << 64) - 1 - MAX_SWITCH_PORTS
+AGGREGATION_NODE_IDS = (0x2C9, 0xCF09)  # Its vendor id and its device id.
 
 
 class TopologyError(Exception):
@@ -27,7 +35,7 @@ class PortPlan:
 
 @dataclass(eq=False, slots=True)
 class NodePlan:
-    """Zero stands for what the source does not say."""
+    """A switch or an adapter. A field is zero if the source does not give it."""
 
     name: str
     """What the source calls it."""
@@ -47,7 +55,10 @@ class NodePlan:
 
     @property
     def is_aggregation_node(self) -> bool:
-        """The part of a Mellanox switch that computes reductions (SHARP). It looks like an adapter."""
+        """Whether it is the part of a Mellanox switch that computes reductions (SHARP).
+
+        In a topology, that part looks like an adapter.
+        """
         is_called_so = "aggregation node" in self.description.lower()
         return is_called_so or (self.vendor_id, self.device_id) == AGGREGATION_NODE_IDS
 
@@ -68,14 +79,14 @@ def describe(end: End) -> str:
     return f"port {end[1]} of {end[0].name!r}"
 
 
-class Plan:
+class TopologyPlan:
     def __init__(self) -> None:
         self.switches: list[NodePlan] = []
         self.adapters: list[NodePlan] = []
         self.cables: list[Cable] = []
         self.plugged: dict[End, Cable] = {}
         self.origin: End | None = None
-        """The adapter's port from which the fabric was discovered, if the source tells."""
+        """The adapter's port from which the fabric was discovered, if the source names it."""
 
     def add(self, node: NodePlan) -> NodePlan:
         nodes, limit = (self.switches, MAX_SWITCHES) if node.is_switch else (self.adapters, MAX_ADAPTERS)
@@ -91,7 +102,7 @@ class Plan:
     def connect(
         self, near: End, far: End, width: Width | None = None, speed: Speed | None = None, line: int = 0
     ) -> None:
-        """A cable may be told from both ends. Where they disagree on width or speed, the lower counts."""
+        """Adds a cable. Both ends may describe it, and if their widths or speeds differ, the lower counts."""
         if near == far:
             raise TopologyError(line, f"{describe(near)} is cabled to itself")
         for end, other in ((near, far), (far, near)):
@@ -115,7 +126,7 @@ class Plan:
             cable.speed = min(speed, cable.speed) if speed and cable.speed else speed or cable.speed
 
     def finish(self) -> None:
-        """A node whose number of ports is not told has as many as its cables need."""
+        """Gives each node as many ports as its cables need, and refuses a GUID that two nodes share."""
         for node, number in self.plugged:
             node.port_count = max(node.port_count, number)
         owners: dict[int, NodePlan] = {}

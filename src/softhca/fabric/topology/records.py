@@ -4,12 +4,12 @@ import re
 
 from softhca.fabric.rates import Width
 from softhca.fabric.switch import MAX_SWITCH_PORTS
-from softhca.fabric.topology.plan import End, NodePlan, Plan, PortPlan, TopologyError
+from softhca.fabric.topology.plan import End, NodePlan, PortPlan, TopologyError, TopologyPlan
 from softhca.wire.headers import FIRST_MULTICAST_LID
 
 MAX_LINE = 1024
 MAX_LMC = 7
-SHOWN = 60  # characters of a line that a message quotes
+QUOTED_LENGTH = 60  # A message quotes this many characters of a line.
 WIDTHS = {width.lanes: width for width in Width}
 
 
@@ -21,7 +21,7 @@ def unreadable(line: int, text: str) -> TopologyError:
     if len(text) > MAX_LINE:
         return TopologyError(line, f"it is longer than {MAX_LINE} characters")
     return TopologyError(
-        line, f"cannot read {text[:SHOWN]!r}: is it cut short or added to, or are its quotes changed?"
+        line, f"cannot read {text[:QUOTED_LENGTH]!r}: is it cut short or added to, or are its quotes changed?"
     )
 
 
@@ -32,7 +32,7 @@ def width_of(line: int, lanes: int) -> Width:
 
 
 def set_address(port: PortPlan, lid: int, lmc: int = 0) -> None:
-    """A port that no manager had reached shows 0 or 65535."""
+    """Keeps the first valid local identifier (LID). A port that no manager had reached shows 0 or 65535."""
     if not port.lid and lid < FIRST_MULTICAST_LID and lmc <= MAX_LMC:
         port.lid, port.lmc = lid, lmc
 
@@ -41,20 +41,20 @@ class RecordReader:
     """Makes a plan from the lines of a file."""
 
     def __init__(self) -> None:
-        self.plan = Plan()
+        self.plan = TopologyPlan()
         self.nodes: dict[str, NodePlan] = {}
         self.port_owners: dict[tuple[bool, int], NodePlan] = {}
 
     def read_line(self, line: int, text: str) -> None:
         raise NotImplementedError
 
-    def finish(self) -> Plan:
+    def finish(self) -> TopologyPlan:
         raise NotImplementedError
 
     def add_port(self, line: int, is_switch: bool, guid: int, number: int, lid: int, description: str) -> End:
-        """For the forms that have a row for each port, with the port's GUID but not its node's.
+        """Adds a port from a row that has the port's globally unique identifier (GUID) but not its node's.
 
-        Most adapters give port n the node's GUID plus n. Ports that share a GUID are of one node, as on a
+        Most adapters give port n the node's GUID plus n. Ports that share a GUID belong to one node, as on a
         switch, or on an XDR adapter that has a port in each plane of the fabric.
         """
         if not (lowest := 0 if is_switch else 1) <= number <= MAX_SWITCH_PORTS:
@@ -74,6 +74,9 @@ class RecordReader:
         return node, number
 
     def take_as_origin(self, last_row: End | None) -> None:
-        """Those forms list the nodes in the reverse order of discovery, so the tool's own comes last."""
+        """Takes the last row for the port on which the tool ran.
+
+        The forms with a row for each port list the nodes in the reverse order of their discovery.
+        """
         if last_row is not None and last_row in self.plan.plugged and not last_row[0].is_switch:
             self.plan.origin = last_row
