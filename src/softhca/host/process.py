@@ -1,7 +1,8 @@
 """A process that uses the fabric: one address space, from its first open until its exit or exec.
 
-The shim has one connection for the process as a whole. Through it, it tells of changes to pinned memory,
-and waits for the fabric before a close or an exit.
+Besides one connection for each open device file, the shim has one for the process as a whole. On it, the shim
+reports calls that change pinned memory (see memory/), and waits for the fabric when the process closes a
+device or exits.
 """
 
 import os
@@ -32,13 +33,16 @@ from softhca.wire.layout import U64_LIMIT
 
 MEMORY_FILE = r"/proc/\d+(/task/\d+)?/mem"
 USERFAULTFD = r"anon_inode:\[userfaultfd\]"
-LONGEST_EXIT = 2 * SECOND  # how long an exit waits for the work that the process has posted
-EXEC_TIME = SECOND  # if a process has not exited this long after its connection ended, it has called exec
+LONGEST_EXIT = 2 * SECOND  # An exit waits this long for the work that the process has posted.
+EXEC_TIME = SECOND  # A process that has not exited this long after its connection ended has called exec.
 UNMAPS_IN_A_REPLY = 64
 
 
 def take_descriptor(descriptors: list[int], name: str) -> int | None:
-    """Only a file of the expected kind, since reading another could block."""
+    """Removes from the list, and returns, the descriptor whose name in /proc matches a pattern.
+
+    The name must be checked, because reading a file of another kind could block the daemon.
+    """
     for descriptor in descriptors:
         if re.fullmatch(name, os.readlink(f"/proc/self/fd/{descriptor}")):
             descriptors.remove(descriptor)
@@ -82,17 +86,19 @@ class Process(Session):
             self.watch_raw_calls(Userfaults(userfaultfd))
         self.exec_timer = Timer(self.loop.scheduler, self.on_exit)
         self.pidfd: int | None = None
-        with suppress(OSError):  # Without it, an exit is taken for an exec.
+        with suppress(OSError):  # Without a pidfd, `exec_timer` stands in for the news of the exit.
             self.pidfd = open_pidfd(pid)
             self.loop.watch(self.pidfd, self.on_exit)
-        # Yama admits one named tracer or any. Naming us would undo the program's own choice, so we ask last.
+        # Under Linux's Yama module, a process can allow one named tracer, or any, to reach its memory. Naming
+        # the daemon would replace the program's own choice, so we ask for that only if we have no access yet.
         if not self.memory.allows_direct_access():
             reply.add(StepKind.ALLOW_TRACER, os.getpid())
 
     def watch_raw_calls(self, userfaults: Userfaults) -> None:
+        """Follows the memory calls that bypass libc, which the shim cannot see."""
         self.tracker.userfaults = userfaults
         if userfaults.enable():
-            self.loop.watch(userfaults.descriptor, self.tracker.hear_raw_calls)
+            self.loop.watch(userfaults.descriptor, self.tracker.on_raw_calls)
         else:
             self.stop_watching_raw_calls()
 
@@ -131,7 +137,10 @@ class Process(Session):
                 raise wrong_version()
 
     def lane_of_closed_device(self) -> Lane | None:
-        """A device is closed in its lane, behind the work that was posted before."""
+        """The lane of a device that the process has closed, and that the daemon has not closed yet.
+
+        A device is closed in its own lane, behind the work that was posted to it before.
+        """
         for connection in list(self.device_connections):
             if connection.is_open and connection.has_hung_up():
                 connection.wake()
@@ -140,7 +149,7 @@ class Process(Session):
         return None
 
     def busy_lane(self) -> Lane | None:
-        """That of a device which has work that can go on. Work that waits for a timer does not count."""
+        """The lane of a device that has work ready to run. Work that waits for a timer does not count."""
         lanes = (one.session.lane() for one in self.device_connections if one.session is not None)
         for lane in filter(None, lanes):
             if not all(isinstance(task, ShimConnection) for task in lane.tasks):
@@ -148,6 +157,7 @@ class Process(Session):
         return None
 
     def take_steps(self) -> bytes:
+        """Tells the shim to unmap the kept pages that no region uses any more."""
         unused, reply = self.tracker.unused, ShimReply()
         for kept in unused[-UNMAPS_IN_A_REPLY:]:
             reply.add(StepKind.UNMAP, kept.address, bytes(RangeStep(length=kept.length)))
@@ -166,7 +176,10 @@ class Process(Session):
             self.stop_watching_exit()
 
     def on_exit(self) -> None:
-        """By now the process has closed all its descriptors, so a device that is still open is a child's."""
+        """The process has exited, or has called exec.
+
+        By this time it has closed all its descriptors. So a device that is still open belongs to a child.
+        """
         self.connection.close()
         self.stop_watching_exit()
         self.tracker.orphan_pins()

@@ -11,13 +11,14 @@ UNREACHABLE = (
     "Linux's ptrace policy keeps the fabric out of this program's memory: "
     "let it open a device before PR_SET_DUMPABLE=0 or a change of user"
 )
-NO_MEANS = (
+NO_WAY_TO_WRITE = (
     "this kernel allows neither process_vm_writev nor writing to /proc/PID/mem, so the fabric cannot reach "
     "the program's memory: if this is a sandbox such as gVisor, use a newer one or run outside it"
 )
 
 
-def lack_of_rights(mapping: Mapping, writable: bool) -> str | None:
+def missing_permission(mapping: Mapping, writable: bool) -> str | None:
+    """Why Linux would not pin a mapping for this access, as the end of a sentence. None if it would."""
     if mapping.permissions & (Permission.WRITE if writable else Permission.READ):
         return None
     if mapping.permissions & Permission.READ:
@@ -26,7 +27,12 @@ def lack_of_rights(mapping: Mapping, writable: bool) -> str | None:
 
 
 class ProcessMemory:
-    """`memory_file` is the process's /proc/PID/mem, which it has opened for us, or NO_FILE."""
+    """One address space.
+
+    `guard` is the address of its guard page, a page that the shim has mapped at a random address. Every copy
+    touches it first, and so fails once the pid belongs to another address space. `memory_file` is the
+    process's /proc/PID/mem, which it has opened for the daemon, or NO_FILE.
+    """
 
     def __init__(self, pid: int, guard: int, memory_file: int) -> None:
         self.pid = pid
@@ -34,7 +40,7 @@ class ProcessMemory:
         self.space = ProcessSpace(pid, guard, memory_file)
         """The memory as the program sees it. On-demand regions use this."""
         self.physical_space = ProcessSpace(pid, guard, memory_file, ignores_protection=True)
-        """An adapter reaches pinned pages without the page tables, so mprotect does not concern it."""
+        """The memory as an adapter sees pinned pages. It bypasses the page tables and mprotect."""
         self.mappings = Mappings(pid)
 
     def close(self) -> None:
@@ -43,23 +49,28 @@ class ProcessMemory:
         self.mappings.close()
 
     def allows_direct_access(self) -> bool:
+        """Whether `process_vm_readv` works, which is faster than going through `memory_file`."""
         return ProcessSpace(self.pid, self.guard).copy(Buffer(1), self.guard, False) == 1
 
     def can_read(self, address: int) -> bool:
+        """Returns False for a bad address. Raises VerbError if the whole process is out of reach."""
         if self.physical_space.copy(Buffer(1), address, False):
             return True
         if self.physical_space.error == ESRCH:
             raise RoutineRefusal(ESRCH, "the process has ended, so nobody waits for an answer")
         if self.physical_space.error != EFAULT:
-            raise VerbError(EPERM, NO_MEANS if self.physical_space.error == ENOSYS else UNREACHABLE)
+            raise VerbError(EPERM, NO_WAY_TO_WRITE if self.physical_space.error == ENOSYS else UNREACHABLE)
         return False
 
     def check_reachable(self) -> None:
-        """A sandbox may allow reading alone. The guard page holds nothing, so we can try a write there."""
+        """Raises VerbError unless the daemon can both read and write the process's memory.
+
+        A sandbox may allow only reading. The guard page holds no data, so it is safe to try a write there.
+        """
         self.can_read(self.guard)
         if not self.physical_space.copy(Buffer(1), self.guard, True):
             self.can_read(self.guard)  # The process may have ended in between.
-            raise VerbError(EPERM, NO_MEANS)
+            raise VerbError(EPERM, NO_WAY_TO_WRITE)
 
     def check_pinnable(self, address: int, length: int, writable: bool) -> None:
         """Raises VerbError with Linux's errno if it would not pin these bytes."""
@@ -67,7 +78,7 @@ class ProcessMemory:
         for mapping in self.mappings.walk(address):
             if mapping.start > address:
                 break
-            if problem := lack_of_rights(mapping, writable):
+            if problem := missing_permission(mapping, writable):
                 raise VerbError(EFAULT, f"the memory at {address:#x} {problem}")
             address = min(mapping.end, end)
             if mapping.has_file and not self.can_read(address - 1):

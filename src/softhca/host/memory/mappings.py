@@ -31,7 +31,7 @@ PERMISSION_LETTERS = {
 }
 
 
-class Query(Layout, size=104):
+class ProcmapQuery(Layout, size=104):
     """struct procmap_query."""
 
     own_size = u64(0)
@@ -68,7 +68,7 @@ def parse_line(line: str) -> Mapping:
 
 
 class Mappings:
-    """From Linux 6.11 on, an ioctl finds the mapping at an address. Before, we must read the whole list."""
+    """From Linux 6.11 on, an ioctl finds the mapping at an address. Before, the whole list must be read."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -89,7 +89,10 @@ class Mappings:
         self.descriptor = None
 
     def path(self) -> Path:
-        """That of a thread which still runs, since the list of a main thread that has ended is empty."""
+        """The `maps` file of a thread that still runs.
+
+        The process's own file will not do, because it is empty once the main thread has ended.
+        """
         with suppress(FileNotFoundError):
             for thread in Path(f"/proc/{self.pid}/task").iterdir():
                 with suppress(FileNotFoundError, ProcessLookupError), open(thread / "maps", "rb", 0) as file:
@@ -98,8 +101,9 @@ class Mappings:
         raise OSError(ESRCH, os.strerror(ESRCH))
 
     def query(self, address: int) -> Mapping | None:
+        """The mapping that covers an address, or else the next one above it."""
         assert self.descriptor is not None
-        query = Query(own_size=Query.SIZE, flags=COVERING_OR_NEXT, address=address)
+        query = ProcmapQuery(own_size=ProcmapQuery.SIZE, flags=COVERING_OR_NEXT, address=address)
         try:
             fcntl.ioctl(self.descriptor, PROCMAP_QUERY, query)
         except OSError as error:
@@ -112,7 +116,7 @@ class Mappings:
         )
 
     def walk(self, address: int) -> Iterator[Mapping]:
-        """Those that end after an address, in order. A process that is out of reach has none."""
+        """The mappings that end after an address, in order. A process that is out of reach has none."""
         with suppress(ProcessLookupError, FileNotFoundError, PermissionError):
             if self.can_query:
                 while mapping := self.query(address):

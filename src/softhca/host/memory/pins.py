@@ -1,8 +1,9 @@
-"""The pages of a memory region.
+"""Where the pages of a memory region are.
 
 Linux pins a region's pages, and gives the adapter their physical addresses. Whatever the program then does
-with its address space, DMA goes to those same pages. We can reach a program's memory only by its virtual
-addresses, so each region has to know where its pages are now. tracker.py keeps that up to date.
+with its address space, direct memory access (DMA) goes to those same pages. The daemon can reach a program's
+memory only by virtual address, so each region has to know where its pages are at present. tracker.py keeps
+that up to date.
 """
 
 from __future__ import annotations
@@ -27,13 +28,14 @@ def page_span(address: int, length: int) -> tuple[int, int]:
 
 @dataclass(eq=False)
 class KeptPages:
-    """Pages that the shim has moved out of the program's way. It unmaps them once no region has them."""
+    """Pages that the shim has moved out of the program's way. It unmaps them once no region uses them."""
 
     address: int
     length: int
     is_stale: bool
-    """The program has given them up. Otherwise this is only a second mapping of memory that it still has."""
+    """Whether the program has given them up. If not, this is a second mapping of memory that it has."""
     users: int = 0
+    """How many extents lie in them."""
 
 
 @dataclass(eq=False)
@@ -45,11 +47,15 @@ class Extent:
     address: int
     length: int
     is_lost: bool = False
+    """Whether the pages were unmapped without being kept."""
     kept: KeptPages | None = None
+    """Where they lie, if the shim has moved them out of the program's way."""
     is_moving: bool = False
+    """Whether the shim has announced a call that moves or unmaps them, and has not reported its outcome."""
     destination: int | None = None
     """Where they are moving to. With None, they are about to be lost."""
     table_index: int | None = None
+    """Their entry in the table that the shim reads, or None if that was full."""
     is_watched: bool = False
     """Whether userfaultfd reports on them."""
 
@@ -59,13 +65,18 @@ class Extent:
 
 
 class Pin(PinnedSpace):
-    """The address space of one region. An on-demand region pins nothing, and so has no extents."""
+    """The address space of one region, which translates its registered addresses to the present ones.
+
+    As long as no page has moved, there is nothing to translate, and copies take the fast path of the base
+    class. After the first change, `divert` sends every copy to `copy_diverted`. An on-demand region pins
+    nothing, and so has no extents.
+    """
 
     def __init__(self, memory: ProcessMemory, is_on_demand: bool, is_device_open: Callable[[], bool]) -> None:
         super().__init__(memory.space if is_on_demand else memory.physical_space)
         self.memory = memory
         self.is_device_open = is_device_open
-        self.extents: list[Extent] = []  # in the order of their origins
+        self.extents: list[Extent] = []  # They are sorted by origin.
         self.explain: Callable[[str], None] | None = None
         self.is_revoked = False
         self.is_orphan = False
@@ -86,6 +97,7 @@ class Pin(PinnedSpace):
         self.explain = None
 
     def copy_diverted(self, buffer: Buffer, address: int, write: bool) -> int:
+        """Copies extent by extent, and stops at the first that fails. Returns how many bytes it moved."""
         if self.is_revoked:
             self.error = ESRCH
             return 0
@@ -116,8 +128,10 @@ class Pin(PinnedSpace):
         moved = space.copy(buffer, extent.address + offset, write)
         self.error = space.error
         if extent.destination is not None:
-            # The shim may move the pages at any moment, so we copy at both places, in this order. Until they
-            # arrive, their destination is closed to access. So if the second copy works, it is the right one.
+            # The shim may move the pages at any moment, and the daemon never waits for it. So we copy at the
+            # old address first, and then at the new one. The new one is PROT_NONE until the pages arrive, so
+            # if a copy that obeys protection works there, they have arrived, and that copy is the valid one.
+            # If the first copy has failed, the pages have left already, and protection must be ignored.
             space = self.memory.space if moved == buffer.size else space
             moved = max(moved, space.copy(buffer, extent.destination + offset, write))
         return moved
@@ -127,7 +141,11 @@ class Pin(PinnedSpace):
         return f"process {self.memory.pid} has freed or unmapped its registered memory at {address:#x}"
 
     def copy_nowhere(self, buffer: Buffer, write: bool, reason: str) -> int:
-        """A read has no right answer. It fails, and the explanation of that failure says why."""
+        """Copies to or from pages that are gone.
+
+        On hardware a write would go to pages that the program cannot see, so discarding it has the same
+        effect. A read cannot give the right data. It fails, and the explanation of that failure says why.
+        """
         if not write:
             self.error = ESTALE
             return 0

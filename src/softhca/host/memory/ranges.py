@@ -20,9 +20,11 @@ def size_class(length: int) -> int:
 
 
 class RangeIndex(Generic[R]):
-    """Ranges are sorted by address within classes of like length, which bounds how far back a search looks.
+    """Finds the ranges that overlap a given one.
 
-    A range must not change while it is in the index.
+    Ranges are grouped into classes by the power of two that bounds their length, and each class is sorted by
+    address. So a search in a class needs to look back from its start by no more than that bound. A range must
+    not change while it is in the index.
     """
 
     def __init__(self) -> None:
@@ -38,7 +40,7 @@ class RangeIndex(Generic[R]):
             del self.classes[size_class(item.length)]
 
     def overlapping(self, start: int, end: int) -> Iterator[R]:
-        """In the order of their addresses. The index must not change until the caller has stopped reading."""
+        """Yields them by address. The index must not change until the caller has stopped reading."""
         for _, _, item in merge(*(self.candidates(longest, start, end) for longest in self.classes)):
             if item.address + item.length > start:
                 yield item

@@ -1,6 +1,7 @@
 """The table of pinned ranges that the shim reads, so that other memory is freed without asking the daemon.
 
-shim/protocol.h has the other half.
+The daemon writes it while the shim may be searching it, and there is no lock. shim/protocol.h has the other
+half.
 """
 
 import os
@@ -10,8 +11,9 @@ from softhca.host.protocol import PageRange
 from softhca.native import create_memfd, forbid_shrinking, map_file, order
 from softhca.wire.layout import Layout, u32
 
-# A search of this many entries takes a tenth of the time of asking. And watching a range with userfaultfd
-# can add two mappings to the program's, of which it may have only 65,530.
+# Two things limit the table. Searching this many entries takes a tenth of the time that asking the daemon
+# takes. And only listed ranges are watched with userfaultfd, which can add two mappings for each to the
+# program's, of which it may have only 65,530.
 TABLE_ENTRIES = 8192
 
 
@@ -19,6 +21,7 @@ class TableHeader(Layout, size=16):
     generation = u32(0)
     """It changes before an entry is withdrawn, so that the shim can tell whether its search was disturbed."""
     used = u32(4)
+    """How many entries the shim must search."""
     unlisted = u32(8)
     """How many ranges have found no room. While there are any, the shim asks about all memory."""
 
@@ -27,7 +30,7 @@ TABLE_SIZE = TableHeader.SIZE + TABLE_ENTRIES * PageRange.SIZE
 
 
 class PinTable:
-    """The program can write to this memory, so we never read from it."""
+    """The program can write to the shared table, so the daemon keeps its own state and never reads it."""
 
     def __init__(self) -> None:
         self.memfd = create_memfd("softhca-pins")
@@ -40,7 +43,7 @@ class PinTable:
             raise
         self.generation = self.unlisted = 0
         self.taken: set[int] = set()
-        self.vacant: list[int] = []  # a heap, so that the table stays short
+        self.vacant: list[int] = []  # A heap: using the lowest free index first keeps the search short.
         self.used = 0
 
     def add(self, start: int, end: int) -> int | None:
@@ -57,6 +60,7 @@ class PinTable:
         return index
 
     def remove(self, index: int | None) -> None:
+        """`index` is what `add` has returned."""
         self.generation += 1
         self.write_header()
         if index is None:

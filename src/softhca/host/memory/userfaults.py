@@ -1,7 +1,8 @@
-"""A program's userfaultfd, through which Linux tells of the system calls that go round libc.
+"""A program's userfaultfd, through which Linux reports the memory calls that bypass libc.
 
-We register pinned pages with it in write-protect mode, but never protect one, so there are no faults. The
-kernel still reports each munmap, mremap and madvise on them, and holds the caller until we have read that.
+A userfaultfd is meant for handling page faults. We register pinned pages with it in write-protect mode, but
+never protect one, so there are no faults. The kernel still reports each munmap, mremap and madvise on those
+pages, and holds the calling thread until we have read the report.
 """
 
 import fcntl
@@ -17,7 +18,7 @@ WRITE_PROTECT_MODE = 2
 EVENTS_AT_ONCE = 64
 
 
-class Ioctl(IntEnum):
+class UserfaultIoctl(IntEnum):
     API = 0xC018AA3F
     REGISTER = 0xC020AA00
     UNREGISTER = 0x8010AA01
@@ -32,7 +33,7 @@ class Feature(IntFlag):
     """From Linux 6.7. It lets us watch the mappings of ordinary files too."""
 
 
-class EventKind(IntEnum):
+class UserfaultKind(IntEnum):
     REMAP = 0x14
     REMOVE = 0x15
     UNMAP = 0x16
@@ -49,7 +50,7 @@ class RangeArgument(Layout, size=32):
     mode = u64(16)
 
 
-class Event(Layout, size=32):
+class UserfaultEvent(Layout, size=32):
     kind = u8(0)
     start = u64(8)
     end = u64(16)
@@ -63,8 +64,8 @@ class Userfaults:
         self.descriptor = descriptor
         os.set_blocking(descriptor, False)
 
-    def control(self, request: Ioctl, argument: Layout) -> int:
-        """Returns an errno."""
+    def control(self, request: UserfaultIoctl, argument: Layout) -> int:
+        """Makes an ioctl, and returns its errno or 0."""
         try:
             fcntl.ioctl(self.descriptor, request, argument)
         except OSError as error:
@@ -72,27 +73,29 @@ class Userfaults:
         return 0
 
     def enable(self) -> bool:
+        """Asks for the reports, with WP_ASYNC if the kernel has it. Returns whether that has worked."""
         events = Feature.EVENT_REMAP | Feature.EVENT_REMOVE | Feature.EVENT_UNMAP
         return any(
-            not self.control(Ioctl.API, Handshake(version=API_VERSION, features=features))
+            not self.control(UserfaultIoctl.API, Handshake(version=API_VERSION, features=features))
             for features in (events | Feature.WP_ASYNC, events)
         )
 
     def watch(self, start: int, length: int) -> bool:
-        """Fails for memory that Linux cannot watch, or that the program's own userfaultfd has."""
-        # EAGAIN means that an event is on its way. It could be about earlier memory at this address.
-        if self.control(Ioctl.WRITE_PROTECT, RangeArgument()) == EAGAIN:
+        """Returns False for memory that Linux cannot watch, or that the program's own userfaultfd watches."""
+        # This empty request only probes: it fails with EAGAIN while a report is on its way. That report could
+        # be about earlier memory at this address, and would then be mistaken for one about the new region.
+        if self.control(UserfaultIoctl.WRITE_PROTECT, RangeArgument()) == EAGAIN:
             return False
         argument = RangeArgument(start=start, length=length, mode=WRITE_PROTECT_MODE)
-        return not self.control(Ioctl.REGISTER, argument)
+        return not self.control(UserfaultIoctl.REGISTER, argument)
 
     def unwatch(self, start: int, length: int) -> None:
-        self.control(Ioctl.UNREGISTER, RangeArgument(start=start, length=length))
+        self.control(UserfaultIoctl.UNREGISTER, RangeArgument(start=start, length=length))
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[UserfaultEvent]:
         try:
-            data = os.read(self.descriptor, EVENTS_AT_ONCE * Event.SIZE)
+            data = os.read(self.descriptor, EVENTS_AT_ONCE * UserfaultEvent.SIZE)
         except BlockingIOError:
             return
-        for offset in range(0, len(data), Event.SIZE):
-            yield Event.parse(data, offset)
+        for offset in range(0, len(data), UserfaultEvent.SIZE):
+            yield UserfaultEvent.parse(data, offset)
