@@ -66,7 +66,7 @@ def test_a_group_that_was_attached_with_two_lids_is_left_with_either(rig):
     with pytest.raises(VerbError, match="not attached"):
         end.qp.detach_multicast(group, 0xC001)
     end.qp.destroy()
-    assert not end.device.multicast_members
+    assert not end.device.multicast.members
 
 
 def test_query_returns_what_was_set(rig):

@@ -10,7 +10,7 @@ from fuzz.lab import Lab
 from fuzz.verbs import User
 
 from softhca.scheduler import MILLISECOND
-from softhca.verbs.commands import Opcode
+from softhca.verbs.commands import UverbsOpcode
 
 MANY = 500
 
@@ -26,7 +26,7 @@ def leave(lab, pds):
     """Returns the device, on which a program has just left that many more PDs."""
     user = User(lab, Draw(b""))
     for _ in range(pds):
-        user.must(Opcode.ALLOC_PD)
+        user.must(UverbsOpcode.ALLOC_PD)
     lab.programs.pop().close()
     return user.file.device
 
@@ -56,7 +56,7 @@ def test_what_is_left_behind_does_not_count_against_the_limit(lab):
 def test_a_device_can_be_reset_meanwhile(lab):
     device = leave(lab, MANY)
     lab.cluster.unload_drivers(lab.cluster.find("node1"))
-    assert not device.objects["PD"]
+    assert not device.objects.counts["PD"]
 
 
 def test_a_device_that_was_reset_is_freed(adapter, lab):

@@ -7,7 +7,7 @@ from fuzz.verbs import ALL_ACCESS, User, lab_for
 from softhca.host.protocol import Change, MemoryRequest, RequestKind
 from softhca.host.uverbs import abi
 from softhca.native import Transfer
-from softhca.verbs.commands import Opcode
+from softhca.verbs.commands import UverbsOpcode
 
 PAGES = 8
 REQUESTS = [kind for kind in RequestKind if RequestKind.FIND_PINNED <= kind <= RequestKind.CHECK_PINNED]
@@ -22,7 +22,7 @@ def memory_changes(data):
         regions = {}
         while draw:
             start, length = draw.choice(places) + draw.below(2), 1 + draw.below(3 * PAGESIZE)
-            made = user.must(Opcode.REG_MR, start=start, length=length, iova=start, access=ALL_ACCESS)
+            made = user.must(UverbsOpcode.REG_MR, start=start, length=length, iova=start, access=ALL_ACCESS)
             regions[abi.MrResponse.parse(made).handle] = start, length
             for _ in range(draw.below(6)):
                 value = draw.below(256) if draw.is_strange() else draw.choice(Change)
@@ -33,7 +33,7 @@ def memory_changes(data):
             transfer.add(user.file.pins[user.file.mrs[handle]], *regions[handle])
             transfer.read()
             if draw.below(2):
-                user.must(Opcode.DEREG_MR, handle=handle)
+                user.must(UverbsOpcode.DEREG_MR, handle=handle)
                 del regions[handle]
     finally:
         lab.end_programs()

@@ -62,12 +62,12 @@ def test_rdma_cm_cuts_a_qp_number_to_its_field():
 
 def test_an_answer_to_an_address_that_nobody_has_is_lost():
     with Lab(link="roce") as lab:
-        (registration,) = lab.host("node1").registrations.values()
+        ((device, (port,)),) = lab.host("node1").mad_ports.items()
         peer = MadAddress(0, GSI_QPN)
         peer.route = GlobalRoute(IPv6Address("::ffff:0.0.0.17").packed, 1, 0, 1, 0)
-        registration.mad_ports[1].transmit(Mad(mad_class=7), peer)
+        port.transmit(Mad(mad_class=7), peer)
         lab.run()
-        assert registration.counters[1].xmit_packets == 0
+        assert device.port_counters[1].xmit_packets == 0
 
 
 def test_an_adapter_in_a_list_of_ports_has_no_port_0():

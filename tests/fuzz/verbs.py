@@ -19,7 +19,7 @@ from softhca.host.uverbs.table import COMMANDS
 from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import QpState, WorkOpcode
 from softhca.transport.states import TRANSITIONS
-from softhca.verbs.commands import EXTENDED, Opcode
+from softhca.verbs.commands import EXTENDED, UverbsOpcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 from softhca.verbs.user import QUEUE_HANDLES
 from softhca.wire.roce import IPV4_GID_INDEX, gid_of
@@ -30,13 +30,13 @@ PROVIDER_ROOM = 64
 DATA_SIZE = ARENA_SIZE // 2
 QUEUE_SIZE = 2 * PAGESIZE
 PROVIDER_DATA = {
-    Opcode.CREATE_CQ: mthca.MthcaCreateCq,
-    Opcode.CREATE_CQ_EX: mthca.MthcaCreateCq,
-    Opcode.RESIZE_CQ: mthca.MthcaResizeCq,
-    Opcode.CREATE_QP: mthca.MthcaCreateQp,
-    Opcode.CREATE_QP_EX: mthca.MthcaCreateQp,
-    Opcode.CREATE_SRQ: mthca.MthcaCreateSrq,
-    Opcode.MODIFY_SRQ: rxe.ModifySrqCommand,
+    UverbsOpcode.CREATE_CQ: mthca.MthcaCreateCq,
+    UverbsOpcode.CREATE_CQ_EX: mthca.MthcaCreateCq,
+    UverbsOpcode.RESIZE_CQ: mthca.MthcaResizeCq,
+    UverbsOpcode.CREATE_QP: mthca.MthcaCreateQp,
+    UverbsOpcode.CREATE_QP_EX: mthca.MthcaCreateQp,
+    UverbsOpcode.CREATE_SRQ: mthca.MthcaCreateSrq,
+    UverbsOpcode.MODIFY_SRQ: rxe.ModifySrqCommand,
 }
 SIZES = [0, 1, 8, 8, 64, 300, 3000, 70_000]
 HINTS = {
@@ -81,15 +81,19 @@ class User:
         if peer is not None:
             self.av |= {"is_global": 1, "sgid_index": IPV4_GID_INDEX, "dgid": gid_of(peer)}
         self.queues = count(arena + DATA_SIZE, QUEUE_SIZE)
-        self.must(Opcode.GET_CONTEXT)
-        self.must(Opcode.ALLOC_PD)
+        self.must(UverbsOpcode.GET_CONTEXT)
+        self.must(UverbsOpcode.ALLOC_PD)
         self.keys = [self.register(arena, DATA_SIZE)]
         self.buffers = []  # on a card, the keys of the provider's queues
-        self.must(Opcode.CREATE_CQ, self.queue(mthca.MthcaCreateCq), entries=63, comp_channel=abi.NO_CHANNEL)
-        self.must(Opcode.CREATE_SRQ, self.queue(mthca.MthcaCreateSrq, record=1), max_wr=DEPTH - 1, max_sge=2)
+        self.must(
+            UverbsOpcode.CREATE_CQ, self.queue(mthca.MthcaCreateCq), entries=63, comp_channel=abi.NO_CHANNEL
+        )
+        self.must(
+            UverbsOpcode.CREATE_SRQ, self.queue(mthca.MthcaCreateSrq, record=1), max_wr=DEPTH - 1, max_sge=2
+        )
         numbers = [self.create_qp(handle, qp_type) for handle, qp_type in enumerate(SERVICES)]
-        self.command(Opcode.CREATE_AH, abi.CreateAh(av=abi.AhAttributes(**self.av)))
-        if window := self.command(Opcode.ALLOC_MW, abi.AllocMw(kind=2)):
+        self.command(UverbsOpcode.CREATE_AH, abi.CreateAh(av=abi.AhAttributes(**self.av)))
+        if window := self.command(UverbsOpcode.ALLOC_MW, abi.AllocMw(kind=2)):
             self.keys.append(abi.MwResponse.parse(window).rkey)
         addresses = ("start", "iova", "address", "remote_address", "window_address", "av_address")
         draw.hints = HINTS | dict.fromkeys(addresses, (arena, arena + PAGESIZE))
@@ -115,7 +119,7 @@ class User:
 
     def register(self, address, size, iova=None):
         iova = address if iova is None else iova
-        response = self.must(Opcode.REG_MR, start=address, length=size, iova=iova, access=ALL_ACCESS)
+        response = self.must(UverbsOpcode.REG_MR, start=address, length=size, iova=iova, access=ALL_ACCESS)
         return abi.MrResponse.parse(response).lkey
 
     def queue(self, kind, **fields):
@@ -128,14 +132,14 @@ class User:
         capacity = abi.Capacity(max_send_wr=DEPTH, max_recv_wr=DEPTH, max_send_sge=2, max_recv_sge=2)
         private = self.queue(mthca.MthcaCreateQp, receive_record=2 + handle)
         created = self.must(
-            Opcode.CREATE_QP, private, qp_type=qp_type, capacity=capacity, has_srq=handle == 1
+            UverbsOpcode.CREATE_QP, private, qp_type=qp_type, capacity=capacity, has_srq=handle == 1
         )
         self.connect(handle)
         return abi.QpResponse.parse(created).qpn
 
     def connect(self, handle):
         qp = self.file.qps[handle]
-        self.must(Opcode.MODIFY_QP, handle=handle, mask=MASK_BITS["state"])
+        self.must(UverbsOpcode.MODIFY_QP, handle=handle, mask=MASK_BITS["state"])
         values = abi.QpValues(
             port=1, path_mtu=3, dest_qpn=qp.number, access_flags=ALL_ACCESS & 0xE, timeout=8
         )
@@ -144,7 +148,11 @@ class User:
             names = TRANSITIONS[QpState(state - 1), state][0].get(qp.init.service, "").split()
             values.state, mask = state, sum(MASK_BITS[name] for name in {"state", *names})
             self.must(
-                Opcode.MODIFY_QP, handle=handle, mask=mask, values=values, av=abi.QpDestination(**self.av)
+                UverbsOpcode.MODIFY_QP,
+                handle=handle,
+                mask=mask,
+                values=values,
+                av=abi.QpDestination(**self.av),
             )
 
     def revive_qps(self):
@@ -181,7 +189,7 @@ def uverbs(data):
         draw.hints |= dict.fromkeys(pages, (user.program.arena + ARENA_SIZE - PAGESIZE,))
         draw.hints |= dict.fromkeys(("lkey", "value"), user.buffers + user.keys)
         while draw:
-            opcode = draw.choice([*COMMANDS, *[Opcode.MODIFY_QP] * 8])
+            opcode = draw.choice([*COMMANDS, *[UverbsOpcode.MODIFY_QP] * 8])
             private = draw.layout(PROVIDER_DATA.get(opcode, abi.Nothing))
             user.command(opcode, draw.layout(COMMANDS[opcode].details.request), private, draw.mangle)
             user.lab.run()

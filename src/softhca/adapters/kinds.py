@@ -25,6 +25,7 @@ class AdapterKind:
 
     def boot(self, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
         device = self.make_device(adapter, scheduler, explain)
+        device.port_counters = {number: port.counters for number, port in adapter.ports.items()}
         device.on_multicast = lambda port, lid, on: adapter.listen_to_multicast(adapter.ports[port], lid, on)
         return device
 

@@ -130,7 +130,7 @@ class Cluster:
             machine.host.locks.limit = self.options.memlock_bytes
             self.hosts.append(machine.host)
             for adapter in machine.adapters.values():
-                adapter.port_listeners.append(lambda port: self.boot(machine).publish_soon())
+                adapter.port_listeners.append(lambda port: self.boot(machine).files.publish_soon())
             if not machine.is_guest:
                 self.load_drivers(machine, machine.host)
         return machine.host
@@ -148,7 +148,7 @@ class Cluster:
             device = KINDS[machine.kind].boot(adapter, self.scheduler, explain_for_device(machine, name))
             if machine in self.opfn_machines:
                 self.enable_opfn(adapter)
-            host.register(device, {number: port.counters for number, port in adapter.ports.items()}, name)
+            host.register(device, name)
 
     def unload_drivers(self, machine: Machine) -> None:
         if machine.host is not None:

@@ -139,8 +139,8 @@ class Server:
     def publish_counters(self) -> None:
         for host in self.cluster.hosts:
             for device in host.devices.values():
-                host.publish_counters(device)
-            host.retry_files()
+                host.files.publish_counters(device)
+            host.files.retry_writes()
 
     def status(self) -> Json:
         self.publish_counters()
@@ -151,5 +151,5 @@ class Server:
 
     def boot(self, node: str | None) -> Json:
         machine = self.cluster.find(node)
-        self.cluster.boot(machine).require_files()
+        self.cluster.boot(machine).files.require_complete()
         return describe_node(self.cluster, machine)

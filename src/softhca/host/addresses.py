@@ -1,7 +1,9 @@
 """A node's two IPv4 addresses.
 
-Programs know it in the loopback range, so that one address serves their TCP side channel too. Linux takes
-all of that range as itself, so on the fabric, where a guest may listen, the node has another.
+Programs know a node by an address in the loopback range. So the address that they give to rdma_cm also works
+for a TCP connection, over which many of them exchange their parameters. But Linux takes every loopback
+address for its own, and a guest on the fabric runs Linux. So in packets the node has a second address, with
+the same host part in another network.
 """
 
 from ipaddress import IPv4Address, IPv4Network, IPv6Address
@@ -9,7 +11,7 @@ from typing import TypeVar
 
 IpAddress = IPv4Address | IPv6Address
 A = TypeVar("A", bound=IpAddress)
-LOCALHOST = IPv4Address("127.0.0.1")  # to rdma_cm, the caller's own node
+LOCALHOST = IPv4Address("127.0.0.1")  # To rdma_cm, this means the caller's own node.
 LOOPBACK_NETWORK = IPv4Network("127.0.0.0/8")
 NODE_NETWORK = IPv4Network("127.77.0.0/16")
 WIRE_NETWORK = IPv4Network("198.18.0.0/16")
@@ -20,7 +22,7 @@ def translate(address: A, source: IPv4Network, target: IPv4Network) -> A | IPv4A
 
 
 def is_outside(address: IPv4Address) -> bool:
-    """Whether it can be that of a real host."""
+    """Whether an address can be that of a real host, outside the fabric."""
     is_ours = address in NODE_NETWORK or address in WIRE_NETWORK
     return not (is_ours or address.is_unspecified or address.is_multicast or address.is_reserved)
 

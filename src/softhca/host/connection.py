@@ -1,4 +1,4 @@
-"""The daemon's end of one socket of the shim: each request gets one reply."""
+"""The daemon's end of one socket of the shim. It reads requests, and sends the reply to each."""
 
 import os
 import socket
@@ -22,10 +22,10 @@ from softhca.verbs.errors import VerbError
 
 
 class Session(ABC):
-    """What a connection serves: a process as a whole, or its use of one device."""
+    """What a connection serves: a process as a whole, or its use of one device file."""
 
     def lane(self) -> Lane | None:
-        """Where a new request waits for its turn. With None it is served at once."""
+        """The scheduler's lane in which a new request waits for its turn. With None it is served at once."""
         return None
 
     @abstractmethod
@@ -34,16 +34,17 @@ class Session(ABC):
 
     @abstractmethod
     def take_steps(self) -> bytes:
-        """What the shim must do next, whether its request has succeeded or not."""
+        """Steps that go with the next reply, whether its request has succeeded or not."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class ShimConnection(Task):
-    """It ends when every process that has the other end has closed it, or when one breaks the protocol.
+    """A socket to the shim. As a task, it serves one request, or sends a reply that was held back.
 
-    `begin` makes its session from the first request and the descriptors that came with it.
+    It ends when every process that has the other end has closed it, or when one breaks the protocol. `begin`
+    makes its session from the first request and the descriptors that came with it.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class ShimConnection(Task):
         loop.watch(client.fileno(), self.wake)
 
     def has_hung_up(self) -> bool:
+        """Whether the other end is closed, even if the event loop has not reported that yet."""
         probe = poll()
         probe.register(self.client, POLLHUP)
         return bool(probe.poll(0))
@@ -93,7 +95,7 @@ class ShimConnection(Task):
         try:
             self.answer(message, descriptors)
         finally:
-            for descriptor in descriptors:  # those that no session has taken
+            for descriptor in descriptors:  # The session has removed those that it keeps.
                 os.close(descriptor)
 
     def answer(self, message: bytes, descriptors: list[int]) -> None:
@@ -113,10 +115,11 @@ class ShimConnection(Task):
             self.loop.scheduler.on_bug(bug)
             self.send(reply, EIO)
         else:
-            if request.kind != RequestKind.INSTALLED:
+            if request.kind != RequestKind.INSTALLED:  # That is the only request without a reply.
                 self.send_when_due(reply)
 
     def send_when_due(self, reply: ShimReply) -> None:
+        """Sends the reply, or queues this task again while the reply has to wait for a lane."""
         lane = None if reply.awaited_lane is None else reply.awaited_lane()
         self.held_reply = None if lane is None else reply
         if lane is None:
@@ -132,7 +135,9 @@ class ShimConnection(Task):
                 socket.send_fds(self.client, message, reply.descriptors)
             else:
                 self.client.sendmsg(message)
-        except OSError:  # the shim reads each reply before it asks again, so this is no shim, or a dead one
+        except OSError:
+            # The shim reads each reply before it asks again, so its socket is never full. This client has
+            # either died or is not the shim.
             self.close()
         for descriptor in reply.close_after_sending:
             os.close(descriptor)

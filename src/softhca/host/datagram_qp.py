@@ -1,4 +1,4 @@
-"""A UD QP that the host itself uses through verbs, as a kernel module would."""
+"""An unreliable datagram (UD) queue pair that the host uses through verbs, as a kernel module would."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from softhca.verbs.requests import ReceiveRequest, Segment
 from softhca.wire.opcodes import Service
 
 SENDS: Final = 32
-BASE: Final = 0x10000
+BASE: Final = 0x10000  # The address at which work requests see the memory. Any page boundary would do.
 
 
 class DatagramQp(Task):
-    """It runs after each completion. Its memory is slots, first for sends and then for receives.
+    """A queue pair with its own protection domain, memory region and completion queue.
 
-    A request's wr_id is its slot.
+    A subclass defines `run`, which is scheduled after a completion event. The memory is divided into slots of
+    one size, first those for sends and then those for receives. A work request's `wr_id` is the number of its
+    slot.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class DatagramQp(Task):
         return Segment(BASE + slot * self.slot_size, length, self.mr.lkey)
 
     def start(self, port: int, qkey: int) -> None:
+        """Posts all receives, and takes the queue pair to the state in which it can send."""
         self.qp.modify(QpAttributes(state=QpState.INIT, port=port, pkey_index=0, qkey=qkey))
         self.qp.post_receive(*self.receives)
         self.qp.modify(QpAttributes(state=QpState.RTR))
@@ -60,7 +63,7 @@ class DatagramQp(Task):
         raise NotImplementedError
 
     def resources(self) -> list[Resource]:
-        """In the order in which they can be destroyed."""
+        """All its verbs objects, in an order in which they can be destroyed."""
         return [self.qp, *self.address_handles(), self.cq, self.mr, self.pd]
 
     def close(self) -> None:

@@ -10,7 +10,11 @@ GATES: Final = QUEUE_HANDLES
 
 
 class DoorbellHeader(Layout, size=192):
-    """The ring's entries follow, then the gates."""
+    """The start of the area. The ring's entries follow, and then the gates.
+
+    The shim counts in `produced`, and the daemon in `consumed`. While `wants_kick` is set, the daemon is not
+    polling the ring, and the shim must wake it. Each field has a cache line of its own.
+    """
 
     produced = u32(0)
     consumed = u32(64)
@@ -18,11 +22,16 @@ class DoorbellHeader(Layout, size=192):
 
 
 class DoorbellEntry(Layout, size=16):
+    """`target` is the handle of a queue pair (QP), or the offset of a doorbell register in its page."""
+
     target = u64(0)
     value = u64(8)
 
 
 class Gate(Layout, size=1):
-    """Which posts to a QP are to ring: SEND_POSTED, RECEIVE_POSTED or both."""
+    """Which posts to one QP the shim may announce through the ring: SEND_POSTED, RECEIVE_POSTED or both.
+
+    A send that its gate does not allow goes to the daemon as a command, which can fail.
+    """
 
     rings = u8(0)

@@ -1,4 +1,9 @@
-"""Our end of a program's doorbell ring."""
+"""The daemon's end of a program's doorbell ring.
+
+A program tells a real adapter of new work by a store to one of its registers, a doorbell. Here the shim
+appends an entry to a ring in shared memory, which also needs no system call as long as the daemon polls that
+ring. doorbell_area.py has the layout.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,11 @@ AREA_SIZE: Final = GATES_OFFSET + GATES * Gate.SIZE
 
 
 class DoorbellRing(Source):
-    """It is looked at at every step while the program keeps ringing. Once quiet, it asks for a kick."""
+    """The event loop polls the ring at every step while the program keeps ringing.
+
+    Once the ring has been quiet for a while, the daemon asks for a kick instead: a write to an eventfd, which
+    wakes it.
+    """
 
     def __init__(self, area: Buffer, loop: Loop) -> None:
         Source.__init__(self)
@@ -32,13 +41,14 @@ class DoorbellRing(Source):
         fence()
 
     def wake(self) -> None:
+        """The shim has kicked."""
         if self.fetch() or not self.rest():
             self.loop.attend(self)
 
     def rest(self) -> bool:
         self.area.put(0, DoorbellHeader.wants_kick, 1)
         fence()
-        if self.fetch():  # a doorbell may have come just before the flag
+        if self.fetch():  # The shim may have rung just before it could see the flag.
             self.area.put(0, DoorbellHeader.wants_kick, 0)
             return False
         return True
@@ -50,6 +60,7 @@ class DoorbellRing(Source):
             return False
         order()
         scheduler = self.loop.scheduler
+        # The tasks that these doorbells start belong to this program's lane, whichever lane is running.
         interrupted = scheduler.lane
         scheduler.lane = self.lane
         rang: bool = False
@@ -63,6 +74,7 @@ class DoorbellRing(Source):
         return rang
 
     def ring_next(self) -> bool:
+        """Returns False for an entry whose target is unknown, such as a queue pair that is destroyed."""
         at = DoorbellHeader.SIZE + self.consumed % RING_ENTRIES * DoorbellEntry.SIZE
         self.consumed = (self.consumed + 1) & INDEX_MASK
         doorbell: Doorbell | None = self.targets.get(self.area.get64(at, DoorbellEntry.target))

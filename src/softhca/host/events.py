@@ -1,4 +1,10 @@
-"""Event channels: pipes from which a program reads completion events and asynchronous events."""
+"""Event files: pipes from which a program reads completion events and asynchronous events.
+
+A completion event says that a completion queue, which the program has armed, has a new entry. It lets the
+program sleep instead of polling. An asynchronous event reports what no work request can, such as a port that
+has gone down. Each open verbs device has one file for asynchronous events, and any number of completion
+channels.
+"""
 
 import os
 import select
@@ -8,12 +14,16 @@ from collections.abc import Callable
 from softhca.host.device_file import DeviceFile
 from softhca.loop import Loop
 
-MAX_BACKLOG = 65536  # events beyond a full pipe; the program has stopped reading long before
+# So many events wait for room in a full pipe. A program that is further behind has stopped reading.
+MAX_BACKLOG = 65536
 PIPE_CAPACITY = 1 << 20
 
 
 class EventFile(DeviceFile):
-    """Events are records of one size. Each begins with the program's own handle of its object."""
+    """The program has the read end of the pipe, so it never asks the daemon for a write or an ioctl.
+
+    Events are records of one size. Each begins with the program's own handle of the object that it concerns.
+    """
 
     def __init__(self, loop: Loop, record_size: int) -> None:
         self.loop = loop
@@ -26,7 +36,7 @@ class EventFile(DeviceFile):
         self.watch()
 
     def watch(self) -> None:
-        """With no events asked for, epoll still tells when the program closes its end."""
+        """Waits for room if there is a backlog. In any case epoll reports when the program closes its end."""
         self.loop.watch(self.writer, self.wake, select.EPOLLOUT if self.backlog else 0)
 
     def wake(self) -> None:
@@ -47,7 +57,7 @@ class EventFile(DeviceFile):
         return True
 
     def post(self, record: bytes) -> bool:
-        """Returns whether the event was taken."""
+        """Returns False if the event was dropped."""
         if not self.is_open or len(self.backlog) >= MAX_BACKLOG:
             return False
         if self.backlog or not self.try_to_send(record):
@@ -56,10 +66,10 @@ class EventFile(DeviceFile):
         return True
 
     def withdraw(self, is_stale: Callable[[bytes], bool]) -> int:
-        """Takes back unread events of an object that is destroyed. Returns how many."""
+        """Takes back the unread events of an object that is being destroyed. Returns how many there were."""
         if not self.is_open:
             return 0
-        # Through /proc we get a read end of our own, whose flags the program does not share.
+        # Opening the pipe through /proc gives us a read end whose O_NONBLOCK the program does not share.
         with open(os.open(f"/proc/self/fd/{self.writer}", os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as pipe:
             unread = pipe.read(PIPE_CAPACITY) or b""
         records = [unread[at : at + self.record_size] for at in range(0, len(unread), self.record_size)]
@@ -79,25 +89,28 @@ class EventFile(DeviceFile):
 
 
 class EventSource:
-    """One object's events on one channel.
+    """One object's events on one event file.
 
-    A destroy call in libibverbs waits until the program has acknowledged each event that we say it read.
+    When a program destroys the object, the response says how many of its events were read. libibverbs then
+    waits until the program has acknowledged that many, so the count must be exact.
     """
 
-    def __init__(self, channel: EventFile, handle: bytes) -> None:
-        self.channel = channel
+    def __init__(self, file: EventFile, handle: bytes) -> None:
+        self.file = file
         self.handle = handle
         self.posted = 0
 
     def post(self, rest: bytes = b"") -> None:
-        self.posted += self.channel.post(self.handle + rest)
+        """`rest` is the part of the record that follows the handle."""
+        self.posted += self.file.post(self.handle + rest)
 
     def finish(self) -> int:
-        """Returns how many events the program has read."""
+        """Withdraws the unread events, and returns how many the program has read."""
         if not self.posted:
             return 0
-        return self.posted - self.channel.withdraw(lambda record: record.startswith(self.handle))
+        return self.posted - self.file.withdraw(lambda record: record.startswith(self.handle))
 
 
-def count_read(source: EventSource | None) -> int:
+def finish_events(source: EventSource | None) -> int:
+    """Finishes a source that an object may or may not have."""
     return 0 if source is None else source.finish()

@@ -1,4 +1,8 @@
-"""RLIMIT_MEMLOCK, for `--memlock`. No page is locked, but regions are counted as Linux would count them."""
+"""The limit on locked memory (RLIMIT_MEMLOCK), for `--memlock`.
+
+Linux counts the pages of each memory region against that limit. We lock no page, but count them in the same
+way.
+"""
 
 from errno import ENOMEM
 
@@ -10,7 +14,7 @@ class MemoryLocks:
     def __init__(self) -> None:
         self.limit: int | None = None
         self.regions: dict[MemoryRegion, tuple[int, int]] = {}
-        """Each one's pid and size."""
+        """For each region, the pid of the process that registered it, and the size of its pages."""
 
     def check(self, pid: int, size: int) -> None:
         if self.limit is not None:

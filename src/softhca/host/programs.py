@@ -1,4 +1,8 @@
-"""The programs that use a fabric. The first request on each of their sockets says what it is for."""
+"""Admits the sockets of the programs that use a fabric.
+
+The first request on a socket says what it is for. INTRODUCE makes it the connection of a process as a whole.
+OPEN makes it that of a device file, either a new one or one that was inherited through a fork.
+"""
 
 import os
 import socket
@@ -26,7 +30,7 @@ from softhca.verbs.errors import VerbError
 from softhca.wire.layout import U64_LIMIT
 
 UNKNOWN_PID = -1
-PID_LIMIT = 1 << 22
+PID_LIMIT = 1 << 22  # PID_MAX_LIMIT in Linux
 
 
 class Programs:
@@ -38,9 +42,9 @@ class Programs:
         self.find_host = find_host
         self.on_close = on_close
         self.processes: dict[tuple[int, int], Process] = {}
-        """By pid and guard, since a pid outlives an exec."""
+        """By pid and guard page, because a pid stays the same when an exec replaces the address space."""
         self.devices: dict[int, OpenDevice] = {}
-        """By token."""
+        """By the random token with which a forked child names a file that it has inherited."""
 
     def admit(self, client: socket.socket, pid: int) -> ShimConnection:
         return ShimConnection(self.loop, client, partial(self.begin, pid), self.on_close)
@@ -59,7 +63,9 @@ class Programs:
         node, _, name = os.fsdecode(greeting.path.rstrip(b"\0")).rpartition("/")
         if (host := self.find_host(node)) is None:
             raise VerbError(ENODEV, "no such node")
-        if pid == UNKNOWN_PID:  # To reach another process, a liar would have to guess its guard page.
+        if pid == UNKNOWN_PID:
+            # The kernel cannot name the client, so we take its word. A false pid gives no access to another
+            # process, unless the client also guesses the random address of that one's guard page.
             pid = greeting.pid % PID_LIMIT
         key = (pid, greeting.guard)
         try:
@@ -76,7 +82,7 @@ class Programs:
         return DeviceSession(connection, device, process)
 
     def add_process(self, key: tuple[int, int], create: Callable[[], Process]) -> Process:
-        if key in self.processes:  # A raw system call has closed its old socket.
+        if key in self.processes:  # The program has closed the old socket with a raw system call.
             self.processes[key].connection.close()
         process = self.processes[key] = create()
         process.on_close = partial(self.processes.pop, key)

@@ -1,4 +1,10 @@
-"""What the daemon and the shim say to each other. shim/protocol.h is the other half."""
+"""What the daemon and the shim say to each other. shim/protocol.h is the other half, and describes each kind.
+
+The shim sends a request, and waits for the reply. A reply is an errno and a list of steps. A step is
+something that a kernel would do inside the calling process, and that the daemon cannot do from outside, such
+as storing a result, mapping memory or adding a descriptor. So the shim needs to know almost nothing about the
+commands that it forwards.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -66,7 +72,7 @@ class Change(IntEnum):
 
 
 class Populated(IntEnum):
-    """How a POPULATE step went. The shim says so when it repeats its request."""
+    """The outcome of a POPULATE step. The shim reports it when it repeats its request."""
 
     NOT_TRIED = 0
     YES = 1
@@ -79,6 +85,13 @@ class RequestHeader(Layout, size=8):
 
 
 class Greeting(Layout, size=544):
+    """The body of the first request on a socket.
+
+    `guard` is the address of the process's guard page, which tells its address space from any other with the
+    same pid. `family` is the same for a process and the children that it forks. `token` names an inherited
+    open file, and is 0 for a new one. `path` is "node/file".
+    """
+
     guard = u64(0)
     family = u64(8)
     token = u64(16)
@@ -92,6 +105,8 @@ class PageRange(Layout, size=16):
 
 
 class MemoryRequest(Layout, size=32):
+    """A range of pages. The request's kind says what `target` is. `call_address` begins the whole call."""
+
     start = u64(0)
     end = u64(8)
     target = u64(16)
@@ -151,7 +166,7 @@ class ShimReply:
     descriptors: list[int] = field(default_factory=list)
     close_after_sending: list[int] = field(default_factory=list)
     awaited_lane: Callable[[], Lane | None] | None = None
-    """The reply is held back for as long as this returns a lane, behind whose tasks it then waits."""
+    """As long as this returns a lane, the reply is held back, and waits behind the tasks of that lane."""
 
     def add(self, kind: StepKind, address: int, data: bytes = b"") -> None:
         self.steps += bytes(StepHeader(kind=kind, length=len(data), address=address))

@@ -1,24 +1,25 @@
-"""What a node shows in /sys.
+"""What a node shows in /sys, where libibverbs and the management tools look for devices.
 
-As in Linux, an adapter has a folder under /sys/devices. Each of its interfaces is a folder below that,
-sorted by class, such as `infiniband/softhca0` and `infiniband_verbs/uverbs0`. An interface has a link in
-/sys/class, and a link called `device` that leads back to its adapter.
+As in Linux, an adapter has a folder under /sys/devices. Each of its interfaces is a folder below that, sorted
+by class, such as `infiniband/softhca0` and `infiniband_verbs/uverbs0`. An interface has a link in /sys/class,
+and a link called `device` that leads back to its adapter.
 """
 
-from collections.abc import Mapping
 from operator import attrgetter
 
 from softhca.host.tree import Files
-from softhca.verbs import NO_GID, Counters, PhysicalState, describe_rate
+from softhca.verbs import NO_GID, PhysicalState, describe_rate
 from softhca.verbs.device import Device
 from softhca.wire.headers import GUID_SIZE
 
-NETDEV = "lo"  # where a node's address is; programs ask the real kernel about the name
+# The network interface that has a node's address. It must exist, because programs ask Linux about it.
+NETDEV = "lo"
 PHYSICAL_STATES = {
     PhysicalState.POLLING: "Polling",
     PhysicalState.DISABLED: "Disabled",
     PhysicalState.LINK_UP: "LinkUp",
 }
+# The name of each counter's file, and the attribute that holds its value.
 COUNTERS = {
     "port_xmit_data": "xmit_data",
     "port_rcv_data": "rcv_data",
@@ -95,7 +96,7 @@ def port_files(device: Device, number: int) -> Files:
             yield f"gid_attrs/ndevs/{index}", NETDEV
 
 
-def counter_files(ports: Mapping[int, Counters]) -> Files:
-    for port, counters in ports.items():
+def counter_files(device: Device) -> Files:
+    for port, counters in device.port_counters.items():
         for name, counter in COUNTERS.items():
             yield f"ports/{port}/counters/{name}", getattr(counters, counter)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 READ_ONLY = 0o444
 WRITABLE = 0o644
-DEVICE_STAND_IN = stat.S_ISVTX | 0o666  # see shim/status.c
+DEVICE_STAND_IN = stat.S_ISVTX | 0o666
 
 Files = Iterator[tuple[str, object]]
 
@@ -17,8 +17,8 @@ Files = Iterator[tuple[str, object]]
 class Tree:
     """Writes only what has changed, and in place, so that a reader never finds a file missing or empty.
 
-    A change that fails, as on a full disk, waits in the backlog for `catch_up`. So whatever caused the
-    change, such as a port that came up, is never left half done.
+    A change that fails, as on a full disk, raises nothing, but waits in the backlog for `catch_up`. So the
+    operation that caused the change, such as bringing a port up, is never left half done.
     """
 
     def __init__(self, root: Path) -> None:
@@ -40,7 +40,7 @@ class Tree:
             self.change(name, partial(self.write_text, text))
 
     def link(self, name: str, target: str) -> None:
-        """Both are relative to the root. The link's text has the form that it has in Linux."""
+        """Both paths are relative to the root. The link's text is relative too, as it is in Linux."""
         above, last = os.path.split(target)
         self.change(name, partial(os.symlink, f"{os.path.relpath(f'/{above}', f'/{name}/..')}/{last}"))
 
@@ -75,6 +75,7 @@ class Tree:
             self.backlog[name] = make
 
     def prepare(self, name: str) -> str:
+        """Makes the folder of a file, and returns the file's full path."""
         path = f"{self.root}/{name}"
         folder = os.path.dirname(path)
         if folder not in self.folders:
@@ -92,6 +93,11 @@ class Tree:
 
 
 def make_stand_in(number: int, path: str) -> None:
+    """Makes the ordinary file that stands in for a device node, since making a real one needs privileges.
+
+    Its mode marks it, and its size is the device number. shim/status.c shows it to programs as a character
+    device.
+    """
     with open(path, "wb") as file:
         file.truncate(number)
         os.chmod(file.fileno(), DEVICE_STAND_IN)

@@ -1,4 +1,4 @@
-"""What devices and ports report. The names are those of libibverbs."""
+"""What devices and ports report. The names are those of `ibv_device_attr` and `ibv_port_attr`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from softhca.wire.headers import MTU_BY_CODE
 from softhca.wire.mad import PortInfo
 
 FIRMWARE_VERSION = struct.Struct(">3H")  # major, minor and subminor
-PAGE_SIZE_LIMIT = 1 << 32
+PAGE_SIZE_LIMIT = 1 << 32  # `page_size_cap` has a bit for each page size, and our devices stay below this
 
 
 def firmware_version(major: int, minor: int, subminor: int) -> int:
@@ -20,6 +20,8 @@ def firmware_version(major: int, minor: int, subminor: int) -> int:
 
 
 class DeviceFlags(IntFlag):
+    """The optional features of a device, with the values of `ibv_device_cap_flags`."""
+
     BAD_PKEY_CNTR = 1 << 1
     BAD_QKEY_CNTR = 1 << 2
     AUTO_PATH_MIG = 1 << 4
@@ -35,7 +37,7 @@ class DeviceFlags(IntFlag):
 
 
 class CoreCapability(IntFlag):
-    """What a port's protocol is, with Linux's values."""
+    """A port's protocol, and the services that come with it. The values are those of Linux."""
 
     MAD = 0x1
     SMI = 0x2
@@ -50,18 +52,22 @@ class CoreCapability(IntFlag):
 
     @property
     def is_roce(self) -> bool:
+        """Whether the port runs RDMA over Converged Ethernet, and not InfiniBand."""
         return CoreCapability.PROTOCOL_ROCE_V2 in self
 
     @property
     def has_smi(self) -> bool:
+        """Whether it has the subnet management interface, which is queue pair 0."""
         return CoreCapability.SMI in self
 
     @property
     def has_sa(self) -> bool:
+        """Whether its subnet has an administrator, which answers queries for paths and multicast groups."""
         return CoreCapability.SA in self
 
     @property
     def needs_grh(self) -> bool:
+        """Whether every address must have the fields of a global route header."""
         return CoreCapability.ETHERNET_AH in self
 
 
@@ -74,12 +80,20 @@ class PortImmutable:
 
 
 class AtomicCap(IntEnum):
+    """With HCA, an atomic operation is atomic only with respect to others that this adapter executes."""
+
     NONE = 0
     HCA = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceAttributes:
+    """A device's identity and limits.
+
+    In the names, `wr` is a work request, `sge` a scatter/gather entry and `cqe` a completion queue entry.
+    `rd_atom` counts the RDMA READs and atomic operations that may be outstanding at once.
+    """
+
     fw_ver: int
     node_guid: int
     sys_image_guid: int
@@ -121,10 +135,17 @@ class DeviceAttributes:
 
 @dataclass(frozen=True, kw_only=True)
 class PortAttributes:
+    """A port's state, addresses and limits.
+
+    `lid` is its local identifier, the address by which switches forward. It answers to 2 ** `lmc` of them.
+    `sm` is the subnet manager, `sl` a service level, and `vl` a virtual lane. The maximum transfer unit (MTU)
+    is the largest payload of a packet.
+    """
+
     state: PortState
     phys_state: PhysicalState
     max_mtu: int
-    """In bytes, like active_mtu."""
+    """Both MTUs are in bytes, where libibverbs has a code."""
     active_mtu: int
     gid_tbl_len: int
     pkey_tbl_len: int
@@ -143,6 +164,7 @@ class PortAttributes:
 
     @classmethod
     def from_port_info(cls, info: PortInfo, gids: int, pkeys: int, max_message: int) -> PortAttributes:
+        """From the attribute that a subnet manager sees, two table lengths and the largest message size."""
         return cls(
             state=PortState(info.state),
             phys_state=PhysicalState(info.physical_state),

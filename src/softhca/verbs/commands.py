@@ -1,11 +1,15 @@
-"""The commands that a program can give a device (ib_user_verbs.h). Each is a bit of a command mask."""
+"""The commands that a program can give a device (ib_user_verbs.h in Linux).
+
+Each is a bit of a device's command mask. An extended command is a later form, with room for more fields, and
+shares the bit of its classic form.
+"""
 
 from enum import IntEnum
 
 EXTENDED = 0x80000000
 
 
-class Opcode(IntEnum):
+class UverbsOpcode(IntEnum):
     GET_CONTEXT = 0
     QUERY_DEVICE = 1
     QUERY_PORT = 2
@@ -38,5 +42,6 @@ class Opcode(IntEnum):
     CREATE_QP_EX = EXTENDED | CREATE_QP
 
 
-def mask_without(*missing: Opcode) -> int:
-    return sum(1 << opcode for opcode in Opcode if opcode < EXTENDED and opcode not in missing)
+def mask_without(*missing: UverbsOpcode) -> int:
+    """The command mask of a device that supports all commands but these."""
+    return sum(1 << opcode for opcode in UverbsOpcode if opcode < EXTENDED and opcode not in missing)

@@ -1,15 +1,14 @@
-"""The device: what it reports, and the objects that it creates."""
+"""The table of device operations: what a device reports about itself, and the objects that it creates."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from errno import EBUSY, ENODATA, ENOMEM
+from errno import EBUSY, ENODATA
 from mmap import PAGESIZE
-from typing import TypeVar
 
+from softhca.fabric.counters import Counters
 from softhca.fabric.port import NO_GID
 from softhca.native import AddressSpace, Buffer, LocalSpace
 from softhca.transport.attributes import AddressVector
@@ -17,18 +16,18 @@ from softhca.transport.codes import Access, Event
 from softhca.transport.windows import WindowType
 from softhca.verbs.attributes import CoreCapability, DeviceAttributes, PortAttributes, PortImmutable
 from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
+from softhca.verbs.multicast import MulticastAttachments
 from softhca.verbs.objects import (
     AddressHandle,
     FastMemoryRegion,
     MemoryRegion,
     MemoryWindow,
     ProtectionDomain,
-    Resource,
     UserContext,
-    VerbsCq,
-    VerbsSrq,
 )
 from softhca.verbs.qp import QpInit, SpecialQp, VerbsQp
+from softhca.verbs.queues import VerbsCq, VerbsSrq
+from softhca.verbs.registry import ObjectRegistry
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import GSI_QPN, GUID_SIZE, SMI_QPN, Grh, Lrh
 from softhca.wire.layout import U64_LIMIT
@@ -44,7 +43,6 @@ from softhca.wire.mad import (
     SmpAttribute,
 )
 
-R = TypeVar("R", bound=Resource)
 WRITING_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
 
 
@@ -53,26 +51,29 @@ class UserInterface:
     """How user space finds and drives a device."""
 
     provider: str
-    """The provider library of rdma-core."""
+    """The name of the library in rdma-core that is the driver's user-space half."""
     abi_version: int
     modalias: str
+    """The text in sysfs by which libibverbs finds the provider."""
     command_mask: int
+    """A bit for each command of commands.py that the device supports."""
     has_extended_cqs: bool = False
+    """Whether the provider can make an `ibv_cq_ex`, whose polling the shim must then hook too."""
     sysfs: dict[str, str] = field(default_factory=dict)
-    """The driver's own attributes."""
+    """The files that the driver adds to the device's folder in sysfs."""
     bus_sysfs: dict[str, str] = field(default_factory=dict)
-    """The attributes that the adapter has as a device on a bus, such as its PCI ids."""
+    """The files that the adapter has as a device on a bus, such as its PCI ids."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """A range of an address space."""
+    """A range of an address space, to be registered as a memory region."""
 
     space: AddressSpace
     address: int
     length: int
     is_on_demand: bool = False
-    """It need not be mapped until a work request touches it."""
+    """On-demand memory is not pinned, and need not be mapped until a work request touches it."""
 
     @classmethod
     def local(cls, buffer: Buffer, address: int) -> Memory:
@@ -81,7 +82,11 @@ class Memory:
 
 
 def events_of_set(request: Smp, old_lid: int) -> Iterator[Event]:
-    """A card reports none of these: its driver sees them in the SMPs that it passes on."""
+    """The events that follow when a subnet manager has changed a port with this request.
+
+    A card reports none of them. Its driver derives them from the subnet management packets (SMPs) that it
+    passes to the firmware.
+    """
     if request.attribute == SmpAttribute.PORT_INFO:
         info = PortInfo.parse(request.payload)
         if info.client_reregister:
@@ -95,29 +100,34 @@ def events_of_set(request: Smp, old_lid: int) -> Iterator[Event]:
 
 
 class Device(ABC):
+    """An adapter with its driver. Its ports are numbered from 1.
+
+    An operation that a program has asked for gets a `UserCall`. Without one, the caller is a kernel user:
+    code inside the daemon, such as the layer for management datagrams.
+    """
+
     name_pattern: str
-    """Such as "mthca%d". Registration turns it into `name`."""
+    """Such as "mthca%d". When a host registers the device, it turns this into `name`."""
     name: str
     description: str
     attributes: DeviceAttributes
     user_interface: UserInterface
     has_fixed_tables = False
-    """It refuses an object when its table is full. That may be later than its stated limit."""
+    """Whether the driver itself refuses objects when a table is full, which may be past the stated limit."""
 
     def __init__(self) -> None:
         self.listeners: list[Callable[[Event, int], None]] = []
-        """They hear the events of the device and its ports, with the port's number."""
-        self.objects: Counter[str] = Counter()
-        self.kernel_objects: defaultdict[str, set[Resource]] = defaultdict(set)
-        """Those of `objects` that belong to users inside this process, such as the MAD layer."""
-        self.abandoned: deque[Resource] = deque()
-        """What programs have left behind, in an order in which it can be destroyed."""
-        self.multicast_members: dict[bytes, set[VerbsQp]] = {}
-        self.groups_of_programs: Counter[bytes] = Counter()
-        self.attachments_of_programs = 0
-        self.gid_counts: dict[int, int] = {}  # they never change, and a port query is slow
+        """Each is called with the events of the device and its ports, and the port's number or 0."""
+        self.objects = ObjectRegistry(enforces_limits=not self.has_fixed_tables)
+        self.multicast = MulticastAttachments()
         self.special_qps: set[SpecialQp | None] = set()
+        self.gid_counts: dict[int, int] = {}
+        """The length of each port's GID table. It never changes, and querying a port is slow."""
+        # Whoever connects the adapter to a fabric sets the next two, because no driver can provide them.
+        self.port_counters: Mapping[int, Counters] = {}
+        """Each port's traffic and error counters, for sysfs. They are always current, and only to be read."""
         self.on_multicast: Callable[[int, int, bool], None] = lambda port, lid, is_attached: None
+        """Tells the fabric that a QP has attached to, or detached from, the group with this LID."""
 
     def close(self) -> None:  # noqa: B027
         """Releases all that the driver holds. Objects that are left become useless."""
@@ -126,55 +136,20 @@ class Device(ABC):
         for listener in list(self.listeners):
             listener(event, port)
 
-    def is_at_limit(self, kind: str, limit: int | None) -> bool:
-        return limit is not None and self.objects[kind] - len(self.kernel_objects[kind]) >= limit
+    def listen_to_group(self, port: int, lid: int, is_attached: bool) -> None:
+        self.on_multicast(port, lid, is_attached)
 
-    def is_kernels(self, resource: Resource | None) -> bool:
-        return resource is not None and resource in self.kernel_objects[resource.KIND]
+    # Operations on the device and its ports
 
-    def create(
-        self,
-        kind: str,
-        limit: int | None,
-        make: Callable[[], R],
-        *uses: Resource | None,
-        for_kernel: bool = False,
-    ) -> R:
-        """The stated limits are for programs, so what the kernel's side needs for itself does not count."""
-        for_kernel = for_kernel or any(map(self.is_kernels, uses))
-        while self.abandoned and self.is_at_limit(kind, limit):
-            self.reap(1)
-        if not (for_kernel or self.has_fixed_tables) and self.is_at_limit(kind, limit):
-            raise VerbError(ENOMEM, f"the device's limit of {limit} {kind}s is reached")
-        resource = make()
-        self.objects[kind] += 1
-        if for_kernel:
-            self.kernel_objects[kind].add(resource)
-        resource.uses = tuple(filter(None, uses))
-        for used in resource.uses:
-            used.users.add(resource)
-        return resource
-
-    def forget(self, resource: Resource) -> None:
-        self.objects[resource.KIND] -= 1
-        self.kernel_objects[resource.KIND].discard(resource)
-        for used in resource.uses:
-            used.users.discard(resource)
-
-    def reap(self, count: int) -> None:
-        for _ in range(min(count, len(self.abandoned))):
-            self.abandoned.popleft().destroy()
+    def protocol(self, port: int) -> CoreCapability:
+        """Whether a port is InfiniBand or RDMA over Converged Ethernet (RoCE), and what follows from that."""
+        return CoreCapability.INFINIBAND
 
     def check_port(self, port: int) -> None:
         check_range("port_num", port, 1, self.attributes.phys_port_cnt)
 
-    def protocol(self, port: int) -> CoreCapability:
-        return CoreCapability.INFINIBAND
-
-    def listen_to_group(self, port: int, lid: int, is_attached: bool) -> None:
-        self.on_multicast(port, lid, is_attached)
-
     def check_address(self, av: AddressVector) -> None:
+        """Refuses an address vector that this device could not send to."""
         self.check_port(av.port)
         if av.route is None and self.protocol(av.port).needs_grh:
             raise invalid("a RoCE address needs a GRH: set is_global, and give a GID index")
@@ -190,7 +165,11 @@ class Device(ABC):
         return self._query_port(port)
 
     def query_gid(self, port: int, index: int) -> bytes:
-        """An unused entry is all zeros on RoCE. On InfiniBand only its GUID is, after the subnet's prefix."""
+        """An entry of the port's table of global identifiers (GIDs), which are its 128-bit addresses.
+
+        On RoCE an unused entry is all zeros. On InfiniBand it has the subnet's prefix, and only the second
+        half is zero.
+        """
         if port not in self.gid_counts:
             self.gid_counts[port] = self.query_port(port).gid_tbl_len
         check_range("the GID index", index, 0, self.gid_counts[port] - 1)
@@ -200,36 +179,44 @@ class Device(ABC):
         return gid
 
     def find_gid(self, port: int, gid: bytes) -> int | None:
+        """The index of a GID in the port's table, or None."""
         indexes = range(0 if gid == NO_GID else self.query_port(port).gid_tbl_len)
         return next((index for index in indexes if self._query_gid(port, index) == gid), None)
 
     def query_pkey(self, port: int, index: int) -> int:
+        """An entry of the port's table of partition keys (P_Keys), which say whom the port may talk to."""
         self.check_port(port)
         check_range("pkey_index", index, 0, self.attributes.max_pkeys - 1)
         return self._query_pkey(port, index)
 
     def port_immutable(self, port: int) -> PortImmutable:
+        """The properties of a port that never change."""
         attributes = self.query_port(port)
         return PortImmutable(attributes.pkey_tbl_len, attributes.gid_tbl_len, self.protocol(port), MAD_SIZE)
 
     def modify_device(self, description: str) -> None:
+        """Sets the node description, which management tools show as the node's name."""
         check_range("the description's length", len(description.encode()), 0, SMP_DATA_SIZE)
         self.description = description
 
     def modify_port(
         self, port: int, set_flags: int = 0, clear_flags: int = 0, reset_qkey_counter: bool = False
     ) -> None:
+        """Sets and clears capability flags of a port, such as the one that announces a subnet manager."""
         flags = (self.query_port(port).port_cap_flags | set_flags) & ~clear_flags
         self._modify_port(port, flags, reset_qkey_counter)
 
     def process_mad(self, port: int, mad: bytes, slid: int | None = None) -> bytes | None:
-        """Lets the device's own agents answer a MAD. `slid` is the sender's, or None if it is local."""
+        """Lets the device's own agents answer a management datagram (MAD), and returns their response.
+
+        `slid` is the sender's local identifier (LID), or None if the sender is on this node.
+        """
         self.check_port(port)
         check_range("the MAD's length", len(mad), MAD_SIZE, MAD_SIZE)
         request = Smp.parse(mad)
         if request.mad_class not in SMP_CLASSES:
             return self._process_mad(port, mad, slid)
-        if request.attribute == SmpAttribute.SM_INFO:  # that is for a subnet manager
+        if request.attribute == SmpAttribute.SM_INFO:  # A subnet manager answers that, not the device.
             return None
         old_lid = self.query_port(port).lid if request.method == Method.SET else 0
         if (answer := self._process_mad(port, mad, slid)) is None:
@@ -243,11 +230,14 @@ class Device(ABC):
         response.is_returning = request.mad_class == MadClass.SUBNET_DIRECTED_ROUTE
         return bytes(response)
 
+    # Operations that create objects
+
     def open_context(self, user: UserCall) -> UserContext:
-        return self.create(UserContext.KIND, None, lambda: self._open_context(user))
+        """Creates the driver's state for a program that has opened the device."""
+        return self.objects.create(UserContext.KIND, None, lambda: self._open_context(user))
 
     def alloc_pd(self, user: UserCall | None = None) -> ProtectionDomain:
-        return self.create(
+        return self.objects.create(
             ProtectionDomain.KIND,
             self.attributes.max_pd,
             lambda: self._alloc_pd(user),
@@ -262,7 +252,11 @@ class Device(ABC):
         iova: int | None = None,
         user: UserCall | None = None,
     ) -> MemoryRegion:
-        """Work requests address the region from `iova`, which is the memory's own address by default."""
+        """Creates a memory region with these access rights.
+
+        Work requests address its first byte as `iova`, the I/O virtual address. By default that is the
+        memory's own address.
+        """
         start = memory.address if iova is None else iova
         check_range("length", memory.length, 0, self.attributes.max_mr_size)
         if not memory.length and not memory.address % PAGESIZE:
@@ -277,7 +271,7 @@ class Device(ABC):
             raise unsupported("on-demand paging")
         if user is not None and not memory.is_on_demand:
             user.process.check_memory(memory.address, memory.length, bool(access & WRITING_ACCESS))
-        return self.create(
+        return self.objects.create(
             MemoryRegion.KIND,
             self.attributes.max_mr,
             lambda: self._register_memory(pd, memory, access, start, user),
@@ -285,18 +279,19 @@ class Device(ABC):
         )
 
     def get_dma_mr(self, pd: ProtectionDomain, access: int) -> MemoryRegion:
-        """A region whose addresses are those of the device's bus."""
-        return self.create(
+        """Creates a region for a kernel user, whose addresses are those of the device's bus."""
+        return self.objects.create(
             MemoryRegion.KIND, self.attributes.max_mr, lambda: self._get_dma_mr(pd, access), pd
         )
 
     def alloc_fmr(self, pd: ProtectionDomain, access: int, max_pages: int) -> FastMemoryRegion:
-        return self.create(
+        """Creates a fast memory region (FMR), which has no pages until it is mapped."""
+        return self.objects.create(
             MemoryRegion.KIND, self.attributes.max_mr, lambda: self._alloc_fmr(pd, access, max_pages), pd
         )
 
     def alloc_mw(self, pd: ProtectionDomain, kind: WindowType) -> MemoryWindow:
-        return self.create(
+        return self.objects.create(
             MemoryWindow.KIND, self.attributes.max_mw or None, lambda: self._alloc_mw(pd, kind), pd
         )
 
@@ -304,13 +299,14 @@ class Device(ABC):
         self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None = None
     ) -> AddressHandle:
         self.check_address(av)
-        return self.create(
+        return self.objects.create(
             AddressHandle.KIND, self.attributes.max_ah or None, lambda: self._create_ah(pd, av, user), pd
         )
 
     def create_cq(self, entries: int, user: UserCall | None = None) -> VerbsCq:
+        """The completion queue may have more entries than were asked for."""
         check_range("cqe", entries, 1, self.attributes.max_cqe)
-        return self.create(
+        return self.objects.create(
             VerbsCq.KIND,
             self.attributes.max_cq,
             lambda: self._create_cq(entries, user),
@@ -320,12 +316,13 @@ class Device(ABC):
     def create_srq(
         self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None = None
     ) -> VerbsSrq:
+        """`max_wr` limits its work requests, and `max_sge` the scatter/gather entries of each."""
         limits = self.attributes
         if not limits.max_srq:
             raise unsupported("SRQs")
         check_range("max_wr", max_wr, 1, limits.max_srq_wr)
         check_range("max_sge", max_sge, 0, limits.max_srq_sge)
-        return self.create(
+        return self.objects.create(
             VerbsSrq.KIND, limits.max_srq, lambda: self._create_srq(pd, max_wr, max_sge, user), pd
         )
 
@@ -343,10 +340,12 @@ class Device(ABC):
             if init.special in self.special_qps:
                 raise VerbError(EBUSY, f"port {init.special.port} has its QP{init.special.number} already")
         uses = (pd, init.send_cq, init.recv_cq, init.srq)
-        qp = self.create(VerbsQp.KIND, limits.max_qp, lambda: self._create_qp(pd, init, user), *uses)
+        qp = self.objects.create(VerbsQp.KIND, limits.max_qp, lambda: self._create_qp(pd, init, user), *uses)
         if init.special is not None:
             self.special_qps.add(init.special)
         return qp
+
+    # What a driver implements. The operations that are not abstract are optional.
 
     @abstractmethod
     def _modify_port(self, port: int, flags: int, reset_qkey_counter: bool) -> None: ...

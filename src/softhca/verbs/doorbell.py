@@ -1,4 +1,7 @@
-"""How a program tells its adapter that there is work, without a command."""
+"""Doorbells: how a program tells its adapter that it has posted work.
+
+On hardware a doorbell is a store to a register of the adapter, so that posting needs no system call.
+"""
 
 from typing import Final
 
@@ -10,5 +13,5 @@ RECEIVE_POSTED: Final[U64] = 2
 
 class Doorbell:
     def ring(self, value: U64) -> None:
-        """For a QP's own doorbell, `value` is SEND_POSTED or RECEIVE_POSTED."""
+        """`value` is what the program stored. For a QP's own doorbell it is SEND_POSTED or RECEIVE_POSTED."""
         raise NotImplementedError

@@ -4,7 +4,7 @@ from errno import EINVAL, EOPNOTSUPP
 
 
 class VerbError(Exception):
-    """`errno` is what a program sees, and the text is the reason that hardware would keep to itself."""
+    """`errno` is what the program sees. The text is the reason, which hardware would not give."""
 
     def __init__(self, errno: int, reason: str) -> None:
         super().__init__(reason)
@@ -12,7 +12,7 @@ class VerbError(Exception):
 
 
 class RoutineRefusal(VerbError):
-    """A provider brings it about by itself and ignores it, so it needs no explanation."""
+    """A failure that libraries cause in normal operation and handle themselves, so it is not explained."""
 
 
 def invalid(reason: str) -> VerbError:
@@ -24,6 +24,7 @@ def unsupported(what: str) -> VerbError:
 
 
 def check_range(name: str, value: int | None, lowest: int, highest: int) -> None:
+    """Both bounds are allowed. None stands for a value that was not given, and passes."""
     if value is not None and not lowest <= value <= highest:
         expected = lowest if lowest == highest else f"{lowest} to {highest}"
         raise invalid(f"{name} is {value}, expected {expected}")

@@ -1,4 +1,4 @@
-"""Allocation of handles, QP numbers and the like."""
+"""Allocation of handles, queue pair numbers and the like."""
 
 from errno import ENOMEM
 
@@ -6,13 +6,18 @@ from softhca.verbs.errors import VerbError
 
 
 class NumberPool:
-    """Numbers from `first` to `limit` - 1. It goes round, so that a stale number rarely finds a new owner."""
+    """Hands out the numbers from `first` to `limit` - 1, starting `skip` numbers in.
+
+    It cycles through the whole range before it uses a number again, so that a stale number rarely names a new
+    object.
+    """
 
     def __init__(self, first: int, limit: int, skip: int = 0) -> None:
         self.first = first
         self.size = limit - first
         self.taken: set[int] = set()
         self.turns = skip
+        """How many numbers the search has passed in all. It keeps counting when the search wraps around."""
 
     def is_empty(self) -> bool:
         return len(self.taken) == self.size

@@ -1,4 +1,4 @@
-"""The objects that a device creates, apart from the queue pair."""
+"""The base class of all objects that a device creates, and the objects that are not queues."""
 
 from __future__ import annotations
 
@@ -9,26 +9,27 @@ from typing import TYPE_CHECKING, ClassVar
 
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event
-from softhca.transport.work import Completion
-from softhca.verbs.attributes import DeviceFlags
-from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
-from softhca.verbs.requests import ReceiveRequest
-from softhca.verbs.user import UserCall
+from softhca.verbs.errors import VerbError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A device and its objects own each other.
     from softhca.verbs.device import Device
 
 
 class Resource(ABC):
-    """An object cannot be destroyed while another one uses it."""
+    """An object of a device.
+
+    It cannot be destroyed while another object uses it, as a queue pair uses its protection domain.
+    """
 
     KIND: ClassVar[str]
+    """The name under which objects of this class are counted, and appear in messages."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.uses: tuple[Resource, ...] = ()
         self.users: set[Resource] = set()
         self.on_event: Callable[[Event], None] | None = None
+        """Gets the asynchronous events of this object, such as an error that no completion can report."""
 
     def __str__(self) -> str:
         return self.KIND
@@ -44,7 +45,7 @@ class Resource(ABC):
         if self.users:
             raise VerbError(EBUSY, f"this {self.KIND} is still used by {next(iter(self.users))}")
         self._destroy()
-        self.device.forget(self)
+        self.device.objects.remove(self)
 
     @abstractmethod
     def _destroy(self) -> None: ...
@@ -56,21 +57,25 @@ class UserContext(Resource):
     KIND = "context"
 
     def _destroy(self) -> None:
-        """Some drivers keep none."""
+        """A driver that keeps no state for a program has nothing to release."""
 
 
 class ProtectionDomain(Resource):
+    """A queue pair can use only the memory regions and address handles of its own protection domain."""
+
     KIND = "PD"
     number: int
 
 
 class MemoryRegion(Resource):
+    """Registered memory. Local work requests name it by `lkey`, and those of a peer by `rkey`."""
+
     KIND = "MR"
     lkey: int
     rkey: int
     length = 0
     unpin: Callable[[], None] | None = None
-    """Set for a region of a program's memory."""
+    """Releases the pages. Only a region of a program's memory has this."""
 
     def __str__(self) -> str:
         return f"MR {self.lkey:#x}"
@@ -80,23 +85,26 @@ class MemoryRegion(Resource):
         self.release_pages()
 
     def release_pages(self) -> None:
+        """Unpins the program's pages. A driver calls this early if it has replaced them by shared ones."""
         unpin, self.unpin = self.unpin, None
         if unpin is not None:
             unpin()
 
 
 class FastMemoryRegion(MemoryRegion):
-    """A region whose pages are replaced without a command. Each mapping has new keys."""
+    """A region whose pages can be replaced without a firmware command. Each mapping has new keys."""
 
     @abstractmethod
     def map(self, pages: Sequence[int], iova: int) -> None:
-        """`pages` are bus addresses."""
+        """Makes the region consist of `pages`, which are bus addresses, and begin at the address `iova`."""
 
     @abstractmethod
     def unmap(self) -> None: ...
 
 
 class MemoryWindow(Resource):
+    """A remote key that a work request binds to a part of a region, with access rights of its own."""
+
     KIND = "MW"
 
     @property
@@ -105,62 +113,9 @@ class MemoryWindow(Resource):
 
 
 class AddressHandle(Resource):
+    """A checked address vector. Each send on an unreliable datagram (UD) queue pair names one."""
+
     KIND = "AH"
 
     @abstractmethod
     def query(self) -> AddressVector: ...
-
-
-class VerbsCq(Resource):
-    KIND = "CQ"
-    entries: int
-    on_completion: Callable[[], None] | None = None
-
-    def notify(self) -> None:
-        if self.on_completion is not None:
-            self.on_completion()
-
-    def resize(self, entries: int, user: UserCall | None = None) -> None:
-        check_range("cqe", entries, 1, self.device.attributes.max_cqe)
-        self._resize(entries, user)
-
-    @abstractmethod
-    def poll(self, count: int) -> list[Completion]: ...
-
-    @abstractmethod
-    def request_notification(self, solicited_only: bool = False) -> None: ...
-
-    @abstractmethod
-    def _resize(self, entries: int, user: UserCall | None) -> None: ...
-
-
-class VerbsSrq(Resource):
-    KIND = "SRQ"
-    number: int
-    max_wr: int
-    max_sge: int
-
-    def modify(
-        self, max_wr: int | None = None, limit: int | None = None, user: UserCall | None = None
-    ) -> None:
-        """A limit arms the SRQ: SRQ_LIMIT_REACHED comes once, when fewer receives than that are left."""
-        if max_wr is not None and DeviceFlags.SRQ_RESIZE not in self.device.attributes.device_cap_flags:
-            raise invalid("this device cannot resize an SRQ")
-        check_range("max_wr", max_wr, 1, self.device.attributes.max_srq_wr)
-        check_range("srq_limit", limit, 0, self.max_wr if max_wr is None else max_wr)
-        if max_wr is not None:
-            self._resize(max_wr, user)
-        if limit is not None:
-            self._arm(limit)
-
-    @abstractmethod
-    def query_limit(self) -> int: ...
-
-    @abstractmethod
-    def post_receive(self, *requests: ReceiveRequest) -> None: ...
-
-    @abstractmethod
-    def _arm(self, limit: int) -> None: ...
-
-    def _resize(self, max_wr: int, user: UserCall | None) -> None:
-        raise unsupported("resizing an SRQ")

@@ -1,11 +1,19 @@
-"""The queue pair, as a user of a device sees it."""
+"""The queue pair (QP), as a user of a device sees it.
+
+A QP is a send queue and a receive queue. Its service is reliable connected (RC), unreliable connected (UC) or
+unreliable datagram (UD). A new QP is in the state RESET. `modify` takes it through INIT, where receives can
+be posted, and "ready to receive" (RTR) to "ready to send" (RTS). Each step requires some attributes, such as
+the peer's address and QP number. "Send queue drained" (SQD) pauses sending, and an error leads to "send queue
+error" (SQE) or to ERR, where work requests complete without being executed. This module checks what the user
+asks for. transport/ executes the work.
+"""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from errno import EBUSY, ENOMEM
+from errno import EBUSY
 from typing import TYPE_CHECKING, NamedTuple
 
 from softhca.transport.attributes import QpAttributes
@@ -13,7 +21,8 @@ from softhca.transport.codes import QpState
 from softhca.transport.states import check_transition
 from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import VerbError, check_range, invalid
-from softhca.verbs.objects import Resource, VerbsCq, VerbsSrq
+from softhca.verbs.objects import Resource
+from softhca.verbs.queues import VerbsCq, VerbsSrq
 from softhca.verbs.requests import ReceiveRequest, SendRequest
 from softhca.wire.headers import (
     FIRST_MULTICAST_LID,
@@ -26,12 +35,12 @@ from softhca.wire.headers import (
 from softhca.wire.opcodes import Service
 from softhca.wire.roce import is_multicast_gid
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A device and its objects own each other.
     from softhca.verbs.device import Device
 
 TIMER_MASK = 31
 RETRY_MASK = 7
-# Drivers cut these to the width of the adapter's field, and programs rely on that.
+# Linux's drivers cut these attributes to the width of the adapter's field, and programs rely on that.
 TRUNCATED = {
     "rq_psn": PSN_MASK,
     "sq_psn": PSN_MASK,
@@ -41,11 +50,14 @@ TRUNCATED = {
     "timeout": TIMER_MASK,
     "min_rnr_timer": TIMER_MASK,
 }
+# In these states a QP accepts send work requests, even if it only holds or flushes them.
 SENDING_STATES = (QpState.RTS, QpState.SQD, QpState.SQE, QpState.ERR)
 
 
 @dataclass(frozen=True)
 class QpCapacity:
+    """The limits of each queue: work requests (WR), and scatter/gather entries (SGE) in one request."""
+
     max_send_wr: int = 16
     max_recv_wr: int = 16
     max_send_sge: int = 1
@@ -54,7 +66,7 @@ class QpCapacity:
 
 
 class SpecialQp(NamedTuple):
-    """QP0 or QP1 of a port. Its service is UD, and its port cannot change."""
+    """QP0 or QP1 of a port, which carry management datagrams. The service is UD, and the port is fixed."""
 
     number: int
     port: int
@@ -62,6 +74,8 @@ class SpecialQp(NamedTuple):
 
 @dataclass(frozen=True)
 class QpInit:
+    """What is fixed when a QP is created. With `signals_all`, every send gets a completion."""
+
     service: Service
     send_cq: VerbsCq
     recv_cq: VerbsCq
@@ -80,16 +94,20 @@ class VerbsQp(Resource):
     def __init__(self, device: Device, init: QpInit) -> None:
         super().__init__(device)
         self.init = init
-        self.groups: dict[tuple[bytes, int], int] = {}  # the port that joined, by GID and LID
-        self.repeated_groups: set[tuple[bytes, int]] = set()  # attached again, with another LID
-        # For a driver whose provider rings by QP handle: the doorbell, and who must hear of each new state.
+        self.groups: dict[tuple[bytes, int], int] = {}
+        """The port on which the QP has attached to each multicast group, by the group's GID and LID."""
+        self.repeated_groups: set[tuple[bytes, int]] = set()
+        """The GID and LID of each attachment to a group that the QP was attached to already."""
         self.doorbell: Doorbell | None = None
+        """A driver sets this if its provider library announces new work by the QP's handle."""
         self.on_state: Callable[[QpState], None] | None = None
+        """A driver that sets `doorbell` calls this with each new state."""
 
     def __str__(self) -> str:
         return f"QP {self.number:#x}"
 
     def modify(self, change: QpAttributes) -> None:
+        """Sets the attributes that are given, and moves the QP to `change.state` if that is given."""
         present = self.query()
         assert present.state is not None
         if change.cur_state not in (None, present.state):
@@ -132,6 +150,7 @@ class VerbsQp(Resource):
             device.check_address(alternate.av)
 
     def attach_multicast(self, gid: bytes, lid: int) -> None:
+        """Makes the QP receive the packets of the group with this global and local identifier (GID, LID)."""
         if self.init.service is not Service.UD:
             raise invalid("only a UD QP can join a multicast group")
         port = self.query().port or 1
@@ -140,42 +159,28 @@ class VerbsQp(Resource):
                 raise invalid("a multicast GID begins with 0xff, or holds an IPv4 multicast address")
         elif gid[0] != MULTICAST_GID_PREFIX or not FIRST_MULTICAST_LID <= lid < PERMISSIVE_LID:
             raise invalid("a multicast GID begins with 0xff, and its LID lies from 0xc000 to 0xfffe")
-        members = self.device.multicast_members.get(gid, set())
-        if self in members:
+        attachments, for_program = self.device.multicast, not self.device.objects.belongs_to_kernel(self)
+        if attachments.is_attached(self, gid):
             self.repeated_groups.add((gid, lid))
             return
-        limits, counted = self.device.attributes, self.device.groups_of_programs
-        is_programs = not self.device.is_kernels(self)
-        is_full = self.device.attachments_of_programs >= limits.max_total_mcast_qp_attach or (
-            gid not in counted and len(counted) >= limits.max_mcast_grp
-        )
-        if (is_programs and is_full) or len(members) >= limits.max_mcast_qp_attach:
-            raise VerbError(ENOMEM, "the device's multicast table is full")
+        attachments.check_room(gid, self.device.attributes, for_program)
         self._attach_multicast(gid, lid)
         self.groups[gid, lid] = port
         self.device.listen_to_group(port, lid, True)
-        self.device.multicast_members.setdefault(gid, members).add(self)
-        if is_programs:
-            counted[gid] += 1
-            self.device.attachments_of_programs += 1
+        attachments.add(self, gid, for_program)
 
     def detach_multicast(self, gid: bytes, lid: int) -> None:
-        """An adapter knows a group by its GID alone, so any LID that the QP was attached with ends it all."""
+        """Undoes every attachment to the group.
+
+        An adapter knows a group by its GID alone, so `lid` may be any of those that the QP was attached with.
+        """
         if (gid, lid) not in self.groups and (gid, lid) not in self.repeated_groups:
             raise invalid("the QP is not attached to that multicast group")
         lid = next(first_lid for known, first_lid in self.groups if known == gid)
         self.repeated_groups = {group for group in self.repeated_groups if group[0] != gid}
         self._detach_multicast(gid, lid)
         self.device.listen_to_group(self.groups.pop((gid, lid)), lid, False)
-        members, counted = self.device.multicast_members, self.device.groups_of_programs
-        members[gid].remove(self)
-        if not members[gid]:
-            del members[gid]
-        if not self.device.is_kernels(self):
-            self.device.attachments_of_programs -= 1
-            counted[gid] -= 1
-            if not counted[gid]:
-                del counted[gid]
+        self.device.multicast.remove(self, gid, not self.device.objects.belongs_to_kernel(self))
 
     def destroy(self) -> None:
         if self.groups:
@@ -187,17 +192,19 @@ class VerbsQp(Resource):
     def query(self) -> QpAttributes: ...
 
     @abstractmethod
-    def is_draining(self) -> bool: ...
+    def is_draining(self) -> bool:
+        """Whether the QP is in SQD, and has still to finish sends that it had begun."""
 
     @abstractmethod
     def post_send(self, *requests: SendRequest) -> None:
-        """With no requests, this takes what a program has put into the queue itself."""
+        """With no requests, this starts on those that a program has written into the queue itself."""
 
     @abstractmethod
     def post_receive(self, *requests: ReceiveRequest) -> None: ...
 
     @abstractmethod
-    def _modify(self, change: QpAttributes, current: QpState) -> None: ...
+    def _modify(self, change: QpAttributes, current: QpState) -> None:
+        """`change.state` is always given, even if the QP stays in its state."""
 
     @abstractmethod
     def _attach_multicast(self, gid: bytes, lid: int) -> None: ...

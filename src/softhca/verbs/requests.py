@@ -1,19 +1,23 @@
-"""Work requests, for code that uses a device from Python as a kernel module would."""
+"""Work requests, for code that uses a device from Python, as a kernel module would.
+
+A program's provider library writes its requests straight into the queues, in the adapter's own format. In
+both cases `wr_id` is the user's own number, which comes back in the completion.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from softhca.transport.codes import SendFlags, WorkOpcode
 from softhca.transport.work import Binding
-
-if TYPE_CHECKING:
-    from softhca.verbs.objects import AddressHandle
+from softhca.verbs.objects import AddressHandle
 
 
 class Segment(NamedTuple):
+    """A scatter/gather entry: a range within the memory region that has this local key."""
+
     address: int
     length: int
     lkey: int
@@ -27,6 +31,8 @@ class ReceiveRequest:
 
 @dataclass(frozen=True)
 class SendRequest:
+    """Like `ibv_send_wr`. The opcode decides which of the fields count."""
+
     opcode: WorkOpcode
     segments: Sequence[Segment] = ()
     wr_id: int = 0
@@ -43,4 +49,4 @@ class SendRequest:
     remote_qpn: int = 0
     qkey: int = 0
     pkey_index: int = 0
-    """For QP1 only."""
+    """Only QP1 chooses a partition key for each send. Other queue pairs have it as an attribute."""

@@ -1,23 +1,26 @@
-"""What a driver sees of a user-space program."""
+"""What a driver sees of a user-space program.
+
+A driver has a second half inside the program: its provider, a library of rdma-core. The two exchange private
+data with each command, and share the memory of the queues, so that the provider can post work and poll
+completions without a system call.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Final, TypeVar
+from typing import Final, TypeVar
 
 from softhca.native import Buffer
 from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import invalid
+from softhca.verbs.objects import UserContext
 from softhca.wire.layout import Layout
-
-if TYPE_CHECKING:
-    from softhca.verbs.objects import UserContext
 
 L = TypeVar("L", bound=Layout)
 QUEUE_HANDLES: Final = 65536
-"""The handles of QPs and SRQs are below this, since they index tables in shared memory."""
+"""The handles of queue pairs and shared receive queues stay below this, since they index shared tables."""
 
 
 @dataclass(frozen=True)
@@ -29,40 +32,47 @@ class SharedMemory:
 
 
 class UserProcess(ABC):
+    """The services that the host offers a driver for the process that has given a command."""
+
     @abstractmethod
     def check_memory(self, address: int, length: int, writable: bool) -> None:
-        """Raises VerbError where pinning these pages would fail."""
+        """Raises VerbError if Linux would refuse to pin these pages."""
 
     @abstractmethod
     def share(self, size: int) -> SharedMemory:
-        """New memory, zeroed. The driver discards its buffer when it is done."""
+        """New zeroed memory that the program can map. The driver discards the buffer when it is done."""
 
     @abstractmethod
     def share_slot_table(self, size: int) -> Buffer:
-        """Memory in which the shim is to count the slots of work queues, for a provider that does not."""
+        """Memory in which the shim counts the used slots of work queues, for a provider that does not."""
 
     @abstractmethod
     def adopt(self, address: int, length: int) -> Buffer:
-        """Turns whole pages of the program's own into shared memory. Only for what a provider allocated."""
+        """Replaces whole pages of the program by shared memory with the same contents.
+
+        That is safe only for pages that the provider has allocated for a queue.
+        """
 
     @abstractmethod
     def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:
-        """Makes stores to the first page of the device ring these doorbells, by offset.
+        """Makes the first page of the device file a user access region (UAR), which holds doorbells.
 
-        Some stores wait in a ring. The function that is returned delivers them at once.
+        `doorbells` are by their offset in the page. With `rings_on_poll`, the provider also rings when it
+        polls or posts a receive. Some stores wait in a ring before the daemon sees them. The function that is
+        returned delivers those at once.
         """
 
 
 @dataclass
 class UserCall:
-    """The part of a command that is private to a driver and its provider library."""
+    """The part of a command that is private to a driver and its provider, like Linux's `ib_udata`."""
 
     process: UserProcess
     context: UserContext | None = None
     request: bytes = b""
     response: bytes = b""
     copies: list[tuple[int, bytes]] = field(default_factory=list)
-    """More for the program's memory, by address."""
+    """Further bytes to store in the program's memory, each after its address."""
 
     def parse(self, layout: type[L]) -> L:
         try:

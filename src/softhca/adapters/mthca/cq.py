@@ -35,7 +35,7 @@ from softhca.native import Buffer
 from softhca.transport.codes import CompletionFlags, CompletionOpcode, Status
 from softhca.transport.work import Completion
 from softhca.verbs.errors import invalid
-from softhca.verbs.objects import VerbsCq
+from softhca.verbs.queues import VerbsCq
 from softhca.verbs.user import UserCall
 
 if TYPE_CHECKING:

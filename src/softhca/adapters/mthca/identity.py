@@ -17,7 +17,7 @@ from softhca.verbs.attributes import (
     DeviceFlags,
     firmware_version,
 )
-from softhca.verbs.commands import Opcode, mask_without
+from softhca.verbs.commands import UverbsOpcode, mask_without
 from softhca.verbs.device import UserInterface
 from softhca.wire.mad import NodeInfo
 
@@ -35,10 +35,15 @@ ALWAYS = (
 )
 # The provider does these by itself, or the card lacks them.
 NO_COMMANDS = (
-    *(Opcode.CREATE_AH, Opcode.DESTROY_AH, Opcode.POST_SEND, Opcode.REQ_NOTIFY_CQ),
-    *(Opcode.ALLOC_MW, Opcode.DEALLOC_MW),
+    *(UverbsOpcode.CREATE_AH, UverbsOpcode.DESTROY_AH, UverbsOpcode.POST_SEND, UverbsOpcode.REQ_NOTIFY_CQ),
+    *(UverbsOpcode.ALLOC_MW, UverbsOpcode.DEALLOC_MW),
 )
-SRQ_COMMANDS = (Opcode.CREATE_SRQ, Opcode.MODIFY_SRQ, Opcode.QUERY_SRQ, Opcode.DESTROY_SRQ)
+SRQ_COMMANDS = (
+    UverbsOpcode.CREATE_SRQ,
+    UverbsOpcode.MODIFY_SRQ,
+    UverbsOpcode.QUERY_SRQ,
+    UverbsOpcode.DESTROY_SRQ,
+)
 
 
 def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:

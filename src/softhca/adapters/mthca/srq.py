@@ -16,7 +16,7 @@ from softhca.adapters.mthca.geometry import WqeRing, round_count, stride_for
 from softhca.adapters.mthca.memory import QueueBuffer
 from softhca.adapters.mthca.uar import context_of
 from softhca.adapters.mthca.work_queues import MthcaSharedQueue
-from softhca.verbs.objects import VerbsSrq
+from softhca.verbs.queues import VerbsSrq
 from softhca.verbs.requests import ReceiveRequest
 from softhca.verbs.user import UserCall
 

@@ -150,7 +150,7 @@ class SoftQp(VerbsQp):
         self.device.hca.destroy_qp(self.engine)
         if self.init.special is None:
             self.device.qp_numbers.give_back(self.number)
-        if self.device.objects["MW"]:
+        if self.device.objects.counts["MW"]:
             for region in self.device.keys.table.regions.values():
                 if isinstance(region, Window) and region.only_qpn == self.number:
                     region.unbind()

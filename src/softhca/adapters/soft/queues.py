@@ -11,7 +11,7 @@ from softhca.transport.codes import Event
 from softhca.transport.work import Completion
 from softhca.verbs.device import Device
 from softhca.verbs.errors import invalid
-from softhca.verbs.objects import VerbsCq, VerbsSrq
+from softhca.verbs.queues import VerbsCq, VerbsSrq
 from softhca.verbs.requests import ReceiveRequest
 from softhca.verbs.user import QUEUE_HANDLES, UserCall
 

@@ -1,13 +1,14 @@
-"""The commands of the write() ABI and their responses (ib_user_verbs.h).
+"""The commands of the `write` ABI and their responses (ib_user_verbs.h in Linux).
 
-A command that has a response begins with the response's address. The layouts start after that field,
-so that a classic command and its extended form share one.
+A classic command that has a response begins with the response's address, and an extended command has that
+address in its header. The layouts start after it, so that both forms of a command can share one.
 """
 
 from enum import IntFlag
 
 from softhca.wire.layout import Layout, Nested, Octets, bits, u8, u16, u32, u64
 
+ABI_VERSION = 6
 NO_CHANNEL = 0xFFFFFFFF
 LINK_LAYER_INFINIBAND = 1
 LINK_LAYER_ETHERNET = 2
@@ -15,7 +16,7 @@ ODP_EXPLICIT, ODP_IMPLICIT = 1, 2
 
 
 class OdpOperation(IntFlag):
-    """What works on memory that is registered for on-demand paging."""
+    """The operations that work on memory that is registered for on-demand paging (ODP)."""
 
     SEND = 1
     RECEIVE = 2
@@ -253,12 +254,12 @@ class CreateQpEx(CreateQp, size=64):
     create_flags = u32(52)
 
 
-class QpResponse(Handle, size=32):
+class CreateQpResponse(Handle, size=32):
     qpn = u32(4)
     capacity = Nested(8, Capacity)
 
 
-class QpResponseEx(QpResponse, size=40):
+class CreateQpResponseEx(CreateQpResponse, size=40):
     response_length = u32(36)
 
 
@@ -277,7 +278,7 @@ class QpDestination(Layout, size=32):
 
 
 class QpValues(Layout, size=38):
-    """The part that MODIFY_QP and the response to QUERY_QP have in common."""
+    """The attributes that MODIFY_QP and the response to QUERY_QP have in common."""
 
     qkey = u32(0)
     rq_psn = u32(4)

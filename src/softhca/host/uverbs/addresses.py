@@ -1,4 +1,8 @@
-"""Address vectors to and from the two forms that the ABI has for them."""
+"""Converts address vectors to and from the two layouts that the ABI has for them.
+
+An address vector describes the way to a destination: its local identifier (LID), the service level (SL) and
+the local port. It has a global route too if the packets are to carry a global route header (GRH).
+"""
 
 from dataclasses import asdict, fields
 
@@ -7,7 +11,7 @@ from softhca.verbs import AddressVector
 from softhca.wire.headers import Grh, Lrh
 from softhca.wire.route import GlobalRoute
 
-# Drivers cut these to the width of the packet's field, and programs rely on that.
+# Linux's drivers cut these to the width of the packet's field, and programs rely on that.
 FLOW_LABEL_MASK = (1 << Grh.flow_label.width) - 1
 SL_MASK = (1 << Lrh.sl.width) - 1
 LOCAL_FIELDS = [field.name for field in fields(AddressVector) if field.name != "route"]

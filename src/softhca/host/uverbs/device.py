@@ -1,30 +1,30 @@
-"""Commands on the device itself."""
+"""Commands on the device itself and its ports."""
 
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs import Speed
-from softhca.verbs.commands import Opcode
+from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.errors import invalid
 from softhca.wire.headers import MTU_CODES
 
 COMPLETION_VECTORS = 1
 
 
-@command(Opcode.GET_CONTEXT, abi.Nothing, abi.ContextResponse)
+@command(UverbsOpcode.GET_CONTEXT, abi.Nothing, abi.ContextResponse)
 def open_device(call: UverbsCall, request: abi.Nothing, response: abi.ContextResponse) -> None:
     resources = call.resources
-    resources.context = resources.device.open_context(call.user)
+    resources.context = call.device.open_context(call.user)
     call.event_file = resources.async_file = resources.open_event_file(abi.AsyncEvent.SIZE)
     response.num_comp_vectors = COMPLETION_VECTORS
 
 
-@command(Opcode.QUERY_DEVICE, abi.Nothing, abi.DeviceResponse)
+@command(UverbsOpcode.QUERY_DEVICE, abi.Nothing, abi.DeviceResponse)
 def query_device(call: UverbsCall, request: object, response: abi.DeviceResponse) -> None:
     for name in abi.DeviceResponse.FIELDS:
         setattr(response, name, getattr(call.device.attributes, name))
 
 
-@command(Opcode.QUERY_DEVICE_EX, abi.QueryDeviceEx, abi.DeviceResponseEx)
+@command(UverbsOpcode.QUERY_DEVICE_EX, abi.QueryDeviceEx, abi.DeviceResponseEx)
 def query_device_ex(call: UverbsCall, request: abi.QueryDeviceEx, response: abi.DeviceResponseEx) -> None:
     if request.comp_mask:
         raise invalid(f"comp_mask is {request.comp_mask:#x}, expected 0")
@@ -38,16 +38,15 @@ def query_device_ex(call: UverbsCall, request: abi.QueryDeviceEx, response: abi.
         response.odp_rc = sum(abi.OdpOperation)
 
 
-@command(Opcode.QUERY_PORT, abi.QueryPort, abi.PortResponse)
+@command(UverbsOpcode.QUERY_PORT, abi.QueryPort, abi.PortResponse)
 def query_port(call: UverbsCall, request: abi.QueryPort, response: abi.PortResponse) -> None:
     port = call.device.query_port(request.port)
     protocol = call.device.protocol(request.port)
     coded = {
         "max_mtu": MTU_CODES[port.max_mtu],
         "active_mtu": MTU_CODES[port.active_mtu],
-        "active_speed": min(
-            port.active_speed, Speed.NDR
-        ),  # The field has eight bits, and Linux does the same.
+        # The field has eight bits, too few for speeds above NDR. Linux reports NDR for those too.
+        "active_speed": min(port.active_speed, Speed.NDR),
         "link_layer": abi.LINK_LAYER_ETHERNET if protocol.is_roce else abi.LINK_LAYER_INFINIBAND,
         "needs_grh": protocol.needs_grh,
     }

@@ -16,7 +16,7 @@ from softhca.host.uverbs.resources import FileResources
 from softhca.host.uverbs.table import COMMANDS, UverbsCall, UverbsLayouts
 from softhca.support.command_table import CommandRow
 from softhca.support.shortages import cause_of
-from softhca.verbs.commands import EXTENDED, Opcode
+from softhca.verbs.commands import EXTENDED, UverbsOpcode
 from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
 from softhca.verbs.user import UserCall
 
@@ -75,7 +75,7 @@ def run_handler(call: UverbsCall, header: UverbsHeader, row: CommandRow[UverbsLa
         parsed = ParsedCommand(header, row.details, data)
     except ValueError as error:
         raise VerbError(ENOSPC, f"the command is too short: {error}") from None
-    if (call.resources.context is None) != (header.command == Opcode.GET_CONTEXT):
+    if (call.resources.context is None) != (header.command == UverbsOpcode.GET_CONTEXT):
         raise invalid("a device takes GET_CONTEXT once, before any other command")
     call.user.request = parsed.provider_request
     response = None if row.details.response is None else row.details.response()

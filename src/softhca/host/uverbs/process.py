@@ -1,4 +1,4 @@
-"""One process's use of an open verbs device, as the device's driver sees it."""
+"""The services that a driver gets for the process that has given a command. verbs/user.py describes them."""
 
 from collections.abc import Callable
 from errno import ERESTART
@@ -13,7 +13,8 @@ from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
 from softhca.verbs.user import SharedMemory, UserProcess
 
-# Populating allocates the pages. A larger region may be mostly unused, and need not fit into memory here.
+# Populating a region allocates its pages. A region that is larger than this may be mostly unused, and need
+# not fit into this machine's memory, so it is checked against the list of mappings instead.
 LARGEST_POPULATED = 64 << 20
 
 
@@ -32,7 +33,8 @@ class CallingProcess(UserProcess):
             and not memory.mappings.can_query
             and length <= LARGEST_POPULATED
         ):
-            # Reading all of a program's mappings takes long. Its own madvise checks just these pages.
+            # This kernel can only list all of a program's mappings, which takes long. So the shim populates
+            # the pages with madvise, which fails where pinning would, and repeats the command.
             start, size = page_span(address, length)
             self.caller.unconditional.add(
                 StepKind.POPULATE, start, bytes(RangeStep(length=size, is_writable=writable))

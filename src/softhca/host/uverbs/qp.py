@@ -1,4 +1,4 @@
-"""Commands on queue pairs."""
+"""Commands on queue pairs (QP)."""
 
 from dataclasses import asdict
 from enum import IntEnum
@@ -6,14 +6,14 @@ from errno import EPERM
 from typing import Any, TypeVar
 
 from softhca.host.capabilities import Capability, require_capability
-from softhca.host.events import count_read
+from softhca.host.events import finish_events
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address, write_address
-from softhca.host.uverbs.resources import Entry, FileResources
+from softhca.host.uverbs.resources import FileResources, UserObject
 from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs import ATTRIBUTE_NAMES, AlternatePath, MigrationState, QpAttributes, QpState
-from softhca.verbs.commands import Opcode
+from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 from softhca.verbs.errors import check_range, invalid, unsupported
 from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit, VerbsQp
@@ -21,20 +21,25 @@ from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
 from softhca.wire.opcodes import Service
 
 E = TypeVar("E", bound=IntEnum)
-SERVICES = {2: Service.RC, 3: Service.UC, 4: Service.UD}
 RAW_PACKET = 8
+# The keys of these two tables are values of `ibv_qp_type`.
+SERVICES = {2: Service.RC, 3: Service.UC, 4: Service.UD}
 OTHER_QP_TYPES = {RAW_PACKET: "raw packet", 9: "XRC", 10: "XRC", 0xFF: "a vendor's own"}
-CONTROLLED_QKEY = 1 << 31  # Q_Keys with this bit are kept for privileged software (IBA 10.2.5)
+CONTROLLED_QKEY = 1 << 31  # Queue keys with this bit are reserved for privileged software (IBA 10.2.5).
 MASK_BITS = {name: 1 << bit for bit, name in enumerate((*ATTRIBUTE_NAMES[:-1], "cap", "dest_qpn"))}
 
 
-def find(call: UverbsCall, handle: int) -> VerbsQp:
+def find_qp(call: UverbsCall, handle: int) -> VerbsQp:
+    """Also notes the QP as the subject of the explanation, in case the command fails."""
     qp = call.subject = call.resources.qps[handle]
     return qp
 
 
-def connect_doorbell(resources: FileResources, entry: Entry[VerbsQp]) -> None:
-    """In the states where posting cannot fail, the shim rings instead of sending a command."""
+def connect_doorbell(resources: FileResources, entry: UserObject[VerbsQp]) -> None:
+    """Lets the shim ring the QP's doorbell, instead of sending a command, whenever posting cannot fail.
+
+    A receive needs a doorbell only in the error state, where it must be flushed at once.
+    """
 
     def set_gate(state: QpState) -> None:
         sends = SEND_POSTED if state in SENDING_STATES else 0
@@ -55,8 +60,8 @@ def service_of(call: UverbsCall, qp_type: int) -> Service:
     return SERVICES[qp_type]
 
 
-@command(Opcode.CREATE_QP, abi.CreateQp, abi.QpResponse)
-def create_qp(call: UverbsCall, request: abi.CreateQp, response: abi.QpResponse) -> None:
+@command(UverbsOpcode.CREATE_QP, abi.CreateQp, abi.CreateQpResponse)
+def create_qp(call: UverbsCall, request: abi.CreateQp, response: abi.CreateQpResponse) -> None:
     resources, service = call.resources, service_of(call, request.qp_type)
     send_cq, recv_cq = resources.cqs.entry(request.send_cq), resources.cqs.entry(request.recv_cq)
     init = QpInit(
@@ -67,28 +72,27 @@ def create_qp(call: UverbsCall, request: abi.CreateQp, response: abi.QpResponse)
         resources.srqs[request.srq] if request.has_srq else None,
         bool(request.signals_all),
     )
-    qp = resources.device.create_qp(resources.pds[request.pd], init, call.user)
+    qp = call.device.create_qp(resources.pds[request.pd], init, call.user)
     entry = resources.qps.add(qp, request.user_handle)
     resources.report_events(entry)
     connect_doorbell(resources, entry)
     response.handle, response.qpn = entry.handle, qp.number
     response.capacity = abi.Capacity(**asdict(qp.capacity))
-    if (
-        resources.device.user_interface.has_extended_cqs
-    ):  # not sooner: the provider fills a CQ in after creating it
+    # The provider fills in an extended CQ after the command that creates it, so it can be hooked only here.
+    if call.device.user_interface.has_extended_cqs:
         for cq in (send_cq, recv_cq):
             call.caller.reply.add(StepKind.HOOK_EXTENDED_CQ, cq.user_handle)
 
 
-@command(Opcode.CREATE_QP_EX, abi.CreateQpEx, abi.QpResponseEx)
-def create_qp_ex(call: UverbsCall, request: abi.CreateQpEx, response: abi.QpResponseEx) -> None:
+@command(UverbsOpcode.CREATE_QP_EX, abi.CreateQpEx, abi.CreateQpResponseEx)
+def create_qp_ex(call: UverbsCall, request: abi.CreateQpEx, response: abi.CreateQpResponseEx) -> None:
     if request.comp_mask or request.create_flags:
         raise unsupported("QP creation flags or indirection tables")
     create_qp(call, request, response)
     response.response_length = response.SIZE
 
 
-def member(kind: type[E], name: str, value: int) -> E:
+def enum_member(kind: type[E], name: str, value: int) -> E:
     check_range(name, value, 0, max(kind))
     return kind(value)
 
@@ -97,9 +101,9 @@ def read_attribute(request: abi.ModifyQp, name: str) -> Any:
     values = request.values
     match name:
         case "state" | "cur_state":
-            return member(QpState, name, getattr(values, name))
+            return enum_member(QpState, name, getattr(values, name))
         case "path_mig_state":
-            return member(MigrationState, name, values.path_mig_state)
+            return enum_member(MigrationState, name, values.path_mig_state)
         case "path_mtu":
             check_range("the code of path_mtu", values.path_mtu, min(MTU_BY_CODE), max(MTU_BY_CODE))
             return MTU_BY_CODE[values.path_mtu]
@@ -113,9 +117,9 @@ def read_attribute(request: abi.ModifyQp, name: str) -> Any:
     return getattr(values, name)
 
 
-@command(Opcode.MODIFY_QP, abi.ModifyQp)
+@command(UverbsOpcode.MODIFY_QP, abi.ModifyQp)
 def modify_qp(call: UverbsCall, request: abi.ModifyQp, response: None) -> None:
-    qp = find(call, request.handle)
+    qp = find_qp(call, request.handle)
     if unknown := request.mask & ~sum(MASK_BITS.values()):
         raise unsupported(f"the attributes {unknown:#x} in the mask")
     given = [name for name, bit in MASK_BITS.items() if request.mask & bit]
@@ -125,9 +129,9 @@ def modify_qp(call: UverbsCall, request: abi.ModifyQp, response: None) -> None:
     qp.modify(QpAttributes(**{name: read_attribute(request, name) for name in given}))
 
 
-@command(Opcode.QUERY_QP, abi.PaddedHandle, abi.QueryQpResponse)
+@command(UverbsOpcode.QUERY_QP, abi.PaddedHandle, abi.QueryQpResponse)
 def query_qp(call: UverbsCall, request: abi.Handle, response: abi.QueryQpResponse) -> None:
-    qp = find(call, request.handle)
+    qp = find_qp(call, request.handle)
     attributes, values = qp.query(), response.values
     for name in attributes.given() - {"av", "alt_path", "path_mtu"}:
         setattr(values, name, getattr(attributes, name))
@@ -141,29 +145,30 @@ def query_qp(call: UverbsCall, request: abi.Handle, response: abi.QueryQpRespons
     response.capacity, response.signals_all = abi.Capacity(**asdict(qp.capacity)), qp.init.signals_all
 
 
-@command(Opcode.POST_SEND, abi.PostSend, abi.PostResponse)
+@command(UverbsOpcode.POST_SEND, abi.PostSend, abi.PostResponse)
 def post_send(call: UverbsCall, request: abi.PostSend, response: abi.PostResponse) -> None:
-    qp = find(call, request.handle)
+    """The provider has put its work requests into the queue, and this command serves as the doorbell."""
+    qp = find_qp(call, request.handle)
     if request.wr_count or qp.doorbell is None:
         raise unsupported("work requests inside a command")
     qp.post_send()
 
 
-@command(Opcode.ATTACH_MCAST, abi.Multicast)
+@command(UverbsOpcode.ATTACH_MCAST, abi.Multicast)
 def attach_mcast(call: UverbsCall, request: abi.Multicast, response: None) -> None:
-    find(call, request.handle).attach_multicast(request.gid, request.lid)
+    find_qp(call, request.handle).attach_multicast(request.gid, request.lid)
 
 
-@command(Opcode.DETACH_MCAST, abi.Multicast)
+@command(UverbsOpcode.DETACH_MCAST, abi.Multicast)
 def detach_mcast(call: UverbsCall, request: abi.Multicast, response: None) -> None:
-    find(call, request.handle).detach_multicast(request.gid, request.lid)
+    find_qp(call, request.handle).detach_multicast(request.gid, request.lid)
 
 
-@command(Opcode.DESTROY_QP, abi.PaddedHandle, abi.DestroyResponse)
+@command(UverbsOpcode.DESTROY_QP, abi.PaddedHandle, abi.DestroyResponse)
 def destroy_qp(call: UverbsCall, request: abi.Handle, response: abi.DestroyResponse) -> None:
     resources = call.resources
-    has_doorbell = find(call, request.handle).doorbell is not None
-    response.async_events = count_read(resources.qps.destroy(request.handle).async_events)
+    has_doorbell = find_qp(call, request.handle).doorbell is not None
+    response.async_events = finish_events(resources.qps.destroy(request.handle).async_events)
     if has_doorbell:
         resources.doorbells.set_gate(request.handle, 0)
         del resources.doorbells.targets[request.handle]

@@ -1,20 +1,21 @@
-"""Commands on completion channels, completion queues and shared receive queues."""
+"""Commands on completion channels, completion queues (CQ) and shared receive queues (SRQ)."""
 
 from errno import EBADF
 
-from softhca.host.events import EventFile, EventSource, count_read
+from softhca.host.events import EventFile, EventSource, finish_events
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.device import COMPLETION_VECTORS
 from softhca.host.uverbs.table import UverbsCall, command
-from softhca.verbs.commands import Opcode
+from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.errors import VerbError, check_range, unsupported
 
+# The bits of the mask in MODIFY_SRQ
 SRQ_MAX_WR = 1
 SRQ_LIMIT = 2
 
 
-@command(Opcode.CREATE_COMP_CHANNEL, abi.Nothing, abi.ChannelResponse)
+@command(UverbsOpcode.CREATE_COMP_CHANNEL, abi.Nothing, abi.ChannelResponse)
 def create_comp_channel(call: UverbsCall, request: abi.Nothing, response: abi.ChannelResponse) -> None:
     call.event_file = call.resources.open_event_file(abi.CompletionEvent.SIZE)
 
@@ -26,12 +27,12 @@ def find_channel(call: UverbsCall, descriptor: int) -> EventFile:
     return file
 
 
-@command(Opcode.CREATE_CQ, abi.CreateCq, abi.CqResponse)
+@command(UverbsOpcode.CREATE_CQ, abi.CreateCq, abi.CqResponse)
 def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse) -> None:
     resources = call.resources
     check_range("comp_vector", request.comp_vector, 0, COMPLETION_VECTORS - 1)
     channel = None if request.comp_channel == abi.NO_CHANNEL else find_channel(call, request.comp_channel)
-    cq = resources.device.create_cq(request.entries, call.user)
+    cq = call.device.create_cq(request.entries, call.user)
     entry = resources.cqs.add(cq, request.user_handle)
     resources.report_events(entry)
     if channel is not None:
@@ -43,7 +44,7 @@ def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse)
     call.caller.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
 
 
-@command(Opcode.CREATE_CQ_EX, abi.CreateCqEx, abi.CqResponseEx)
+@command(UverbsOpcode.CREATE_CQ_EX, abi.CreateCqEx, abi.CqResponseEx)
 def create_cq_ex(call: UverbsCall, request: abi.CreateCqEx, response: abi.CqResponseEx) -> None:
     check_range("comp_mask", request.comp_mask, 0, 0)
     if request.flags:
@@ -52,48 +53,48 @@ def create_cq_ex(call: UverbsCall, request: abi.CreateCqEx, response: abi.CqResp
     response.response_length = response.SIZE
 
 
-@command(Opcode.RESIZE_CQ, abi.ResizeCq, abi.ResizeCqResponse)
+@command(UverbsOpcode.RESIZE_CQ, abi.ResizeCq, abi.ResizeCqResponse)
 def resize_cq(call: UverbsCall, request: abi.ResizeCq, response: abi.ResizeCqResponse) -> None:
     cq = call.resources.cqs[request.handle]
     cq.resize(request.entries, call.user)
     response.entries = cq.entries
 
 
-@command(Opcode.REQ_NOTIFY_CQ, abi.NotifyCq)
+@command(UverbsOpcode.REQ_NOTIFY_CQ, abi.NotifyCq)
 def req_notify_cq(call: UverbsCall, request: abi.NotifyCq, response: None) -> None:
     call.resources.cqs[request.handle].request_notification(bool(request.solicited_only))
 
 
-@command(Opcode.DESTROY_CQ, abi.PaddedHandle, abi.DestroyCqResponse)
+@command(UverbsOpcode.DESTROY_CQ, abi.PaddedHandle, abi.DestroyCqResponse)
 def destroy_cq(call: UverbsCall, request: abi.Handle, response: abi.DestroyCqResponse) -> None:
     entry = call.resources.cqs.destroy(request.handle)
-    response.completion_events = count_read(entry.completion_events)
-    response.async_events = count_read(entry.async_events)
+    response.completion_events = finish_events(entry.completion_events)
+    response.async_events = finish_events(entry.async_events)
 
 
-@command(Opcode.CREATE_SRQ, abi.CreateSrq, abi.SrqResponse)
+@command(UverbsOpcode.CREATE_SRQ, abi.CreateSrq, abi.SrqResponse)
 def create_srq(call: UverbsCall, request: abi.CreateSrq, response: abi.SrqResponse) -> None:
     resources = call.resources
-    srq = resources.device.create_srq(resources.pds[request.pd], request.max_wr, request.max_sge, call.user)
+    srq = call.device.create_srq(resources.pds[request.pd], request.max_wr, request.max_sge, call.user)
     entry = resources.srqs.add(srq, request.user_handle)
     resources.report_events(entry)
     response.handle, response.max_wr, response.max_sge = entry.handle, srq.max_wr, srq.max_sge
     call.caller.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
 
 
-@command(Opcode.MODIFY_SRQ, abi.ModifySrq)
+@command(UverbsOpcode.MODIFY_SRQ, abi.ModifySrq)
 def modify_srq(call: UverbsCall, request: abi.ModifySrq, response: None) -> None:
     max_wr = request.max_wr if request.mask & SRQ_MAX_WR else None
     limit = request.limit if request.mask & SRQ_LIMIT else None
     call.resources.srqs[request.handle].modify(max_wr, limit, call.user)
 
 
-@command(Opcode.QUERY_SRQ, abi.PaddedHandle, abi.QuerySrqResponse)
+@command(UverbsOpcode.QUERY_SRQ, abi.PaddedHandle, abi.QuerySrqResponse)
 def query_srq(call: UverbsCall, request: abi.Handle, response: abi.QuerySrqResponse) -> None:
     srq = call.resources.srqs[request.handle]
     response.max_wr, response.max_sge, response.limit = srq.max_wr, srq.max_sge, srq.query_limit()
 
 
-@command(Opcode.DESTROY_SRQ, abi.PaddedHandle, abi.DestroyResponse)
+@command(UverbsOpcode.DESTROY_SRQ, abi.PaddedHandle, abi.DestroyResponse)
 def destroy_srq(call: UverbsCall, request: abi.Handle, response: abi.DestroyResponse) -> None:
-    response.async_events = count_read(call.resources.srqs.destroy(request.handle).async_events)
+    response.async_events = finish_events(call.resources.srqs.destroy(request.handle).async_events)

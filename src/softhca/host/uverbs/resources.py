@@ -1,4 +1,4 @@
-"""An open verbs device: the objects that a program owns through it, by handle."""
+"""Everything that a program owns through one open verbs device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,20 +25,23 @@ from softhca.verbs.objects import (
     ProtectionDomain,
     Resource,
     UserContext,
-    VerbsCq,
-    VerbsSrq,
 )
 from softhca.verbs.qp import VerbsQp
+from softhca.verbs.queues import VerbsCq, VerbsSrq
 from softhca.verbs.user import QUEUE_HANDLES
 
 R = TypeVar("R", bound=Resource)
 HANDLES = 1 << 24
-REAPED_IN_A_TURN = 32
+DESTROYED_IN_A_TURN = 32
 
 
 @dataclass
-class Entry(Generic[R]):
-    """`user_handle` is the address of the program's own structure, by which events name the object."""
+class UserObject(Generic[R]):
+    """A verbs object that belongs to a program, like Linux's `ib_uobject`.
+
+    Commands name it by `handle`. Events name it by `user_handle`, the address of the program's own structure
+    for it.
+    """
 
     resource: R
     handle: int
@@ -47,19 +50,21 @@ class Entry(Generic[R]):
     completion_events: EventSource | None = None
 
 
-class Table(Generic[R]):
+class HandleTable(Generic[R]):
+    """The objects of one kind, by handle."""
+
     def __init__(self, kind: str, size: int = HANDLES) -> None:
         self.kind = kind
         self.handles = NumberPool(0, size)
-        self.entries: dict[int, Entry[R]] = {}
+        self.entries: dict[int, UserObject[R]] = {}
 
-    def add(self, resource: R, user_handle: int = 0) -> Entry[R]:
-        entry = Entry(resource, self.handles.take(), user_handle)
+    def add(self, resource: R, user_handle: int = 0) -> UserObject[R]:
+        entry = UserObject(resource, self.handles.take(), user_handle)
         self.entries[entry.handle] = entry
         resource.set_handle(entry.handle)
         return entry
 
-    def entry(self, handle: int) -> Entry[R]:
+    def entry(self, handle: int) -> UserObject[R]:
         if handle not in self.entries:
             raise VerbError(ENOENT, f"this context has no {self.kind} with handle {handle}")
         return self.entries[handle]
@@ -67,7 +72,7 @@ class Table(Generic[R]):
     def __getitem__(self, handle: int) -> R:
         return self.entry(handle).resource
 
-    def destroy(self, handle: int) -> Entry[R]:
+    def destroy(self, handle: int) -> UserObject[R]:
         self[handle].destroy()
         self.handles.give_back(handle)
         return self.entries.pop(handle)
@@ -83,7 +88,7 @@ class FileResources:
         self.explain = explain
         self.shared = SharedFile()
         try:
-            self.shared.share(PAGESIZE)  # a provider maps its UAR at offset 0
+            self.shared.share(PAGESIZE)  # Providers map their doorbell page (the UAR) from offset 0.
             area = self.shared.share(AREA_SIZE)
         except VerbError as error:
             self.shared.close()
@@ -93,56 +98,72 @@ class FileResources:
         self.doorbell_offset = area.offset
         self.pins: dict[MemoryRegion, Pin] = {}
         self.context: UserContext | None = None
+        """The driver's state for this file. GET_CONTEXT creates it, and the file for asynchronous events."""
         self.async_file: EventFile | None = None
         self.event_files: set[EventFile] = set()
-        self.pds = Table[ProtectionDomain]("PD")
-        self.mrs = Table[MemoryRegion]("MR")
-        self.mws = Table[MemoryWindow]("MW")
-        self.ahs = Table[AddressHandle]("AH")
-        self.cqs = Table[VerbsCq]("CQ")
-        self.srqs = Table[VerbsSrq]("SRQ", QUEUE_HANDLES)
-        self.qps = Table[VerbsQp]("QP", QUEUE_HANDLES)
+        self.pds = HandleTable[ProtectionDomain]("PD")
+        self.mrs = HandleTable[MemoryRegion]("MR")
+        self.mws = HandleTable[MemoryWindow]("MW")
+        self.ahs = HandleTable[AddressHandle]("AH")
+        self.cqs = HandleTable[VerbsCq]("CQ")
+        self.srqs = HandleTable[VerbsSrq]("SRQ", QUEUE_HANDLES)
+        self.qps = HandleTable[VerbsQp]("QP", QUEUE_HANDLES)
         device.listeners.append(self.device_event)
 
     def open_event_file(self, record_size: int) -> EventFile:
-        channel = EventFile(self.loop, record_size)
-        self.event_files.add(channel)
-        channel.on_close = lambda: self.event_files.discard(channel)
-        return channel
+        file = EventFile(self.loop, record_size)
+        self.event_files.add(file)
+        file.on_close = lambda: self.event_files.discard(file)
+        return file
 
     def device_event(self, event: Event, port: int) -> None:
         if self.async_file is not None:
             self.async_file.post(bytes(AsyncEvent(element=port, event=event)))
 
-    def report_events(self, entry: Entry[Any]) -> None:
+    def report_events(self, entry: UserObject[Any]) -> None:
+        """Sends an object's asynchronous events to the program."""
         assert self.async_file is not None
         element = bytes(CompletionEvent(element=entry.user_handle))
         source = entry.async_events = EventSource(self.async_file, element)
         entry.resource.on_event = lambda event: source.post(bytes(AsyncEvent(event=event))[len(element) :])
 
     def close(self) -> None:
-        """DMA ends at once. The objects go in parts, users before what they use."""
+        """Ends all access to the program's memory at once, and starts to destroy the objects.
+
+        Each object is destroyed before those that it uses.
+        """
         for pin in self.pins.values():
             pin.revoke()
         self.shared.close()
         self.device.listeners.remove(self.device_event)
         self.doorbells.targets.clear()
-        for channel in list(self.event_files):
-            channel.close()
+        for file in list(self.event_files):
+            file.close()
         for entry in self.qps.entries.values():
             for gid, lid in list(entry.resource.groups):
                 entry.resource.detach_multicast(gid, lid)
         for region in self.mrs.entries.values():
             del self.locks.regions[region.resource]
-        tables: list[Table[Any]] = [self.ahs, self.mws, self.qps, self.srqs, self.cqs, self.mrs, self.pds]
+        tables: list[HandleTable[Any]] = [
+            self.ahs,
+            self.mws,
+            self.qps,
+            self.srqs,
+            self.cqs,
+            self.mrs,
+            self.pds,
+        ]
         resources = [entry.resource for table in tables for entry in table.entries.values()]
         resources += [] if self.context is None else [self.context]
-        self.device.abandoned.extendleft(reversed(resources))  # not behind those of a larger program
-        Reaper(self.device, self.loop.scheduler, self.doorbells.lane).run()
+        self.device.objects.abandon(resources)
+        Teardown(self.device, self.loop.scheduler, self.doorbells.lane).run()
 
 
-class Reaper(Task):
-    """Ten thousand QPs take a second to destroy, and other programs must go on meanwhile."""
+class Teardown(Task):
+    """Destroys a device's abandoned objects, a few in each turn.
+
+    Ten thousand queue pairs take a second to destroy, and other programs must be served meanwhile.
+    """
 
     def __init__(self, device: Device, scheduler: Scheduler, lane: Lane) -> None:
         super().__init__()
@@ -151,6 +172,6 @@ class Reaper(Task):
         self.lane = lane
 
     def run(self) -> None:
-        self.device.reap(REAPED_IN_A_TURN)
-        if self.device.abandoned:
+        self.device.objects.destroy_abandoned(DESTROYED_IN_A_TURN)
+        if self.device.objects.abandoned:
             self.scheduler.queue(self, self.lane)

@@ -1,4 +1,4 @@
-"""The file behind an open verbs device. The program maps its queues from it, and we map them too."""
+"""The memfd behind an open verbs device. Both the program and the daemon map the queues from it."""
 
 import os
 from errno import ENOMEM
@@ -9,14 +9,15 @@ from softhca.support.shortages import cause_of
 from softhca.verbs.errors import VerbError
 from softhca.verbs.user import SharedMemory
 
-# Queues share mappings, of which a process may have only 65,530. They grow with a program's appetite.
+# A process may have only 65,530 mappings, so the daemon maps the file in chunks that hold many queues.
+# Each chunk is as large as the file so far, within these bounds.
 SMALLEST_CHUNK, LARGEST_CHUNK = 4 << 20, 1 << 30
 
 
 class SharedFile:
     def __init__(self) -> None:
         self.memfd = create_memfd("softhca-device")
-        # If the program could shrink the file, our next access to a ring would be a SIGBUS.
+        # If the program could shrink the file, the daemon's next access to a queue would end it with SIGBUS.
         forbid_shrinking(self.memfd)
         self.chunk = Buffer(0)
         self.chunk_offset = 0
@@ -26,6 +27,7 @@ class SharedFile:
         os.close(self.memfd)
 
     def share(self, size: int) -> SharedMemory:
+        """Takes the next unused pages of the file, which grows if necessary."""
         size += -size % PAGESIZE
         if self.chunk_used + size > self.chunk.size:
             offset = self.chunk_offset + self.chunk.size

@@ -8,7 +8,7 @@ from softhca.host.device_file import Caller
 from softhca.host.events import EventFile
 from softhca.host.uverbs.resources import FileResources
 from softhca.support.command_table import CommandTable, Handler
-from softhca.verbs.commands import Opcode
+from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.device import Device
 from softhca.verbs.user import UserCall
 from softhca.wire.layout import Layout
@@ -38,7 +38,7 @@ COMMANDS = CommandTable[UverbsLayouts]()
 
 
 def command(
-    opcode: Opcode, request: type[Layout], response: type[Layout] | None = None
+    opcode: UverbsOpcode, request: type[Layout], response: type[Layout] | None = None
 ) -> Callable[[Handler], Handler]:
     """Registers `handler(call, request, response)`, which fills in the response, or raises VerbError.
 
