@@ -8,44 +8,49 @@ from harness import SHARED
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from softhca.host.ib_cm.connection import Connection, State
-from softhca.host.ib_cm.exchange import MAX_RETRIES, Owner
-from softhca.host.ib_cm.lookup import Inquiry, Lookup
+from softhca.host.ib_cm.base import MAX_RETRIES, CmState
+from softhca.host.ib_cm.describe import describe_message
+from softhca.host.ib_cm.handler import CmHandler
 from softhca.host.ib_cm.manager import CommunicationManager
+from softhca.host.ib_cm.sidr import SidrRequest
 from softhca.mad.dispatch import Dispatcher
 from softhca.mad.messages import MadAddress, message_of
 from softhca.scheduler import SECOND, Scheduler
 from softhca.wire import cm
 from softhca.wire.headers import Grh
+from softhca.wire.mad import MAD_SIZE
 from softhca.wire.roce import Ipv4Header, UdpHeader, gid_of, icrc, network_header, route_of
 
 PEER = MadAddress(1, 1)
-AGES = 3000 * SECOND
+LONGER_THAN_ANY_TIMEOUT = 3000 * SECOND
 
 
-class Diary(Owner):
+class Recorder(CmHandler):
+    """Lists the events of an id, and answers them as librdmacm and a program would."""
+
     def __init__(self):
-        self.entries = []
+        self.cm_id = None
+        self.events = []
 
-    def replied(self, reply):
-        self.entries.append("replied")
-        self.exchange.confirm()
+    def on_rep(self, rep):
+        self.events.append("replied")
+        self.cm_id.send_rtu()
 
-    def established(self):
-        self.entries.append("established")
+    def on_established(self):
+        self.events.append("established")
 
-    def rejected(self, rejection):
-        self.entries.append(rejection.reason)
+    def on_rej(self, rej):
+        self.events.append(rej.reason)
 
-    def unreachable(self):
-        self.entries.append("unreachable")
+    def on_unreachable(self):
+        self.events.append("unreachable")
 
-    def disconnected(self, is_answered):
-        self.entries.append("disconnected")
-        self.exchange.disconnect()
+    def on_disconnected(self, has_timed_out):
+        self.events.append("disconnected")
+        self.cm_id.disconnect()
 
-    def looked_up(self, reply):
-        self.entries.append(reply.qpn)
+    def on_sidr_rep(self, rep):
+        self.events.append(rep.qpn)
 
 
 class Pair:
@@ -53,10 +58,13 @@ class Pair:
         """`copies` says how many times a message arrives."""
         self.scheduler = Scheduler()
         self.copies = copies
-        self.sent, self.flying, self.offers = [], [], []
+        self.sent, self.in_flight, self.servers = [], [], []
         self.managers = [
             CommunicationManager(
-                Dispatcher(self.scheduler, self.sender(1 - n), f"node{n + 1}"), n + 1, 100 * n, self.offer
+                Dispatcher(self.scheduler, self.sender(1 - n), f"node{n + 1}"),
+                n + 1,
+                100 * n,
+                self.on_request,
             )
             for n in range(2)
         ]
@@ -64,59 +72,56 @@ class Pair:
     def sender(self, target):
         def transmit(mad, peer):
             self.sent.append(type(mad).__name__)
-            self.flying += [(target, bytes(mad))] * self.copies(self.sent[-1])
+            self.in_flight += [(target, bytes(mad))] * self.copies(self.sent[-1])
 
         return transmit
 
-    def offer(self, exchange):
-        self.offers.append(self.watch(exchange))
-
-    def watch(self, exchange):
-        exchange.owner = diary = Diary()
-        diary.exchange = exchange
-        return diary
+    def on_request(self, cm_id):
+        cm_id.handler = server = Recorder()
+        server.cm_id = cm_id
+        self.servers.append(server)
 
     def connect(self, qpn=5):
+        client = Recorder()
         request = cm.Req(qpn=qpn, mtu=3, path=cm.RequestPath(ack_timeout=19))
-        diary = self.watch(Connection(self.managers[0], PEER, None, request))
-        diary.exchange.connect()
-        return diary
+        client.cm_id = self.managers[0].connect(request, PEER, client)
+        return client
 
     def run(self, duration=0):
         for _ in range(duration // SECOND + 1):
-            while self.flying:
-                target, data = self.flying.pop(0)
-                self.managers[target].dispatcher.deliver(message_of(data), PEER)
+            while self.in_flight:
+                target, data = self.in_flight.pop(0)
+                self.managers[target].port.dispatcher.deliver(message_of(data), PEER)
             self.scheduler.run_for(min(duration, SECOND))
 
     def is_empty(self):
         return not any(
-            one.exchanges or one.by_remote_id or one.by_remote_qp or one.askers for one in self.managers
+            one.port.ids or one.index.by_id or one.index.by_qpn or one.pending_sidr for one in self.managers
         )
 
 
 @settings(max_examples=60)
 @given(st.integers(), st.sampled_from([(0,), (1,), (0, 1)]))
-def test_lost_and_repeated_messages_give_each_event_once(seed, leavers):
+def test_lost_and_repeated_messages_give_each_event_once(seed, disconnecting_sides):
     dice = random.Random(seed)
     pair = Pair(lambda name: dice.choice([0, 1, 1, 1, 2]))
     active = pair.connect()
     pair.run(40 * SECOND)
-    (passive,) = pair.offers
-    passive.exchange.accept(cm.Rep(qpn=6))
+    (passive,) = pair.servers
+    passive.cm_id.send_rep(cm.Rep(qpn=6))
     pair.run(200 * SECOND)
-    for leaver in leavers:
-        (active, passive)[leaver].exchange.disconnect()
+    for side in disconnecting_sides:
+        (active, passive)[side].cm_id.disconnect()
     pair.run(200 * SECOND)
-    assert (active.entries, passive.entries) == (["replied", "disconnected"], ["established", "disconnected"])
+    assert (active.events, passive.events) == (["replied", "disconnected"], ["established", "disconnected"])
     assert pair.is_empty()
 
 
 def test_a_silent_peer_is_unreachable_after_the_retries():
     pair = Pair(lambda name: 0)
     active = pair.connect()
-    pair.run(AGES)
-    assert (active.entries, pair.sent) == (["unreachable"], ["Req"] * (1 + MAX_RETRIES))
+    pair.run(LONGER_THAN_ANY_TIMEOUT)
+    assert (active.events, pair.sent) == (["unreachable"], ["Req"] * (1 + MAX_RETRIES))
     assert pair.is_empty()
 
 
@@ -124,19 +129,19 @@ def test_an_mra_buys_a_slow_server_time():
     pair = Pair()
     active = pair.connect()
     pair.run(300 * SECOND)
-    pair.offers[0].exchange.accept(cm.Rep())
+    pair.servers[0].cm_id.send_rep(cm.Rep())
     pair.run()
     assert "Mra" in pair.sent
-    assert active.exchange.state is State.ESTABLISHED
+    assert active.cm_id.state is CmState.ESTABLISHED
 
 
 def test_a_client_that_leaves_early_is_found_by_its_guid():
     pair = Pair()
     active = pair.connect()
     pair.run()
-    active.exchange.abandon()
+    active.cm_id.destroy()
     pair.run(10 * SECOND)
-    assert pair.offers[0].entries == [cm.Reason.TIMEOUT]
+    assert pair.servers[0].events == [cm.RejectReason.TIMEOUT]
     assert pair.is_empty()
 
 
@@ -144,43 +149,95 @@ def test_a_peer_that_has_forgotten_its_connection_ends_the_stale_one():
     pair = Pair()
     first = pair.connect()
     pair.run()
-    pair.offers[0].exchange.accept(cm.Rep())
+    pair.servers[0].cm_id.send_rep(cm.Rep())
     pair.run()
-    first.exchange.end()
+    first.cm_id.release()
     second = pair.connect()
     pair.run(10 * SECOND)
-    assert second.entries == [cm.Reason.STALE_CONNECTION]
-    assert pair.offers[0].entries == ["established", "disconnected"]
+    assert second.events == [cm.RejectReason.STALE_CONNECTION]
+    assert pair.servers[0].events == ["established", "disconnected"]
     assert pair.is_empty()
 
 
-def test_a_repeated_lookup_is_offered_once():
+def test_a_repeated_sidr_req_is_reported_once():
     pair = Pair(lambda name: 2)
-    asking = pair.watch(Lookup(pair.managers[0], PEER, None))
-    asking.exchange.ask(cm.SidrReq())
+    client = Recorder()
+    pair.managers[0].resolve_service(cm.SidrReq(), PEER, client)
     pair.run(10 * SECOND)
-    (asked,) = pair.offers
-    assert isinstance(asked.exchange, Inquiry)
-    asked.exchange.answer(cm.SidrRep(qpn=77))
+    (server,) = pair.servers
+    assert isinstance(server.cm_id, SidrRequest)
+    server.cm_id.send_sidr_rep(cm.SidrRep(qpn=77))
     pair.run()
-    assert asking.entries == [77]
+    assert client.events == [77]
     assert pair.is_empty()
+
+
+def cm_lines(trace, node):
+    prefix = f"{node}: CM "
+    return [line.removeprefix(prefix) for line in trace.messages if line.startswith(prefix)]
+
+
+def test_the_trace_shows_each_message_and_state_of_a_connection(trace):
+    pair = Pair()
+    client = pair.connect()
+    pair.run()
+    pair.servers[0].cm_id.send_rep(cm.Rep(qpn=6, starting_psn=0x77))
+    pair.run()
+    client.cm_id.disconnect()
+    pair.run(10 * SECOND)
+    req = "from CM id 0x1, service ID 0x0, RC, QPN 0x5, starting PSN 0x0, MTU 1024"
+    assert cm_lines(trace, "node1") == [
+        f"sends REQ (connection request) to LID 1: {req}",
+        "id 0x1: IDLE to REQ_SENT",
+        "receives REP (reply) from LID 1: from CM id 0x65 to CM id 0x1, QPN 0x6, starting PSN 0x77",
+        "id 0x1: REQ_SENT to REP_RCVD",
+        "sends RTU (ready to use) to LID 1: from CM id 0x1 to CM id 0x65",
+        "id 0x1: REP_RCVD to ESTABLISHED",
+        "sends DREQ (disconnect request) to LID 1: from CM id 0x1 to CM id 0x65, the receiver's QPN 0x6",
+        "id 0x1: ESTABLISHED to DREQ_SENT",
+        "receives DREP (disconnect reply) from LID 1: from CM id 0x65 to CM id 0x1",
+        "id 0x1: DREQ_SENT to TIMEWAIT",
+        "id 0x1: TIMEWAIT to IDLE",
+    ]
+    server_lines = cm_lines(trace, "node2")
+    assert server_lines[0] == f"receives REQ (connection request) from LID 1: {req}"
+    states = [line.split()[-1] for line in server_lines if line.startswith("id ")]
+    assert states == ["REQ_RCVD", "REP_SENT", "ESTABLISHED", "DREQ_RCVD", "TIMEWAIT", "IDLE"]
+
+
+def test_the_trace_shows_each_retransmission_and_when_the_sender_gives_up(trace):
+    pair = Pair(lambda name: 0)
+    pair.connect()
+    pair.run(LONGER_THAN_ANY_TIMEOUT)
+    assert [line.split(" to LID")[0] for line in cm_lines(trace, "node1")[2:]] == [
+        *["retransmits REQ (connection request)"] * MAX_RETRIES,
+        "id 0x1: gives up on its REQ (connection request) after 15 retries",
+        "id 0x1: REQ_SENT to IDLE",
+    ]
+
+
+@given(st.sampled_from(list(cm.MESSAGES.values())), st.binary(min_size=MAD_SIZE, max_size=MAD_SIZE))
+def test_the_trace_can_describe_any_message_from_a_peer(layout, data):
+    message = layout.parse(data)
+    assert f"CM id {message.local_id:#x}" in describe_message(message, "from", PEER)
 
 
 @given(st.lists(st.tuples(st.integers(0x10, 0x1A), st.integers(0, 1), st.binary(max_size=200)), max_size=8))
-def test_any_messages_leave_nothing_once_their_owners_have_left(messages):
+def test_any_messages_leave_nothing_once_their_ids_are_destroyed(messages):
     pair = Pair()
-    diaries = [pair.connect()]
+    clients = [pair.connect()]
     pair.run()
     for attribute, target, body in messages:
-        head = cm.Addressed(base_version=1, mad_class=7, class_version=2, method=3, attribute=attribute)
+        head = cm.ConnectionMessage(
+            base_version=1, mad_class=7, class_version=2, method=3, attribute=attribute
+        )
         head.local_id, head.remote_id = (101, 1) if target == 0 else (1, 101)
         head.write(32, body)
-        pair.flying.append((target, bytes(head)))
+        pair.in_flight.append((target, bytes(head)))
         pair.run()
-    for diary in diaries + pair.offers:
-        diary.exchange.abandon()
-    pair.scheduler.run_for(AGES)
+    for recorder in clients + pair.servers:
+        recorder.cm_id.destroy()
+    pair.scheduler.run_for(LONGER_THAN_ANY_TIMEOUT)
     assert pair.is_empty()
 
 

@@ -78,7 +78,7 @@ class Lab:
         self.run()
         for host in self.cluster.hosts:
             assert not any(host.objects_of_programs(device) for device in host.devices.values())
-            assert host.cm is None or not host.cm.identifiers
+            assert host.cm is None or not host.cm.ids
 
 
 class Client:

@@ -10,8 +10,8 @@ from fuzz.verbs import User
 from softhca.daemon.gateway import Gateway
 from softhca.host.protocol import IoctlRequest, RecordHeader, RequestKind
 from softhca.host.rdma_cm import abi as cm_abi
+from softhca.host.rdma_cm.commands import COMMANDS
 from softhca.host.rdma_cm.endpoints import AF_IB, Endpoint
-from softhca.host.rdma_cm.file import COMMANDS
 from softhca.host.umad import abi
 from softhca.scheduler import MICROSECOND, MILLISECOND, SECOND
 from softhca.wire import cm, mad, sa
@@ -29,7 +29,7 @@ SMP_PAYLOADS = {mad.SmpAttribute.PORT_INFO: mad.PortInfo, mad.SmpAttribute.SWITC
 def mad_hints(lab):
     gids = [port.gids[0] for adapter in lab.cluster.subnet.adapters for port in adapter.ports.values()]
     addresses = [bytes(12) + one.wire_address.packed for one in lab.cluster.machines.values()]
-    header = bytes(cm.IpHeader(ip_version=4, source=addresses[1], destination=addresses[0]))
+    header = bytes(cm.IpCmHeader(ip_version=4, source=addresses[1], destination=addresses[0]))
     return {
         **dict.fromkeys(("lid", "slid", "dlid", "sm_lid", "from_lid", "local_lid", "remote_lid"), LIDS),
         **dict.fromkeys(("sgid", "dgid", "gid", "port_gid", "local_gid", "remote_gid"), gids),
@@ -85,35 +85,39 @@ def cm_message(draw):
 
 
 def cm_command(program, opcode, request, mangle=bytes):
-    header = cm_abi.Header(command=opcode, out_size=cm_abi.EventResponse.SIZE)
+    header = cm_abi.UcmHeader(command=opcode, out_size=cm_abi.EventResponse.SIZE)
     return program.call(RequestKind.WRITE, mangle(bytes(header) + bytes(request)))
 
 
 def new_id(program, space):
-    created = cm_command(program, cm_abi.Opcode.CREATE_ID, cm_abi.CreateId(port_space=space, user_handle=1))
-    return cm_abi.Number.parse(created).value
+    created = cm_command(
+        program, cm_abi.UcmOpcode.CREATE_ID, cm_abi.CreateId(port_space=space, user_handle=1)
+    )
+    return cm_abi.NumberResponse.parse(created).value
 
 
 def listen(lab):
     program = lab.open("node1", "rdma_cm")
     for space in (cm_abi.PortSpace.TCP, cm_abi.PortSpace.UDP):
         handle, address = new_id(program, space), bytes(Endpoint(AF_INET, IPv4Address(0), PORT))
-        cm_command(program, cm_abi.Opcode.BIND, cm_abi.Bind(handle=handle, address=address))
-        assert cm_command(program, cm_abi.Opcode.LISTEN, cm_abi.CommandWithValue(handle=handle)) is not None
+        cm_command(program, cm_abi.UcmOpcode.BIND, cm_abi.Bind(handle=handle, address=address))
+        assert (
+            cm_command(program, cm_abi.UcmOpcode.LISTEN, cm_abi.CommandWithValue(handle=handle)) is not None
+        )
     return program
 
 
 def answer_events(program, draw):
     """As a server would, more or less."""
-    while event := cm_command(program, cm_abi.Opcode.GET_EVENT, cm_abi.GetEvent()):
+    while event := cm_command(program, cm_abi.UcmOpcode.GET_EVENT, cm_abi.GetEvent()):
         handle = cm_abi.EventResponse.parse(event).handle
         draw.hints |= {"is_valid": [1, 1, 0], "user_handle": [1], "value": [1, 2, 3]}
         for opcode in (
-            cm_abi.Opcode.INIT_QP_ATTR,
-            draw.choice([cm_abi.Opcode.ACCEPT] * 9 + list(COMMANDS)[1:]),
+            cm_abi.UcmOpcode.INIT_QP_ATTR,
+            draw.choice([cm_abi.UcmOpcode.ACCEPT] * 9 + list(COMMANDS)[1:]),
         ):
-            fixed = {"handle": handle} if "handle" in COMMANDS[opcode][0].FIELDS else {}
-            cm_command(program, opcode, draw.layout(COMMANDS[opcode][0], **fixed))
+            fixed = {"handle": handle} if "handle" in COMMANDS[opcode].details.FIELDS else {}
+            cm_command(program, opcode, draw.layout(COMMANDS[opcode].details, **fixed))
 
 
 def ioctl(program, request, argument):
@@ -157,8 +161,8 @@ def rdma_cm(data):
         hosts = ["127.77.0.1", "127.77.0.1", "198.18.0.1", "127.77.0.2", "127.0.0.1", "0.0.0.0", "224.0.0.1"]
         hosts.append("127.0.1.1")
         places = [Endpoint(AF_INET, IPv4Address(host), PORT) for host in hosts]
-        places += [Endpoint.anywhere(AF_INET6), Endpoint.anywhere(AF_IB)]
-        places += [Endpoint.of_service(draw.hints["gid"][0], service) for service in draw.hints["service_id"]]
+        places += [Endpoint.wildcard(AF_INET6), Endpoint.wildcard(AF_IB)]
+        places += [Endpoint.from_gid(draw.hints["gid"][0], service) for service in draw.hints["service_id"]]
         draw.hints |= dict.fromkeys(("source", "destination", "address"), tuple(map(bytes, places)))
         draw.hints |= {"port_space": list(cm_abi.PortSpace), "qp_type": [2, 3, 4], "value": [*range(4), 1, 1]}
         draw.hints |= {"name": range(4), "level": [0, 0, 1], "length": [1, 4, cm_abi.PathData.SIZE]}
@@ -169,15 +173,15 @@ def rdma_cm(data):
         }
         draw.hints["source"] += (b"",) * len(places) * 2  # Most programs give no source.
         while draw:
-            resolve = draw.choice([cm_abi.Opcode.RESOLVE_ADDR, cm_abi.Opcode.RESOLVE_IP])
-            usual = [resolve, cm_abi.Opcode.RESOLVE_ROUTE, cm_abi.Opcode.CONNECT]
+            resolve = draw.choice([cm_abi.UcmOpcode.RESOLVE_ADDR, cm_abi.UcmOpcode.RESOLVE_IP])
+            usual = [resolve, cm_abi.UcmOpcode.RESOLVE_ROUTE, cm_abi.UcmOpcode.CONNECT]
             program = draw.choice(programs)
             fresh = [new_id(program, draw.choice([cm_abi.PortSpace.TCP, cm_abi.PortSpace.UDP]))]
             for opcode in [*usual[: draw.below(5)], *(draw.choice(COMMANDS) for _ in range(3))]:
-                known = sorted(one.handle for one in program.device.file.channel.identifiers)
+                known = sorted(one.handle for one in program.device.file.channel.ids)
                 draw.hints["handle"] = fresh if opcode in usual else [*fresh, *known[-3:]]
-                fixed = {"address": program.arena} if opcode == cm_abi.Opcode.SET_OPTION else {}
-                cm_command(program, opcode, draw.layout(COMMANDS[opcode][0], **fixed), draw.mangle)
+                fixed = {"address": program.arena} if opcode == cm_abi.UcmOpcode.SET_OPTION else {}
+                cm_command(program, opcode, draw.layout(COMMANDS[opcode].details, **fixed), draw.mangle)
                 for _ in range(2):
                     lab.run(draw.choice(PAUSES[:-1]))
             for program in programs:

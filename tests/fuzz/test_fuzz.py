@@ -47,16 +47,16 @@ def test_rdma_cm_cuts_a_qp_number_to_its_field():
         handle = new_id(client, abi.PortSpace.TCP)
         destination = bytes(Endpoint(AF_INET, IPv4Address("127.0.0.1"), PORT))
         for opcode, request in (
-            (abi.Opcode.RESOLVE_ADDR, abi.ResolveAddress(handle=handle, destination=destination)),
-            (abi.Opcode.RESOLVE_ROUTE, abi.CommandWithValue(handle=handle, value=1000)),
+            (abi.UcmOpcode.RESOLVE_ADDR, abi.ResolveAddress(handle=handle, destination=destination)),
+            (abi.UcmOpcode.RESOLVE_ROUTE, abi.CommandWithValue(handle=handle, value=1000)),
             (
-                abi.Opcode.CONNECT,
+                abi.UcmOpcode.CONNECT,
                 abi.Connect(handle=handle, parameters=abi.ConnectionParameters(qpn=2**32 - 1)),
             ),
         ):
             assert cm_command(client, opcode, request) is not None
             lab.run()
-        event = abi.EventResponse.parse(cm_command(server, abi.Opcode.GET_EVENT, abi.GetEvent()))
+        event = abi.EventResponse.parse(cm_command(server, abi.UcmOpcode.GET_EVENT, abi.GetEvent()))
         assert abi.ConnectionParameters.parse(event.parameters).qpn == QPN_MASK
 
 

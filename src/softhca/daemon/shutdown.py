@@ -8,7 +8,7 @@ and the request was lost, the peer would wait for ever.
 from collections.abc import Callable
 
 from softhca.daemon.cluster import Cluster
-from softhca.host.ib_cm.connection import Connection, State
+from softhca.host.ib_cm.base import BaseCmId, CmState
 from softhca.scheduler import MILLISECOND
 
 # Linux waits 4.3 s for each reply. At that pace, a peer that is gone would hold us up for over a minute.
@@ -17,14 +17,13 @@ MAX_ROUNDS = 16
 TIME_TO_SEND = 10 * MILLISECOND
 
 
-def unanswered_disconnects(cluster: Cluster) -> list[Connection]:
+def unanswered_disconnects(cluster: Cluster) -> list[BaseCmId]:
     return [
-        exchange
+        connection
         for host in cluster.hosts
         if host.cm is not None
-        for interface in host.cm.interfaces
-        for exchange in interface.manager.exchanges.values()
-        if isinstance(exchange, Connection) and exchange.state is State.DREQ_SENT
+        for connection in host.cm.ib_cm_ids()
+        if connection.state is CmState.DREQ_SENT
     ]
 
 
@@ -40,4 +39,4 @@ def finish_disconnects(cluster: Cluster, run_for: Callable[[int], None]) -> None
             return
         run_for(RESEND_INTERVAL)
         for connection in unanswered_disconnects(cluster):
-            connection.expire()
+            connection.on_timeout()

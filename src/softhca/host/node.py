@@ -26,7 +26,7 @@ from softhca.verbs.device import Device
 from softhca.verbs.errors import VerbError
 
 if TYPE_CHECKING:  # rdma_cm is imported on first use, so that a fabric without it starts sooner.
-    from softhca.host.rdma_cm.stack import Stack
+    from softhca.host.rdma_cm.stack import RdmaCmStack
 
 
 class Host:
@@ -53,7 +53,7 @@ class Host:
         self.mad_ports: dict[Device, list[MadPort]] = {}
         self.open_devices: list[OpenDevice] = []
         self.wake = wake
-        self.cm: Stack | None = None
+        self.cm: RdmaCmStack | None = None
 
     def open(self, name: str, process: Process, reply: ShimReply) -> OpenDevice:
         """Opens an entry of /dev/infiniband for a process."""
@@ -65,25 +65,25 @@ class Host:
         return opened
 
     def open_cm(self, opener: Caller) -> DeviceFile:
-        from softhca.host.rdma_cm.file import CmFile
+        from softhca.host.rdma_cm.file import RdmaCmFile
 
-        return CmFile(opener, self.start_cm())
+        return RdmaCmFile(opener, self.start_cm())
 
     def explain_device(self, device: Device, text: str) -> None:
         self.explain(f"{device.name}: {text}")
 
-    def start_cm(self) -> "Stack":
+    def start_cm(self) -> "RdmaCmStack":
         """Starts connection management, unless it runs already.
 
         That waits until it is needed, so that a node which uses plain verbs sends no packet of its own.
         """
         if self.cm is None:
-            from softhca.host.rdma_cm.stack import Stack
+            from softhca.host.rdma_cm.stack import RdmaCmStack
 
-            self.cm = Stack(self.address, self.scheduler, self.explain, self.wake)
+            self.cm = RdmaCmStack(self.name, self.address, self.scheduler, self.explain, self.wake)
             for device, ports in self.mad_ports.items():
                 self.cm.add_device(device, ports)
-        self.cm.choose_primary()  # This tries again to join the broadcast group, if that has failed.
+        self.cm.network.choose_primary()  # This tries again to join the broadcast group, if that has failed.
         return self.cm
 
     def register(self, device: Device, name: str | None = None) -> None:

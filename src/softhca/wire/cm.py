@@ -1,6 +1,8 @@
-"""The messages of communication management (IBA 12.6), and the header that IP addressing adds (annex A11).
+"""The messages of the communication manager (CM), which sets connections up and ends them (IBA 12.6).
 
-"Local" and "remote" are the sender's words.
+Each message is one management datagram (MAD). `softhca.host.ib_cm` explains the protocol. The names of the
+fields take the sender's point of view: "local" is the sender of the message, and "remote" is its receiver.
+A layout declares only the fields that softhca uses, and the others are sent as zeros.
 """
 
 from enum import IntEnum
@@ -12,52 +14,56 @@ from softhca.wire.mad import MAD_SIZE, Mad
 CM_CLASS: Final = 0x07
 CM_CLASS_VERSION: Final = 2
 SEND_METHOD: Final = 0x03
-TIME_UNIT: Final = 4096  # nanoseconds; a timeout is this times a power of two
+TIME_UNIT: Final = 4096  # Nanoseconds. A timeout field with the value n means this unit times 2 to the n.
 
 
-class Transport(IntEnum):
+class TransportType(IntEnum):
+    """The service of the two queue pairs (QPs): reliable connected, or unreliable connected."""
+
     RC = 0
     UC = 1
 
 
 class Subject(IntEnum):
-    """Which message an MRA or a REJ is about."""
+    """The message that an MRA acknowledges, or that a REJ rejects."""
 
     REQ = 0
     REP = 1
     OTHER = 2
 
 
-class Reason(IntEnum):
+class RejectReason(IntEnum):
     TIMEOUT = 4
     INVALID_COMMUNICATION_ID = 6
-    INVALID_SERVICE_ID = 8
+    INVALID_SERVICE_ID = 8  # Nothing listens for the service.
     INVALID_TRANSPORT = 9
     STALE_CONNECTION = 10
     INVALID_GID = 12
     INVALID_MTU = 26
-    CONSUMER = 28
+    CONSUMER_DEFINED = 28  # The program itself has refused.
     VENDOR_OPTION = 35
 
 
 class SidrStatus(IntEnum):
     SUCCESS = 0
-    UNSUPPORTED = 1
+    UNSUPPORTED = 1  # Nothing listens for the service.
     REJECTED = 2
 
 
-class Message(Mad, size=MAD_SIZE):
+class CmMessage(Mad, size=MAD_SIZE):
     ATTRIBUTE: ClassVar[int]
-    local_id = bits(24, 0, 32)
+    local_id = bits(24, 0, 32)  # The sender's communication id.
 
 
-class Addressed(Message, size=MAD_SIZE):
-    """A message whose sender may know the receiver's communication id."""
+class ConnectionMessage(CmMessage, size=MAD_SIZE):
+    """A message that follows a REQ. `remote_id` is the receiver's communication id, or 0 if not known."""
 
     remote_id = bits(28, 0, 32)
 
 
 class RequestPath(Layout, size=44):
+    """The path that the connection will take, with the link and global addresses of both ends."""
+
     local_lid = bits(0, 16, 16)
     remote_lid = bits(0, 0, 16)
     local_gid = Octets(4, 16)
@@ -71,46 +77,52 @@ class RequestPath(Layout, size=44):
     ack_timeout = bits(40, 3, 5)
 
 
-class Req(Message, size=MAD_SIZE):
+class Req(CmMessage, size=MAD_SIZE):
+    """Request (REQ): asks a service for a connection, and describes the sender's QP and the path."""
+
     ATTRIBUTE = 0x10
     service_id = bits(32, 0, 64)
-    guid = bits(40, 0, 64)
+    guid = bits(40, 0, 64)  # Identifies the sender's adapter.
     qpn = bits(56, 8, 24)
-    responder_resources = bits(56, 0, 8)
-    initiator_depth = bits(60, 0, 8)
-    remote_response_timeout = bits(64, 3, 5)
+    responder_resources = bits(56, 0, 8)  # How many READs and atomics the sender can serve at once.
+    initiator_depth = bits(60, 0, 8)  # How many of them it wants to have outstanding itself.
+    remote_response_timeout = bits(64, 3, 5)  # How long the receiver's CM may take to answer.
     transport = bits(64, 1, 2)
     flow_control = bits(64, 0, 1)
-    starting_psn = bits(68, 8, 24)
-    local_response_timeout = bits(68, 3, 5)
-    retry_count = bits(68, 0, 3)
+    starting_psn = bits(68, 8, 24)  # The first packet sequence number that the sender's QP expects.
+    local_response_timeout = bits(68, 3, 5)  # How long the sender's CM may take to answer.
+    retry_count = bits(68, 0, 3)  # How often the QPs retransmit a packet.
     pkey = bits(72, 16, 16)
     mtu = bits(72, 12, 4)
-    rnr_retry_count = bits(72, 8, 3)
-    max_retries = bits(72, 4, 4)
-    srq = bits(72, 3, 1)
+    rnr_retry_count = bits(72, 8, 3)  # How often the receiver's QP retries after "receiver not ready".
+    max_retries = bits(72, 4, 4)  # How often the CMs retransmit a message.
+    srq = bits(72, 3, 1)  # Whether the sender's QP uses a shared receive queue.
     path = Nested(76, RequestPath)
-    private_data = Octets(164, 92)
+    private_data = Octets(164, 92)  # The CM passes it from program to program without reading it.
 
 
-class Mra(Addressed, size=MAD_SIZE):
-    """Message receipt acknowledgement: the answer will take longer."""
+class Mra(ConnectionMessage, size=MAD_SIZE):
+    """Message receipt acknowledgement (MRA): the REQ or REP has arrived, and its answer will take longer."""
 
     ATTRIBUTE = 0x11
     subject = bits(32, 30, 2)
     service_timeout = bits(32, 19, 5)
 
 
-class Rej(Addressed, size=MAD_SIZE):
+class Rej(ConnectionMessage, size=MAD_SIZE):
+    """Reject (REJ): refuses a REQ or a REP, or withdraws the sender's own."""
+
     ATTRIBUTE = 0x12
     subject = bits(32, 30, 2)
     info_length = bits(32, 17, 7)
     reason = bits(32, 0, 16)
-    guid = bits(36, 0, 64)  # the additional information of TIMEOUT
+    guid = bits(36, 0, 64)  # With the reason TIMEOUT, the additional information is the sender's GUID.
     private_data = Octets(108, 148)
 
 
-class Rep(Addressed, size=MAD_SIZE):
+class Rep(ConnectionMessage, size=MAD_SIZE):
+    """Reply (REP): accepts a REQ, and describes the sender's QP. Its fields mean the same as a REQ's."""
+
     ATTRIBUTE = 0x13
     qpn = bits(36, 8, 24)
     starting_psn = bits(44, 8, 24)
@@ -124,23 +136,27 @@ class Rep(Addressed, size=MAD_SIZE):
     private_data = Octets(60, 196)
 
 
-class Rtu(Addressed, size=MAD_SIZE):
-    """Ready to use."""
+class Rtu(ConnectionMessage, size=MAD_SIZE):
+    """Ready to use (RTU): confirms a REP."""
 
     ATTRIBUTE = 0x14
 
 
-class Dreq(Addressed, size=MAD_SIZE):
+class Dreq(ConnectionMessage, size=MAD_SIZE):
+    """Disconnect request (DREQ)."""
+
     ATTRIBUTE = 0x15
     remote_qpn = bits(32, 8, 24)
 
 
-class Drep(Addressed, size=MAD_SIZE):
+class Drep(ConnectionMessage, size=MAD_SIZE):
+    """Disconnect reply (DREP)."""
+
     ATTRIBUTE = 0x16
 
 
-class SidrReq(Message, size=MAD_SIZE):
-    """Service ID resolution: asks for the QP and Q_Key of a datagram service."""
+class SidrReq(CmMessage, size=MAD_SIZE):
+    """Service ID resolution request (SIDR_REQ): asks for the QP number and Q_Key of a datagram service."""
 
     ATTRIBUTE = 0x17
     pkey = bits(28, 16, 16)
@@ -148,19 +164,22 @@ class SidrReq(Message, size=MAD_SIZE):
     private_data = Octets(40, 216)
 
 
-class SidrRep(Message, size=MAD_SIZE):
-    """Its `local_id` is that of the request."""
+class SidrRep(CmMessage, size=MAD_SIZE):
+    """Service ID resolution reply (SIDR_REP). Its `local_id` repeats that of the request."""
 
     ATTRIBUTE = 0x18
-    outcome = bits(28, 24, 8)
+    outcome = bits(28, 24, 8)  # A SidrStatus. The name `status` belongs to the MAD header.
     qpn = bits(32, 8, 24)
     service_id = bits(36, 0, 64)
     qkey = bits(44, 0, 32)
     private_data = Octets(120, 136)
 
 
-class IpHeader(Layout, size=36):
-    """Begins a request's private data. An IPv4 address takes the last four bytes of its field."""
+class IpCmHeader(Layout, size=36):
+    """The IP addresses that rdma_cm puts at the start of a request's private data (IBA annex A11).
+
+    An IPv4 address takes the last four bytes of its field. The destination port is part of the service ID.
+    """
 
     version = bits(0, 24, 8)
     ip_version = bits(0, 20, 4)
@@ -169,6 +188,6 @@ class IpHeader(Layout, size=36):
     destination = Octets(20, 16)
 
 
-MESSAGES: Final[dict[int, type[Message]]] = {
+MESSAGES: Final[dict[int, type[CmMessage]]] = {
     kind.ATTRIBUTE: kind for kind in (Req, Mra, Rej, Rep, Rtu, Dreq, Drep, SidrReq, SidrRep)
 }

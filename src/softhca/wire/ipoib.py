@@ -1,4 +1,10 @@
-"""IP over InfiniBand (RFC 4391), as far as address resolution needs it."""
+"""IP over InfiniBand (IPoIB, RFC 4391), as far as address resolution needs it.
+
+IPoIB carries IP packets in unreliable datagrams. InfiniBand has no broadcast, so all IPoIB interfaces of a
+partition join one multicast group, the broadcast group. The address resolution protocol (ARP) works as on
+Ethernet: a request goes to that group, and the owner of the IP address replies with its hardware address.
+Here a hardware address is a queue pair number (QPN) and a port's global identifier (GID).
+"""
 
 from enum import IntEnum
 from ipaddress import IPv4Address, IPv6Address
@@ -13,14 +19,16 @@ HARDWARE_ADDRESS_SIZE: Final = 20
 IP_ADDRESS_SIZE: Final = 4
 BROADCAST: Final = IPv4Address("255.255.255.255")
 BROADCAST_QKEY: Final = 0x0B1B
+
+# The parts of a multicast GID (MGID). The two dictionaries are indexed by the IP version.
 LINK_LOCAL_GROUP: Final = bytes.fromhex("ff12")
 IP_SIGNATURES: Final = {4: 0x40, 6: 0x60}
 GROUP_MASKS: Final = {4: (1 << 28) - 1, 6: (1 << 80) - 1}
 GROUP_SIZE: Final = 10
 
 
-class Signature(IntEnum):
-    """Whose multicast group it is."""
+class MgidSignature(IntEnum):
+    """The byte of an MGID that keeps the groups of IPoIB apart from rdma_cm's own."""
 
     IPOIB = 0x1B
     RDMA_CM = 0x01
@@ -32,7 +40,7 @@ class ArpOperation(IntEnum):
 
 
 class Arp(Layout, size=60):
-    """With the IPoIB header before it. A hardware address is a QP number and a GID."""
+    """An ARP packet, with the four bytes of the IPoIB header before it."""
 
     ethertype = bits(0, 16, 16)
     hardware_type = bits(4, 16, 16)
@@ -57,7 +65,10 @@ ARP_CONSTANTS: Final = {
 }
 
 
-def mgid_of(group: IPv4Address | IPv6Address, pkey: int, signature: Signature = Signature.IPOIB) -> bytes:
+def mgid_of(
+    group: IPv4Address | IPv6Address, pkey: int, signature: MgidSignature = MgidSignature.IPOIB
+) -> bytes:
+    """Maps an IP multicast address, or the broadcast address, to the MGID of its group in a partition."""
     number = int(group) if group == BROADCAST else int(group) & GROUP_MASKS[group.version]
     prefix = LINK_LOCAL_GROUP + bytes([IP_SIGNATURES[group.version], signature])
     return prefix + pkey.to_bytes(2) + number.to_bytes(GROUP_SIZE)

@@ -1,126 +1,137 @@
-"""The communication manager of one port: it finds the exchange that each message belongs to."""
+"""The communication manager (CM) of one port. It creates ids, and hands each arriving message to its id.
+
+To the MAD layer below, it is the agent that serves the CM's class of management datagrams (MADs).
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from softhca.host.ib_cm.connection import Connection
-from softhca.host.ib_cm.exchange import NOBODY, Exchange
-from softhca.host.ib_cm.lookup import Inquiry, Lookup, asker_of
+from softhca.host.ib_cm.base import CmPort
+from softhca.host.ib_cm.connection import IbCmId, RemoteIndex
+from softhca.host.ib_cm.describe import describe_message
+from softhca.host.ib_cm.handler import CmHandler
+from softhca.host.ib_cm.sidr import SidrKey, SidrLookup, SidrRequest, sidr_key
 from softhca.mad.dispatch import Agent, Dispatcher, MadError
 from softhca.mad.messages import MadAddress
 from softhca.native import Buffer
+from softhca.trace import TRACE_CM
 from softhca.wire import cm
 from softhca.wire.headers import MTU_BY_CODE
-from softhca.wire.mad import BASE_VERSION, Mad
+from softhca.wire.mad import Mad
 
-ID_LIMIT = 1 << 32
-MAX_EXCHANGES = 1 << 17  # beyond that a request is dropped, and its sender tries again
-HANDLERS: dict[type[cm.Message], Callable[[Connection, Any], None]] = {
-    cm.Rep: Connection.receive_rep,
-    cm.Rtu: Connection.receive_rtu,
-    cm.Mra: Connection.receive_mra,
-    cm.Rej: Connection.receive_rej,
-    cm.Dreq: Connection.receive_dreq,
-    cm.Drep: Connection.receive_drep,
+MAX_IDS = 1 << 17  # With this many ids, a new request is dropped, and its sender retransmits it.
+RECEIVERS: dict[type[cm.CmMessage], Callable[[IbCmId, Any], None]] = {
+    cm.Rep: IbCmId.on_rep,
+    cm.Rtu: IbCmId.on_rtu,
+    cm.Mra: IbCmId.on_mra,
+    cm.Rej: IbCmId.on_rej,
+    cm.Dreq: IbCmId.on_dreq,
+    cm.Drep: IbCmId.on_drep,
 }
+
+PassiveId = IbCmId | SidrRequest
+"""An id that the CM has created for a request from a peer."""
 
 
 class CommunicationManager(Agent):
     def __init__(
-        self, dispatcher: Dispatcher, guid: int, first_id: int, offer: Callable[[Connection | Inquiry], None]
+        self, dispatcher: Dispatcher, guid: int, id_seed: int, on_request: Callable[[PassiveId], None]
     ) -> None:
-        """`offer` gets each new request, to own, refuse or end. `first_id` should differ at each start."""
+        """`on_request` gets the id of each new request. It must give it a handler, reject it, or release it.
+
+        Communication ids count up from `id_seed`. That should differ at each start, so that a peer does not
+        take a new connection for one from before the start.
+        """
         super().__init__(False)
-        self.dispatcher = dispatcher
-        self.scheduler = dispatcher.scheduler
-        self.guid = guid
-        self.last_id = first_id
-        self.offer = offer
-        self.exchanges: dict[int, Exchange] = {}
-        self.by_remote_id: dict[tuple[int, int], Connection] = {}
-        self.by_remote_qp: dict[tuple[int, int], Connection] = {}
-        """Both with the GUID of the peer's adapter."""
-        self.askers: set[tuple[int | bytes, int]] = set()
+        self.port = CmPort(dispatcher, guid, id_seed)
+        self.on_request = on_request
+        self.index = RemoteIndex()
+        self.pending_sidr: set[SidrKey] = set()
         dispatcher.register(self)
-        with suppress(MadError):  # a program on umad was first, and stays this port's manager
+        # If a program has registered for the class through umad, that program stays the port's CM.
+        with suppress(MadError):
             dispatcher.serve(self, cm.CM_CLASS, cm.CM_CLASS_VERSION, [cm.SEND_METHOD])
 
     def close(self) -> None:
-        for exchange in list(self.exchanges.values()):
-            exchange.end()
-        self.dispatcher.unregister(self)
+        for cm_id in list(self.port.ids.values()):
+            cm_id.release()
+        self.port.dispatcher.unregister(self)
 
-    def new_id(self) -> int:
-        self.last_id = self.last_id % (ID_LIMIT - 1) + 1  # never 0, which means "not known"
-        return self.last_id
+    def connect(self, req: cm.Req, peer: MadAddress, handler: CmHandler) -> IbCmId:
+        connection = IbCmId(self.port, self.index, peer, req, handler)
+        connection.send_req()
+        return connection
 
-    def enter(self, exchange: Exchange) -> int:
-        while self.new_id() in self.exchanges:
-            pass
-        self.exchanges[self.last_id] = exchange
-        return self.last_id
-
-    def send(self, message: cm.Message, transaction: int, peer: MadAddress) -> None:
-        """Past the dispatcher's stamp: all messages are Sends, and an answer keeps its request's id."""
-        message.base_version, message.mad_class = BASE_VERSION, cm.CM_CLASS
-        message.class_version, message.method = cm.CM_CLASS_VERSION, cm.SEND_METHOD
-        message.attribute, message.transaction = message.ATTRIBUTE, transaction
-        self.dispatcher.transmit(message, peer)
+    def resolve_service(self, req: cm.SidrReq, peer: MadAddress, handler: CmHandler) -> SidrLookup:
+        lookup = SidrLookup(self.port, peer, handler)
+        lookup.send_sidr_req(req)
+        return lookup
 
     def receive(self, message: Buffer, peer: MadAddress) -> None:
-        kind = cm.MESSAGES.get(message.get(0, Mad.attribute))
-        match None if kind is None else kind.at(message):
-            case cm.Req() as request:
-                self.receive_req(request, peer)
-            case cm.SidrReq() as question:
-                if asker_of(question, peer) not in self.askers and len(self.exchanges) < MAX_EXCHANGES:
-                    self.offer(Inquiry(self, peer, NOBODY, question))
-            case cm.SidrRep() as reply:
-                if isinstance(lookup := self.exchanges.get(reply.local_id), Lookup):
-                    lookup.receive_reply(reply)
-            case cm.Addressed() as addressed:
-                if (connection := self.find(addressed)) is None:
-                    self.answer_stranger(addressed, peer)
+        if (layout := cm.MESSAGES.get(Mad.at(message).attribute)) is None:
+            return
+        received = layout.at(message)
+        if TRACE_CM.is_on:
+            TRACE_CM.log(self.port.place, f"CM receives {describe_message(received, 'from', peer)}")
+        match received:
+            case cm.Req():
+                self.on_req(received, peer)
+            case cm.SidrReq():
+                self.on_sidr_req(received, peer)
+            case cm.SidrRep():
+                if isinstance(lookup := self.port.ids.get(received.local_id), SidrLookup):
+                    lookup.on_sidr_rep(received)
+            case cm.ConnectionMessage():
+                if (connection := self.find_connection(received)) is None:
+                    self.on_unknown_id(received, peer)
                 else:
-                    HANDLERS[type(addressed)](connection, addressed)
+                    RECEIVERS[layout](connection, received)
 
-    def receive_req(self, request: cm.Req, peer: MadAddress) -> None:
-        if (known := self.by_remote_id.get((request.guid, request.local_id))) is not None:
-            known.receive_again()
-        elif (stale := self.by_remote_qp.get((request.guid, request.qpn))) is not None:
-            # The peer has forgotten a connection of that QP, so it must have started anew (IBA 12.9.8.3).
-            self.refuse(request, cm.Subject.REQ, cm.Reason.STALE_CONNECTION, peer)
+    def on_req(self, req: cm.Req, peer: MadAddress) -> None:
+        if (known := self.index.by_id.get((req.guid, req.local_id))) is not None:
+            known.on_duplicate()
+        elif (stale := self.index.by_qpn.get((req.guid, req.qpn))) is not None:
+            # We still have a connection to that QP, which the peer has forgotten, for example because it has
+            # restarted. Both the request and the old connection must end (IBA 12.9.8.3).
+            self.reject_without_id(req, cm.RejectReason.STALE_CONNECTION, peer)
             stale.disconnect()
-        elif request.transport not in list(cm.Transport):
-            self.refuse(request, cm.Subject.REQ, cm.Reason.INVALID_TRANSPORT, peer)
-        elif request.mtu not in MTU_BY_CODE:
-            self.refuse(request, cm.Subject.REQ, cm.Reason.INVALID_MTU, peer)
-        elif len(self.exchanges) < MAX_EXCHANGES:
-            connection = Connection(self, peer, NOBODY, request)
-            connection.receive_first_req()
-            self.offer(connection)
+        elif req.transport not in list(cm.TransportType):
+            self.reject_without_id(req, cm.RejectReason.INVALID_TRANSPORT, peer)
+        elif req.mtu not in MTU_BY_CODE:
+            self.reject_without_id(req, cm.RejectReason.INVALID_MTU, peer)
+        elif len(self.port.ids) < MAX_IDS:
+            connection = IbCmId(self.port, self.index, peer, req)
+            connection.on_req()
+            self.on_request(connection)
 
-    def find(self, message: cm.Addressed) -> Connection | None:
-        if isinstance(message, cm.Rej) and message.reason == cm.Reason.TIMEOUT and not message.remote_id:
-            return self.by_remote_id.get((message.guid, message.local_id))
-        found = self.exchanges.get(message.remote_id)
-        if isinstance(found, Connection) and (
-            found.theirs is None or found.theirs.local_id == message.local_id
+    def on_sidr_req(self, req: cm.SidrReq, peer: MadAddress) -> None:
+        if sidr_key(req, peer) not in self.pending_sidr and len(self.port.ids) < MAX_IDS:
+            self.on_request(SidrRequest(self.port, self.pending_sidr, peer, req))
+
+    def find_connection(self, message: cm.ConnectionMessage) -> IbCmId | None:
+        if (
+            isinstance(message, cm.Rej)
+            and message.reason == cm.RejectReason.TIMEOUT
+            and not message.remote_id
         ):
+            # The client has withdrawn its REQ before it learned our id.
+            return self.index.by_id.get((message.guid, message.local_id))
+        found = self.port.ids.get(message.remote_id)
+        if isinstance(found, IbCmId) and (found.remote is None or found.remote.local_id == message.local_id):
             return found
         return None
 
-    def answer_stranger(self, message: cm.Addressed, peer: MadAddress) -> None:
+    def on_unknown_id(self, message: cm.ConnectionMessage, peer: MadAddress) -> None:
+        """A DREQ or a REP is answered even so, because its sender would go on retransmitting it."""
         if isinstance(message, cm.Dreq):
-            reply = cm.Drep(local_id=message.remote_id, remote_id=message.local_id)
-            self.send(reply, message.transaction, peer)
+            drep = cm.Drep(local_id=message.remote_id, remote_id=message.local_id)
+            self.port.send(drep, message.transaction, peer)
         elif isinstance(message, cm.Rep):
-            self.refuse(message, cm.Subject.REP, cm.Reason.INVALID_COMMUNICATION_ID, peer)
+            self.reject_without_id(message, cm.RejectReason.INVALID_COMMUNICATION_ID, peer)
 
-    def refuse(
-        self, message: cm.Req | cm.Rep, subject: cm.Subject, reason: cm.Reason, peer: MadAddress
-    ) -> None:
-        own_id = message.remote_id if isinstance(message, cm.Rep) else 0
-        rejection = cm.Rej(local_id=own_id, remote_id=message.local_id, subject=subject, reason=reason)
-        self.send(rejection, message.transaction, peer)
+    def reject_without_id(self, message: cm.Req | cm.Rep, reason: cm.RejectReason, peer: MadAddress) -> None:
+        rej = cm.Rej(remote_id=message.local_id, subject=cm.Subject.REQ, reason=reason)
+        if isinstance(message, cm.Rep):
+            rej.local_id, rej.subject = message.remote_id, cm.Subject.REP
+        self.port.send(rej, message.transaction, peer)

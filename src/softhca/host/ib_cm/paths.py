@@ -1,4 +1,8 @@
-"""A path record, to and from the form that it has in a REQ."""
+"""Converts between a path record and the path in a connection request (REQ).
+
+Only the client asks the subnet administrator for a path. It copies the path into its REQ, and the server
+swaps the two ends to get its own path back to the client.
+"""
 
 from softhca.mad.messages import MadAddress
 from softhca.wire.cm import Req, RequestPath
@@ -6,21 +10,26 @@ from softhca.wire.headers import PERMISSIVE_LID
 from softhca.wire.sa import EXACT, PathRecord
 
 SAME_FIELDS = ("flow_label", "rate", "traffic_class", "hop_limit", "sl")
-MAX_TIMEOUT = 31
+MAX_ACK_TIMEOUT = (1 << RequestPath.ack_timeout.width) - 1
 
 
 def exact_path(**values: int | bytes) -> PathRecord:
+    """A record of one reversible path, whose MTU, rate and packet lifetime are exactly those given."""
     return PathRecord(is_reversible=True, path_count=1, **EXACT, **values)
 
 
 def ack_timeout(lifetime: int, ack_delay: int) -> int:
-    """A round trip and the adapter's delay, all as powers of two (IBA 12.7.34)."""
+    """How long a queue pair waits for an ACK: two packet lifetimes, plus the adapter's delay (IBA 12.7.34).
+
+    All three times are exponents of two. So adding 1 doubles the lifetime, and the sum is rounded: it is the
+    longer time, or twice that if the shorter one is at least half as long.
+    """
     shorter, longer = sorted((lifetime + 1, ack_delay))
-    return min(longer + (shorter >= longer - 1), MAX_TIMEOUT)
+    return min(longer + (shorter >= longer - 1), MAX_ACK_TIMEOUT)
 
 
-def offer_path(request: Req, path: PathRecord, ack_delay: int) -> None:
-    is_local = path.hop_limit <= 1  # LIDs mean nothing beyond a router
+def write_path(request: Req, path: PathRecord, ack_delay: int) -> None:
+    is_local = path.hop_limit <= 1  # A local identifier (LID) means nothing beyond a router.
     request.pkey, request.mtu = path.pkey, path.mtu
     request.path = RequestPath(
         local_lid=path.slid if is_local else PERMISSIVE_LID,
@@ -33,16 +42,17 @@ def offer_path(request: Req, path: PathRecord, ack_delay: int) -> None:
     )
 
 
-def path_back(request: Req, peer: MadAddress, own_lid: int) -> PathRecord:
-    offered = request.path
+def reverse_path(request: Req, peer: MadAddress, own_lid: int) -> PathRecord:
+    """The server's path to the client. Where the REQ gives no LIDs, those of its own packet are used."""
+    forward = request.path
     return exact_path(
         service_id=request.service_id,
-        sgid=offered.remote_gid,
-        dgid=offered.local_gid,
-        slid=own_lid | peer.path_bits if offered.remote_lid == PERMISSIVE_LID else offered.remote_lid,
-        dlid=peer.lid if offered.local_lid == PERMISSIVE_LID else offered.local_lid,
+        sgid=forward.remote_gid,
+        dgid=forward.local_gid,
+        slid=own_lid | peer.path_bits if forward.remote_lid == PERMISSIVE_LID else forward.remote_lid,
+        dlid=peer.lid if forward.local_lid == PERMISSIVE_LID else forward.local_lid,
         pkey=request.pkey,
         mtu=request.mtu,
-        lifetime=max(offered.ack_timeout - 1, 0),
-        **{name: getattr(offered, name) for name in SAME_FIELDS},
+        lifetime=max(forward.ack_timeout - 1, 0),
+        **{name: getattr(forward, name) for name in SAME_FIELDS},
     )

@@ -1,7 +1,12 @@
-"""The commands of /dev/infiniband/rdma_cm and their responses (rdma_user_cm.h).
+"""The commands of /dev/infiniband/rdma_cm and their responses, as Linux declares them in rdma_user_cm.h.
+
+A command is a header, followed by the layout of its opcode. A field `handle` names an id, `response` is the
+address in the program to which the response is copied, and `user_handle` is a value that the program chooses
+and gets back in events. Linux's prefix for this interface is UCM, for "user connection manager".
 
 Bind, resolve, query and join each have an older form, with room for IP addresses only. librdmacm sends those
-until it has found that the kernel knows AF_IB, so a thread that races with that test sends them too.
+until it has found that the kernel knows the address family AF_IB, so a thread that races with that test sends
+them too.
 """
 
 from enum import IntEnum
@@ -12,12 +17,12 @@ from softhca.wire.layout import Layout, Nested, Octets, bits, u8, u16, u32, u64
 from softhca.wire.sa import PathRecord
 
 ADDRESS_ROOM = 128
-IP_ADDRESS_ROOM = 28  # the size of a sockaddr_in6
+IP_ADDRESS_ROOM = 28  # The size of a sockaddr_in6.
 PRIVATE_DATA_ROOM = 256
-PRIMARY_PATH = 0x2B  # for management and data, in both directions
+PRIMARY_PATH = 0x2B  # The flags of a primary path, for management and for data in both directions.
 
 
-class Opcode(IntEnum):
+class UcmOpcode(IntEnum):
     CREATE_ID = 0
     DESTROY_ID = 1
     BIND_IP = 2
@@ -42,7 +47,7 @@ class Opcode(IntEnum):
     JOIN_MULTICAST = 22
 
 
-class EventKind(IntEnum):
+class RdmaCmEventType(IntEnum):
     ADDR_RESOLVED = 0
     ADDR_ERROR = 1
     ROUTE_RESOLVED = 2
@@ -60,13 +65,15 @@ class EventKind(IntEnum):
 
 
 class PortSpace(IntEnum):
+    """Each space has its own 65536 port numbers. Its value stands above the port number in a service ID."""
+
     IPOIB = 0x002
     TCP = 0x106
     UDP = 0x111
     IB = 0x13F
 
 
-class Query(IntEnum):
+class QueryOption(IntEnum):
     ADDRESS = 0
     PATH = 1
     GID = 2
@@ -77,35 +84,41 @@ class JoinFlag(IntEnum):
     SEND_ONLY_FULL_MEMBER = 1
 
 
-class Option:
-    """By level and name."""
+class IdOption:
+    """The options of `rdma_set_option`, each as its level and its name."""
 
     TOS = (0, 0)
     REUSE_ADDRESS = (0, 1)
-    ONE_FAMILY = (0, 2)
+    AF_ONLY = (0, 2)
     ACK_TIMEOUT = (0, 3)
     PATH = (1, 1)
 
 
-class Header(Layout, size=8):
+class UcmHeader(Layout, size=8):
     command = u32(0)
     in_size = u16(4)
     out_size = u16(6)
 
 
-class Number(Layout, size=4):
+class NumberResponse(Layout, size=4):
+    """A new handle, or the number of events that the program has read and must acknowledge."""
+
     value = u32(0)
 
 
-class Command(Layout, size=4):
+class IdCommand(Layout, size=4):
     handle = u32(0)
 
 
-class CommandWithValue(Command, size=8):
+class CommandWithValue(IdCommand, size=8):
+    """`value` is the backlog of LISTEN, the timeout of RESOLVE_ROUTE, or the event of NOTIFY."""
+
     value = u32(4)
 
 
-class Question(Layout, size=16):
+class CommandWithResponse(Layout, size=16):
+    """`value` is the option of QUERY, the state of INIT_QP_ATTR, or a file descriptor for MIGRATE_ID."""
+
     response = u64(0)
     handle = u32(8)
     value = u32(12)
@@ -122,7 +135,7 @@ class CreateId(Layout, size=24):
     qp_type = u8(18)
 
 
-class Bind(Command, size=136):
+class Bind(IdCommand, size=136):
     address = Octets(8, ADDRESS_ROOM)
 
 
@@ -138,7 +151,7 @@ class ResolveIp(Layout, size=64):
     timeout_ms = u32(60)
 
 
-class ResolveAddress(Command, size=272):
+class ResolveAddress(IdCommand, size=272):
     timeout_ms = u32(4)
     source = Octets(16, ADDRESS_ROOM)
     destination = Octets(144, ADDRESS_ROOM)
@@ -198,6 +211,8 @@ class RouteResponse(Layout, size=200):
 
 
 class ConnectionParameters(Layout, size=272):
+    """What a program passes to connect or accept, and what an event tells it about the peer."""
+
     qpn = u32(0)
     qkey = u32(4)
     private_data = Octets(8, PRIVATE_DATA_ROOM)
@@ -212,6 +227,8 @@ class ConnectionParameters(Layout, size=272):
 
 
 class DatagramParameters(Layout, size=304):
+    """What an event gives a program so that it can send datagrams to a peer or to a group."""
+
     qpn = u32(0)
     qkey = u32(4)
     av = Nested(8, AhAttributes)
@@ -230,7 +247,7 @@ class Accept(Layout, size=288):
     handle = u32(280)
 
 
-class Reject(Command, size=264):
+class Reject(IdCommand, size=264):
     private_data_size = u8(4)
     reason = u8(5)
     private_data = Octets(8, PRIVATE_DATA_ROOM)
@@ -267,7 +284,9 @@ class EventResponse(Layout, size=336):
     parameters = Octets(20, DatagramParameters.SIZE)
 
 
-class QpResponse(Layout, size=144):
+class InitQpAttrResponse(Layout, size=144):
+    """The attributes for `ibv_modify_qp`. `mask` says which of them are set."""
+
     mask = u32(0)
     state = u32(4)
     path_mtu = u32(12)

@@ -1,67 +1,82 @@
-"""The neighbour table: which GID an address has, and who waits to learn it."""
+"""The neighbour table of the address resolution protocol (ARP): which GID each IP address has.
+
+If an address is not in the table, a request is broadcast, and repeated at growing intervals until the owner
+replies or the caller's timeout has passed. infiniband.py sends and receives the packets.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from errno import ETIMEDOUT
+from functools import partial
+from typing import NamedTuple
 
 from softhca.host.addresses import IpAddress
-from softhca.host.rdma_cm.interface import Found
+from softhca.host.rdma_cm.interface import GidCallback
 from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Timer
 
-FIRST_PAUSE = 5 * MILLISECOND  # the peer may be joining the broadcast group just now
-LONGEST_PAUSE = SECOND
-LIFETIME = 30 * SECOND
+FIRST_INTERVAL = 5 * MILLISECOND  # It is short because the peer may still be joining the broadcast group.
+LONGEST_INTERVAL = SECOND
+ENTRY_LIFETIME = 30 * SECOND
 
 
-class Search:
-    def __init__(self, table: "Neighbours", address: IpAddress, timeout: int, found: Found) -> None:
-        self.table = table
-        self.address = address
-        self.found = found
-        self.deadline = table.scheduler.now + timeout
-        self.pause = FIRST_PAUSE
-        self.timer = Timer(table.scheduler, self.expire)
-
-    def ask(self) -> None:
-        self.timer.start(min(self.pause, self.deadline - self.table.scheduler.now))
-        self.pause = min(2 * self.pause, LONGEST_PAUSE)
-        self.table.ask(self.address)
-
-    def expire(self) -> None:
-        if self.table.scheduler.now < self.deadline:
-            self.ask()
-        else:
-            self.end(ETIMEDOUT)
-
-    def end(self, outcome: bytes | int) -> None:
-        self.timer.cancel()
-        self.table.searches.remove(self)
-        self.found(outcome)
+class Neighbour(NamedTuple):
+    gid: bytes
+    expiry: int
 
 
-class Neighbours:
-    def __init__(self, scheduler: Scheduler, ask: Callable[[IpAddress], None]) -> None:
+@dataclass(eq=False)
+class ArpQuery:
+    """One caller's wait for an address."""
+
+    address: IpAddress
+    done: GidCallback
+    deadline: int
+    interval: int = FIRST_INTERVAL
+    timer: Timer = field(init=False)
+
+
+class NeighbourTable:
+    def __init__(self, scheduler: Scheduler, send_request: Callable[[IpAddress], None]) -> None:
         self.scheduler = scheduler
-        self.ask = ask
-        self.known: dict[IpAddress, tuple[bytes, int]] = {}  # with the time until which it holds
-        self.searches: list[Search] = []
+        self.send_request = send_request
+        self.entries: dict[IpAddress, Neighbour] = {}
+        self.queries: list[ArpQuery] = []
 
     def close(self) -> None:
-        for search in self.searches:
-            search.timer.cancel()
+        for query in self.queries:
+            query.timer.cancel()
 
-    def resolve(self, address: IpAddress, timeout: int, found: Found) -> None:
-        gid, expiry = self.known.get(address, (b"", 0))
-        if self.scheduler.now < expiry:
-            found(gid)
+    def resolve(self, address: IpAddress, timeout: int, done: GidCallback) -> None:
+        entry = self.entries.get(address)
+        if entry is not None and self.scheduler.now < entry.expiry:
+            done(entry.gid)
+            return
+        query = ArpQuery(address, done, self.scheduler.now + timeout)
+        query.timer = Timer(self.scheduler, partial(self.on_timeout, query))
+        self.queries.append(query)
+        self.transmit(query)
+
+    def transmit(self, query: ArpQuery) -> None:
+        query.timer.start(min(query.interval, query.deadline - self.scheduler.now))
+        query.interval = min(2 * query.interval, LONGEST_INTERVAL)
+        self.send_request(query.address)
+
+    def on_timeout(self, query: ArpQuery) -> None:
+        if self.scheduler.now < query.deadline:
+            self.transmit(query)
         else:
-            self.searches.append(Search(self, address, timeout, found))
-            self.searches[-1].ask()
+            self.finish(query, ETIMEDOUT)
 
-    def ask_again(self) -> None:
-        for address in {search.address for search in self.searches}:
-            self.ask(address)
+    def finish(self, query: ArpQuery, outcome: bytes | int) -> None:
+        query.timer.cancel()
+        self.queries.remove(query)
+        query.done(outcome)
+
+    def retransmit_all(self) -> None:
+        for address in {query.address for query in self.queries}:
+            self.send_request(address)
 
     def learn(self, address: IpAddress, gid: bytes) -> None:
-        self.known[address] = gid, self.scheduler.now + LIFETIME
-        for search in [search for search in self.searches if search.address == address]:
-            search.end(gid)
+        self.entries[address] = Neighbour(gid, self.scheduler.now + ENTRY_LIFETIME)
+        for query in [query for query in self.queries if query.address == address]:
+            self.finish(query, gid)

@@ -1,67 +1,83 @@
-"""An event channel: events wait here, and the program's descriptor is readable while any does."""
+"""An event channel: the queue of events of one open rdma_cm device.
 
-from __future__ import annotations
+Programs wait for events with `poll` or `epoll`, so their descriptor is one end of a socket pair. It holds one
+byte, the flag, while any event is queued. The events themselves are fetched with a command.
+"""
 
 import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from softhca.host.rdma_cm.abi import EventKind
-
-if TYPE_CHECKING:
-    from softhca.host.rdma_cm.identifier import Identifier
-    from softhca.host.rdma_cm.multicast import Membership
+from softhca.host.rdma_cm.abi import RdmaCmEventType
 
 FLAG = b"!"
 
 
-class CmEvent(NamedTuple):
-    owner: Identifier
-    kind: EventKind
-    status: int
-    parameters: bytes
-    child: Identifier | None = None
-    """The new id of a connect request."""
-    membership: Membership | None = None
+class EventSource:
+    """Something for which a program gets events: an id, or a membership of a multicast group."""
+
+    def __init__(self, handle: int, user_handle: int) -> None:
+        self.handle = handle
+        """The number by which the program names it in commands."""
+        self.user_handle = user_handle
+        """The value by which events name it to the program."""
+        self.events_read = 0
+        """When it is destroyed, librdmacm waits until the program has acknowledged this many events."""
 
 
-class EventChannel:
+Id = TypeVar("Id", bound=EventSource)
+
+
+@dataclass(frozen=True)
+class RdmaCmEvent(Generic[Id]):
+    owner: Id
+    type: RdmaCmEventType
+    status: int = 0
+    parameters: bytes = b""
+    new_id: Id | None = None
+    """The id that a CONNECT_REQUEST announces. The owner is then the listener."""
+    membership: EventSource | None = None
+
+
+class RdmaEventChannel(Generic[Id]):
     def __init__(self, pid: int, family: int) -> None:
         self.pid = pid
-        """Of the process that has used it last."""
+        """The process that has used the channel last."""
         self.family = family
-        """The same for the channels of a process and of the children that it forks."""
-        self.ours, self.theirs = socket.socketpair()
-        self.events: deque[CmEvent] = deque()
-        self.identifiers: set[Identifier] = set()
+        """A number that is the same for the channels of a process and of the children that it forks."""
+        self.daemons_end, self.programs_end = socket.socketpair()
+        self.events: deque[RdmaCmEvent[Id]] = deque()
+        self.ids: set[Id] = set()
 
     def close(self) -> None:
-        self.ours.close()
-        self.theirs.close()
+        self.daemons_end.close()
+        self.programs_end.close()
 
-    def post(self, event: CmEvent) -> None:
-        """Each event writes a new flag and takes the old one away, for those who poll by edges."""
-        with suppress(OSError):  # the program has shut its end down
-            self.ours.send(FLAG, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+    def post(self, event: RdmaCmEvent[Id]) -> None:
+        """Each event writes a new flag and removes the old one, so that edge-triggered epoll sees it too."""
+        with suppress(OSError):  # The program may have shut its end down.
+            self.daemons_end.send(FLAG, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
         if self.events:
-            self.lower_flag()
+            self.remove_flag()
         self.events.append(event)
 
-    def lower_flag(self) -> None:
-        with suppress(OSError):  # the program has read it
-            self.theirs.recv(len(FLAG), socket.MSG_DONTWAIT)
+    def remove_flag(self) -> None:
+        with suppress(OSError):  # The program may have read the flag itself.
+            self.programs_end.recv(len(FLAG), socket.MSG_DONTWAIT)
 
-    def take(self) -> CmEvent | None:
+    def take(self) -> RdmaCmEvent[Id] | None:
         if len(self.events) == 1:
-            self.lower_flag()
+            self.remove_flag()
         return self.events.popleft() if self.events else None
 
-    def withdraw(self, matches: Callable[[CmEvent], bool]) -> list[CmEvent]:
+    def withdraw(self, matches: Callable[[RdmaCmEvent[Id]], bool]) -> list[RdmaCmEvent[Id]]:
+        """Removes the unread events that match, and returns them."""
         withdrawn = list(filter(matches, self.events))
         if withdrawn:
             self.events = deque(event for event in self.events if not matches(event))
             if not self.events:
-                self.lower_flag()
+                self.remove_flag()
         return withdrawn

@@ -1,4 +1,8 @@
-"""An address and a port, as programs write them and as requests carry them."""
+"""An address with a port number, as programs write it (a sockaddr) and as connection requests carry it.
+
+Besides IPv4 and IPv6 there is InfiniBand's own address family, AF_IB. Its address is a port's global
+identifier (GID), and it has a 64-bit service ID in place of the port number.
+"""
 
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
@@ -7,7 +11,7 @@ from typing import Self
 
 from softhca.host.addresses import LOCALHOST, IpAddress, to_wire
 from softhca.verbs.errors import invalid
-from softhca.wire.cm import IpHeader
+from softhca.wire.cm import IpCmHeader
 from softhca.wire.headers import DEFAULT_PKEY, GID_SIZE
 from softhca.wire.ipoib import IP_ADDRESS_SIZE
 from softhca.wire.layout import Layout, Octets, bits, u16
@@ -44,20 +48,20 @@ class IbSocketAddress(Layout, size=48):
 class Endpoint:
     family: int
     host: IpAddress
-    """With AF_IB, a GID."""
+    """With AF_IB, this is a GID."""
     port: int = 0
     space: int = 0
-    """With AF_IB, the rest of the service ID."""
+    """With AF_IB, this is the port space: the part of the service ID above the port number."""
 
     def __str__(self) -> str:
         return f"{self.host} port {self.port}"
 
     @classmethod
-    def anywhere(cls, family: int) -> Self:
+    def wildcard(cls, family: int) -> Self:
         return cls(family, IPv4Address(0) if family == AF_INET else IPv6Address(0))
 
     @classmethod
-    def of_service(cls, gid: bytes, service_id: int = 0) -> Self:
+    def from_gid(cls, gid: bytes, service_id: int = 0) -> Self:
         return cls(AF_IB, IPv6Address(gid), service_id & PORT_MASK, service_id >> PORT_BITS)
 
     @classmethod
@@ -69,7 +73,7 @@ class Endpoint:
             return cls(AF_INET6, IPv6Address(Ipv6SocketAddress.parse(data).host), head.port)
         if head.family == AF_IB and len(data) >= IbSocketAddress.SIZE:
             native = IbSocketAddress.parse(data)
-            return cls.of_service(native.gid, native.service_id & native.service_mask)
+            return cls.from_gid(native.gid, native.service_id & native.service_mask)
         raise invalid(f"this command takes no address of family {head.family}")
 
     def __bytes__(self) -> bytes:
@@ -82,18 +86,18 @@ class Endpoint:
 
 
 def write_ip_header(source: Endpoint, destination: Endpoint) -> bytes:
-    """With AF_IB there is none, unless the program writes its own."""
+    """The start of a request's private data. With AF_IB it is empty, and the program may write its own."""
     if source.family == AF_IB:
         return b""
-    header = IpHeader(ip_version=source.host.version, source_port=source.port)
+    header = IpCmHeader(ip_version=source.host.version, source_port=source.port)
     header.source = int(to_wire(source.host)).to_bytes(GID_SIZE)
     header.destination = int(to_wire(destination.host)).to_bytes(GID_SIZE)
     return bytes(header)
 
 
 def read_ip_header(private_data: bytes, port: int) -> tuple[Endpoint, Endpoint] | None:
-    """The source and the destination, in the wire's form."""
-    header = IpHeader.parse(private_data)
+    """The source and the destination as the fabric names them, or None if there is no valid header."""
+    header = IpCmHeader.parse(private_data)
     hosts = header.source, header.destination
     source: IpAddress
     destination: IpAddress

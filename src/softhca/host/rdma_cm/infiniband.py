@@ -1,4 +1,10 @@
-"""rdma_cm on an InfiniBand port: GIDs come from ARP over IPoIB, paths and groups from the administrator."""
+"""rdma_cm on an InfiniBand port.
+
+The interface that has the node's address runs as much of IP over InfiniBand (IPoIB) as is needed to find a
+peer: it joins the broadcast group, and sends and answers requests of the address resolution protocol (ARP)
+there. That gives the peer's global identifier (GID). The subnet administrator then gives the path to that
+GID. It also admits the port to multicast groups, each of which is named by a multicast GID (MGID).
+"""
 
 from collections.abc import Callable
 from errno import ENETUNREACH
@@ -6,46 +12,47 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
 from softhca.host.addresses import WIRE_NETWORK, IpAddress
-from softhca.host.ib_cm.connection import Connection
-from softhca.host.ib_cm.lookup import Inquiry
+from softhca.host.ib_cm.manager import PassiveId
 from softhca.host.ib_mad.port import MadPort
-from softhca.host.rdma_cm.arp import Neighbours
-from softhca.host.rdma_cm.datagrams import IpoibQp
+from softhca.host.rdma_cm.arp import NeighbourTable
 from softhca.host.rdma_cm.endpoints import AF_IB
-from softhca.host.rdma_cm.interface import Found, GroupQuery, Interface, PathQuery
+from softhca.host.rdma_cm.interface import GidCallback, GroupQuery, NetworkInterface, PathQuery
+from softhca.host.rdma_cm.ipoib_qp import IpoibQp
 from softhca.host.sa_client import RecordCallback, SaClient
 from softhca.mad.messages import MadAddress
-from softhca.verbs import AddressVector, Completion, PortState
+from softhca.verbs import AddressVector, Completion, Event, PortState
 from softhca.verbs.objects import Resource
 from softhca.wire.headers import GID_SIZE, GSI_QPN, MULTICAST_QPN
-from softhca.wire.ipoib import ARP_CONSTANTS, BROADCAST, Arp, ArpOperation, Signature, mgid_of
+from softhca.wire.ipoib import ARP_CONSTANTS, BROADCAST, Arp, ArpOperation, MgidSignature, mgid_of
 from softhca.wire.mad import Method
 from softhca.wire.sa import JoinState, McMemberRecord, PathRecord
 
-INHERITED = ("sl", "flow_label", "traffic_class")  # by a new group, from the broadcast group
+INHERITED = ("sl", "flow_label", "traffic_class")  # A new group copies these from the broadcast group.
 SIGNATURE = slice(2, 4)
-ASSIGNED_SIGNATURE = bytes.fromhex("a01b")  # of an MGID that the administrator has made up
+ASSIGNED_SIGNATURE = bytes.fromhex("a01b")  # It marks an MGID that the administrator has assigned.
+ENDS_MEMBERSHIPS = (Event.PORT_ERR, Event.LID_CHANGE, Event.SM_CHANGE, Event.CLIENT_REREGISTER)
 
 
-class InfinibandInterface(Interface):
-    def __init__(self, port: MadPort, offer: Callable[[Interface, Connection | Inquiry], None]) -> None:
-        super().__init__(port, offer)
+class InfinibandInterface(NetworkInterface):
+    def __init__(self, port: MadPort, on_request: Callable[[NetworkInterface, PassiveId], None]) -> None:
+        super().__init__(port, on_request)
         self.administrator = SaClient(port.dispatcher, self.find_administrator)
-        self.neighbours = Neighbours(self.scheduler, self.ask_for)
+        self.neighbours = NeighbourTable(self.scheduler, self.send_arp_request)
         self.address: IpAddress | None = None
         self.is_joining = False
         self.has_lost_groups = False
+        """An event has shown that the administrator has forgotten the port's memberships."""
         self.broadcast: McMemberRecord | None = None
-        self.datagrams: IpoibQp | None = None
+        self.ipoib_qp: IpoibQp | None = None
 
     def close(self) -> None:
         super().close()
         self.administrator.close()
         self.neighbours.close()
-        self.leave_broadcast()
+        self.leave_broadcast_group()
 
     def resources(self) -> list[Resource]:
-        return [] if self.datagrams is None else self.datagrams.resources()
+        return [] if self.ipoib_qp is None else self.ipoib_qp.resources()
 
     @property
     def gid(self) -> bytes:
@@ -53,6 +60,10 @@ class InfinibandInterface(Interface):
 
     def is_usable(self) -> bool:
         return self.device.query_port(self.number).state is PortState.ACTIVE
+
+    def on_port_event(self, event: Event) -> None:
+        if event in ENDS_MEMBERSHIPS:
+            self.has_lost_groups = True
 
     def find_administrator(self) -> MadAddress:
         port = self.device.query_port(self.number)
@@ -65,45 +76,51 @@ class InfinibandInterface(Interface):
         if self.has_lost_groups:
             self.has_lost_groups = False
             self.administrator.forget_groups()
-        self.join_broadcast()
+        self.join_broadcast_group()
 
-    def member(self, mgid: bytes, join_state: JoinState) -> dict[str, Any]:
+    def member_components(self, mgid: bytes, join_state: JoinState) -> dict[str, Any]:
         return {"mgid": mgid, "port_gid": self.gid, "pkey": self.pkey, "join_state": join_state}
 
-    def join_broadcast(self) -> None:
-        """After a failure, the next ARP request or port event tries again, so an idle node stays idle."""
+    def join_broadcast_group(self) -> None:
+        """No timer retries a failed join, so that an idle node stays idle.
+
+        The next ARP request or port event tries again.
+        """
         if self.address is not None and self.broadcast is None and not self.is_joining and self.is_usable():
             self.is_joining = True
-            self.administrator.join(self.member(mgid_of(BROADCAST, self.pkey), JoinState.FULL), self.joined)
+            self.administrator.join(
+                self.member_components(mgid_of(BROADCAST, self.pkey), JoinState.FULL),
+                self.on_broadcast_joined,
+            )
 
-    def joined(self, outcome: McMemberRecord | int) -> None:
+    def on_broadcast_joined(self, outcome: McMemberRecord | int) -> None:
         self.is_joining = False
         if isinstance(outcome, int):
-            self.leave_broadcast()
+            self.leave_broadcast_group()
             return
         self.broadcast, self.ipoib_qkey = outcome, outcome.qkey
-        self.datagrams = IpoibQp(self.device, self.number, outcome, self.scheduler, self.receive)
-        self.neighbours.ask_again()
+        self.ipoib_qp = IpoibQp(self.device, self.number, outcome, self.scheduler, self.receive)
+        self.neighbours.retransmit_all()
 
-    def leave_broadcast(self) -> None:
-        if self.datagrams is not None:
-            self.datagrams.close()
-        self.broadcast = self.datagrams = None
+    def leave_broadcast_group(self) -> None:
+        if self.ipoib_qp is not None:
+            self.ipoib_qp.close()
+        self.broadcast = self.ipoib_qp = None
 
     def send_arp(self, av: AddressVector, qpn: int, **fields: int | bytes) -> None:
-        if self.datagrams is not None and self.address is not None:
+        if self.ipoib_qp is not None and self.address is not None:
             arp = Arp(**ARP_CONSTANTS, **fields, sender_gid=self.gid, sender_ip=int(self.address))
-            arp.sender_qpn = self.datagrams.qp.number
-            self.datagrams.send(bytes(arp), av, qpn)
+            arp.sender_qpn = self.ipoib_qp.qp.number
+            self.ipoib_qp.send(bytes(arp), av, qpn)
 
-    def ask_for(self, address: IpAddress) -> None:
-        self.join_broadcast()
+    def send_arp_request(self, address: IpAddress) -> None:
+        self.join_broadcast_group()
         if self.broadcast is not None:
-            everyone = self.group_vector(self.broadcast)
-            self.send_arp(everyone, MULTICAST_QPN, operation=ArpOperation.REQUEST, target_ip=int(address))
+            av = self.group_address_vector(self.broadcast)
+            self.send_arp(av, MULTICAST_QPN, operation=ArpOperation.REQUEST, target_ip=int(address))
 
     def receive(self, datagram: bytes, completion: Completion) -> None:
-        """All else that IPoIB carries is dropped: the node has no IP stack on the fabric."""
+        """Handles ARP for the node's address. It drops all else, since the node has no IP stack here."""
         if len(datagram) < Arp.SIZE:
             return
         arp = Arp.parse(datagram)
@@ -122,15 +139,15 @@ class InfinibandInterface(Interface):
                 target_ip=arp.sender_ip,
             )
 
-    def resolve(self, address: IpAddress, timeout: int, found: Found) -> None:
+    def resolve_address(self, address: IpAddress, timeout: int, done: GidCallback) -> None:
         if address in WIRE_NETWORK:
-            self.neighbours.resolve(address, timeout, found)
+            self.neighbours.resolve(address, timeout, done)
         elif address.is_multicast:
-            found(mgid_of(address, self.pkey))
+            done(mgid_of(address, self.pkey))
         else:
-            found(ENETUNREACH)
+            done(ENETUNREACH)
 
-    def find_path(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None:
+    def resolve_route(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None:
         components: dict[str, Any] = {name: getattr(query, name) for name in ("sgid", "dgid", "service_id")}
         components |= {"pkey": self.pkey, "path_count": 1, "is_reversible": True}
         if query.tos is not None:
@@ -139,16 +156,16 @@ class InfinibandInterface(Interface):
 
     def mgid_for(self, query: GroupQuery) -> bytes:
         host = query.group.host
-        if host.is_unspecified:
+        if host.is_unspecified:  # An MGID of zero asks the administrator for a new group.
             return bytes(GID_SIZE)
         is_assigned = isinstance(host, IPv6Address) and host.packed[SIGNATURE] == ASSIGNED_SIGNATURE
         if query.group.family == AF_IB or is_assigned:
             return host.packed
-        return mgid_of(host, self.pkey, Signature.IPOIB if query.is_ipoib else Signature.RDMA_CM)
+        return mgid_of(host, self.pkey, MgidSignature.IPOIB if query.is_ipoib else MgidSignature.RDMA_CM)
 
     def join(self, query: GroupQuery, member: RecordCallback[McMemberRecord]) -> Callable[[], None]:
         state = JoinState.SEND_ONLY_FULL if query.is_send_only else JoinState.FULL
         model = McMemberRecord() if self.broadcast is None else self.broadcast
         inherited = {name: getattr(model, name) for name in INHERITED}
-        components = self.member(self.mgid_for(query), state) | inherited | {"qkey": query.qkey}
+        components = self.member_components(self.mgid_for(query), state) | inherited | {"qkey": query.qkey}
         return self.administrator.join(components, member)

@@ -1,29 +1,33 @@
-"""A port as rdma_cm uses it. How addresses, paths and groups are found depends on its link layer."""
+"""A port of an adapter, seen as a network interface that can have the node's IP address.
+
+It has the port's communication manager, and it turns a path record into the address that verbs take. How an
+IP address becomes a global identifier (GID), a path or a multicast group depends on the link layer, so
+infiniband.py and roce.py each have a subclass.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from random import getrandbits
 from typing import NamedTuple
 
 from softhca.host.addresses import IpAddress
-from softhca.host.ib_cm.connection import Connection
-from softhca.host.ib_cm.lookup import Inquiry
-from softhca.host.ib_cm.manager import CommunicationManager
+from softhca.host.ib_cm.manager import CommunicationManager, PassiveId
 from softhca.host.ib_mad.port import MadPort
 from softhca.host.rdma_cm.endpoints import Endpoint
 from softhca.host.sa_client import RecordCallback
 from softhca.mad.messages import MadAddress
-from softhca.verbs import AddressVector
+from softhca.verbs import AddressVector, Event
 from softhca.verbs.errors import invalid
 from softhca.verbs.objects import Resource
-from softhca.wire.cm import Message
+from softhca.wire.cm import CmMessage
 from softhca.wire.headers import GSI_QPN, PKEY_FULL_MEMBER, PKEY_PARTITION
 from softhca.wire.ipoib import BROADCAST_QKEY
 from softhca.wire.route import GlobalRoute
 from softhca.wire.sa import McMemberRecord, PathRecord
 
-Found = Callable[[bytes | int], None]
-"""Takes a GID, or an errno."""
+GidCallback = Callable[[bytes | int], None]
+"""It is called with the GID, or with an errno."""
 
 
 class PathQuery(NamedTuple):
@@ -32,6 +36,7 @@ class PathQuery(NamedTuple):
     service_id: int
     source_port: int
     tos: int | None
+    """The type of service, if the program has set that option."""
     ack_timeout: int | None
 
 
@@ -42,16 +47,17 @@ class GroupQuery(NamedTuple):
     is_ipoib: bool
 
 
-class Interface(ABC):
-    def __init__(self, port: MadPort, offer: Callable[["Interface", Connection | Inquiry], None]) -> None:
+class NetworkInterface(ABC):
+    def __init__(self, port: MadPort, on_request: Callable[["NetworkInterface", PassiveId], None]) -> None:
         self.device = port.device
         self.number = port.number
         self.scheduler = port.scheduler
+        self.place = port.dispatcher.place
         self.manager = CommunicationManager(
             port.dispatcher,
             self.device.attributes.node_guid,
-            getrandbits(Message.local_id.width),
-            lambda exchange: offer(self, exchange),
+            getrandbits(CmMessage.local_id.width),
+            partial(on_request, self),
         )
         self.ipoib_qkey = BROADCAST_QKEY
 
@@ -59,14 +65,17 @@ class Interface(ABC):
         self.manager.close()
 
     def resources(self) -> list[Resource]:
-        """What it holds on the device."""
+        """The verbs objects that the interface itself has created on the device."""
         return []
 
     def set_address(self, address: IpAddress | None) -> None:  # noqa: B027
-        """One interface of a node has the node's address."""
+        """Gives the interface the node's address, or with None takes it away. Only one interface has it."""
 
-    def gid_towards(self, dgid: bytes) -> bytes:
-        """The source for a destination, if the program has not chosen one."""
+    def on_port_event(self, event: Event) -> None:  # noqa: B027
+        """It must not call verbs, because a driver raises events in the middle of its work."""
+
+    def source_gid_for(self, dgid: bytes) -> bytes:
+        """The source GID to use for a destination, if the program has not chosen one."""
         return self.gid
 
     def is_neighbour(self, address: IpAddress) -> bool:
@@ -75,6 +84,7 @@ class Interface(ABC):
 
     @property
     def pkey(self) -> int:
+        """The partition key of the interface, which is the first in the port's table."""
         return self.device.query_pkey(self.number, 0) | PKEY_FULL_MEMBER
 
     def pkey_index(self, pkey: int) -> int:
@@ -86,22 +96,22 @@ class Interface(ABC):
     def gid_index(self, gid: bytes) -> int | None:
         return self.device.find_gid(self.number, gid)
 
-    def route(self, record: PathRecord | McMemberRecord, sgid: bytes, dgid: bytes) -> GlobalRoute:
+    def global_route(self, record: PathRecord | McMemberRecord, sgid: bytes, dgid: bytes) -> GlobalRoute:
         index = self.gid_index(sgid) or 0
         return GlobalRoute(dgid, index, record.flow_label, record.hop_limit, record.traffic_class)
 
     def address_vector(self, path: PathRecord) -> AddressVector:
         is_global = path.hop_limit > 0 or self.device.protocol(self.number).needs_grh
         path_bits = path.slid & (1 << self.device.query_port(self.number).lmc) - 1
-        route = self.route(path, path.sgid, path.dgid) if is_global else None
+        route = self.global_route(path, path.sgid, path.dgid) if is_global else None
         return AddressVector(path.dlid, self.number, path.sl, path_bits, path.rate, route)
 
-    def group_vector(self, group: McMemberRecord) -> AddressVector:
-        route = self.route(group, self.gid, group.mgid)
+    def group_address_vector(self, group: McMemberRecord) -> AddressVector:
+        route = self.global_route(group, self.gid, group.mgid)
         return AddressVector(group.mlid, self.number, group.sl, 0, group.rate, route)
 
-    def manager_at(self, path: PathRecord) -> MadAddress:
-        """Where the communication manager at the far end of a path is."""
+    def peer_cm_address(self, path: PathRecord) -> MadAddress:
+        """The address of the communication manager at the far end of a path."""
         av = self.address_vector(path)
         self.device.check_address(av)
         peer = MadAddress(av.dlid, GSI_QPN)
@@ -112,18 +122,18 @@ class Interface(ABC):
     @property
     @abstractmethod
     def gid(self) -> bytes:
-        """The one that goes with the node's address."""
+        """The GID that belongs to the node's IP address."""
 
     @abstractmethod
     def is_usable(self) -> bool:
-        """Whether it could carry the node's address now."""
+        """Whether the port is in a state in which it could have the node's address."""
 
     @abstractmethod
-    def resolve(self, address: IpAddress, timeout: int, found: Found) -> None: ...
+    def resolve_address(self, address: IpAddress, timeout: int, done: GidCallback) -> None: ...
 
     @abstractmethod
-    def find_path(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None: ...
+    def resolve_route(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None: ...
 
     @abstractmethod
     def join(self, query: GroupQuery, member: RecordCallback[McMemberRecord]) -> Callable[[], None]:
-        """Returns the way to leave."""
+        """Joins a multicast group, and returns a function that leaves it."""

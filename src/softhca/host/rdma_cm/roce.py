@@ -1,4 +1,9 @@
-"""rdma_cm on a RoCE port: a GID is an IP address, and paths and groups are made up without asking anyone."""
+"""rdma_cm on a port with RDMA over Converged Ethernet (RoCE) v2.
+
+RoCE carries InfiniBand's transport in IP packets, and a global identifier (GID) is an IP address in IPv6
+form. There is no subnet administrator. So the node computes GIDs, paths and multicast groups itself, and
+sends no packet for them.
+"""
 
 from collections.abc import Callable
 from errno import ENETUNREACH, ETIMEDOUT
@@ -7,7 +12,7 @@ from ipaddress import IPv4Address
 from softhca.host.addresses import WIRE_NETWORK, IpAddress
 from softhca.host.ib_cm.paths import exact_path
 from softhca.host.rdma_cm.endpoints import PORT_MASK
-from softhca.host.rdma_cm.interface import Found, GroupQuery, Interface, PathQuery
+from softhca.host.rdma_cm.interface import GidCallback, GroupQuery, NetworkInterface, PathQuery
 from softhca.host.sa_client import RecordCallback
 from softhca.verbs import AddressVector
 from softhca.verbs.errors import VerbError, invalid
@@ -18,12 +23,12 @@ from softhca.wire.sa import McMemberRecord, PathRecord
 
 LINK_LOCAL_GID_INDEX = 0
 FLOW_LABELS = 1 << PathRecord.flow_label.width
-FLOW_FACTOR = 31  # Linux's hash of the two ports
-PACKET_LIFETIME = 16  # 4.096 µs times two to this power, as Linux 6.12 assumes on Ethernet
+FLOW_FACTOR = 31  # Linux hashes the two port numbers into the flow label with this factor.
+PACKET_LIFETIME = 16  # Linux 6.12 assumes on Ethernet that it is 4.096 µs times two to this power.
 LIFETIME_CODES = 1 << PathRecord.lifetime.width
 
 
-class RoceInterface(Interface):
+class RoceInterface(NetworkInterface):
     @property
     def gid(self) -> bytes:
         return self.device.query_gid(self.number, IPV4_GID_INDEX)
@@ -31,8 +36,8 @@ class RoceInterface(Interface):
     def is_usable(self) -> bool:
         return is_ipv4(self.gid)
 
-    def gid_towards(self, dgid: bytes) -> bytes:
-        """The two ends of a packet are both IPv4 or both IPv6."""
+    def source_gid_for(self, dgid: bytes) -> bytes:
+        """The source and the destination of a packet must both be IPv4, or both IPv6."""
         return self.gid if is_ipv4(dgid) else self.device.query_gid(self.number, LINK_LOCAL_GID_INDEX)
 
     def is_neighbour(self, address: IpAddress) -> bool:
@@ -45,13 +50,13 @@ class RoceInterface(Interface):
             return False
         return True
 
-    def resolve(self, address: IpAddress, timeout: int, found: Found) -> None:
+    def resolve_address(self, address: IpAddress, timeout: int, done: GidCallback) -> None:
         if isinstance(address, IPv4Address) and self.is_neighbour(address):
-            found(gid_of(address))
+            done(gid_of(address))
         else:
-            found(ETIMEDOUT if address in WIRE_NETWORK else ENETUNREACH)
+            done(ETIMEDOUT if address in WIRE_NETWORK else ENETUNREACH)
 
-    def find_path(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None:
+    def resolve_route(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None:
         path = exact_path(
             service_id=query.service_id,
             sgid=query.sgid,
@@ -66,7 +71,7 @@ class RoceInterface(Interface):
         done(path)
 
     def join(self, query: GroupQuery, member: RecordCallback[McMemberRecord]) -> Callable[[], None]:
-        """There is nothing to leave: the switches follow the QPs that attach."""
+        """Switches forward a group to the ports whose QPs attach to it, so leaving has nothing to do."""
         group = query.group.host
         if not isinstance(group, IPv4Address) or not group.is_multicast:
             raise invalid(f"{group} is no IPv4 multicast address, which RoCE v2 needs")

@@ -1,4 +1,7 @@
-"""The UD QP of an IPoIB interface, attached to the broadcast group."""
+"""The unreliable datagram queue pair (QP) of an IP over InfiniBand (IPoIB) interface.
+
+It is attached to the broadcast group, so it receives that group's datagrams as well as those sent to it.
+"""
 
 from collections.abc import Callable
 
@@ -12,7 +15,8 @@ from softhca.wire.headers import Grh
 from softhca.wire.sa import McMemberRecord
 
 RECEIVES = 32
-SLOT_SIZE = Grh.SIZE + MAX_MTU  # so that no datagram is too long, which would break the QP
+# A datagram that does not fit its receive buffer would put the QP in the error state, so every size must fit.
+SLOT_SIZE = Grh.SIZE + MAX_MTU
 
 
 class IpoibQp(DatagramQp):
@@ -27,7 +31,7 @@ class IpoibQp(DatagramQp):
         super().__init__(device, None, scheduler, RECEIVES, SLOT_SIZE)
         self.group = group
         self.deliver = deliver
-        self.sending: dict[int, AddressHandle] = {}  # by slot
+        self.sending: dict[int, AddressHandle] = {}  # The address of each outstanding send, by its slot.
         self.start(port, group.qkey)
         self.qp.attach_multicast(group.mgid, group.mlid)
 
@@ -39,7 +43,7 @@ class IpoibQp(DatagramQp):
         super().close()
 
     def send(self, datagram: bytes, av: AddressVector, qpn: int) -> None:
-        """With the queue full, the datagram is lost."""
+        """If the send queue is full, the datagram is dropped."""
         slot = next((slot for slot in range(SENDS) if slot not in self.sending), None)
         if slot is not None:
             self.memory.write(slot * SLOT_SIZE, datagram)

@@ -1,0 +1,102 @@
+"""The server's side of a request: which listener it is for, and the new id that the listener gets.
+
+A request names a port space and a port number in its service ID. Unless the client uses the address family
+AF_IB, its private data begins with the two IP addresses. As with `accept` on a socket, the listener stays as
+it is, and each request gets an id of its own, which the event CONNECT_REQUEST announces.
+"""
+
+from dataclasses import replace
+from socket import AF_INET6
+
+from softhca.host.addresses import WIRE_NETWORK, from_wire, is_outside, to_wire
+from softhca.host.ib_cm.connection import IbCmId
+from softhca.host.ib_cm.manager import PassiveId
+from softhca.host.ib_cm.paths import reverse_path
+from softhca.host.ib_cm.sidr import SidrRequest
+from softhca.host.rdma_cm.abi import DatagramParameters, RdmaCmEventType
+from softhca.host.rdma_cm.channel import RdmaCmEvent
+from softhca.host.rdma_cm.cm_id import RdmaCmId, RdmaCmState
+from softhca.host.rdma_cm.endpoints import AF_IB, PORT_BITS, PORT_MASK, Endpoint, read_ip_header
+from softhca.host.rdma_cm.handshake import RdmaCmHandler, peer_parameters
+from softhca.host.rdma_cm.interface import NetworkInterface
+from softhca.host.rdma_cm.port_table import PortTable
+from softhca.wire.cm import IpCmHeader, RejectReason, Req, SidrRep, SidrReq, SidrStatus, TransportType
+from softhca.wire.opcodes import Service
+
+
+class IncomingRequest:
+    """A connection request (REQ) or a service ID resolution request (SIDR_REQ) that has reached a node."""
+
+    def __init__(self, interface: NetworkInterface, ib_id: PassiveId) -> None:
+        self.interface = interface
+        self.ib_id = ib_id
+        self.message: Req | SidrReq = ib_id.request
+        self.space = self.message.service_id >> PORT_BITS
+        self.port = self.message.service_id & PORT_MASK
+        self.client: Endpoint | None = None
+        self.server: Endpoint | None = None
+        if (ends := read_ip_header(self.message.private_data, self.port)) is not None:
+            self.client, self.server = ends
+
+    def find_listener_or_reject(self, ports: PortTable[RdmaCmId]) -> RdmaCmId | None:
+        ib_id = self.ib_id
+        if isinstance(ib_id, IbCmId) and self.interface.gid_index(ib_id.request.path.remote_gid) is None:
+            ib_id.send_rej(RejectReason.INVALID_GID)
+            return None
+        for cm_id in ports.ids_at(self.space, self.port):
+            if cm_id.state is RdmaCmState.LISTEN and self.is_for(cm_id):
+                return cm_id
+        if isinstance(ib_id, IbCmId):
+            ib_id.send_rej(RejectReason.INVALID_SERVICE_ID)
+        else:
+            ib_id.send_sidr_rep(SidrRep(outcome=SidrStatus.UNSUPPORTED))
+        return None
+
+    def is_for(self, listener: RdmaCmId) -> bool:
+        network, bound = listener.network, listener.source
+        assert bound is not None
+        if isinstance(self.ib_id, SidrRequest) != (listener.service is Service.UD):
+            return False
+        # A program that listens on a loopback address does not expect requests from the real network.
+        if is_outside(network.address) and network.is_loopback(bound.host):
+            route = self.ib_id.peer.route
+            if route is None or self.interface.gid_index(route.dgid) is None:
+                return False
+        if bound.family == AF_IB:
+            return listener.interface in (None, self.interface)
+        if self.server is None or not network.is_own(self.server.host):
+            return False
+        is_dual_stack = bound.family == AF_INET6 and bound.host.is_unspecified and not listener.is_af_only
+        return self.server.family == bound.family or is_dual_stack
+
+    def announce(self, listener: RdmaCmId, new_id: RdmaCmId) -> None:
+        """Sets up a fresh id for the request, and gives the listener the event CONNECT_REQUEST."""
+        assert listener.source is not None
+        new_id.tos, new_id.ack_timeout, new_id.state = listener.tos, listener.ack_timeout, RdmaCmState.CONNECT
+        new_id.attach(self.interface, listener.source)
+        if isinstance(self.message, Req):
+            own_lid = self.interface.device.query_port(self.interface.number).lid
+            path = reverse_path(self.message, self.ib_id.peer, own_lid)
+            new_id.path, new_id.sgid, new_id.dgid = path, path.sgid, path.dgid
+            new_id.service = Service[TransportType(self.message.transport).name]
+        private_data = self.message.private_data
+        if self.client is None or self.server is None or listener.source.family == AF_IB:
+            new_id.source = Endpoint.from_gid(new_id.sgid, self.message.service_id)
+            new_id.destination = Endpoint.from_gid(new_id.dgid)
+        else:
+            # A node has two addresses. The program sees the same kind as the one to which it has bound.
+            convert = to_wire if listener.source.host in WIRE_NETWORK else from_wire
+            new_id.source = replace(self.server, host=convert(self.server.host))
+            new_id.destination = replace(self.client, host=convert(self.client.host))
+            private_data = private_data[IpCmHeader.SIZE :]
+        new_id.ib_id = self.ib_id
+        self.ib_id.handler = RdmaCmHandler(new_id)
+        parameters = self.event_parameters(private_data)
+        listener.channel.post(RdmaCmEvent(listener, RdmaCmEventType.CONNECT_REQUEST, 0, parameters, new_id))
+
+    def event_parameters(self, private_data: bytes) -> bytes:
+        if isinstance(self.message, SidrReq):
+            return bytes(DatagramParameters(private_data=private_data, private_data_size=len(private_data)))
+        parameters = peer_parameters(self.message, private_data)
+        parameters.retry_count = self.message.retry_count
+        return bytes(parameters)
