@@ -135,7 +135,7 @@ class User:
             UverbsOpcode.CREATE_QP, private, qp_type=qp_type, capacity=capacity, has_srq=handle == 1
         )
         self.connect(handle)
-        return abi.QpResponse.parse(created).qpn
+        return abi.CreateQpResponse.parse(created).qpn
 
     def connect(self, handle):
         qp = self.file.qps[handle]
