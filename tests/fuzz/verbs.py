@@ -207,7 +207,7 @@ def post_in_a_ring(user, draw):
     keys, (handle, entry) = user.keys, draw.choice(user.file.qps.entries.items())
     draw.hints |= {
         "opcode": list(WorkOpcode),
-        "ah_num": user.file.device.paths[user.file.pds[0].number] or [0],
+        "ah_num": user.file.pds[0].paths or [0],
     }
     draw.hints |= {"window_lkey": keys[:1], "window_rkey": keys[1:], "flags": [0, 1, 2, 2, 10]}
     queues = entry.resource.engine.queues
@@ -220,7 +220,7 @@ def post_in_a_ring(user, draw):
     completions = rxe.RingHeader.at(queues.send_cq.ring.memory)
     draw.hints["consumer"] = [completions.producer]
     completions.consumer = draw.number("consumer", 32)
-    scribble_on_slots(user.file.context.slots.memory, handle, draw)
+    scribble_on_slots(user.file.context.slots.shared, handle, draw)
     header.send_limit = draw.layout(rxe.SendLimit).whole
     user.ring(handle, draw.choice([SEND_POSTED, SEND_POSTED, SEND_POSTED, RECEIVE_POSTED]))
 
