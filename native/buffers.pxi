@@ -1,4 +1,4 @@
-# Bytes whose every access is checked, and the fields in them.
+# Buffers, in which every access is checked against the bounds, and the fields in them.
 
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
@@ -74,7 +74,9 @@ cdef inline unsigned char *word_at(Buffer buffer, longlong base, Field field) ex
 
 
 @cython.freelist(256)
-@cython.no_gc  # an owner is never part of a cycle, and must not be cleared before us
+# A buffer's owner is never part of a cycle, and the collector must not clear it while the buffer points into
+# its memory.
+@cython.no_gc
 cdef class Buffer:
     def __init__(self, longlong size):
         if self.data != NULL:
@@ -114,10 +116,10 @@ cdef class Buffer:
         memset(self.at(offset, length), 0, length)
 
     cpdef Buffer part(self, longlong offset, longlong length):
-        return lend(Buffer.__new__(Buffer), self, offset, length)
+        return make_view(Buffer.__new__(Buffer), self, offset, length)
 
     def part_as(self, kind, longlong offset, longlong length):
-        return lend(kind.__new__(kind), self, offset, length)
+        return make_view(kind.__new__(kind), self, offset, length)
 
     def read(self, longlong offset, longlong length):
         return self.at(offset, length)[:length]
@@ -137,7 +139,7 @@ cdef reserve(Buffer buffer, longlong size):
     buffer.size = size
 
 
-cdef Buffer lend(Buffer view, Buffer owner, longlong offset, longlong length):
+cdef Buffer make_view(Buffer view, Buffer owner, longlong offset, longlong length):
     view.data, view.size, view.owner = owner.at(offset, length), length, owner
     return view
 
@@ -158,7 +160,7 @@ cpdef object new_layout(type kind, longlong size):
 
 cpdef object view_layout(type kind, longlong size, Buffer buffer, longlong offset=0):
     """What `kind.at(buffer, offset)` gives."""
-    return lend(kind.__new__(kind), buffer, offset, size)
+    return make_view(kind.__new__(kind), buffer, offset, size)
 
 
 cdef class Mapping:

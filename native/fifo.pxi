@@ -18,13 +18,13 @@ cdef class Fifo:
     cpdef push(self, item):
         if self.count > self.mask:
             self.grow()
-        exchange(self, self.count, item)
+        replace_item(self, self.count, item)
         self.count += 1
 
     cpdef take(self):
         if not self.count:
             raise IndexError("the queue is empty")
-        item = exchange(self, 0, None)
+        item = replace_item(self, 0, None)
         self.first = self.first + 1 & self.mask
         self.count -= 1
         return item
@@ -37,11 +37,11 @@ cdef class Fifo:
     cpdef keep(self, longlong count):
         while self.count > max(count, 0):
             self.count -= 1
-            exchange(self, self.count, None)
+            replace_item(self, self.count, None)
 
 
-cdef inline exchange(Fifo fifo, longlong index, item):
-    """The list's reference to the old item goes to the caller."""
+cdef inline replace_item(Fifo fifo, longlong index, item):
+    """Stores an item, and returns the old one. The list's reference to the old one goes to the caller."""
     cdef longlong slot = fifo.first + index & fifo.mask
     old = <object>PyList_GET_ITEM(fifo.slots, slot)
     Py_DECREF(old)

@@ -42,7 +42,7 @@ cdef class Fifo:
 
 cdef class AddressSpace:
     cdef public int error
-    cdef AddressSpace route  # the one that makes this one's copies, if it is another
+    cdef AddressSpace delegate  # If set, this other address space makes the copies.
     cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1
 
 
@@ -56,10 +56,10 @@ cdef class LocalSpace(AddressSpace):
 cdef class Transfer:
     cdef iovec *local
     cdef iovec *remote
-    cdef void **spaces  # the address space of each range
+    cdef void **spaces  # The address space of each range.
     cdef longlong count, capacity, cursor
-    cdef Buffer buffer  # where a write takes its next bytes from
-    cdef Fifo held  # keeps the buffers and spaces alive that the ranges point to
+    cdef Buffer buffer  # The buffer from which a write takes its next bytes.
+    cdef Fifo held  # It keeps the buffers and spaces alive that the ranges point to.
     cdef readonly longlong size, moved
     cdef readonly int error
     cdef grow(self)

@@ -1,4 +1,16 @@
-# Another process's memory. spaces.pxi says why ranges are split and staged.
+# Direct memory access (DMA) to another process.
+#
+# A real adapter reads and writes a program's pages over the PCI bus. The daemon does it with process_vm_readv
+# and process_vm_writev, which copy many ranges between two processes in one system call, with no help from
+# the program. Where the kernel refuses those, the daemon uses the process's memory file, /proc/PID/mem, which
+# the shim has opened for it.
+#
+# Those calls name a process by its pid, which outlives an exec and is reused after an exit. So each call
+# first copies one byte of a guard page, which the shim has mapped at a random address. In any other address
+# space that copy fails, and the call moves nothing.
+#
+# Below, `near` is the daemon's side of a copy and `far` is the program's. spaces.pxi says why ranges are
+# split, and why short ones pass through a staging area.
 
 cdef struct Vectors:
     iovec items[MAX_IOVECS]
@@ -11,9 +23,10 @@ cdef inline void push(Vectors *vectors, void *base, size_t length) noexcept:
 
 
 cdef inline void extend_or_push(Vectors *far, void *base, size_t length) noexcept:
-    """The kernel pins pages again for each remote range, which takes ten times as long as a short copy.
+    """Adds a remote range, and joins it to the previous one where that is safe.
 
-    It still makes a separate copy for each local range. On x86 that is enough to keep their stores in order.
+    The kernel pins pages again for each remote range, which takes ten times as long as a short copy. It still
+    makes a separate copy for each local range, and on x86 that is enough to keep their stores in order.
     """
     if KEEPS_STORE_ORDER and end(far.items[far.count - 1]) == <size_t>base:
         far.items[far.count - 1].iov_len += length
@@ -41,7 +54,7 @@ cdef class ProcessSpace(AddressSpace):
                 last += 1
             if last == first:
                 last += 1
-                part = self.read_until_steady(local + first, remote + first)
+                part = self.read_until_stable(local + first, remote + first)
             else:
                 part = self.copy_ranges(local + first, remote + first, last - first, write)
             moved += part
@@ -50,8 +63,12 @@ cdef class ProcessSpace(AddressSpace):
             first = last
         return moved
 
-    cdef longlong read_until_steady(self, iovec *local, iovec *remote) noexcept:
-        """The last word of a page has no byte after it to ask for. A torn value hardly ever comes twice."""
+    cdef longlong read_until_stable(self, iovec *local, iovec *remote) noexcept:
+        """Reads the last word of a page until several reads agree.
+
+        There is no extra byte to read after that word, so a read may tear it. But the same torn value hardly
+        ever comes twice.
+        """
         cdef ulonglong previous = 0, value = 0
         cdef longlong moved = 0, agreeing = 0
         for _ in range(MAX_READS):
@@ -64,7 +81,7 @@ cdef class ProcessSpace(AddressSpace):
         return moved
 
     cdef longlong copy_ranges(self, iovec *local, iovec *remote, longlong count, bint write) noexcept:
-        """What process_vm_readv and process_vm_writev cannot reach goes through the memory file."""
+        """Copies the ranges with system calls, and uses the memory file for what those cannot reach."""
         cdef longlong index = 0, moved = 0
         cdef size_t part
         while index < count:
@@ -117,7 +134,7 @@ cdef class ProcessSpace(AddressSpace):
         for index in range(count):
             asked = remote[index].iov_len
             if asked <= CACHE_LINE:
-                asked += spare_byte(remote[index])
+                asked += extra_byte(remote[index])
                 push(&near, staging(index, remote[index].iov_base), asked)
             else:
                 push(&near, local[index].iov_base, asked)
@@ -177,7 +194,7 @@ cdef class ProcessSpace(AddressSpace):
 
     cdef size_t read_line_through_file(self, iovec local, iovec remote) noexcept:
         """The kernel copies into the start of a page of its own, so we read from the start of a cache line."""
-        cdef size_t lead = <size_t>remote.iov_base % CACHE_LINE, asked = lead + remote.iov_len + spare_byte(remote)
+        cdef size_t lead = <size_t>remote.iov_base % CACHE_LINE, asked = lead + remote.iov_len + extra_byte(remote)
         cdef ssize_t got = pread(self.memory_file, staging_area, asked, <size_t>remote.iov_base - lead)
         cdef size_t part = min(<size_t>max(got - <ssize_t>lead, 0), remote.iov_len)
         memcpy(local.iov_base, staging_area + lead, part)
@@ -186,5 +203,5 @@ cdef class ProcessSpace(AddressSpace):
 
 
 cdef inline int file_error(ssize_t outcome) noexcept:
-    """A memory file is empty once its address space is gone."""
+    """Returns the errno for a short copy. A memory file reads as empty once its address space is gone."""
     return ESRCH if outcome == 0 else EFAULT

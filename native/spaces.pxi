@@ -1,8 +1,9 @@
-# Address spaces: the memory that DMA reaches.
+# Address spaces: the memory that an adapter's direct memory access (DMA) reaches.
 #
-# Programs poll on the last word of a message, and then trust the rest of it. An adapter stores bytes in
-# order, but memmove and the kernel's copies do not. So every range is written as two copies: first its body,
-# then its last word. A word is also read in one piece, since a processor may be storing to it.
+# A program may poll the last word of a message, and read the rest as soon as that word has changed. That
+# works on hardware, because an adapter stores bytes in order, but memmove and the kernel's copies do not. So
+# we write every range as two copies: first its body, and then its last word. We also read a word in one
+# piece, because a processor may be storing to it. A word that is part old and part new is called torn.
 
 from posix.unistd cimport pread, pwrite
 
@@ -28,9 +29,9 @@ cdef enum:
     WORD = 8
     CACHE_LINE = 64
     SMALLEST_PAGE = 4096
-    MAX_IOVECS = 1024  # the kernel's limit for one call
-    MAX_RANGES = 511  # each takes up to two of those, and the guard takes one
-    STAGING_SIZE = 128  # room for a cache line's worth that starts anywhere in a line
+    MAX_IOVECS = 1024  # This is the kernel's limit for one call.
+    MAX_RANGES = 511  # A range takes up to two iovecs, and the guard page takes one.
+    STAGING_SIZE = 128  # This fits a cache line's worth of bytes that start anywhere in a line.
     AGREEING_READS = 5
     MAX_READS = 256
 
@@ -38,7 +39,7 @@ cdef unsigned char staging_area[(MAX_RANGES + 1) * STAGING_SIZE]
 
 
 cdef inline unsigned char *staging(longlong index, void *remote) noexcept:
-    """A place for a short copy, which lies in its cache line where `remote` does.
+    """Returns a place for a short copy, at the same offset in its cache line as `remote`.
 
     Processors copy byte by byte when the low bits of the two addresses are close, and that tears words.
     """
@@ -60,13 +61,16 @@ cdef inline size_t body_size(size_t length) noexcept:
     return length - WORD if length > WORD else 0
 
 
-cdef inline size_t spare_byte(iovec remote) noexcept:
-    """Some processors copy the last byte of a short range on its own. So we ask for one more, if there is one."""
+cdef inline size_t extra_byte(iovec remote) noexcept:
+    """Returns 1 if we should read one more byte, which we do unless the range ends its page.
+
+    Some processors copy the last byte of a short range on its own, and that would tear its last word.
+    """
     return end(remote) % SMALLEST_PAGE != 0
 
 
 cdef inline bint is_last_word_of_page(iovec remote) noexcept:
-    return remote.iov_len == WORD and not spare_byte(remote)
+    return remote.iov_len == WORD and not extra_byte(remote)
 
 
 cdef class AddressSpace:
@@ -116,10 +120,10 @@ cdef class LocalSpace(AddressSpace):
 
 cdef class PinnedSpace(AddressSpace):
     def __init__(self, AddressSpace process not None):
-        self.route = process
+        self.delegate = process
 
     def divert(self):
-        self.route = None
+        self.delegate = None
 
     cdef longlong move(self, iovec *local, iovec *remote, longlong count, bint write) except -1:
         cdef longlong index, part, moved = 0

@@ -1,4 +1,4 @@
-# Batches of copies to and from address spaces.
+# A transfer collects copies to or from address spaces, so that one system call can make many of them.
 
 cdef class Transfer:
     def __cinit__(self):
@@ -26,7 +26,8 @@ cdef class Transfer:
 
     cpdef add(self, AddressSpace space, ulonglong address, longlong length):
         cdef longlong count = self.count
-        cdef size_t near = self.size  # read() adds the base of its buffer
+        # For a read, this is an offset, to which read() adds the address of its buffer.
+        cdef size_t near = self.size
         if length <= 0:
             return
         if space is None:
@@ -68,8 +69,8 @@ cdef class Transfer:
         cdef AddressSpace space
         self.moved = self.error = 0
         while first < self.count and not self.error:
-            space, last = <AddressSpace>copier(self.spaces[first]), first
-            while last < self.count and last - first < MAX_RANGES and copier(self.spaces[last]) == <void *>space:
+            space, last = <AddressSpace>delegate_of(self.spaces[first]), first
+            while last < self.count and last - first < MAX_RANGES and delegate_of(self.spaces[last]) == <void *>space:
                 expected += self.local[last].iov_len
                 last += 1
             self.moved += space.move(self.local + first, self.remote + first, last - first, write)
@@ -94,9 +95,9 @@ cdef class Transfer:
         self.run(True)
 
 
-cdef inline void *copier(void *space) noexcept:
-    """The address space that makes this one's copies."""
-    return space if (<AddressSpace>space).route is None else <void *>(<AddressSpace>space).route
+cdef inline void *delegate_of(void *space) noexcept:
+    """Returns the address space that makes this one's copies."""
+    return space if (<AddressSpace>space).delegate is None else <void *>(<AddressSpace>space).delegate
 
 
 cdef void *enlarged(void *memory, size_t size) except NULL:

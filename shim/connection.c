@@ -1,4 +1,5 @@
-/* The hidden socket beside each device: requests go to the daemon, and the steps of its replies are taken. */
+/* The shim's side of the protocol in protocol.h: it sends requests to the daemon, and takes the steps of its
+ * replies. */
 #include "shim.h"
 #include "memory.h"
 
@@ -10,7 +11,8 @@
 
 enum { STEP_ALIGNMENT = 8, CHECK_INTERVAL_NS = 100000000, NS_PER_SECOND = 1000000000 };
 
-/* Goes through /proc, since a socket's path may have only 107 bytes. The main thread may have ended. */
+/* We name the socket through /proc, because a socket's path may have only 107 bytes. We use thread-self, because
+ * /proc/self/fd is empty once the main thread has exited. */
 static int connect_to_daemon(void)
 {
 	struct sockaddr_un address = { .sun_family = AF_UNIX };
@@ -24,17 +26,18 @@ static int connect_to_daemon(void)
 	if (error) {
 		LIBC(close)(fd);
 		if (!explain_limit(error))
-			complain("cannot reach the fabric at %s: %s", fabric_folder(), strerror(error));
+			print_warning("cannot reach the fabric at %s: %s", fabric_folder(), strerror(error));
 		errno = error;
 		return -1;
 	}
-	return hide(fd);
+	return renumber_high(fd);
 }
 
-/* We go round libc, since memory.c may call this when a thread has ended as far as ThreadSanitizer knows. */
-static long move_message(long number, int socket, struct msghdr *message, int flags)
+/* We bypass libc, because memory.c may call this while a thread exits, when ThreadSanitizer no longer knows the
+ * thread. */
+static long raw_socket_call(long number, int socket, struct msghdr *message, int flags)
 {
-	return TEMP_FAILURE_RETRY(libc_outcome(call_kernel(CALL(number, socket, (uintptr_t)message, flags))));
+	return TEMP_FAILURE_RETRY(libc_outcome(raw_syscall(CALL(number, socket, (uintptr_t)message, flags))));
 }
 
 /* `offered` is NULL, or has MAX_DESCRIPTORS numbers. Those that are not negative go with the request. */
@@ -57,7 +60,7 @@ static int send_request(int socket, struct request request, const void *data, si
 		message.msg_control = control;
 		message.msg_controllen = CMSG_SPACE(length);
 	}
-	if (move_message(SYS_sendmsg, socket, &message, MSG_NOSIGNAL) >= 0)
+	if (raw_socket_call(SYS_sendmsg, socket, &message, MSG_NOSIGNAL) >= 0)
 		return 0;
 	return errno == EFAULT ? EFAULT : EIO;
 }
@@ -66,7 +69,7 @@ static enum populated populate(uint64_t address, const struct range_step *range)
 {
 	const int advice = range->is_writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
 
-	return call_kernel(CALL(SYS_madvise, address, range->length, advice)) ? POPULATED_NO : POPULATED_YES;
+	return raw_syscall(CALL(SYS_madvise, address, range->length, advice)) ? POPULATED_NO : POPULATED_YES;
 }
 
 static int take_step(struct device *device, const struct step *step, const int *fds)
@@ -135,7 +138,7 @@ static int take_reply(struct device *device, int *fds)
 	ssize_t length, at = sizeof(struct reply);
 	int error;
 
-	length = move_message(SYS_recvmsg, device->socket, &message, MSG_CMSG_CLOEXEC);
+	length = raw_socket_call(SYS_recvmsg, device->socket, &message, MSG_CMSG_CLOEXEC);
 	if (length < at)
 		return EIO;
 	if ((rights = CMSG_FIRSTHDR(&message)))
@@ -151,7 +154,7 @@ static int take_reply(struct device *device, int *fds)
 	return error ? error : (int)((struct reply *)bytes)->error;
 }
 
-/* One request and its reply. Returns an errno. */
+/* Sends one request, and takes the steps of its reply. Returns an errno. */
 int exchange(struct device *device, struct request request, const void *data, size_t size, int *fds)
 {
 	const int error = send_request(device->socket, request, data, size, NULL);
@@ -177,10 +180,11 @@ bool is_connected(struct device *device)
 	return device->socket >= 0 && inode_of(device->socket) == device->socket_inode;
 }
 
-int call(struct device *device, uint32_t kind, const void *data, size_t size)
+/* Makes a request on a device, with the lock that keeps other threads from taking its reply. Returns an errno. */
+int call_daemon(struct device *device, uint32_t kind, const void *data, size_t size)
 {
 	int fds[MAX_DESCRIPTORS], cancel_state = lock(&device->call_lock);
-	int error = !is_connected(device) ? EIO : device->connected_by == getpid() ? 0 : rejoin(device);
+	int error = !is_connected(device) ? EIO : device->connected_by == getpid() ? 0 : reconnect_inherited(device);
 
 	if (!error)
 		error = exchange(device, (struct request){ kind, POPULATED_NOT_TRIED }, data, size, fds);
@@ -190,7 +194,7 @@ int call(struct device *device, uint32_t kind, const void *data, size_t size)
 	return error;
 }
 
-/* Whether the daemon has hung up. A program that only polls its CQs would never hear of it otherwise. */
+/* Returns whether the daemon has hung up. A program that only polls for completions would not notice that otherwise. */
 bool is_lost(struct device *device)
 {
 	struct pollfd hang_up = { device->socket, POLLRDHUP, 0 };
@@ -204,7 +208,7 @@ bool is_lost(struct device *device)
 		return device->is_lost;
 	device->checked_at = now;
 	if (poll(&hang_up, 1, 0) > 0 && hang_up.fd == device->socket && !atomic_exchange(&device->is_lost, true))
-		complain("process %d has lost its device: the fabric has ended, or has reset it", getpid());
+		print_warning("process %d has lost its device: the fabric has ended, or has reset it", getpid());
 	errno = saved;
 	return device->is_lost;
 }
@@ -214,14 +218,15 @@ void disconnect(struct device *device)
 	const int socket = device->socket, kick = device->kick;
 	const bool is_ours = is_connected(device);
 
-	device->state = DEVICE_CLOSED; /* from here on another thread may reuse it */
+	device->state = DEVICE_CLOSED; /* From here on, another thread may reuse the structure. */
 	if (is_ours) {
 		LIBC(close)(socket);
 		LIBC(close)(kick);
 	}
 }
 
-/* Unless another process has the device too, it is gone when this returns, and no DMA of it reaches the program. */
+/* Unless another process has the device too, the daemon has closed it when this returns, so no more DMA of it can reach
+ * the program. */
 void close_device(struct device *device)
 {
 	device->is_closing = true;

@@ -1,7 +1,8 @@
-/* Which descriptors are devices, and which are the shim's own.
+/* Tracks which descriptors are devices, and which are the shim's own.
  *
- * A device lasts until the last of its duplicates is closed. The shim's own descriptors seem not to exist:
- * a program that closes all that it does not know leaves them open, and one that wants their number gets it. */
+ * A device stays open until the last of its duplicates is closed. The shim's own descriptors are hidden from the
+ * program. If the program closes every descriptor that it does not know, they stay open. If it asks for one's number
+ * with dup2, ours moves to another number. */
 #include "shim.h"
 #include "memory.h"
 
@@ -15,7 +16,7 @@
 #define CLOSE_RANGE_CLOEXEC (1U << 2)
 #endif
 
-enum { SHELF = 256, SHELVES = 4096, DESCRIPTORS = SHELF * SHELVES, FIRST_HIDDEN_FD = 512 };
+enum { CHUNK_SIZE = 256, CHUNKS = 4096, DESCRIPTORS = CHUNK_SIZE * CHUNKS, FIRST_HIDDEN_FD = 512 };
 
 /* Neither slots nor devices are ever freed, so a look-up needs no lock. */
 struct slot {
@@ -26,7 +27,7 @@ struct entry {
 	struct device device;
 	struct entry *next;
 };
-static struct slot *_Atomic shelves[SHELVES];
+static struct slot *_Atomic chunks[CHUNKS];
 static struct entry *_Atomic entries;
 static _Atomic int slots_end;
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -35,9 +36,9 @@ static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static struct slot *slot_at(int fd)
 {
-	struct slot *shelf = fd >= 0 && fd < DESCRIPTORS ? shelves[fd / SHELF] : NULL;
+	struct slot *chunk = fd >= 0 && fd < DESCRIPTORS ? chunks[fd / CHUNK_SIZE] : NULL;
 
-	return shelf ? &shelf[fd % SHELF] : NULL;
+	return chunk ? &chunk[fd % CHUNK_SIZE] : NULL;
 }
 
 struct device *device_at(int fd)
@@ -73,8 +74,8 @@ bool is_device(dev_t file_system, ino_t inode, dev_t *number)
 	return false;
 }
 
-/* Moves a descriptor out of the range whose numbers programs count on. */
-int hide(int fd)
+/* Moves a descriptor to a high number, because programs count on getting the lowest free ones. */
+int renumber_high(int fd)
 {
 	int high = LIBC(fcntl)(fd, F_DUPFD_CLOEXEC, FIRST_HIDDEN_FD);
 
@@ -105,7 +106,7 @@ static bool assign(int fd, struct device *device, bool is_hidden)
 	struct slot *slot;
 
 	if (fd >= 0 && fd < DESCRIPTORS && !slot_at(fd))
-		shelves[fd / SHELF] = calloc(SHELF, sizeof(struct slot));
+		chunks[fd / CHUNK_SIZE] = calloc(CHUNK_SIZE, sizeof(struct slot));
 	if (!(slot = slot_at(fd)))
 		return false;
 	slots_end = fd < slots_end ? slots_end : fd + 1;
@@ -115,8 +116,8 @@ static bool assign(int fd, struct device *device, bool is_hidden)
 	return true;
 }
 
-/* The descriptor is no device any more. Returns the device if that was its last one. */
-static struct device *withdraw(int fd)
+/* Removes a descriptor from the table. Returns its device if that was the device's last descriptor. */
+static struct device *forget_descriptor(int fd)
 {
 	struct device *device = own_device_at(fd, false);
 
@@ -140,14 +141,15 @@ static void release(int fd)
 	if (!own_device_at(fd, false))
 		return;
 	cancel_state = lock(&table_lock);
-	device = withdraw(fd);
+	device = forget_descriptor(fd);
 	pthread_mutex_unlock(&table_lock);
 	if (device)
 		close_device(device);
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-/* A child goes on with its parent's devices. The threads that held their locks do not exist in it. */
+/* A child keeps its parent's devices. We reset the locks, because the threads that held them do not exist in the
+ * child. */
 static void after_fork(void)
 {
 	const pthread_mutex_t unlocked = PTHREAD_MUTEX_INITIALIZER;
@@ -159,7 +161,7 @@ static void after_fork(void)
 	}
 }
 
-static struct device *vacant_device(void)
+static struct device *unused_device(void)
 {
 	struct entry *new;
 
@@ -175,32 +177,33 @@ static struct device *vacant_device(void)
 	return &new->device;
 }
 
-/* Returns the lasting copy of the device, or NULL. That of the process has no descriptor for the program. */
-struct device *enter_device(const struct device *opened)
+/* Copies a device into the table. Returns the copy, or NULL. The connection of the process is entered here too, and has
+ * no descriptor that the program sees. */
+struct device *register_device(const struct device *opened)
 {
 	struct device *device;
 	int cancel_state;
-	bool is_entered;
+	bool is_registered;
 
-	release(opened->fd); /* it may have been closed behind our back */
+	release(opened->fd); /* An earlier device with this number may have been closed without our wrappers. */
 	cancel_state = lock(&table_lock);
-	if ((device = vacant_device()))
+	if ((device = unused_device()))
 		*device = *opened;
-	is_entered = device && assign(device->socket, device, true) &&
-		     (device->kick < 0 || assign(device->kick, device, true)) &&
-		     (device->fd < 0 || assign(device->fd, device, false));
-	if (device && !is_entered)
+	is_registered = device && assign(device->socket, device, true) &&
+			(device->kick < 0 || assign(device->kick, device, true)) &&
+			(device->fd < 0 || assign(device->fd, device, false));
+	if (device && !is_registered)
 		device->state = DEVICE_CLOSED;
 	unlock(&table_lock, cancel_state);
-	return is_entered ? device : NULL;
+	return is_registered ? device : NULL;
 }
 
 /* Frees the number of a hidden descriptor. The old one stays open until the program's replaces it. */
-static void step_aside(int fd)
+static void move_hidden_descriptor(int fd)
 {
 	struct device *device = own_device_at(fd, true);
-	struct conversation conversation; /* The socket of the process has that in place of a call lock. */
-	const bool is_process = device->fd < 0 && begin_conversation(&conversation);
+	struct thread_state saved; /* The socket of the process has its own lock in place of `call_lock`. */
+	const bool is_process = device->fd < 0 && lock_process_socket(&saved);
 	int call_state = lock(&device->call_lock), table_state = lock(&table_lock);
 	int moved = LIBC(fcntl)(fd, F_DUPFD_CLOEXEC, FIRST_HIDDEN_FD);
 
@@ -211,7 +214,7 @@ static void step_aside(int fd)
 	unlock(&table_lock, table_state);
 	unlock(&device->call_lock, call_state);
 	if (is_process)
-		end_conversation(&conversation);
+		unlock_process_socket(&saved);
 }
 
 static int note_duplicate(int fd, int copy)
@@ -233,14 +236,14 @@ static int note_duplicate(int fd, int copy)
 
 WRAP(int, dup, int fd)
 {
-	return is_hidden(fd) ? result(EBADF, 0) : note_duplicate(fd, NEXT(dup)(fd));
+	return is_hidden(fd) ? to_result(EBADF, 0) : note_duplicate(fd, NEXT(dup)(fd));
 }
 
 #define DUPLICATE_ONTO(target, duplicate) \
 	if (is_hidden(fd)) \
-		return result(EBADF, 0); \
+		return to_result(EBADF, 0); \
 	if (is_hidden(target) && LIBC(fcntl)(fd, F_GETFD) >= 0) \
-		step_aside(target); \
+		move_hidden_descriptor(target); \
 	return note_duplicate(fd, duplicate)
 
 WRAP(int, dup2, int fd, int target)
@@ -257,7 +260,7 @@ WRAP(int, dup3, int fd, int target, int flags)
 	WRAP(int, name, int fd, int command, ...) \
 	{ \
 		void *argument = LAST_ARGUMENT(command); \
-		int outcome = is_hidden(fd) ? result(EBADF, 0) : NEXT(name)(fd, command, argument); \
+		int outcome = is_hidden(fd) ? to_result(EBADF, 0) : NEXT(name)(fd, command, argument); \
 		return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? note_duplicate(fd, outcome) : outcome; \
 	}
 FCNTL(fcntl)
@@ -266,7 +269,7 @@ FCNTL(fcntl64)
 WRAP(int, close, int fd)
 {
 	if (is_hidden(fd))
-		return result(EBADF, 0);
+		return to_result(EBADF, 0);
 	release(fd);
 	return NEXT(close)(fd);
 }

@@ -1,4 +1,7 @@
-/* Opening a device, and writing to it. The program's descriptor is a memfd, so that mmap needs no wrapper. */
+/* Opens a device, and forwards the commands that the program writes to it.
+ *
+ * The program's descriptor for a verbs device is a memfd from the daemon, which holds the device's queues. So mmap
+ * needs no wrapper. An ioctl on it fails with ENOTTY, which makes libibverbs send its commands with write. */
 #include "shim.h"
 #include "memory.h"
 
@@ -12,12 +15,12 @@ static int ask_for_device(struct device *device, const char *name, int *fds)
 	struct greeting greeting = { .token = device->token };
 
 	snprintf(greeting.path, sizeof greeting.path, "%s/%s", node_name(), name);
-	return introduce(&greeting) ? greet(device, REQUEST_OPEN, &greeting, NULL, fds) : errno;
+	return introduce_process(&greeting) ? greet(device, REQUEST_OPEN, &greeting, NULL, fds) : errno;
 }
 
-/* A child connects anew to a device that it has inherited. Until then its copy of the parent's socket keeps the
- * device open, but replies on that could go to either process. Returns an errno. */
-int rejoin(struct device *device)
+/* Gives a child its own connection to a device that it has inherited. Until then, its copy of the parent's socket keeps
+ * the device open, but it cannot use that socket, since a reply could go to either process. Returns an errno. */
+int reconnect_inherited(struct device *device)
 {
 	struct device own = UNCONNECTED_DEVICE;
 	int fds[MAX_DESCRIPTORS], error;
@@ -42,11 +45,11 @@ static int try_open(const char *name, dev_t number, int flags)
 
 	device.number = number;
 	device.fd = fds[0];
-	device.kick = hide(fds[1]);
+	device.kick = renumber_high(fds[1]);
 	real_fstat(fds[0], &memfd);
 	device.inode = memfd.st_ino;
 	device.file_system = memfd.st_dev;
-	if (!error && enter_device(&device)) {
+	if (!error && register_device(&device)) {
 		LIBC(fcntl)(fds[0], F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
 		if (device.is_stream || device.is_channel)
 			LIBC(fcntl)(fds[0], F_SETFL, flags & O_NONBLOCK);
@@ -59,7 +62,7 @@ static int try_open(const char *name, dev_t number, int flags)
 	return -1;
 }
 
-/* A device that has room for one user, such as issm, makes the next one wait. A signal ends the wait. */
+/* Some devices, such as issm, allow only one user, and make the next one wait. A signal ends the wait. */
 int open_device(const char *name, dev_t number, int flags)
 {
 	int fd;
@@ -70,8 +73,11 @@ int open_device(const char *name, dev_t number, int flags)
 	return fd;
 }
 
-/* Waits in recv, with no lock held: as a driver's own wait would, it honours O_NONBLOCK, SA_RESTART and
- * cancellation. In Linux such a wait outlasts a close by another thread, and programs count on that. */
+/* Makes a call that may have to wait for an event, as rdma_cm's do.
+ *
+ * We wait in recv with no lock held, so that the wait honours O_NONBLOCK, SA_RESTART and cancellation, as a kernel
+ * driver's does. In Linux such a wait also goes on after another thread has closed the descriptor. Programs count on
+ * that, so we pause in that case. */
 static int call_channel(struct device *device, const void *data, size_t size)
 {
 	const ino_t inode = device->inode;
@@ -79,7 +85,7 @@ static int call_channel(struct device *device, const void *data, size_t size)
 	char flag;
 
 	for (bool has_waited = false;; has_waited = true) {
-		int error = call(device, REQUEST_WRITE, data, size);
+		int error = call_daemon(device, REQUEST_WRITE, data, size);
 		bool must_wait = error == EAGAIN;
 
 		if (must_wait && !device->is_closing)
@@ -102,7 +108,7 @@ WRAP(ssize_t, write, int fd, const void *data, size_t size)
 		return NEXT(write)(fd, data, size);
 	if (device->is_stream)
 		return stream_at(fd) ? write_record(device, data, size) : NEXT(write)(fd, data, size);
-	if (!device->is_channel && ring_instead_of(device, data, size))
+	if (!device->is_channel && ring_for_send(device, data, size))
 		return size;
 	if (inode_of(fd) != device->inode)
 		return NEXT(write)(fd, data, size);
@@ -112,8 +118,8 @@ WRAP(ssize_t, write, int fd, const void *data, size_t size)
 		error = call_channel(device, data, size);
 	} else {
 		divert_memory_calls();
-		collect_stray_doorbell(device);
-		error = call(device, REQUEST_WRITE, data, size);
+		collect_cq_doorbell(device);
+		error = call_daemon(device, REQUEST_WRITE, data, size);
 	}
-	return result(error, size);
+	return to_result(error, size);
 }

@@ -1,4 +1,10 @@
-/* The data path. A doorbell is an entry in a shared ring, and costs a system call only if the daemon sleeps. */
+/* Doorbells, by which a program tells its adapter that it has posted work.
+ *
+ * On hardware, a doorbell is a store to a page of the card's registers, the user access region (UAR). Here it is an
+ * entry in a ring that the program shares with the daemon. It costs a system call only if the daemon is asleep.
+ *
+ * The soft adapter's provider (rxe) rings by writing a command, which we catch. The InfiniHost's provider (mthca)
+ * stores to its UAR, which here is ordinary memory that we read afterwards. */
 #include "shim.h"
 #include "doorbell.h"
 
@@ -13,10 +19,11 @@ struct post_send {
 	uint32_t qp_handle, wr_count, sge_count, wqe_size;
 };
 
-/* The doorbells of a UAR page, as indexes of 64-bit words. The last is that of CQs. */
+/* The doorbells of a UAR page, as indexes of 64-bit words. The last is the one for completion queues (CQs). */
 enum { FIRST_UAR_WORD = 2, CQ_UAR_WORD = 4 };
 
-/* A process can be killed while it holds a lock. What it guards is whole at every moment, so the others go on. */
+/* The locks are robust, because a process can be killed while it holds one. The data that they guard is consistent at
+ * every moment, so the other processes can simply go on. */
 static bool share_locks(struct device *device)
 {
 	struct shared_locks *locks = mmap(NULL, sizeof *locks, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -60,7 +67,7 @@ void unmap_doorbells(struct device *device)
 	unmap_slots(device);
 }
 
-static bool ring(struct device *device, uint64_t target, uint64_t value, bool is_urgent)
+static bool ring(struct device *device, uint64_t target, uint64_t value, bool wakes_daemon)
 {
 	struct doorbells *doorbells = device->doorbells;
 	uint32_t produced;
@@ -68,45 +75,47 @@ static bool ring(struct device *device, uint64_t target, uint64_t value, bool is
 
 	lock_shared(&device->locks->ring);
 	produced = doorbells->produced;
-	has_room = produced - doorbells->consumed < RING_ENTRIES || !call(device, REQUEST_DRAIN, NULL, 0);
+	has_room = produced - doorbells->consumed < RING_ENTRIES || !call_daemon(device, REQUEST_DRAIN, NULL, 0);
 	if (has_room) {
 		doorbells->ring[produced % RING_ENTRIES].target = target;
 		doorbells->ring[produced % RING_ENTRIES].value = value;
 		doorbells->produced = produced + 1;
 	}
 	pthread_mutex_unlock(&device->locks->ring);
-	if (is_urgent && doorbells->wants_kick && atomic_exchange(&doorbells->wants_kick, 0))
+	if (wakes_daemon && doorbells->wants_kick && atomic_exchange(&doorbells->wants_kick, 0))
 		eventfd_write(device->kick, 1);
 	return has_room;
 }
 
-static bool is_open(struct device *device, uint32_t qp_handle, uint8_t gate)
+static bool is_gate_open(struct device *device, uint32_t qp_handle, uint8_t gate)
 {
 	return device->state == DEVICE_OPEN && !device->is_lost && qp_handle < GATES &&
 	       device->doorbells->gates[qp_handle] & gate;
 }
 
-/* While the gate is shut the command goes to the daemon as usual, which can then refuse it. */
-bool ring_instead_of(struct device *device, const void *command, size_t size)
+/* Rings if the command that the program writes is only a doorbell, and returns whether it did. If the daemon has closed
+ * the queue pair's gate, the command goes to the daemon as usual, which can then refuse it. */
+bool ring_for_send(struct device *device, const void *command, size_t size)
 {
 	struct post_send post;
 
 	if (size != sizeof post)
 		return false;
 	memcpy(&post, command, sizeof post);
-	return post.command == COMMAND_POST_SEND && !post.wr_count && is_open(device, post.qp_handle, GATE_SEND) &&
+	return post.command == COMMAND_POST_SEND && !post.wr_count && is_gate_open(device, post.qp_handle, GATE_SEND) &&
 	       ring(device, post.qp_handle, GATE_SEND, true);
 }
 
-/* Providers ring for no receive, but one that is posted in the error state must be flushed. */
+/* A provider does not ring when it posts a receive. But a receive that is posted in the error state must be flushed, so
+ * the daemon opens this gate in that state. */
 void ring_for_receive(struct device *device, uint32_t qp_handle)
 {
 	atomic_thread_fence(memory_order_seq_cst);
-	if (is_open(device, qp_handle, GATE_RECEIVE))
+	if (is_gate_open(device, qp_handle, GATE_RECEIVE))
 		ring(device, qp_handle, GATE_RECEIVE, true);
 }
 
-/* Nothing traps a store to the UAR. We map the page too, and look at it after each call that may ring. */
+/* We cannot trap a store to the UAR. So we map the page too, and read it after each call that may ring. */
 bool watch_uar(struct device *device, bool rings_on_poll)
 {
 	void *page = mmap(NULL, getpagesize(), PROT_READ | PROT_WRITE, MAP_SHARED, device->fd, 0);
@@ -118,22 +127,23 @@ bool watch_uar(struct device *device, bool rings_on_poll)
 	return true;
 }
 
-static void collect(struct device *device, int word, bool is_urgent)
+static void collect(struct device *device, int word, bool wakes_daemon)
 {
 	uint64_t value;
 
 	if (device->state == DEVICE_OPEN && device->uar[word] && (value = atomic_exchange(&device->uar[word], 0)))
-		ring(device, word * sizeof value, be64toh(value), is_urgent);
+		ring(device, word * sizeof value, be64toh(value), wakes_daemon);
 }
 
-void collect_doorbells(struct device *device, bool is_urgent)
+void collect_doorbells(struct device *device, bool wakes_daemon)
 {
 	for (int word = FIRST_UAR_WORD; word <= CQ_UAR_WORD; word++)
-		collect(device, word, is_urgent);
+		collect(device, word, wakes_daemon);
 }
 
-/* Resetting or destroying a QP cleans its CQs, and rings for that outside the calls that we can hook. */
-void collect_stray_doorbell(struct device *device)
+/* When the provider resets or destroys a queue pair, it removes its completions from the CQs, and rings their doorbell
+ * outside the calls that we can hook. */
+void collect_cq_doorbell(struct device *device)
 {
 	if (device->rings_on_poll)
 		collect(device, CQ_UAR_WORD, false);

@@ -1,4 +1,5 @@
-/* The memory through which a program rings its doorbells. softhca/host/doorbell_area.py is the other half. */
+/* The shared memory through which a program rings its doorbells. doorbell.c explains it, and
+ * softhca/host/doorbell_area.py declares the daemon's side. */
 #pragma once
 #include <stdatomic.h>
 #include <stdint.h>
@@ -13,5 +14,5 @@ struct doorbells {
 	_Alignas(CACHE_LINE) struct {
 		uint64_t target, value;
 	} ring[RING_ENTRIES];
-	_Atomic uint8_t gates[GATES]; /* by QP handle: which posts are to ring */
+	_Atomic uint8_t gates[GATES]; /* For each queue pair's handle, which kinds of post should ring. */
 };

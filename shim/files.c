@@ -15,6 +15,7 @@ static int open_ours(const char *path, int flags, mode_t mode)
 	return LIBC(open)(path, flags, mode);
 }
 
+/* The optional `mode` argument of open, which exists only if the flags ask for a new file. */
 #define MODE_AFTER(flags) ({ \
 	va_list rest; \
 	va_start(rest, flags); \
@@ -96,7 +97,7 @@ WRAP(int, posix_spawn_file_actions_addopen, void *actions, int fd, const char *p
 	return NEXT(posix_spawn_file_actions_addopen)(actions, fd, ours, flags, mode);
 }
 
-/* The real path is longer than the one that we show, so a buffer may be too small for the real one alone. */
+/* The real path is longer than the one that we show, so a buffer may fit ours although the real one does not fit. */
 WRAP(char *, getcwd, char *buffer, size_t size)
 {
 	char *path = hide_root(NEXT(getcwd)(buffer, size));
@@ -117,7 +118,7 @@ WRAP(char *, get_current_dir_name, void)
 	return hide_root(NEXT(get_current_dir_name)());
 }
 
-/* Never passes NULL on: some loaders hand us the old version of realpath, which refuses it. */
+/* We never pass NULL on as the buffer, because some loaders give us the old version of realpath, which refuses it. */
 WRAP(char *, realpath, const char *path, char *resolved)
 {
 	char buffer[PATH_MAX];

@@ -9,12 +9,12 @@
 
 typedef int fts_order(const FTSENT **, const FTSENT **);
 
-/* The `fts_array` of our walks points here, which tells them from glibc's. */
-static FTSENT *our_mark;
+/* The `fts_array` of our walks points here, which distinguishes them from glibc's. */
+static FTSENT *our_tag;
 
 static bool is_ours(const FTS *walk)
 {
-	return walk->fts_array == &our_mark;
+	return walk->fts_array == &our_tag;
 }
 
 /* One allocation holds the entry with its name, and after those its path. */
@@ -150,7 +150,7 @@ static FTS *open_walk(char *const *roots, int options, fts_order *order)
 
 	if (!walk)
 		return NULL;
-	*walk = (FTS){ .fts_array = &our_mark, .fts_options = options | FTS_NOCHDIR, .fts_compar = (void *)order,
+	*walk = (FTS){ .fts_array = &our_tag, .fts_options = options | FTS_NOCHDIR, .fts_compar = (void *)order,
 		       .fts_cur = new_entry(NULL, "") };
 	while (roots[left])
 		left++;
@@ -162,7 +162,7 @@ static FTS *open_walk(char *const *roots, int options, fts_order *order)
 	return NULL;
 }
 
-/* From the time that the walk reaches a root, its name is only the last part of its path. */
+/* As in glibc, a root's name becomes the last part of its path once the walk reaches it. */
 static void begin_root(FTS *walk, FTSENT *root)
 {
 	const char *slash = strrchr(root->fts_path, '/');

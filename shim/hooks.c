@@ -1,4 +1,4 @@
-/* Hooks on a provider's posting and arming. */
+/* Hooks on the provider's functions that post work requests and that arm a completion queue. See hooks.h. */
 #include "shim.h"
 #include "hooks.h"
 
@@ -17,7 +17,7 @@ struct ibv_wr {
 	struct ibv_wr *next;
 };
 
-/* For a longer list a provider rings twice, and the second store would overwrite the first. */
+/* For a longer list of requests, the provider rings twice, and its second store would overwrite the first. */
 enum { MAX_LIST = 255 };
 
 static int refuse(void *requests, void *bad)
@@ -26,27 +26,28 @@ static int refuse(void *requests, void *bad)
 	return EIO;
 }
 
-void begin_ringing(struct device *device)
+void lock_uar(struct device *device)
 {
 	lock_shared(&device->locks->uar);
-	collect_stray_doorbell(device);
+	collect_cq_doorbell(device);
 }
 
-/* Only sends and arming wake the daemon. It fetches the other doorbells when it needs them. */
-void end_ringing(struct device *device, bool is_urgent)
+/* Passes on the doorbells that the provider has stored to its user access region (UAR). Only a send or the arming of a
+ * completion queue wakes the daemon. It fetches the other doorbells when it needs them. */
+void ring_and_unlock_uar(struct device *device, bool wakes_daemon)
 {
-	collect_doorbells(device, is_urgent);
+	collect_doorbells(device, wakes_daemon);
 	pthread_mutex_unlock(&device->locks->uar);
 }
 
 static int post_in_parts(struct device *device, post_function *post, void *queue, struct ibv_wr *list, void *bad,
-			 bool is_urgent)
+			 bool wakes_daemon)
 {
 	int error = 0;
 
 	if (device->is_lost)
 		return refuse(list, bad);
-	begin_ringing(device);
+	lock_uar(device);
 	while (list && !error) {
 		struct ibv_wr *last = list, *rest;
 
@@ -57,11 +58,11 @@ static int post_in_parts(struct device *device, post_function *post, void *queue
 		error = post(queue, list, bad);
 		if (rest) {
 			last->next = rest;
-			collect_doorbells(device, is_urgent);
+			collect_doorbells(device, wakes_daemon);
 		}
 		list = rest;
 	}
-	end_ringing(device, is_urgent);
+	ring_and_unlock_uar(device, wakes_daemon);
 	return error;
 }
 
@@ -110,9 +111,9 @@ static int req_notify_cq(void *cq, int solicited_only)
 
 	if (!device)
 		return EIO;
-	begin_ringing(device);
+	lock_uar(device);
 	error = device->provider.req_notify_cq(cq, solicited_only);
-	end_ringing(device, true);
+	ring_and_unlock_uar(device, true);
 	return error;
 }
 

@@ -1,9 +1,12 @@
-/* What the hooks on a provider's data path share. A program calls that path through pointers in public structures. */
+/* Declarations that the hooks on a provider's data path share.
+ *
+ * A program posts work and polls completions without any system call. It calls the provider through function pointers
+ * in libibverbs' public structures, so we hook those calls by replacing the pointers. */
 #pragma once
 #include "shim.h"
 #include "slots.h"
 
-/* The beginnings of libibverbs' structures. Programs inline their layout, so it cannot change. */
+/* The first members of libibverbs' structures. Programs have their layout compiled in, so it cannot change. */
 enum { OP_POLL_CQ = 11, OP_REQ_NOTIFY_CQ, OP_POST_SRQ_RECV = 20, OP_POST_SEND = 25, OP_POST_RECV, OPS = 32 };
 struct ibv_context {
 	void *device, *ops[OPS];
@@ -23,7 +26,8 @@ struct ibv_recv_wr {
 		(slot) = name; \
 	}
 
-/* QPs, CQs and SRQs all begin with their context. There is none if the program has closed its descriptor. */
+/* Returns the device of a queue pair (QP), completion queue (CQ) or shared receive queue (SRQ), which all begin with
+ * their context. Returns NULL if the program has closed the device's descriptor. */
 static inline struct device *device_of(void *object)
 {
 	struct ibv_context *context = *(struct ibv_context **)object;
@@ -33,8 +37,8 @@ static inline struct device *device_of(void *object)
 }
 
 /* hooks.c */
-void begin_ringing(struct device *device);
-void end_ringing(struct device *device, bool is_urgent);
+void lock_uar(struct device *device);
+void ring_and_unlock_uar(struct device *device, bool wakes_daemon);
 
 /* polling.c */
 void hook_polling(struct device *device, struct ibv_context *context);

@@ -1,6 +1,7 @@
-/* The node's address is in the loopback range, but no interface lists it. Libraries that look for RDMA
- * addresses with getifaddrs skip loopback interfaces, so they get one without that flag. Its name is an
- * alias, which the kernel takes as "lo". */
+/* Adds the node's IP address to the list of getifaddrs.
+ *
+ * The address is in the loopback range, but no interface lists it. Libraries that look for RDMA addresses skip loopback
+ * interfaces, so we add an interface without that flag. Its name is an alias, which the kernel takes as "lo". */
 #include "shim.h"
 
 #include <arpa/inet.h>

@@ -1,4 +1,4 @@
-/* Listings of the folders that hold mount points. They show the node's entries in place of the host's. */
+/* Lists the folders that hold mount points (see paths.h), with the node's entries in place of the host's. */
 #include "paths.h"
 
 #include <glob.h>
@@ -6,12 +6,12 @@
 
 enum { MAX_LISTINGS = 32 };
 
-/* A host's folder that is being listed, and the node's folder of the same name, which follows it. */
+/* A host's folder that the program is listing, and the node's folder of the same name, whose entries come after it. */
 static struct listing {
 	DIR *_Atomic host;
 	DIR *node;
 	const struct mount *mount;
-	long node_entries; /* how many of them the program has read */
+	long node_entries; /* How many of the node's entries the program has read. */
 } listings[MAX_LISTINGS];
 static atomic_int listings_open;
 
@@ -28,7 +28,7 @@ static bool join(char *path, const char *top, const struct mount *mount)
 	return snprintf(path, PATH_MAX, "%s%s", top, mount->parent) < PATH_MAX;
 }
 
-static void follow_with_node(DIR *host, const struct mount *mount)
+static void append_node_listing(DIR *host, const struct mount *mount)
 {
 	char path[PATH_MAX];
 	DIR *node;
@@ -73,7 +73,7 @@ static DIR *watch(DIR *folder)
 	if (!folder || !node_root() || real_fstat(dirfd(folder), &status))
 		return folder;
 	if ((mount = mount_in(&status, "", host_parents))) {
-		follow_with_node(folder, mount);
+		append_node_listing(folder, mount);
 		is_walking_real_folder = false;
 	} else if (mount_in(&status, node_root(), node_parents)) {
 		is_walking_real_folder = true;
@@ -138,7 +138,8 @@ WRAP(void, rewinddir, DIR *host)
 	NEXT(rewinddir)(host);
 }
 
-/* The kernel's positions are never negative, and -1 means failure. Those below it count the node's entries. */
+/* The kernel's positions are never negative, and -1 means failure. So we use the numbers below -1 for positions among
+ * the node's entries. */
 WRAP(long, telldir, DIR *host)
 {
 	struct listing *listing = find(host);
@@ -238,7 +239,7 @@ static bool may_match_ours(const char *pattern)
 	return starts_with(pattern, "/sys/") || starts_with(pattern, "/dev/");
 }
 
-/* glob() calls libc's own functions from inside, unless it is given others. */
+/* glob calls libc's own functions directly, and so bypasses our wrappers, unless we pass it ours. */
 #define GLOB(name) \
 	WRAP(int, name, const char *pattern, int flags, void *on_error, glob_t *found) \
 	{ \

@@ -1,4 +1,5 @@
-/* All that depends on the processor: making a system call, asking valgrind, and putting a jump into a function. */
+/* The code that depends on the processor: it makes a system call, detects valgrind, and writes a jump at the start of a
+ * function. */
 #include "shim.h"
 #include "memory.h"
 
@@ -17,7 +18,7 @@ bool is_under_valgrind(void)
 	return answer;
 }
 
-long call_kernel(const struct call *call)
+long raw_syscall(const struct call *call)
 {
 	const unsigned long *a = call->arguments;
 	register unsigned long fourth __asm__("r10") = a[3], fifth __asm__("r8") = a[4], sixth __asm__("r9") = a[5];
@@ -32,7 +33,8 @@ enum { JMP = 0xe9, JMP_SIZE = 5, OFFSET_SHIFT = 8 };
 static const char LANDING_PAD[] = "\xf3\x0f\x1e\xfa"; /* endbr64 */
 typedef uint64_t __attribute__((aligned(1), may_alias)) code_word;
 
-/* The ways in which others begin a jump: jmp in three forms, a load of the target into rax or r11, a breakpoint. */
+/* Returns whether another library or a debugger has patched this code. It would then begin with jmp in one of three
+ * forms, with a load of the target into rax or r11, or with a breakpoint. */
 static bool is_jump(const char *code)
 {
 	static const char *const starts[] = { "\xe9", "\xeb", "\xff\x25", "\x48\xb8", "\x49\xbb", "\xcc" };
@@ -72,7 +74,7 @@ bool is_under_valgrind(void)
 	return answer;
 }
 
-long call_kernel(const struct call *call)
+long raw_syscall(const struct call *call)
 {
 	const unsigned long *a = call->arguments;
 	register long number __asm__("x8") = call->number, outcome __asm__("x0") = a[0];
@@ -85,7 +87,7 @@ long call_kernel(const struct call *call)
 }
 
 static const uint32_t B = 0x14000000, B_OFFSET = 0x03ffffff, BR = 0xd61f0000, BR_REGISTER = 0x3e0;
-enum { LONGEST_JUMP = 6 }; /* instructions: others load the target into a register first */
+enum { LONGEST_JUMP = 6 }; /* This counts instructions. Other libraries load the target into a register first. */
 static const char LANDING_PAD[] = "\x5f\x24\x03\xd5"; /* bti c */
 typedef uint32_t __attribute__((may_alias)) code_word;
 
@@ -117,7 +119,7 @@ static bool encode_jump(const char *code, const char *target, code_word *jump)
 
 #else /* On other processors we cannot divert libc's functions, and only userfaultfd tells of unmapped memory. */
 
-long call_kernel(const struct call *call)
+long raw_syscall(const struct call *call)
 {
 	const unsigned long *a = call->arguments;
 	const long outcome = LIBC(syscall)(call->number, a[0], a[1], a[2], a[3], a[4], a[5]);
@@ -151,15 +153,17 @@ static bool write_jump(char *code, void *replacement)
 	code_word jump;
 
 	if (!encode_jump(code, replacement, &jump) ||
-	    call_kernel(CALL(SYS_mprotect, page, length, PROT_READ | PROT_WRITE | PROT_EXEC)))
+	    raw_syscall(CALL(SYS_mprotect, page, length, PROT_READ | PROT_WRITE | PROT_EXEC)))
 		return false;
-	*(volatile code_word *)code = jump; /* in one store, since other threads may be calling the function */
+	/* We write the jump in one store, since other threads may be calling the function. */
+	*(volatile code_word *)code = jump;
 	__builtin___clear_cache(code, code + sizeof jump);
-	call_kernel(CALL(SYS_mprotect, page, length, PROT_READ | PROT_EXEC));
+	raw_syscall(CALL(SYS_mprotect, page, length, PROT_READ | PROT_EXEC));
 	return true;
 }
 
-/* Leaves a function alone if it begins with a jump already. Returns false if its code cannot be changed. */
+/* Makes a function jump to its replacement, unless it begins with a jump already. Returns false if its code cannot be
+ * changed. */
 bool divert(void *function, void *replacement)
 {
 	char *code = first_instruction(function);

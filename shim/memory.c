@@ -1,9 +1,10 @@
 /* Stands in for the pinning of registered memory.
  *
- * A real adapter goes on using a region's pages after the program has unmapped them, and never touches what is
- * mapped there next. The daemon reaches memory by its address. So before a call takes registered pages away, we
- * move them to a place that the program knows nothing of, and tell the daemon. It has them unmapped once their
- * regions are deregistered. softhca/host/memory/tracker.py is the other half.
+ * When a program registers a memory region, the kernel pins its pages. A real adapter then goes on using those pages
+ * even after the program has unmapped them, and never touches what is mapped at their address next. The daemon,
+ * however, reaches memory by its address. So before a call takes registered pages away, we "keep" them: we move them to
+ * a random address that the program does not know, and tell the daemon. The daemon has us unmap them once their regions
+ * are deregistered. softhca/host/memory/tracker.py is the daemon's side.
  *
  * This code runs inside malloc and in signal handlers, so it must not allocate. */
 #include "shim.h"
@@ -15,15 +16,15 @@
 enum { MAX_KEPT = 8192, MOVE_TO = MREMAP_MAYMOVE | MREMAP_FIXED };
 static const struct page_range NO_PAGES, ALL_PAGES = { 0, UINT64_MAX };
 
-/* The state of the call that is under way. The lock of its conversation guards it. */
+/* The state of the call that is under way. The lock of the process's socket guards it. */
 static struct kept {
 	struct page_range range;
 	uintptr_t place;
 } kept[MAX_KEPT];
 static size_t kept_count;
-static bool is_losing;
+static bool has_begun_loss;
 
-static _Atomic size_t kept_in_all;
+static _Atomic size_t kept_total;
 
 static uint64_t whole_pages(uint64_t length)
 {
@@ -45,27 +46,28 @@ static size_t size_of(struct page_range range)
 
 static void unmap(uintptr_t address, size_t length)
 {
-	call_kernel(CALL(SYS_munmap, address, length));
+	raw_syscall(CALL(SYS_munmap, address, length));
 }
 
-/* Maps pages that are closed to all access, as the destination of a move must be until the move is made. */
+/* Maps inaccessible pages. The destination of a move must be inaccessible until the move is made, so that the daemon
+ * cannot copy to or from it too early. */
 static long reserve(uintptr_t address, size_t length, int flags)
 {
-	return call_kernel(CALL(SYS_mmap, address, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1));
+	return raw_syscall(CALL(SYS_mmap, address, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1));
 }
 
-/* One mremap, during which the daemon looks for the pages at both places. */
+/* Makes one mremap call. While it runs, the daemon looks for the pages at both addresses. */
 static long move(struct page_range from, size_t new_length, int flags, uintptr_t to, enum change change)
 {
 	const uint64_t end = size_of(from) < new_length ? from.end : from.start + new_length;
 	long outcome;
 
-	say(REQUEST_BEGIN_MOVE, change, &(struct memory_request){ { from.start, end }, to, 0 });
-	outcome = call_kernel(CALL(SYS_mremap, from.start, size_of(from), new_length, flags, to));
-	/* Before Linux 5.13, only a second mapping can do that for shared memory. */
+	send_memory_request(REQUEST_BEGIN_MOVE, change, &(struct memory_request){ { from.start, end }, to, 0 });
+	outcome = raw_syscall(CALL(SYS_mremap, from.start, size_of(from), new_length, flags, to));
+	/* Before Linux 5.13, MREMAP_DONTUNMAP refuses shared memory. A second mapping of it has the same effect. */
 	if (outcome == -EINVAL && flags & MREMAP_DONTUNMAP)
-		outcome = call_kernel(CALL(SYS_mremap, from.start, 0, new_length, MOVE_TO, to));
-	say(REQUEST_END_MOVE, (uintptr_t)outcome == to, NULL);
+		outcome = raw_syscall(CALL(SYS_mremap, from.start, 0, new_length, MOVE_TO, to));
+	send_memory_request(REQUEST_END_MOVE, (uintptr_t)outcome == to, NULL);
 	return outcome;
 }
 
@@ -83,22 +85,22 @@ static void put_back(uintptr_t place, struct page_range range)
 
 static bool may_keep_more(void)
 {
-	return kept_in_all < MAX_KEPT && kept_count < COUNT(kept);
+	return kept_total < MAX_KEPT && kept_count < COUNT(kept);
 }
 
 void free_kept(uintptr_t place, size_t length)
 {
 	unmap(place, length);
-	kept_in_all--;
+	kept_total--;
 }
 
 static bool keep(struct page_range pinned, enum change change)
 {
-	const uintptr_t place = may_keep_more() ? map_far_away(size_of(pinned), PROT_NONE, pinned.start) : 0;
+	const uintptr_t place = may_keep_more() ? map_at_random(size_of(pinned), PROT_NONE, pinned.start) : 0;
 
 	if (!place)
 		return false;
-	kept_in_all++;
+	kept_total++;
 	if (!move_pages_only(pinned, place, change)) {
 		free_kept(place, size_of(pinned));
 		return false;
@@ -114,44 +116,45 @@ static void keep_pinned(struct page_range range, enum change change)
 	while (range.start < range.end) {
 		struct page_range pinned = NO_PAGES;
 
-		say(REQUEST_FIND_PINNED, change, &(struct memory_request){ range, (uintptr_t)&pinned, call_address });
+		send_memory_request(REQUEST_FIND_PINNED, change,
+				    &(struct memory_request){ range, (uintptr_t)&pinned, call_address });
 		if (!size_of(pinned))
 			return;
 		if (change == CHANGE_UNMAP && !may_keep_more())
 			pinned.end = range.end;
 		/* A hole that is punched into a file takes its pages out of every mapping, so they cannot be kept. */
 		if ((change == CHANGE_PUNCH || !keep(pinned, change)) && change != CHANGE_PROTECT) {
-			say(REQUEST_BEGIN_LOSS, change, &(struct memory_request){ pinned, 0, 0 });
-			is_losing = true;
+			send_memory_request(REQUEST_BEGIN_LOSS, change, &(struct memory_request){ pinned, 0, 0 });
+			has_begun_loss = true;
 		}
 		range.start = pinned.end;
 	}
 }
 
-/* The program's own mremap. The daemon must know the destination beforehand, so we choose it.
+/* Makes the program's own mremap. The daemon must know the destination beforehand, so we choose it.
  *
- * A real move leaves a hole, which another thread could map before the daemon has heard that the move is over.
- * So the pages first go to `stop`, where no mmap would put anything, and the real move starts from there. */
-static long remap_by_way_of(uintptr_t stop, struct page_range from, size_t new_length, int flags, uintptr_t target)
+ * A real move leaves a hole, which another thread could map before the daemon has heard that the move is over. So the
+ * pages first go to `waypoint`, where no mmap would put anything, and the real move starts from there. */
+static long remap_via(uintptr_t waypoint, struct page_range from, size_t new_length, int flags, uintptr_t target)
 {
 	const struct page_range moving = pages_at(from.start, size_of(from) < new_length ? size_of(from) : new_length);
 	const long to = flags & MREMAP_FIXED ? reserve(target, new_length, MAP_FIXED) : reserve(0, new_length, 0);
 	long outcome = to;
 
-	if (!has_failed(to) && !move_pages_only(moving, stop, CHANGE_REMAP)) {
+	if (!has_failed(to) && !move_pages_only(moving, waypoint, CHANGE_REMAP)) {
 		outcome = move(from, new_length, flags | MOVE_TO, to, CHANGE_REMAP);
 	} else if (!has_failed(to)) {
-		outcome = move(pages_at(stop, size_of(moving)), new_length, MOVE_TO, to, CHANGE_REMAP);
+		outcome = move(pages_at(waypoint, size_of(moving)), new_length, MOVE_TO, to, CHANGE_REMAP);
 		if (!has_failed(outcome)) {
 			if (!(flags & MREMAP_DONTUNMAP))
 				unmap(from.start, size_of(from));
 			return outcome;
 		}
-		put_back(stop, moving);
+		put_back(waypoint, moving);
 	}
 	if (has_failed(outcome) && !has_failed(to) && !(flags & MREMAP_FIXED))
 		unmap(to, new_length);
-	unmap(stop, size_of(moving));
+	unmap(waypoint, size_of(moving));
 	return outcome;
 }
 
@@ -162,21 +165,21 @@ static long remap(const struct call *call)
 	const size_t moving = size_of(from) < new_length ? size_of(from) : new_length;
 	const int flags = call->arguments[3];
 	const bool must_move = flags & (MREMAP_FIXED | MREMAP_DONTUNMAP);
-	uintptr_t stop;
+	uintptr_t waypoint;
 
 	if (!may_be_pinned(from) || (!must_move && new_length <= size_of(from)))
-		return call_kernel(call);
-	if (!(stop = map_far_away(moving, PROT_NONE, from.start)))
+		return raw_syscall(call);
+	if (!(waypoint = map_at_random(moving, PROT_NONE, from.start)))
 		return -ENOMEM;
 	if (!must_move) {
-		const long grown_in_place = move(from, new_length, 0, stop, CHANGE_REMAP);
+		const long grown_in_place = move(from, new_length, 0, waypoint, CHANGE_REMAP);
 
 		if (grown_in_place != -ENOMEM || !(flags & MREMAP_MAYMOVE)) {
-			unmap(stop, moving);
+			unmap(waypoint, moving);
 			return grown_in_place;
 		}
 	}
-	return remap_by_way_of(stop, from, new_length, flags, call->arguments[4]);
+	return remap_via(waypoint, from, new_length, flags, call->arguments[4]);
 }
 
 static bool has_changed_memory(const struct call *call, long outcome)
@@ -187,33 +190,33 @@ static bool has_changed_memory(const struct call *call, long outcome)
 	return !has_failed(outcome) || (call->number == SYS_madvise && outcome == -ENOMEM);
 }
 
-/* Makes a call that takes one or two ranges away. If it fails, all is as before. */
+/* Makes a call that takes one or two ranges away, and keeps their pinned pages. If the call fails, we put them back. */
 static __attribute__((noinline)) long keep_and_call(const struct call *call, enum change change,
 						    struct page_range first, struct page_range second)
 {
-	struct conversation conversation;
+	struct thread_state saved;
 	bool has_changed;
 	long outcome;
 
-	if (!begin_conversation(&conversation))
-		return call_kernel(call);
+	if (!lock_process_socket(&saved))
+		return raw_syscall(call);
 	kept_count = 0;
-	is_losing = false;
+	has_begun_loss = false;
 	keep_pinned(first, change);
 	keep_pinned(second, change);
-	outcome = call->number == SYS_mremap ? remap(call) : call_kernel(call);
+	outcome = call->number == SYS_mremap ? remap(call) : raw_syscall(call);
 	has_changed = has_changed_memory(call, outcome);
 	for (size_t index = 0; index < kept_count && !has_changed; index++)
 		put_back(kept[index].place, kept[index].range);
-	if (is_losing)
-		say(REQUEST_END_LOSS, has_changed, NULL);
-	end_conversation(&conversation);
+	if (has_begun_loss)
+		send_memory_request(REQUEST_END_LOSS, has_changed, NULL);
+	unlock_process_socket(&saved);
 	return outcome;
 }
 
 static long change_pages(const struct call *call, enum change change, struct page_range range)
 {
-	return may_be_pinned(range) ? keep_and_call(call, change, range, NO_PAGES) : call_kernel(call);
+	return may_be_pinned(range) ? keep_and_call(call, change, range, NO_PAGES) : raw_syscall(call);
 }
 
 static long call_mremap(const struct call *call)
@@ -229,7 +232,7 @@ static long call_mremap(const struct call *call)
 				(replaced.start < from.end && from.start < replaced.end);
 
 	if (is_refused || !(may_be_pinned(from) || may_be_pinned(replaced)))
-		return call_kernel(call);
+		return raw_syscall(call);
 	return keep_and_call(call, CHANGE_UNMAP, cut_off, replaced);
 }
 
@@ -244,20 +247,21 @@ static long call_madvise(const struct call *call)
 		return change_pages(call, CHANGE_DISCARD, range);
 	case MADV_REMOVE:
 		return change_pages(call, CHANGE_PUNCH, range);
-	case MADV_FREE: /* It only lets the kernel take the pages, which it never does with pinned ones. */
-		return may_be_pinned(range) ? 0 : call_kernel(call);
+	case MADV_FREE: /* This advice only allows the kernel to take the pages, and it never takes pinned ones. */
+		return may_be_pinned(range) ? 0 : raw_syscall(call);
 	}
-	return call_kernel(call);
+	return raw_syscall(call);
 }
 
 static struct page_range cut_off_by_brk(uint64_t new_end)
 {
-	const uint64_t start = whole_pages(new_end), end = whole_pages(call_kernel(CALL(SYS_brk, 0)));
+	const uint64_t start = whole_pages(new_end), end = whole_pages(raw_syscall(CALL(SYS_brk, 0)));
 
 	return new_end && start < end ? (struct page_range){ start, end } : NO_PAGES;
 }
 
-/* For a brk that another library is about to make out of our sight. Discarding the pages first has us keep them. */
+/* Prepares for a brk that another library will make as a raw system call, which we cannot see. We discard the pages
+ * first, because that makes us keep the pinned ones. */
 void prepare_for_brk(uint64_t new_end)
 {
 	const struct page_range range = cut_off_by_brk(new_end);
@@ -270,20 +274,21 @@ static struct page_range replaced_by_shmat(int segment, uint64_t address, int fl
 {
 	struct shmid_ds status;
 
-	if (!(flags & SHM_REMAP) || call_kernel(CALL(SYS_shmctl, segment, IPC_STAT, (uintptr_t)&status)))
+	if (!(flags & SHM_REMAP) || raw_syscall(CALL(SYS_shmctl, segment, IPC_STAT, (uintptr_t)&status)))
 		return NO_PAGES;
 	return pages_at(flags & SHM_RND ? address - address % SHMLBA : address, status.shm_segsz);
 }
 
-/* A range can belong to one userfaultfd only, so the daemon's gives way to the program's own. */
+/* A range can belong to only one userfaultfd. If the daemon's is in the way of the program's, the daemon closes it. */
 static long register_userfaults(const struct call *call)
 {
-	const long outcome = call_kernel(call);
+	const long outcome = raw_syscall(call);
 
-	return outcome == -EBUSY && tell_daemon(REQUEST_STOP_WATCHING) ? call_kernel(call) : outcome;
+	return outcome == -EBUSY && tell_daemon(REQUEST_STOP_WATCHING) ? raw_syscall(call) : outcome;
 }
 
-long call_with_care(const struct call *call)
+/* Makes a system call for the program. If the call would take pinned pages away, we keep them first. */
+long intercept_syscall(const struct call *call)
 {
 	const unsigned long *a = call->arguments;
 
@@ -305,14 +310,14 @@ long call_with_care(const struct call *call)
 	case SYS_madvise:
 		return call_madvise(call);
 	case SYS_ioctl:
-		return (uint32_t)a[1] == UFFDIO_REGISTER ? register_userfaults(call) : call_kernel(call);
+		return (uint32_t)a[1] == UFFDIO_REGISTER ? register_userfaults(call) : raw_syscall(call);
 	case SYS_exit_group:
 	case SYS_execve:
 	case SYS_execveat: /* The daemon may not have read yet what the program has posted. */
 		tell_daemon(REQUEST_AWAIT_SENT);
 		break;
 	}
-	return call_kernel(call);
+	return raw_syscall(call);
 }
 
 void check_pinned(void)

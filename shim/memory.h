@@ -1,4 +1,4 @@
-/* What the files that look after a process's memory share. memory.c explains the scheme. */
+/* Declarations for the files that track a process's memory. memory.c explains the scheme. */
 #pragma once
 #include "protocol.h"
 
@@ -24,20 +24,21 @@
 
 enum { MAX_ERRNO = 4095, MAX_ARGUMENTS = 6 };
 
+/* A system call and its arguments. */
 struct call {
 	long number;
 	unsigned long arguments[MAX_ARGUMENTS];
 };
 #define CALL(number, ...) (&(struct call){ number, { __VA_ARGS__ } })
 
-/* The outcome of a call is the kernel's: a small negative number is an errno. */
+/* An outcome follows the kernel's convention: a small negative number is a negated errno. */
 static inline bool has_failed(long outcome)
 {
 	return outcome < 0 && outcome >= -MAX_ERRNO;
 }
 
 /* machine.c */
-long call_kernel(const struct call *call);
+long raw_syscall(const struct call *call);
 bool is_under_valgrind(void);
 bool divert(void *function, void *replacement);
 void *diverted_to(void *function);
@@ -48,21 +49,21 @@ void divert_memory_calls(void);
 long libc_outcome(long outcome);
 
 /* memory.c */
-long call_with_care(const struct call *call);
+long intercept_syscall(const struct call *call);
 void free_kept(uintptr_t place, size_t length);
 void prepare_for_brk(uint64_t new_end);
 void check_pinned(void);
 
 /* process.c */
-struct conversation {
+struct thread_state {
 	uint64_t signal_mask;
-	int saved_errno;
+	int error;
 };
-bool introduce(struct greeting *greeting);
+bool introduce_process(struct greeting *greeting);
 bool map_pin_table(int fd);
 bool may_be_pinned(struct page_range range);
-uintptr_t map_far_away(size_t length, int protection, uintptr_t aligned_like);
-bool begin_conversation(struct conversation *conversation);
-void say(uint32_t kind, uint32_t value, const struct memory_request *request);
-void end_conversation(struct conversation *conversation);
+uintptr_t map_at_random(size_t length, int protection, uintptr_t aligned_like);
+bool lock_process_socket(struct thread_state *saved);
+void send_memory_request(uint32_t kind, uint32_t value, const struct memory_request *request);
+void unlock_process_socket(struct thread_state *saved);
 bool tell_daemon(uint32_t kind);

@@ -1,27 +1,27 @@
-/* The ways in which libc changes an address space, or ends it. They all lead to call_with_care in memory.c.
+/* Catches the libc functions that change an address space or end it, and sends them to intercept_syscall in memory.c.
  *
- * Wrappers are not enough here, because free, realloc and the end of a thread call munmap, mremap, brk and madvise
- * from inside libc. So once a program uses a verbs device, each of those functions begins with a jump to ours.
- * UCX, Open MPI and libfabric do the same for their registration caches. We leave their jumps in place, and see
- * their calls in our wrapper of syscall. */
+ * Wrappers are not enough here, because free, realloc and the end of a thread call munmap, mremap, brk and madvise from
+ * inside libc. So once a program uses a verbs device, we write a jump to our version at the start of each of those
+ * functions. UCX, Open MPI and libfabric do the same for their registration caches. We leave their jumps in place, and
+ * see their calls in our wrapper of syscall. */
 #include "shim.h"
 #include "memory.h"
 
 #include <gnu/lib-names.h>
 #include <stdarg.h>
 
-extern void *__curbrk; /* where libc takes the end of the heap to be */
+extern void *__curbrk; /* This is libc's record of where the heap ends. */
 
 long libc_outcome(long outcome)
 {
-	return has_failed(outcome) ? result(-outcome, 0) : outcome;
+	return has_failed(outcome) ? to_result(-outcome, 0) : outcome;
 }
 
 /* Each of these takes its arguments in the registers and the order of the system call. */
 #define REPLACEMENT(name, number) \
 	static long our_##name(long a, long b, long c, long d, long e, long f) \
 	{ \
-		return libc_outcome(call_with_care(CALL(number, a, b, c, d, e, f))); \
+		return libc_outcome(intercept_syscall(CALL(number, a, b, c, d, e, f))); \
 	}
 REPLACEMENT(munmap, SYS_munmap)
 REPLACEMENT(madvise, SYS_madvise)
@@ -30,31 +30,32 @@ REPLACEMENT(shmdt, SYS_shmdt)
 REPLACEMENT(execve, SYS_execve)
 REPLACEMENT(_exit, SYS_exit_group)
 
-/* The kernel takes all 64 bits of the following flags, and the caller of a function sets only 32. */
+/* The next functions declare their flags as int, because the kernel reads all 64 bits of the register and a function's
+ * caller sets only 32. */
 static long our_mprotect(long address, size_t length, int protection)
 {
-	return libc_outcome(call_with_care(CALL(SYS_mprotect, address, length, protection)));
+	return libc_outcome(intercept_syscall(CALL(SYS_mprotect, address, length, protection)));
 }
 
 static long our_mmap(long address, size_t length, int protection, int flags, int fd, off_t offset)
 {
-	return libc_outcome(call_with_care(CALL(SYS_mmap, address, length, protection, flags, fd, offset)));
+	return libc_outcome(intercept_syscall(CALL(SYS_mmap, address, length, protection, flags, fd, offset)));
 }
 
 static long our_mremap(long address, size_t length, size_t new_length, int flags, long optional_target)
 {
 	const long target = flags & MREMAP_FIXED ? optional_target : 0;
 
-	return libc_outcome(call_with_care(CALL(SYS_mremap, address, length, new_length, flags, target)));
+	return libc_outcome(intercept_syscall(CALL(SYS_mremap, address, length, new_length, flags, target)));
 }
 
 static int our_brk(void *end)
 {
-	__curbrk = (void *)call_with_care(CALL(SYS_brk, (uintptr_t)end));
-	return result(__curbrk < end ? ENOMEM : 0, 0);
+	__curbrk = (void *)intercept_syscall(CALL(SYS_brk, (uintptr_t)end));
+	return to_result(__curbrk < end ? ENOMEM : 0, 0);
 }
 
-/* UCX's brk and sbrk make a raw system call, so there we go first and then on to them. */
+/* UCX's versions of brk and sbrk make a raw system call, which we cannot see. So we run before them. */
 static void *_Atomic their_brk, *_Atomic their_sbrk;
 
 static int before_their_brk(void *end)
@@ -66,11 +67,11 @@ static int before_their_brk(void *end)
 static void *before_their_sbrk(intptr_t increment)
 {
 	if (increment < 0)
-		prepare_for_brk(call_kernel(CALL(SYS_brk, 0)) + increment);
+		prepare_for_brk(raw_syscall(CALL(SYS_brk, 0)) + increment);
 	return ((typeof(&sbrk))their_sbrk)(increment);
 }
 
-static void go_first(void *function, void *ours, void *_Atomic *theirs)
+static void insert_before_theirs(void *function, void *ours, void *_Atomic *theirs)
 {
 	void *target = diverted_to(function);
 
@@ -80,7 +81,7 @@ static void go_first(void *function, void *ours, void *_Atomic *theirs)
 	}
 }
 
-/* We look again before each command, since a library that removes its own jumps puts libc's code back. */
+/* This runs before each verbs command, because a library that removes its own jumps puts libc's code back. */
 void divert_memory_calls(void)
 {
 #define DIVERSION(name) { #name, our_##name, NULL }
@@ -99,13 +100,13 @@ void divert_memory_calls(void)
 		if (!diversions[index].function)
 			diversions[index].function = dlsym(libc, diversions[index].name);
 		if (!divert(diversions[index].function, diversions[index].replacement)) {
-			complain("process %d may not change libc's code, so only userfaultfd can keep DMA from memory "
-				 "that it frees while registered", getpid());
-			return; /* We stay busy, so as not to try again. */
+			print_warning("process %d may not change libc's code, so only userfaultfd can keep DMA from "
+				      "memory that it frees while registered", getpid());
+			return; /* We leave `is_busy` set, so that we never try again. */
 		}
 	}
-	go_first(libc_brk = libc_brk ?: dlsym(libc, "brk"), before_their_brk, &their_brk);
-	go_first(libc_sbrk = libc_sbrk ?: dlsym(libc, "sbrk"), before_their_sbrk, &their_sbrk);
+	insert_before_theirs(libc_brk = libc_brk ?: dlsym(libc, "brk"), before_their_brk, &their_brk);
+	insert_before_theirs(libc_sbrk = libc_sbrk ?: dlsym(libc, "sbrk"), before_their_sbrk, &their_sbrk);
 	atomic_flag_clear(&is_busy);
 }
 
@@ -118,7 +119,7 @@ WRAP(long, syscall, long number, ...)
 	for (size_t index = 0; index < MAX_ARGUMENTS; index++)
 		call.arguments[index] = va_arg(rest, unsigned long);
 	va_end(rest);
-	return libc_outcome(call_with_care(&call));
+	return libc_outcome(intercept_syscall(&call));
 }
 
 /* The loader has its own copy of munmap, and we learn only afterwards which libraries it has unloaded. */

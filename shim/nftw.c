@@ -9,11 +9,11 @@ typedef int ftw_visitor(const char *path, const struct stat *status, int type);
 
 struct walk {
 	nftw_visitor *visit;
-	ftw_visitor *visit_simply; /* the caller gave one of the two */
+	ftw_visitor *visit_ftw; /* Only one of the two visitors is set. */
 	int flags;
-	int start; /* the folder to return to, with FTW_CHDIR */
+	int start; /* With FTW_CHDIR, the folder to return to. */
 	dev_t file_system;
-	void *visited; /* a search tree of the folders that we have seen, if links are followed */
+	void *visited; /* If links are followed, a search tree of the folders that we have seen. */
 	char path[PATH_MAX + NAME_MAX + 1];
 };
 
@@ -26,7 +26,7 @@ static int compare_files(const void *first, const void *second)
 }
 
 /* Returns 1 if the folder is new, 0 if a link has led to it before, and -1 if memory has run out. */
-static int remember(struct walk *walk, const struct stat *folder)
+static int mark_visited(struct walk *walk, const struct stat *folder)
 {
 	struct stat *copy;
 
@@ -51,8 +51,8 @@ static int report(struct walk *walk, const struct stat *status, int type, struct
 {
 	int answer;
 
-	if (walk->visit_simply)
-		return walk->visit_simply(walk->path, status, type == FTW_SLN ? FTW_NS : type);
+	if (walk->visit_ftw)
+		return walk->visit_ftw(walk->path, status, type == FTW_SLN ? FTW_NS : type);
 	if (!(walk->flags & FTW_CHDIR) || !place.base)
 		return walk->visit(walk->path, status, type, &place);
 	if (chdir(strndupa(walk->path, place.base)))
@@ -62,7 +62,7 @@ static int report(struct walk *walk, const struct stat *status, int type, struct
 }
 
 /* With FTW_ACTIONRETVAL, two of the visitor's answers skip a part of the tree, and do not end the walk. */
-static int forgive(const struct walk *walk, int answer, int skip)
+static int ignore_skip(const struct walk *walk, int answer, int skip)
 {
 	return walk->flags & FTW_ACTIONRETVAL && answer == skip ? 0 : answer;
 }
@@ -80,13 +80,13 @@ static int visit_entries(struct walk *walk, struct dirent **entries, int count, 
 		answer = visit(walk, (struct FTW){ .base = name - walk->path, .level = level });
 	}
 	*end = 0;
-	return forgive(walk, answer, FTW_SKIP_SIBLINGS);
+	return ignore_skip(walk, answer, FTW_SKIP_SIBLINGS);
 }
 
 static int visit_folder(struct walk *walk, const struct stat *status, struct FTW place)
 {
 	struct dirent **entries;
-	int count, answer = walk->flags & FTW_PHYS ? 1 : remember(walk, status);
+	int count, answer = walk->flags & FTW_PHYS ? 1 : mark_visited(walk, status);
 
 	if (answer <= 0)
 		return answer;
@@ -112,7 +112,7 @@ static int visit(struct walk *walk, struct FTW place)
 	if (type != FTW_NS && walk->flags & FTW_MOUNT && status.st_dev != walk->file_system)
 		return 0;
 	answer = type == FTW_D ? visit_folder(walk, &status, place) : report(walk, &status, type, place);
-	return forgive(walk, answer, FTW_SKIP_SUBTREE);
+	return ignore_skip(walk, answer, FTW_SKIP_SUBTREE);
 }
 
 static int walk_tree(struct walk *walk, const char *top)
@@ -131,7 +131,7 @@ static int walk_tree(struct walk *walk, const char *top)
 	tdestroy(walk->visited, free);
 	if (walk->flags & FTW_CHDIR)
 		LIBC(close)(walk->start);
-	return forgive(walk, answer, FTW_SKIP_SIBLINGS);
+	return ignore_skip(walk, answer, FTW_SKIP_SIBLINGS);
 }
 
 /* On x86-64, glibc also has an older nftw, which ignores FTW_ACTIONRETVAL, and some loaders hand us that one. */
@@ -149,7 +149,7 @@ static int walk_tree(struct walk *walk, const char *top)
 	} \
 	WRAP(int, ftw##suffix, const char *top, ftw_visitor *visitor, int descriptors) \
 	{ \
-		return leads_to_node(top) ? walk_tree(&(struct walk){ .visit_simply = visitor }, top) : \
+		return leads_to_node(top) ? walk_tree(&(struct walk){ .visit_ftw = visitor }, top) : \
 					    NEXT(ftw##suffix)(top, visitor, descriptors); \
 	}
 WALKS()

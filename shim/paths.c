@@ -1,4 +1,7 @@
-/* Maps the kernel's InfiniBand paths into the node's own folder, and back. */
+/* Maps the kernel's InfiniBand paths into the node's own folder, and back.
+ *
+ * The daemon writes each node's sysfs and device files into an ordinary folder. Without privilege we cannot mount that,
+ * so our wrappers rewrite every path that enters one of the mount points below. "The host" is the real machine. */
 #include "paths.h"
 
 const struct mount mounts[] = {
@@ -26,7 +29,7 @@ static void read_environment(void)
 	stpcpy(stpcpy(stpcpy(root, folder), "/nodes/"), name);
 }
 
-/* Early, since a program may clear its environment. */
+/* We read the environment early, since a program may clear it. */
 __attribute__((constructor)) static void remember_node(void)
 {
 	node_root();
@@ -67,7 +70,7 @@ static bool may_leave(const char *path)
 	return strstr(path, "..");
 }
 
-/* A quick test, which spares most paths the walk. */
+/* A quick test that rules out most paths, so that they need not be followed name by name. */
 bool may_be_ours(const char *path)
 {
 	return path && (may_enter(path) || (path[0] != '/' && may_leave(path))) && node_root();
@@ -187,7 +190,7 @@ const char *redirect(int folder, const char *path, char *buffer)
 	return has_crossed ? buffer : path;
 }
 
-/* Whether a walk of the tree at this path would meet the node's files. */
+/* Returns whether a walk of the tree at this path would reach the node's files. */
 bool leads_to_node(const char *path)
 {
 	char real[PATH_MAX];

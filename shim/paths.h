@@ -1,4 +1,4 @@
-/* What the files that show a node's folder share with each other. */
+/* Declarations for the files that show a node's folder in /sys and /dev. paths.c explains the scheme. */
 #pragma once
 #include "shim.h"
 

@@ -1,4 +1,4 @@
-/* Hooks on a provider's polling, both ibv_poll_cq and that of extended CQs. */
+/* Hooks on the provider's polling of a completion queue (CQ): ibv_poll_cq, and the functions of an extended CQ. */
 #include "shim.h"
 #include "hooks.h"
 
@@ -25,14 +25,16 @@ struct ibv_cq_ex {
 	void *read_byte_len, *read_imm_data, *read_qp_num, *read_src_qp, *read_wc_flags;
 };
 
-/* The adapter is a process too, and needs a core: a poll that finds nothing gives way. */
-static bool await_adapter(struct device *device)
+/* After a poll that found nothing, we yield the processor, because the daemon may need it to do the work that the
+ * program waits for. Returns false if the device is lost. */
+static bool yield_to_daemon(struct device *device)
 {
 	sched_yield();
 	return !is_lost(device);
 }
 
-/* Hands the completions over without their receipts, and leaves out those of a QP that was reset or destroyed. */
+/* Returns the completions without their receipts (see slots.h), and drops those of a queue pair that was reset or
+ * destroyed. */
 static int poll_and_free_slots(struct device *device, void *cq, int count, struct ibv_wc *completions)
 {
 	int kept = 0, asked, found;
@@ -65,12 +67,12 @@ static int poll_cq(void *cq, int count, void *completions)
 	if (!device)
 		return -EIO;
 	if (device->rings_on_poll)
-		begin_ringing(device);
+		lock_uar(device);
 	found = device->slots ? poll_and_free_slots(device, cq, count, completions) :
 				device->provider.poll_cq(cq, count, completions);
 	if (device->rings_on_poll)
-		end_ringing(device, false);
-	return found || await_adapter(device) ? found : -EIO;
+		ring_and_unlock_uar(device, false);
+	return found || yield_to_daemon(device) ? found : -EIO;
 }
 
 static uint32_t this_thread(void)
@@ -104,10 +106,11 @@ static int start_poll(struct ibv_cq_ex *cq, void *attributes)
 	struct device *device = device_of(cq);
 	int error = device ? take_completion(device, cq, attributes) : EIO;
 
-	return error != ENOENT || await_adapter(device) ? error : EIO;
+	return error != ENOENT || yield_to_daemon(device) ? error : EIO;
 }
 
-/* This thread's batches in which next_poll has found nothing. For the provider, they have ended already. */
+/* The number of this thread's batches in which next_poll has found nothing. We have ended those with the provider
+ * already, so the program's end_poll must not end them again. */
 static _Thread_local unsigned drained_batches;
 
 static void end_poll(struct ibv_cq_ex *cq)
@@ -121,14 +124,14 @@ static void end_poll(struct ibv_cq_ex *cq)
 		device->provider.end_poll(cq);
 	} else if (drained_batches) {
 		drained_batches--;
-	} else { /* the thread was inside the provider's start_poll when we hooked the CQ */
+	} else { /* The thread was inside the provider's start_poll when we hooked the CQ. */
 		free_slots_of_current(device, cq);
 		device->provider.end_poll(cq);
 	}
 }
 
-/* We never call the provider's own. Before rdma-core 59, ending a batch after it has found nothing unlocks the CQ
- * twice, and before 55 it also skips an entry. */
+/* We end the batch and start another, and never call the provider's next_poll. Before rdma-core 59, ending a batch
+ * after that has found nothing unlocks the CQ twice, and before 55 it also skips an entry. */
 static int next_poll(struct ibv_cq_ex *cq)
 {
 	struct device *device = device_of(cq);

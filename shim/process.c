@@ -1,5 +1,5 @@
-/* The connection that stands for the process as a whole. It hands the daemon the means to reach this address
- * space, and carries what memory.c has to say. softhca/host/process.py is the other half. */
+/* The connection of the process as a whole. It gives the daemon the means to reach this address space, and carries the
+ * requests of memory.c. softhca/host/process.py is the daemon's side. */
 #include "shim.h"
 #include "memory.h"
 
@@ -10,36 +10,39 @@
 #define UFFD_USER_MODE_ONLY 1
 #endif
 
-enum { LARGE_PAGE = 2 << 20, LOG_FAR_AWAY = 45 };
+enum { LARGE_PAGE = 2 << 20, LOG_LOWEST_RANDOM = 45 };
 
 static struct device *_Atomic process;
 static const struct pin_table *_Atomic pins;
 static uintptr_t guard, family;
 static pthread_mutex_t introduction_lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic uint32_t is_in_conversation; /* a futex: ThreadSanitizer crashes on a mutex at the end of a thread */
+/* This lock is a bare futex, because ThreadSanitizer crashes if a thread takes a mutex while it exits. */
+static _Atomic uint32_t is_socket_locked;
 
-/* At a random address that is clear of what mmap chooses, and of the sanitizers' shadow memory. Returns 0 if
- * there is no room. Pages move fastest between addresses that lie alike in their large pages. */
-uintptr_t map_far_away(size_t length, int protection, uintptr_t aligned_like)
+/* Maps memory at a random address that is clear of what mmap chooses, and of the sanitizers' shadow memory. Returns 0
+ * if there is no room. The address has the same offset in its large page as `aligned_like`, because the kernel moves
+ * pages fastest between such addresses. */
+uintptr_t map_at_random(size_t length, int protection, uintptr_t aligned_like)
 {
-	const uintptr_t lowest = 1UL << LOG_FAR_AWAY;
+	const uintptr_t lowest = 1UL << LOG_LOWEST_RANDOM;
 	uintptr_t random = 0;
 	long address;
 
-	call_kernel(CALL(SYS_getrandom, (uintptr_t)&random, sizeof random));
+	raw_syscall(CALL(SYS_getrandom, (uintptr_t)&random, sizeof random));
 	address = ((lowest + random % lowest) & -LARGE_PAGE) + aligned_like % LARGE_PAGE;
-	address = call_kernel(CALL(SYS_mmap, address, length, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1));
+	address = raw_syscall(CALL(SYS_mmap, address, length, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1));
 	return has_failed(address) ? 0 : address;
 }
 
-/* The guard is a page that tells this address space from any later one with the same pid. */
+/* Maps the guard page. The daemon begins each copy there, so the copy fails once the pid belongs to another address
+ * space, after an exec or an exit. */
 static bool make_guard(void)
 {
-	if (!(guard = map_far_away(getpagesize(), PROT_READ | PROT_WRITE, 0))) {
+	if (!(guard = map_at_random(getpagesize(), PROT_READ | PROT_WRITE, 0))) {
 		explain_limit(ENOMEM);
-		return !result(ENOMEM, 0);
+		return !to_result(ENOMEM, 0);
 	}
-	call_kernel(CALL(SYS_madvise, guard, getpagesize(), MADV_DONTFORK));
+	raw_syscall(CALL(SYS_madvise, guard, getpagesize(), MADV_DONTFORK));
 	family = family ? family : guard;
 	return true;
 }
@@ -53,7 +56,7 @@ bool map_pin_table(int fd)
 	return table != MAP_FAILED;
 }
 
-/* Never wrongly says no. */
+/* Searches the daemon's table without a lock. It may wrongly return true, but never wrongly false. */
 bool may_be_pinned(struct page_range range)
 {
 	const struct pin_table *table = pins;
@@ -69,7 +72,8 @@ bool may_be_pinned(struct page_range range)
 	return table->unlisted || table->generation != generation;
 }
 
-/* A child that was made without libc's fork still has its parent's, and must not use it. */
+/* Returns the connection of this process, or NULL. A child that was made without libc's fork still has its parent's
+ * connection, and must not use it. */
 static struct device *own_process(void)
 {
 	struct device *known = process;
@@ -108,32 +112,32 @@ static void watch_forks(void)
 /* valgrind lacks this call, and would print five lines about that. */
 static int open_userfaultfd(void)
 {
-	return is_under_valgrind() ? -1 : call_kernel(CALL(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
+	return is_under_valgrind() ? -1 : raw_syscall(CALL(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
 }
 
-/* Either descriptor may be refused us. The daemon then does without it. */
+/* The kernel may refuse us either descriptor. The daemon then does without it. */
 static bool connect_process(struct greeting *greeting)
 {
 	const int offered[] = { LIBC(open)("/proc/thread-self/mem", O_RDWR | O_CLOEXEC), open_userfaultfd() };
 	struct device new = UNCONNECTED_DEVICE;
 	int fds[MAX_DESCRIPTORS] = { -1, -1 }, error;
 
-	is_in_conversation = false; /* A thread of our parent may have been in one. */
+	is_socket_locked = false; /* A thread of our parent may have held the lock when we were forked. */
 	greeting->guard = guard;
 	greeting->family = family;
 	error = greet(&new, REQUEST_INTRODUCE, greeting, offered, fds);
 	for (size_t index = 0; index < COUNT(offered); index++)
 		LIBC(close)(offered[index]);
 	LIBC(close)(fds[0]);
-	if (!error && !(process = enter_device(&new)))
+	if (!error && !(process = register_device(&new)))
 		error = ENOMEM;
 	if (error)
 		disconnect(&new);
-	return !result(error, 0);
+	return !to_result(error, 0);
 }
 
-/* Connects the process unless it is connected, and puts into a greeting what names it. Sets errno if it fails. */
-bool introduce(struct greeting *greeting)
+/* Connects the process unless it is connected, and fills in the greeting's pid and guard. Sets errno if it fails. */
+bool introduce_process(struct greeting *greeting)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	bool is_known;
@@ -148,48 +152,49 @@ bool introduce(struct greeting *greeting)
 	return is_known;
 }
 
-/* Takes the process's connection for several requests. Signals wait, since a handler could need it too. */
-bool begin_conversation(struct conversation *conversation)
+/* Locks the connection of the process, for one or more requests. We block signals meanwhile, because a handler could
+ * need the connection too. Returns false if the process has no connection. */
+bool lock_process_socket(struct thread_state *saved)
 {
 	const uint64_t all_signals = UINT64_MAX;
 
-	conversation->saved_errno = errno;
+	saved->error = errno;
 	if (!own_process()) {
-		errno = conversation->saved_errno;
+		errno = saved->error;
 		return false;
 	}
-	call_kernel(CALL(SYS_rt_sigprocmask, SIG_BLOCK, (uintptr_t)&all_signals, (uintptr_t)&conversation->signal_mask,
+	raw_syscall(CALL(SYS_rt_sigprocmask, SIG_BLOCK, (uintptr_t)&all_signals, (uintptr_t)&saved->signal_mask,
 			 sizeof all_signals));
-	while (atomic_exchange(&is_in_conversation, true))
-		call_kernel(CALL(SYS_futex, (uintptr_t)&is_in_conversation, FUTEX_WAIT_PRIVATE, true));
+	while (atomic_exchange(&is_socket_locked, true))
+		raw_syscall(CALL(SYS_futex, (uintptr_t)&is_socket_locked, FUTEX_WAIT_PRIVATE, true));
 	return true;
 }
 
-/* Within a conversation. If the daemon is gone there is no DMA either, so a failure does not matter. */
-void say(uint32_t kind, uint32_t value, const struct memory_request *request)
+/* The caller must hold the lock. We ignore a failure, because without a daemon there is no DMA either. */
+void send_memory_request(uint32_t kind, uint32_t value, const struct memory_request *request)
 {
 	int fds[MAX_DESCRIPTORS];
 
 	exchange(process, (struct request){ kind, value }, request, request ? sizeof *request : 0, fds);
 }
 
-void end_conversation(struct conversation *conversation)
+void unlock_process_socket(struct thread_state *saved)
 {
-	is_in_conversation = false;
-	call_kernel(CALL(SYS_futex, (uintptr_t)&is_in_conversation, FUTEX_WAKE_PRIVATE, 1));
-	call_kernel(CALL(SYS_rt_sigprocmask, SIG_SETMASK, (uintptr_t)&conversation->signal_mask, 0,
-			 sizeof conversation->signal_mask));
-	errno = conversation->saved_errno;
+	is_socket_locked = false;
+	raw_syscall(CALL(SYS_futex, (uintptr_t)&is_socket_locked, FUTEX_WAKE_PRIVATE, 1));
+	raw_syscall(CALL(SYS_rt_sigprocmask, SIG_SETMASK, (uintptr_t)&saved->signal_mask, 0,
+			 sizeof saved->signal_mask));
+	errno = saved->error;
 }
 
 /* Returns false if this process has never used the fabric. */
 bool tell_daemon(uint32_t kind)
 {
-	struct conversation conversation;
+	struct thread_state saved;
 
-	if (!begin_conversation(&conversation))
+	if (!lock_process_socket(&saved))
 		return false;
-	say(kind, 0, NULL);
-	end_conversation(&conversation);
+	send_memory_request(kind, 0, NULL);
+	unlock_process_socket(&saved);
 	return true;
 }

@@ -1,25 +1,39 @@
-/* What the shim and the daemon say to each other. softhca/host/protocol.py is the other half. */
+/* The protocol between the shim and the daemon. softhca/host/protocol.py declares the daemon's side.
+ *
+ * The shim has one connection for each open device, and one for the process as a whole. Each is a Unix socket of type
+ * SOCK_SEQPACKET, to `devices` in the fabric's folder. Where a real program would make a system call, the shim sends a
+ * request and waits for the reply.
+ *
+ * A request is a struct request and then its data. A reply is a struct reply, which holds an errno, and then a list of
+ * steps. A step is something that a kernel would do inside the calling process, such as copying a response to an
+ * address or mapping a queue. So the daemon makes every decision, and the shim need not understand the commands that it
+ * forwards. Descriptors travel beside the messages.
+ *
+ * The payload of messages between nodes never passes through here. The daemon reads and writes the program's memory
+ * directly (native/process.pxi). */
 #pragma once
 #include <stdatomic.h>
 #include <stdint.h>
 
 enum { PROTOCOL_VERSION = 2, MAX_MESSAGE = 4096, MAX_DESCRIPTORS = 2 };
 
+/* Each comment says what the request's `value` is, and then what data follows. */
 enum request_kind {
 	REQUEST_OPEN,	   /* value: the version; then a struct greeting */
 	REQUEST_WRITE,	   /* value: an enum populated; then the bytes that the program wrote */
 	REQUEST_INSTALLED, /* value: the number that a descriptor got; has no reply */
-	REQUEST_DRAIN,	   /* the doorbell ring is full */
+	REQUEST_DRAIN,	   /* the doorbell ring is full, and the reply comes once it has room */
 	REQUEST_IOCTL,	   /* then a struct ioctl_request */
 
-	/* The rest go over the connection of the process. Those with a change have a struct memory_request. */
+	/* The remaining requests go over the connection of the process. Those about a range of pages have a struct
+	 * memory_request. memory.c explains them. */
 	REQUEST_INTRODUCE,     /* like OPEN, with descriptors of the process's memory and of a userfaultfd */
-	REQUEST_FIND_PINNED,   /* value: a change; the first pages that it would take are stored at `target` */
+	REQUEST_FIND_PINNED,   /* value: a change; the first pinned pages that it affects go to `target` */
 	REQUEST_BEGIN_MOVE,    /* value: the change that it is for; the pages are about to move to `target` */
-	REQUEST_END_MOVE,      /* value: whether they have */
-	REQUEST_BEGIN_LOSS,    /* value: a change; it is about to take these pages, which cannot be kept */
-	REQUEST_END_LOSS,      /* value: whether it has */
-	REQUEST_CHECK_PINNED,  /* pages may have been unmapped unseen */
+	REQUEST_END_MOVE,      /* value: whether the pages have moved */
+	REQUEST_BEGIN_LOSS,    /* value: a change; it is about to remove these pages, which we cannot keep */
+	REQUEST_END_LOSS,      /* value: whether the change has removed them */
+	REQUEST_CHECK_PINNED,  /* pages may have been unmapped by a call that we could not see */
 	REQUEST_STOP_WATCHING, /* the daemon is to close the userfaultfd */
 	REQUEST_AWAIT_CLOSED,  /* the reply comes once the devices that the process has closed are gone */
 	REQUEST_AWAIT_SENT,    /* the reply comes once the work that it has posted is sent */
@@ -28,23 +42,27 @@ enum request_kind {
 /* What a memory call is about to do to a range. */
 enum change {
 	CHANGE_UNMAP,
-	CHANGE_DISCARD, /* private pages give way to new ones */
+	CHANGE_DISCARD, /* private pages are replaced by new ones */
 	CHANGE_PUNCH,	/* shared pages leave their file */
 	CHANGE_DETACH,	/* the shared memory segment at the call's address is unmapped */
-	CHANGE_PROTECT, /* it is closed to writes */
-	CHANGE_REMAP,	/* it moves, and the program goes on using it */
+	CHANGE_PROTECT, /* the range becomes read-only or inaccessible */
+	CHANGE_REMAP,	/* the range moves, and the program goes on using it */
 };
 
+/* The outcome of a STEP_POPULATE, which the shim reports when it repeats its request. */
 enum populated { POPULATED_NOT_TRIED, POPULATED_YES, POPULATED_NO };
 
 struct request {
 	uint32_t kind, value;
 };
 
+/* The data of the first request on a connection. */
 struct greeting {
-	uint64_t guard, family; /* the addresses of this process's guard page, and of its first forebear's */
-	uint64_t token;		/* of a device that the process has inherited, or 0 to open one */
-	uint64_t pid;		/* for a kernel that cannot name a socket's peer */
+	/* `guard` is the address of this process's guard page (see process.c). `family` is that of its first ancestor
+	 * that had one, so a process and the children that it forks have the same. */
+	uint64_t guard, family;
+	uint64_t token;		/* It names a device that the process has inherited, or is 0 to open one. */
+	uint64_t pid;		/* The daemon needs it where the kernel cannot name a socket's peer. */
 	char path[512];		/* "node/device" */
 };
 
@@ -57,14 +75,14 @@ struct memory_request {
 	uint64_t target, call_address;
 };
 
-/* The daemon keeps it up to date. softhca/host/memory/table.py explains its fields. */
+/* The ranges that are pinned. The daemon writes this table, and softhca/host/memory/table.py explains its fields. */
 enum { PIN_TABLE_ENTRIES = 8192 };
 struct pin_table {
 	_Atomic uint32_t generation, used, unlisted;
 	_Alignas(sizeof(struct page_range)) volatile struct page_range entries[PIN_TABLE_ENTRIES];
 };
 
-/* A reply is an errno, then steps for the shim to take, even after an error. After ERESTART it asks again. */
+/* The shim takes the steps even if `error` is set. If it is ERESTART, the shim then repeats its request. */
 struct reply {
 	uint32_t error, reserved;
 };
@@ -79,7 +97,7 @@ enum step_kind {
 	STEP_WATCH_UAR,	       /* the provider rings by storing to the device's first page */
 	STEP_WATCH_UAR_ON_POLL, /* the same, and also when it polls or posts a receive */
 	STEP_STREAM,	       /* the device's descriptor is a socket that carries records */
-	STEP_CHANNEL,	       /* it is a socket that is readable when a write would not fail with EAGAIN */
+	STEP_CHANNEL,	       /* the descriptor is a socket that is readable when a write would not give EAGAIN */
 	STEP_SLOTS,	       /* the table of work queues' slots is at offset `address` of the device */
 	STEP_TOKEN,	       /* `address` is the token by which a child names the device */
 	STEP_PIN_TABLE,	       /* the reply's descriptor holds the struct pin_table */
@@ -108,6 +126,7 @@ struct ioctl_request {
 	char argument[MAX_IOCTL_ARGUMENT];
 };
 
+/* The header of each message on a stream device (see stream.c). */
 struct record {
-	uint32_t size; /* of what follows */
+	uint32_t size; /* The number of bytes that follow. */
 };

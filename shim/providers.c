@@ -7,9 +7,10 @@
 #include <stdarg.h>
 #include <sys/resource.h>
 
-enum { DESCRIPTORS_TO_LIST = 3 }; /* libibverbs has a class, a device's folder and a file open at once */
+/* To list the devices, libibverbs has a class's folder, a device's folder and a file open at once. */
+enum { DESCRIPTORS_TO_LIST = 3 };
 
-void complain(const char *format, ...)
+void print_warning(const char *format, ...)
 {
 	char line[PATH_MAX * 2];
 	int saved = errno;
@@ -28,9 +29,9 @@ bool explain_limit(int error)
 	struct rlimit space;
 
 	if (error == EMFILE)
-		complain("in process %d, the limit on open files is too low: raise `ulimit -n`", getpid());
+		print_warning("in process %d, the limit on open files is too low: raise `ulimit -n`", getpid());
 	else if (error == ENOMEM && !getrlimit(RLIMIT_AS, &space) && space.rlim_cur != RLIM_INFINITY)
-		complain("in process %d, the limit on address space is too low: raise `ulimit -v`", getpid());
+		print_warning("in process %d, the limit on address space is too low: raise `ulimit -v`", getpid());
 	else
 		return false;
 	return true;
@@ -61,7 +62,7 @@ static bool is_renamed(const char *libibverbs)
 	return !strstr(libibverbs, "/libibverbs.so");
 }
 
-/* The places where libibverbs and the loader look. */
+/* Returns whether the provider is in one of the places where libibverbs and the loader look. */
 static bool is_available(const char *libibverbs, const char *provider)
 {
 	char name[NAME_MAX + sizeof "lib-rdmav"];
@@ -80,7 +81,7 @@ static bool is_available(const char *libibverbs, const char *provider)
 	return dl_iterate_phdr(has_name, name) || getenv("RDMAV_DRIVERS");
 }
 
-static bool is_the_systems(const char *library)
+static bool is_system_library(const char *library)
 {
 	return !strncmp(library, "/usr/lib", strlen("/usr/lib")) || !strncmp(library, "/lib", strlen("/lib"));
 }
@@ -89,12 +90,12 @@ static void check(const char *libibverbs, const char *provider)
 {
 	if (is_available(libibverbs, provider))
 		return;
-	if (is_the_systems(libibverbs) && !is_renamed(libibverbs))
-		complain("libibverbs has no %s provider, so it finds no device: install the package "
-			 "ibverbs-providers", provider);
+	if (is_system_library(libibverbs) && !is_renamed(libibverbs))
+		print_warning("libibverbs has no %s provider, so it finds no device: install the package "
+			      "ibverbs-providers", provider);
 	else
-		complain("%s is a private libibverbs with no %s provider, so it finds no device: to use the system's "
-			 "in its place, add libibverbs.so.1 to LD_PRELOAD", libibverbs, provider);
+		print_warning("%s is a private libibverbs with no %s provider, so it finds no device: to use the "
+			      "system's in its place, add libibverbs.so.1 to LD_PRELOAD", libibverbs, provider);
 }
 
 static bool can_open_more(int count)

@@ -1,8 +1,14 @@
-/* The shim stands where the kernel's system calls would: it shows a program its node's files, and forwards
- * what the program does with a device to the fabric's daemon. It knows nothing of InfiniBand. */
+/* The shim is a library that is preloaded into every program on a node. It stands in for the kernel, and knows as
+ * little of InfiniBand as it can. It has four jobs:
+ * - It shows the node's files in /sys and /dev (paths.c).
+ * - It forwards what the program does with a device to the fabric's daemon (device.c, protocol.h).
+ * - It tells the daemon when the program has posted work (doorbell.c, hooks.c).
+ * - It keeps registered memory reachable when the program unmaps it (memory.c).
+ *
+ * A "provider" is the library that libibverbs loads for one kind of adapter. Providers run unchanged. */
 #pragma once
 
-#undef _FORTIFY_SOURCE /* its inline wrappers would collide with ours */
+#undef _FORTIFY_SOURCE /* Its inline wrappers would collide with ours. */
 #undef _FILE_OFFSET_BITS
 #define _GNU_SOURCE
 #include <alloca.h>
@@ -24,12 +30,13 @@
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-/* Defines our version of a libc function. Its C name differs, so libc's headers have no say in it. */
+/* Defines our version of a libc function. Its C name is shim_NAME, so that it cannot conflict with the declaration in
+ * libc's headers. */
 #define WRAP(type, name, ...) \
 	__attribute__((visibility("default"))) type shim_##name(__VA_ARGS__) __asm__(#name); \
 	type shim_##name(__VA_ARGS__)
 
-/* The function that our wrapper hides. Looked up on first use, which can precede any constructor. */
+/* The libc function that our wrapper hides. We look it up on first use, since that can come before any constructor. */
 #define NEXT_AS(type, name) ({ \
 	static void *_Atomic next; \
 	if (!next) \
@@ -51,7 +58,7 @@
 /* paths.c */
 const char *fabric_folder(void);
 const char *node_name(void);
-const char *node_root(void); /* NULL if the process is on no node */
+const char *node_root(void); /* Returns the node's real folder, or NULL if the process is on no node. */
 bool may_be_ours(const char *path);
 const char *redirect(int folder, const char *path, char *buffer);
 char *hide_root(char *path);
@@ -59,12 +66,13 @@ char *hide_root(char *path);
 
 /* providers.c */
 void check_providers(const void *caller);
-__attribute__((format(printf, 1, 2))) void complain(const char *format, ...);
+__attribute__((format(printf, 1, 2))) void print_warning(const char *format, ...);
 bool explain_limit(int error);
 
 enum { WINDOWS = 24 };
 struct doorbells;
 struct slot_table;
+/* The provider's own functions, which our hooks call. */
 struct provider_ops {
 	int (*poll_cq)(void *cq, int count, void *completions);
 	int (*req_notify_cq)(void *cq, int solicited_only);
@@ -76,33 +84,35 @@ struct provider_ops {
 	uint32_t (*read_vendor_err)(void *cq);
 	uint32_t (*read_wc_flags)(void *cq);
 };
-/* A parent and its children ring the same doorbells, so these are in memory that they share. */
+/* A parent and its children ring the same doorbells, so these locks are in memory that they share. */
 struct shared_locks {
 	pthread_mutex_t ring, uar;
 };
 enum device_state { DEVICE_CLOSED, DEVICE_OPEN };
+/* A device file that the program has open. process.c also uses one for the connection of the process. */
 struct device {
 	_Atomic enum device_state state;
-	pid_t owner;	    /* the process whose descriptors these are */
-	pid_t connected_by; /* the one that made the socket; a child makes its own before it first asks */
+	pid_t owner;	    /* The process that these descriptors belong to. */
+	pid_t connected_by; /* The process that made the socket. A child makes its own before its first request. */
 	uint64_t token;
 	dev_t number, file_system;
-	ino_t inode, socket_inode; /* to notice descriptors that were closed behind our back */
-	_Atomic int fd;		   /* one of the program's descriptors for it */
-	_Atomic int socket, kick;  /* hidden from the program */
+	ino_t inode, socket_inode; /* These reveal descriptors that were closed without our wrappers. */
+	_Atomic int fd;		   /* One of the program's descriptors for the device. */
+	_Atomic int socket, kick;  /* Both are hidden from the program. `kick` is an eventfd that wakes the daemon. */
 	pthread_mutex_t call_lock, read_lock, write_lock;
 	struct shared_locks *locks;
 	struct doorbells *doorbells;
 	struct slot_table *slots;
-	char *_Atomic windows[WINDOWS]; /* our own mappings of the device */
+	char *_Atomic windows[WINDOWS]; /* Our own mappings of the device, for slots.c. */
 	_Atomic uint64_t *uar;
 	bool rings_on_poll, is_stream, is_channel;
 	_Atomic bool is_closing, is_lost;
 	_Atomic long checked_at;
-	void *context; /* the ibv_context whose calls are hooked */
+	void *context; /* The ibv_context whose calls we have hooked. */
 	struct provider_ops provider;
 	enum populated populated;
-	_Alignas(struct step) char reply[MAX_MESSAGE]; /* not on the stack, which may be a signal handler's */
+	/* The reply is here and not on the stack, because a signal handler's stack may be too small for it. */
+	_Alignas(struct step) char reply[MAX_MESSAGE];
 };
 #define UNCONNECTED_DEVICE \
 	{ .state = DEVICE_OPEN, .owner = getpid(), .fd = -1, .socket = -1, .kick = -1, \
@@ -112,15 +122,15 @@ struct device {
 /* descriptors.c */
 struct device *device_at(int fd);
 bool is_device(dev_t file_system, ino_t inode, dev_t *number);
-struct device *enter_device(const struct device *device);
-int hide(int fd);
+struct device *register_device(const struct device *device);
+int renumber_high(int fd);
 int real_fstat(int fd, struct stat *status);
 ino_t inode_of(int fd);
 
 /* connection.c */
 int greet(struct device *device, uint32_t kind, const struct greeting *greeting, const int *offered, int *fds);
 int exchange(struct device *device, struct request request, const void *data, size_t size, int *fds);
-int call(struct device *device, uint32_t kind, const void *data, size_t size);
+int call_daemon(struct device *device, uint32_t kind, const void *data, size_t size);
 bool is_connected(struct device *device);
 bool is_lost(struct device *device);
 void disconnect(struct device *device);
@@ -128,16 +138,16 @@ void close_device(struct device *device);
 
 /* device.c */
 int open_device(const char *name, dev_t number, int flags);
-int rejoin(struct device *device);
+int reconnect_inherited(struct device *device);
 
 /* doorbell.c */
 void lock_shared(pthread_mutex_t *mutex);
 bool map_doorbells(struct device *device, int fd, off_t offset);
 void unmap_doorbells(struct device *device);
-bool ring_instead_of(struct device *device, const void *command, size_t size);
+bool ring_for_send(struct device *device, const void *command, size_t size);
 bool watch_uar(struct device *device, bool rings_on_poll);
-void collect_stray_doorbell(struct device *device);
-void collect_doorbells(struct device *device, bool is_urgent);
+void collect_cq_doorbell(struct device *device);
+void collect_doorbells(struct device *device, bool wakes_daemon);
 void ring_for_receive(struct device *device, uint32_t qp_handle);
 
 /* hooks.c */
@@ -153,6 +163,6 @@ void unmap_slots(struct device *device);
 /* stream.c */
 struct device *stream_at(int fd);
 ssize_t write_record(struct device *device, const void *data, size_t size);
-ssize_t result(int error, size_t size);
+ssize_t to_result(int error, size_t size);
 int lock(pthread_mutex_t *mutex);
 void unlock(pthread_mutex_t *mutex, int cancel_state);

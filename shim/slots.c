@@ -1,5 +1,5 @@
-/* Frees a work request's slot when the program polls its completion, for a provider that does not do so itself.
- * Threads and processes do this at once and take no lock. */
+/* Frees a work request's slot in its queue when the program polls its completion, for the rxe provider, which does not
+ * do so itself. Several threads and processes may do this at the same time, and none takes a lock. */
 #include "shim.h"
 #include "hooks.h"
 
@@ -27,11 +27,12 @@ static size_t window_size(int window)
 
 static char *map_window(struct device *device, int window)
 {
-	static atomic_flag told = ATOMIC_FLAG_INIT;
+	static atomic_flag has_warned = ATOMIC_FLAG_INIT;
 	char *mine = map_device(device, window_size(window), window_start(window)), *first = NULL;
 
-	if (!mine && !atomic_flag_test_and_set(&told))
-		complain("process %d cannot map its send queues, so they will stay full: %s", getpid(), strerror(errno));
+	if (!mine && !atomic_flag_test_and_set(&has_warned))
+		print_warning("process %d cannot map its send queues, so they will stay full: %s", getpid(),
+			      strerror(errno));
 	if (mine && !atomic_compare_exchange_strong(&device->windows[window], &first, mine))
 		munmap(mine, window_size(window));
 	return device->windows[window];

@@ -1,5 +1,5 @@
-/* The memory in which the slots of work queues are counted. softhca/adapters/soft/slots.py is the other half, and
- * explains the scheme. */
+/* The shared memory in which the slots of work queues are counted. softhca/adapters/soft/slots.py is the daemon's side,
+ * and explains the scheme. */
 #pragma once
 #include <stdatomic.h>
 #include <stdint.h>
@@ -8,18 +8,20 @@ enum { QUEUE_HANDLES = 65536 };
 
 struct slot_table {
 	struct qp_slots {
-		uint64_t send_ring; /* its offset in the device */
+		uint64_t send_ring; /* The ring's offset in the device. */
 		uint32_t send_depth;
 		_Atomic uint32_t generation;
-		uint32_t receive_queue; /* an index of `receive_queues` */
+		uint32_t receive_queue; /* An index into `receive_queues`. */
 		_Atomic uint32_t receives_polled;
 	} qps[QUEUE_HANDLES];
 	struct receive_slots {
 		_Atomic uint32_t taken, allowed;
-	} receive_queues[2 * QUEUE_HANDLES]; /* by QP handle, then by SRQ handle */
+	/* The first half is indexed by a queue pair's handle, and the second by a shared receive queue's. */
+	} receive_queues[2 * QUEUE_HANDLES];
 };
 
-/* A completion carries a receipt in two of its fields. The program never sees it. */
+/* The daemon puts a receipt into two fields of each completion, to say which slots the completion frees. We remove it
+ * before the program sees the completion. */
 struct receipt {
 	union {
 		uint32_t vendor_err;
@@ -36,7 +38,8 @@ struct receipt {
 	};
 };
 
-/* The provider refuses a send if the producer index would reach `index`. The rest lies in the ring's padding. */
+/* The provider refuses a send if the producer index would reach `index`. The other two members lie in the padding of
+ * its ring. */
 struct send_limit {
 	_Alignas(uint64_t) uint32_t index;
 	uint16_t sends_finished, generation;

@@ -1,10 +1,11 @@
-/* stat and its kin. They show the node's files, and show its devices as character devices. */
+/* Wrappers of stat and its variants. They show the node's files, and show its devices as character devices. */
 #include "paths.h"
 
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 
-/* An ordinary user cannot make device nodes. A file of this mode stands for one; its size is the number. */
+/* An ordinary user cannot make device nodes. So a regular file with this mode stands in for one, and the file's size is
+ * the device number. */
 #define STAND_IN_MODE (S_IFREG | S_ISVTX | 0666)
 #define DEVICE_MODE (S_IFCHR | 0666)
 
@@ -98,7 +99,7 @@ TWINS(FSTAT, fstat)
 	}
 TWINS(FSTATAT, fstatat)
 
-/* What programs built before glibc 2.33 call. */
+/* Programs that were built before glibc 2.33 call these in place of stat and its variants. */
 #define OLD_STATS(suffix) \
 	WRAP(int, __xstat##suffix, int version, const char *path, struct stat *status) \
 	{ \

@@ -1,4 +1,7 @@
-/* A device that programs poll and read. Its descriptor is a socket, which carries records both ways. */
+/* Stream devices, which programs poll and read, such as the umad device for management datagrams.
+ *
+ * The program's descriptor is a socket, so poll needs no wrapper. Each read or write moves one record, which is a
+ * length and then that many bytes. */
 #include "shim.h"
 #include "memory.h"
 
@@ -8,9 +11,9 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-enum { GLIMPSE = 4096 }; /* how much of a record a buffer that is too short for it may get */
+enum { MAX_PEEK = 4096 }; /* A buffer that is too short for a record gets at most this much of it. */
 
-/* Checks the inode, since the descriptor may have been replaced behind our back. */
+/* We check the inode, since the descriptor may have been replaced without our wrappers. */
 struct device *stream_at(int fd)
 {
 	struct device *device = device_at(fd);
@@ -19,7 +22,7 @@ struct device *stream_at(int fd)
 		       device : NULL;
 }
 
-/* Moves all of a record that has begun. The daemon never keeps us waiting for long. */
+/* Sends or receives a whole record, and waits if it must. The daemon never keeps us waiting for long. */
 static int move_record(int fd, struct record *record, void *data, size_t size, bool is_write)
 {
 	struct iovec parts[] = { { record, sizeof *record }, { data, size } };
@@ -61,7 +64,8 @@ void unlock(pthread_mutex_t *mutex, int cancel_state)
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-ssize_t result(int error, size_t size)
+/* Returns what a libc function would: `size`, or -1 with errno set to `error`. */
+ssize_t to_result(int error, size_t size)
 {
 	if (!error)
 		return size;
@@ -75,17 +79,17 @@ ssize_t write_record(struct device *device, const void *data, size_t size)
 	int error, cancel_state;
 
 	if (size > MAX_RECORD - sizeof record)
-		return result(EINVAL, 0);
+		return to_result(EINVAL, 0);
 	cancel_state = lock(&device->write_lock);
 	error = move_record(device->fd, &record, (void *)data, size, true);
 	unlock(&device->write_lock, cancel_state);
-	return result(error, size);
+	return to_result(error, size);
 }
 
 /* A buffer that is too short gets the record's beginning and ENOSPC, and the record stays. */
 static int take_record(int fd, struct record *record, void *data, size_t room)
 {
-	struct iovec parts[] = { { record, sizeof *record }, { data, room < GLIMPSE ? room : GLIMPSE } };
+	struct iovec parts[] = { { record, sizeof *record }, { data, room < MAX_PEEK ? room : MAX_PEEK } };
 	struct msghdr message = { .msg_iov = parts, .msg_iovlen = 1 };
 	ssize_t seen = recvmsg(fd, &message, MSG_DONTWAIT | MSG_PEEK);
 
@@ -113,9 +117,9 @@ static ssize_t read_record(struct device *device, void *data, size_t room)
 		if (error == EINPROGRESS && ready.revents & POLLRDHUP)
 			error = EIO;
 		if (error != EINPROGRESS && (error != EAGAIN || fcntl(device->fd, F_GETFL) & O_NONBLOCK))
-			return result(error, record.size);
+			return to_result(error, record.size);
 		sched_yield();
-		if (poll(&ready, 1, -1) < 0) /* with no lock held, so that other threads go on */
+		if (poll(&ready, 1, -1) < 0) /* We wait with no lock held, so that other threads can go on. */
 			return -1;
 	}
 }
@@ -140,14 +144,14 @@ WRAP(int, ioctl, int fd, unsigned long request, ...)
 	void *argument = LAST_ARGUMENT(request);
 
 	if (request == UFFDIO_REGISTER)
-		return libc_outcome(call_with_care(CALL(SYS_ioctl, fd, request, (uintptr_t)argument)));
-	/* FIONBIO, FIOCLEX and their kin apply to any descriptor. */
+		return libc_outcome(intercept_syscall(CALL(SYS_ioctl, fd, request, (uintptr_t)argument)));
+	/* FIONBIO, FIOCLEX and similar requests apply to any descriptor. */
 	if (!device || _IOC_TYPE(request) == _IOC_TYPE(FIONBIO))
 		return NEXT(ioctl)(fd, request, argument);
 	if (size > sizeof message.argument || (size && !argument))
-		return result(argument ? ENOTTY : EFAULT, 0);
+		return to_result(argument ? ENOTTY : EFAULT, 0);
 	message.address = (uintptr_t)argument;
 	if (size)
 		memcpy(message.argument, argument, size);
-	return result(call(device, REQUEST_IOCTL, &message, sizeof message), 0);
+	return to_result(call_daemon(device, REQUEST_IOCTL, &message, sizeof message), 0);
 }

@@ -49,32 +49,32 @@ class Buffer:
         """Gives the pages of a shared mapping back to the system. They read as zeros afterwards."""
 
 def allocate(size: int) -> Buffer:
-    """A buffer that is not cleared."""
+    """Returns a buffer whose bytes are not cleared."""
 
 def map_file(descriptor: int, offset: int, size: int) -> Buffer: ...
 
 class Fifo(Generic[_T]):
-    """A queue that keeps its memory. An emptied list would give it back, and ask again in the next turn."""
+    """A queue that keeps its memory. A list would free it when emptied, and allocate again in each turn."""
 
     count: int
     def __iter__(self) -> Iterator[_T]:
-        """Over a copy."""
+        """Iterates over a copy, so the queue may change meanwhile."""
     def push(self, item: _T) -> None: ...
     def take(self) -> _T:
-        """The oldest."""
+        """Removes and returns the oldest item."""
     def peek(self, index: int) -> _T: ...
     def keep(self, count: int) -> None:
         """Drops all but the oldest `count`."""
 
 class AddressSpace:
-    """What DMA reaches. In this base class every address faults.
+    """The memory that an adapter's direct memory access (DMA) reaches. In this class every address faults.
 
-    A processor sees the ranges of a write in order, and the last 8 bytes of each after its rest. A range that
-    is one aligned 8-byte word is read in one piece.
+    A processor sees the ranges of a write in order, and the last 8 bytes of each after its other bytes. A
+    range that is one aligned 8-byte word is read in one piece.
     """
 
     error: int
-    """Why the last copy stopped early."""
+    """The errno for which the last copy stopped early."""
     def copy(self, buffer: Buffer, address: U64, write: bool) -> int:
         """Writes or fills the whole buffer at once. Returns how many bytes it moved."""
 
@@ -118,7 +118,7 @@ class Transfer:
     moved: int
     """Bytes that the last read or write moved before it ended or failed."""
     error: int
-    """Why that one failed: EFAULT for a bad address, ESRCH if the address space is gone, or 0."""
+    """Why the last read or write failed: EFAULT (a bad address), ESRCH (the space is gone), or 0."""
     def source(self, buffer: Buffer, offset: int) -> None:
         """For a write: the ranges that are added next take their bytes from here."""
     def add(self, space: AddressSpace, address: U64, length: int) -> None: ...
@@ -130,11 +130,11 @@ def fence() -> None:
     """Orders all accesses to shared memory, even a store before a load."""
 
 def order() -> None:
-    """Orders a ring's entries with its index. Cheaper than fence()."""
+    """Orders the accesses to a ring's entries and to its index. It is cheaper than `fence`."""
 
 def monotonic_ns() -> int: ...
 def await_descriptors(epoll: int, milliseconds: int) -> list[int]:
-    """Those of an epoll set that are ready. A negative time has no end."""
+    """Waits for an epoll set, and returns the descriptors that are ready. A negative time has no limit."""
 
 def trim_heap() -> None:
     """Gives the free pages of the C heap back to the system. `free` returns only those at its end."""
@@ -142,16 +142,19 @@ def trim_heap() -> None:
 def give_way() -> None:
     """Lets another process have the processor, if one waits for it."""
 
-def adopt_orphans() -> None: ...
-def signal_when_orphaned(number: int) -> None: ...
+def adopt_orphans() -> None:
+    """Makes this process the parent of any descendant whose own parent exits."""
+def signal_when_orphaned(number: int) -> None:
+    """Has the kernel send this process a signal when its parent exits."""
 
 # Some builds of Python, such as conda's, lack the following calls in `os` and `fcntl`.
 
 def open_pidfd(pid: int) -> int:
-    """A descriptor that becomes readable when the process has ended."""
+    """Returns a descriptor that becomes readable when the process has ended."""
 
 def create_memfd(name: str) -> int:
-    """A file in memory, which is closed on exec."""
+    """Returns the descriptor of a new file in memory. It is closed on exec."""
 
-def forbid_shrinking(memfd: int) -> None: ...
+def forbid_shrinking(memfd: int) -> None:
+    """Seals a memfd, so that a program cannot truncate it and make the daemon's mapping of it fault."""
 def can_shrink(descriptor: int) -> bool: ...
