@@ -144,6 +144,7 @@ def give_way() -> None:
 
 def adopt_orphans() -> None:
     """Makes this process the parent of any descendant whose own parent exits."""
+
 def signal_when_orphaned(number: int) -> None:
     """Has the kernel send this process a signal when its parent exits."""
 
@@ -157,4 +158,5 @@ def create_memfd(name: str) -> int:
 
 def forbid_shrinking(memfd: int) -> None:
     """Seals a memfd, so that a program cannot truncate it and make the daemon's mapping of it fault."""
+
 def can_shrink(descriptor: int) -> bool: ...

@@ -19,7 +19,7 @@ from softhca import Fabric, FabricError
 from softhca.api.options import TRACE_TOPICS
 from softhca.cli.processes import process_tree
 from softhca.daemon.explainer import LINES_AT_ONCE
-from softhca.daemon.log import MAX_BACKLOG
+from softhca.daemon.log import MAX_BACKLOG_BYTES
 
 CARD = ("--adapter", "infinihost")
 CARD_LINE = "softhca: node1: mthca0: command QUERY_FW"
@@ -229,7 +229,7 @@ def waits_for_its_reader(owner):
 
 @contextmanager
 def behind_a_full_backlog():
-    rounds = MAX_BACKLOG // LEAST_BYTES_OF_A_ROUND
+    rounds = MAX_BACKLOG_BYTES // LEAST_BYTES_OF_A_ROUND
     with traced_into_a_full_pipe(*register_memory(rounds)) as (process, stream):
         assert process.stdout.read(1) == b"."
         wait_for(lambda: waits_for_its_reader(process), PATIENCE)

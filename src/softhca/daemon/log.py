@@ -23,8 +23,8 @@ from softhca.support.text import printable, printable_traceback
 from softhca.trace import select_topics
 
 DAEMON_LOG = logging.getLogger("softhca.daemon")
-MAX_BACKLOG = 4 << 20  # in bytes
-FINAL_WRITE_TIMEOUT = 2.0  # in seconds
+MAX_BACKLOG_BYTES = 4 << 20
+FINAL_WRITE_TIMEOUT = 2.0
 
 
 class StderrHandler(logging.Handler):
@@ -61,7 +61,7 @@ class StderrHandler(logging.Handler):
                 self.drop_backlog()
             elif self.backlog:
                 self.loop.watch(self.descriptor, self.on_writable, select.EPOLLOUT)
-        while self.backlog_size > MAX_BACKLOG and self.wait_for_room(None, self.stop_descriptors):
+        while self.backlog_size > MAX_BACKLOG_BYTES and self.wait_for_room(None, self.stop_descriptors):
             self.write_what_fits()
 
     def on_writable(self) -> None:

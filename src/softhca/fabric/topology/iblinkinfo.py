@@ -16,7 +16,14 @@ from typing import NamedTuple
 
 from softhca.fabric.rates import Speed, Width
 from softhca.fabric.topology.plan import End, NodePlan, TopologyError, TopologyPlan
-from softhca.fabric.topology.records import MAX_LINE, RecordReader, pattern, set_address, unreadable, width_of
+from softhca.fabric.topology.records import (
+    MAX_LINE,
+    TopologyReader,
+    pattern,
+    set_address,
+    unreadable,
+    width_of,
+)
 from softhca.wire.headers import FIRST_MULTICAST_LID
 
 GUID = r"0x([0-9a-f]{1,16})"
@@ -89,7 +96,7 @@ def read_rate(line: int, link: str) -> tuple[Width | None, Speed | None]:
     )
 
 
-class IblinkinfoReader(RecordReader):
+class IblinkinfoReader(TopologyReader):
     def __init__(self) -> None:
         super().__init__()
         self.heading: tuple[int | None, str] | None = None

@@ -18,7 +18,14 @@ from itertools import chain
 from softhca.fabric.rates import Speed, Width
 from softhca.fabric.switch import MAX_SWITCH_PORTS
 from softhca.fabric.topology.plan import End, NodePlan, PortPlan, TopologyError, TopologyPlan
-from softhca.fabric.topology.records import MAX_LINE, RecordReader, pattern, set_address, unreadable, width_of
+from softhca.fabric.topology.records import (
+    MAX_LINE,
+    TopologyReader,
+    pattern,
+    set_address,
+    unreadable,
+    width_of,
+)
 
 GUID = r"(?:0x)?([0-9a-f]{1,16})"
 PORT = rf"\[\s*(\d+)\s*\](?:\s*\[ext\s+[\d/]+\])?(?:\s*\({GUID}\))?"
@@ -90,7 +97,7 @@ def read_rate(line: int, text: str, options: str = "") -> tuple[Width | None, Sp
     return None if lanes is None else width_of(line, lanes), max(speeds, default=None)
 
 
-class IbnetdiscoverReader(RecordReader):
+class IbnetdiscoverReader(TopologyReader):
     def __init__(self) -> None:
         super().__init__()
         self.settings: dict[str, int] = {}

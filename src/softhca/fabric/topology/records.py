@@ -37,7 +37,7 @@ def set_address(port: PortPlan, lid: int, lmc: int = 0) -> None:
         port.lid, port.lmc = lid, lmc
 
 
-class RecordReader:
+class TopologyReader:
     """Makes a plan from the lines of a file."""
 
     def __init__(self) -> None:
