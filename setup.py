@@ -1,35 +1,34 @@
-"""Builds the native extension, the hot modules and the shim."""
+"""Builds the native extension, the hot modules and the shim.
 
-import multiprocessing
+SOFTHCA_INTERPRETED=1 leaves the hot modules interpreted. SOFTHCA_WERROR=1 makes the C compiler's warnings
+errors. CI sets it; a user's compiler may be newer, and warn about code that is correct.
+"""
+
 import os
 import sys
 import tomllib
 from pathlib import Path
 
 from Cython.Build import cythonize
-from Cython.Compiler.Nodes import OverrideCheckNode
 from setuptools import Extension, setup
+from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).parent))
-from tools.declarations import Project, translate
+from tools.project import Project
+from tools.rules import TranslationError
+from tools.staging import DIRECTIVES, translate, write_if_changed
 
-SOURCE = Path("src")
 STAGE = Path("build/typed")
 SHIM = "softhca.libsofthca_shim"
-OPTIMISATION = ["-O2", "-g0", "-fno-plt", "-fvisibility=hidden"]
-DIRECTIVES = {
-    "language_level": 3,
-    "annotation_typing": False,  # the generated .pxd files carry the types
-    "infer_types": True,
-    "nonecheck": True,
-    "auto_pickle": False,
-    "binding": False,
-}
+USER_FLAGS = os.environ.get("CFLAGS", "").split()
+WERROR = ["-Werror"] if os.environ.get("SOFTHCA_WERROR") else []
+MODULE_FLAGS = ["-O2", "-g0", "-fwrapv", "-fno-plt", "-fvisibility=hidden", *WERROR, *USER_FLAGS]
+SHIM_FLAGS = ["-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden", *WERROR]
 
 
-class Build(build_ext):
-    """Gives the shim a plain name, since it is no Python module, and uses every core."""
+class BuildExtensions(build_ext):
+    """Uses every core, and gives the shim a plain file name, since it is no Python module."""
 
     def finalize_options(self) -> None:
         super().finalize_options()
@@ -41,39 +40,42 @@ class Build(build_ext):
         return super().get_ext_filename(fullname)
 
 
-def allow_overriding(methods: set[str]) -> None:
-    """Cython begins each method by asking whether Python has overridden it, which doubles a call's cost."""
-    generate = OverrideCheckNode.generate_execution_code
-    OverrideCheckNode.generate_execution_code = lambda node, code: (
-        generate(node, code) if node.py_func.name in methods else None
+class Build(build):
+    """Removes what an earlier build left and this one does not make, so that the build folder can be kept."""
+
+    def run(self) -> None:
+        super().run()
+        commands = map(self.get_finalized_command, ("build_py", "build_ext"))
+        outputs = {Path(output) for command in commands for output in command.get_outputs()}
+        for path in list(Path(self.build_lib).rglob("*")):
+            if path.is_file() and path not in outputs:
+                path.unlink()
+
+
+def extensions() -> list[Extension]:
+    hot = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["softhca"]["compiled"]
+    project = Project(Path("src"), Path("native"), [] if os.environ.get("SOFTHCA_INTERPRETED") else hot)
+    try:
+        staged = translate(project, STAGE)
+    except TranslationError as error:
+        sys.exit(str(error))
+    # Everything depends on this file, which changes when the flags do.
+    flags = STAGE / "flags"
+    write_if_changed(flags, repr([MODULE_FLAGS, SHIM_FLAGS]))
+    modules = [
+        Extension(name, [str(path)], depends=[str(flags)], extra_compile_args=MODULE_FLAGS)
+        for name, path in staged.items()
+    ]
+    shim = Extension(
+        SHIM,
+        sorted(map(str, Path("shim").glob("*.c"))),
+        depends=[str(flags), *sorted(map(str, Path("shim").glob("*.h")))],
+        extra_compile_args=SHIM_FLAGS,
+        libraries=["dl", "pthread"],
     )
+    options = {"compiler_directives": DIRECTIVES, "nthreads": os.cpu_count(), "quiet": True}
+    return [*cythonize(modules, include_path=[str(STAGE)], **options), shim]
 
 
-settings = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["softhca"]
-project = Project(SOURCE, [] if os.environ.get("SOFTHCA_INTERPRETED") else settings["compiled"])
-allow_overriding(project.overridden() | set(settings["overridable"]))
-multiprocessing.set_start_method("fork", force=True)  # Cython's workers must inherit that
-modules = [
-    Extension(name, [str(path)], extra_compile_args=[*OPTIMISATION, *os.environ.get("CFLAGS", "").split()])
-    for name, path in translate(project, Path("native"), STAGE).items()
-]
-shim = Extension(
-    SHIM,
-    sorted(map(str, Path("shim").glob("*.c"))),
-    depends=sorted(map(str, Path("shim").glob("*.h"))),
-    extra_compile_args=["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"],
-    libraries=["dl", "pthread"],
-)
-setup(
-    ext_modules=[
-        *cythonize(
-            modules,
-            include_path=[str(STAGE)],
-            compiler_directives=DIRECTIVES,
-            nthreads=os.cpu_count(),
-            quiet=True,
-        ),
-        shim,
-    ],
-    cmdclass={"build_ext": Build},
-)
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    setup(ext_modules=extensions(), cmdclass={"build": Build, "build_ext": BuildExtensions})

@@ -23,7 +23,7 @@ ASSIGNMENT = b" = "
 
 
 class Source(Protocol):
-    """A module's text and names, as declarations.py has read them."""
+    """A module's text and names, as project.py has read them."""
 
     text: str
     tree: ast.Module

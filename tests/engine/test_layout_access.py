@@ -16,11 +16,14 @@ HEAD = "from softhca.wire.mad import PortInfo, Smp\n"
 def staged(monkeypatch):
     """Gives a function's text as Cython would get it, and the function as written and as rewritten."""
     monkeypatch.syspath_prepend(ROOT)
-    declarations = importlib.import_module("tools.declarations")
+    project = importlib.import_module("tools.project")
+    layout_access = importlib.import_module("tools.layout_access")
 
     def stage(source):
-        module = declarations.Module(declarations.Project(ROOT / "src", []), "softhca.sample", HEAD + source)
-        text = declarations.Translation(module).module.text
+        module = project.Module(
+            project.Project(ROOT / "src", ROOT / "native", []), "softhca.sample", HEAD + source
+        )
+        text = layout_access.rewrite_layout_access(module)
         assert text.count("\n") == module.text.count("\n")
         written, rewritten = {}, {"new_layout": native.new_layout, "view_layout": native.view_layout}
         exec(module.text, written)
