@@ -78,4 +78,4 @@ cpdef fence()
 cpdef order()
 cpdef longlong monotonic_ns() noexcept
 cpdef list await_descriptors(int epoll, int milliseconds)
-cpdef give_way()
+cpdef yield_processor()

@@ -76,7 +76,7 @@ cpdef list await_descriptors(int epoll, int milliseconds):
     return [events[index].data.fd for index in range(count)]
 
 
-cpdef give_way():
+cpdef yield_processor():
     sched_yield()
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Final, final
 
-from softhca.native import await_descriptors, give_way, monotonic_ns
+from softhca.native import await_descriptors, monotonic_ns, yield_processor
 from softhca.scheduler import MICROSECOND, MILLISECOND, NEVER, SECOND, Balance, Scheduler, Timer
 
 FOR_EVER: Final = -1
@@ -135,7 +135,7 @@ class Loop:
         if (is_due or now < self.alert_until) and self.poll(0):
             return
         if now >= self.shy_until:
-            give_way()
+            yield_processor()
             absence = monotonic_ns() - now
             if absence > LONG_ABSENCE * self.beat:
                 self.shy_until = now + min(absence * SHYNESS, SECOND)

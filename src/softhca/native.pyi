@@ -139,7 +139,7 @@ def await_descriptors(epoll: int, milliseconds: int) -> list[int]:
 def trim_heap() -> None:
     """Gives the free pages of the C heap back to the system. `free` returns only those at its end."""
 
-def give_way() -> None:
+def yield_processor() -> None:
     """Lets another process have the processor, if one waits for it."""
 
 def adopt_orphans() -> None:
