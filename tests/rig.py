@@ -1,4 +1,9 @@
-"""A whole fabric in the test's own process, on a virtual clock, used through the verbs of its devices."""
+"""A whole fabric in the test's own process, on a virtual clock, used through the verbs of its devices.
+
+Every adapter takes the path that it takes for a program. `post_send` writes a request into the adapter's
+queue in the provider's format, and `poll` reads completions from its CQ. Nothing happens until a test runs
+the clock, with `Rig.run` or with a method of `End` that waits.
+"""
 
 import random
 from dataclasses import replace
@@ -29,16 +34,19 @@ def noise(size, seed=0):
 
 
 class Wire(Link):
-    """A link whose traffic a test sees packet by packet, and can lose."""
+    """A link that records its traffic in `packets`, and can drop packets by the name of their opcode.
+
+    If a test sets `tamper`, that function gets each burst and its destination in place of all this.
+    """
 
     def __init__(self, link):
         super().__init__(link.near, link.far, link.width, link.speed)
         self.packets = []
-        self.doomed = []
+        self.to_drop = []
         self.tamper = None
 
     def drop_next(self, opcode, times=1):
-        self.doomed += [opcode] * times
+        self.to_drop += [opcode] * times
 
     def names(self):
         return [packet.head.name for packet in self.packets]
@@ -49,12 +57,12 @@ class Wire(Link):
             return
         packets = burst.packets()
         self.packets += packets
-        if not any(packet.head.name in self.doomed for packet in packets):
+        if not any(packet.head.name in self.to_drop for packet in packets):
             destination.arrive(burst)
             return
         for packet in packets:
-            if packet.head.name in self.doomed:
-                self.doomed.remove(packet.head.name)
+            if packet.head.name in self.to_drop:
+                self.to_drop.remove(packet.head.name)
             else:
                 destination.arrive(packet)
 
@@ -86,12 +94,14 @@ class Rig:
         self.scheduler.run_for(duration)
 
     def explained(self, *words):
+        """Whether one explanation has all these words."""
         return any(all(word in line for word in words) for line in self.explanations)
 
     def end(self, node, service=Service.RC, **options):
         return End(self, node, service, **options)
 
     def connect(self, service=Service.RC, size=1 << 16, **attributes):
+        """Returns two connected ends, on the first two nodes."""
         ends = self.end(0, service, size=size), self.end(1, service, size=size)
         join(*ends, **attributes)
         return ends
@@ -103,7 +113,7 @@ def join(one, other, **attributes):
 
 
 class End:
-    """A QP with its CQs, and registered memory. Offsets are into that memory."""
+    """One end of a connection: a QP, its CQs and registered memory. Offsets are into that memory."""
 
     def __init__(self, rig, node, service, size=1 << 16, cq_size=512, srq=None, pd=None):
         self.rig, self.service, self.device = rig, service, rig.devices[node]
@@ -130,6 +140,7 @@ class End:
         return self.qp.query().state
 
     def connect(self, peer, until=QpState.RTS, psn=0x123456, **overrides):
+        """Takes the QP through its states up to `until`. `overrides` replace the default attributes."""
         self.peer = peer
         rc, ud = self.service is Service.RC, self.service is Service.UD
         steps = {
@@ -175,10 +186,12 @@ class End:
         return self.do(WorkOpcode.SEND, length, **fields)
 
     def sent(self, wait=MILLISECOND):
+        """Runs the clock, and returns the completions of sends."""
         self.rig.run(wait)
         return self.send_cq.poll(1000)
 
     def received(self):
+        """Runs the clock, and returns the completions of receives."""
         self.rig.run()
         return self.recv_cq.poll(1000)
 

@@ -123,20 +123,20 @@ class Target:
     """A card with live connections, and memory of which the card was granted only the middle."""
 
     def __init__(self, adapter, seed):
-        self.chance, self.rig = random.Random(seed), Rig(adapter, nodes=3)
+        self.generator, self.rig = random.Random(seed), Rig(adapter, nodes=3)
         self.ends = [self.rig.connect(service, size=PAGE) for service in (Service.RC, Service.UC, Service.UD)]
         self.device = self.rig.devices[0]
         self.card = self.device.hardware.pci
-        self.card.on_intx = self.card.on_msix = lambda *vector: None  # the driver would be misled too
+        self.card.on_intx = self.card.on_msix = lambda *vector: None  # bad events would confuse the driver
         self.memory = Buffer(3 * PAGE)
         self.window = self.card.bus.grant(LocalSpace(self.memory, 0), PAGE, PAGE)
         self.keys = [self.device.get_dma_mr(a.pd, 0xF).lkey for a, _ in self.ends] + [self.ends[0][0].mr.lkey]
 
     def word(self):
-        choose = self.chance.choice
+        choose = self.generator.choice
         numbers = [0, 0, 1, choose(range(64)), 0x400 + choose(range(8)), 0x80 + choose(range(8))]
         addresses = [self.window.start >> 32, choose([-8, 8, PAGE - 4]) % (1 << 32)]
-        others = [choose(self.keys), 1 << choose(range(32)), self.chance.getrandbits(32), 0xFFFFFFFF]
+        others = [choose(self.keys), 1 << choose(range(32)), self.generator.getrandbits(32), 0xFFFFFFFF]
         return choose(numbers + addresses + others)
 
     def words(self, count):
@@ -144,7 +144,7 @@ class Target:
 
     def mutate(self, memory, start, size, count):
         for _ in range(count):
-            memory.write(start + self.chance.randrange(size // 4) * 4, self.words(1))
+            memory.write(start + self.generator.randrange(size // 4) * 4, self.words(1))
 
     def check(self):
         self.rig.run(100 * MILLISECOND)
@@ -157,17 +157,17 @@ class Target:
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_register_writes_harm_nothing(adapter, seed):
     target = Target(adapter, seed)
-    chance, card = target.chance, target.card
+    generator, card = target.generator, target.card
     for _ in range(300):
-        bar, offset = chance.choice(
-            [(UAR_BAR, target.device.uar.index * PAGE + 8 * chance.randrange(7))] * 4
+        bar, offset = generator.choice(
+            [(UAR_BAR, target.device.uar.index * PAGE + 8 * generator.randrange(7))] * 4
             + [
-                (CONTROL_BAR, base + 4 * chance.randrange(8))
+                (CONTROL_BAR, base + 4 * generator.randrange(8))
                 for base in (HCR, registers.ECR, 0x80800, 0x80A00)
             ]
-            + [(chance.randrange(6), chance.getrandbits(chance.choice([12, 20, 28])))]
+            + [(generator.randrange(6), generator.getrandbits(generator.choice([12, 20, 28])))]
         )
-        size = chance.choice([1, 4, 8, 8, 8, 28])
+        size = generator.choice([1, 4, 8, 8, 8, 28])
         card.write(bar, offset, target.words(7)[:size])
         assert len(card.read(bar, offset, size)) == size
         target.rig.run(1000)
@@ -176,9 +176,9 @@ def test_random_register_writes_harm_nothing(adapter, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_mailboxes_get_a_status(adapter, seed):
-    """Most are what the driver really sent, with a few words changed."""
+    """Most mailboxes are ones that the driver really sent, with a few words changed."""
     target, sent = Target(adapter, seed), []
-    chance, commands = target.chance, target.device.hardware.commands
+    generator, commands = target.generator, target.device.hardware.commands
     run = commands.run
 
     def record(opcode, modifier=0, given=0, op_modifier=0):
@@ -191,16 +191,16 @@ def test_random_mailboxes_get_a_status(adapter, seed):
     for turn in range(200):
         opcode, modifier, given = sent[turn % len(sent)]
         modifier += 1 + turn // len(sent)
-        if chance.random() < 0.4:
-            opcode, modifier = chance.choice(list(HcrOpcode)), target.word()
+        if generator.random() < 0.4:
+            opcode, modifier = generator.choice(list(HcrOpcode)), target.word()
         if opcode is HcrOpcode.CLOSE_HCA and turn < 150:
             continue
         if not isinstance(given, int):
             original, given = given, Buffer(len(given))
             given.write(0, original)
-            target.mutate(given, 0, given.size, chance.randrange(4))
+            target.mutate(given, 0, given.size, generator.randrange(4))
         with suppress(CommandFailed):
-            run(opcode, modifier, given, chance.choice([0, 0, 0, 1, 2, 15]))
+            run(opcode, modifier, given, generator.choice([0, 0, 0, 1, 2, 15]))
         target.card.write(
             UAR_BAR, target.device.uar.index * PAGE + 0x10, (0x0A << 32 | modifier % MIB << 8 | 2).to_bytes(8)
         )
@@ -211,7 +211,7 @@ def test_random_mailboxes_get_a_status(adapter, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_wqes_complete_or_fail(adapter, seed):
     target = Target(adapter, seed)
-    chance = target.chance
+    generator = target.generator
     for a, b in target.ends:
         opcodes = {
             Service.RC: [Op.RDMA_READ, Op.ATOMIC_FETCH_AND_ADD, Op.RDMA_WRITE],
@@ -220,9 +220,9 @@ def test_random_wqes_complete_or_fail(adapter, seed):
         for _ in range(8):
             for end in (a, b):
                 end.receive(64)
-            a.post(chance.choice([Op.SEND, *opcodes.get(a.service, [])]), 8)
+            a.post(generator.choice([Op.SEND, *opcodes.get(a.service, [])]), 8)
         for ring in (a.qp.sends.ring, a.qp.receives.ring):
-            target.mutate(a.qp.own.memory, ring.start, 8 * ring.stride, 12)
+            target.mutate(a.qp.buffer.memory, ring.start, 8 * ring.stride, 12)
         b.post(Op.SEND, 8)
     target.check()
     assert any(list(a.send_cq.unpolled()) for a, _ in target.ends)

@@ -74,7 +74,7 @@ def vfio_user(data):
             ours, theirs = map(
                 stack.enter_context, socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             )
-            server.hang_up()
+            server.disconnect()
             server.admit(theirs, 0)
             write(protocol.CONFIG_REGION, 4, b"\x06\0")
             send(VfioCommand.DMA_MAP, protocol.DmaMap(flags=3, length=RAM_SIZE), [ram])

@@ -1,4 +1,10 @@
-"""The bus, as a card's DMA sees it: windows onto a process, a guest's RAM or a driver's own memory."""
+"""The address space that a card reaches by direct memory access (DMA).
+
+A card does not use a program's virtual addresses. It uses bus addresses, which the operating system sets up
+for it, and it can reach only what has been mapped there. Here each mapping is a window, which leads to a
+program's memory, a guest's RAM or a buffer of the driver. The bus is divided into slots of 1 TiB, and no
+window crosses from one slot into the next, so one dictionary look-up finds an address.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +15,7 @@ from softhca.native import U64, AddressSpace, Buffer, LocalSpace, Transfer
 PAGE_SHIFT: Final = 12
 PAGE_SIZE: Final = 1 << PAGE_SHIFT
 PAGE_MASK: Final = PAGE_SIZE - 1
-SLOT_SHIFT: Final = 40  # no window crosses a multiple of 1 TiB, so one look-up finds it
+SLOT_SHIFT: Final = 40
 SLOT_SIZE: Final = 1 << SLOT_SHIFT
 SLOTS: Final = 1 << 22
 NOWHERE: Final[AddressSpace] = AddressSpace()
@@ -28,7 +34,7 @@ class BusWindow:
         self.size = size
         self.space = space
         self.base = base
-        self.buffer: Buffer | None = None  # set where this process has the memory itself
+        self.buffer: Buffer | None = None  # set if the memory is mapped into this process
 
     def back_with(self, buffer: Buffer) -> None:
         self.space = LocalSpace(buffer, 0)
@@ -41,17 +47,17 @@ class Bus:
     def __init__(self) -> None:
         self.slots: dict[int, list[BusWindow]] = {}
         self.next_slot = 1
-        self.epoch = 0  # changes whenever a view that was handed out may be out of date
+        self.epoch = 0  # Whoever caches a view or a translation must drop it when this changes.
 
     def attach(self, start: U64, buffer: Buffer) -> BusWindow:
-        """Shows a buffer at a fixed address."""
+        """Maps a buffer at a fixed bus address."""
         window = BusWindow(start, buffer.size, NOWHERE, 0)
         window.back_with(buffer)
         self.slots.setdefault(start >> SLOT_SHIFT, []).append(window)
         return window
 
     def grant(self, space: AddressSpace, address: U64, size: U64, offset: U64 = 0) -> BusWindow:
-        """Opens a range to the card, `offset` bytes into a slot of its own."""
+        """Maps a range of an address space into a free slot, `offset` bytes from the slot's start."""
         if size > SLOT_SIZE - offset:
             raise BusError("a region may have at most 1 TiB")
         while self.next_slot in self.slots:
@@ -90,14 +96,14 @@ class Bus:
         return None
 
     def view(self, address: U64, size: U64) -> Buffer:
-        """For mailboxes, contexts and queues, which the card reads and writes in place."""
+        """The memory itself, for mailboxes, contexts and queues, which the card reads and writes in place."""
         window = self.find(address)
         if window is None or window.buffer is None or size > window.size - (address - window.start):
             raise BusError(f"{size} bytes at bus address {address:#x} are out of the card's reach")
         return window.buffer.part(address - window.start, size)
 
     def map(self, transfer: Transfer, address: U64, length: U64) -> None:
-        """For payload. What no window covers will fault."""
+        """Adds a range of payload to a transfer. A part that no window covers faults when it is copied."""
         while length:
             window = self.find(address)
             if window is None:

@@ -18,12 +18,13 @@ Log = Callable[[str], None]
 class AdapterKind:
     name_pattern: str
     ports: int
-    """How many a generated node's adapter has."""
+    """How many ports the adapter has in a generated topology."""
     equip: Callable[[ChannelAdapter], None]
-    """Sets what the adapter shows the fabric before a driver runs. Call it before cabling."""
+    """Sets what the adapter shows the fabric before a driver runs. Call it before adding links."""
     make_device: Callable[[ChannelAdapter, Scheduler, Log], Device]
 
     def boot(self, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
+        """Loads the driver of an adapter, and returns its device."""
         device = self.make_device(adapter, scheduler, explain)
         device.port_counters = {number: port.counters for number, port in adapter.ports.items()}
         device.on_multicast = lambda port, lid, on: adapter.listen_to_multicast(adapter.ports[port], lid, on)
@@ -36,7 +37,7 @@ def make_soft(adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> De
 
 
 def make_mthca(profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
-    # Imported late: a fabric of soft adapters starts sooner without them.
+    # These are imported late, so that a fabric of soft adapters starts without loading them.
     from softhca.adapters.infinihost.card import Card
     from softhca.adapters.mthca.device import MthcaDevice
 

@@ -1,4 +1,13 @@
-"""A PCI Express function: configuration space and interrupts. It is all that a driver sees of its card."""
+"""A PCI Express function, which is all that a driver sees of its card.
+
+Every PCI function has a configuration space. It holds the ids by which a driver recognises the card, and the
+base address registers (BARs), which place the card's own registers in the host's address space. Software
+learns a BAR's size by writing all ones to it and reading back which bits stayed zero.
+
+A card interrupts in one of two ways. INTx is a line that stays raised until the driver clears its cause.
+MSI-X has numbered vectors, each of which sends one message. A masked vector remembers the interrupt in a
+pending bit, and sends it when it is unmasked.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,7 +15,7 @@ from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 
 from softhca.adapters.bus import Bus
-from softhca.native import Buffer
+from softhca.native import Buffer, Field
 from softhca.verbs.doorbell import Doorbell
 from softhca.wire.layout import Layout, u8, u16, u32, u64
 
@@ -41,7 +50,7 @@ class CapabilityId(IntEnum):
 
 
 class ConfigSpace(Layout, size=0x100):
-    """The capabilities lie where the InfiniHost has them."""
+    """The header, and the capabilities at the offsets where the InfiniHost has them."""
 
     vendor = u16(0x00)
     device = u16(0x02)
@@ -101,7 +110,7 @@ def bar_register(bar: int) -> int:
 
 
 class PciFunction(ABC):
-    """The MSI-X table and its pending bits are in BAR 0."""
+    """A card implements the accesses to its BARs. The MSI-X table and its pending bits are in BAR 0."""
 
     def __init__(self, bus: Bus, config: ConfigSpace, bars: dict[int, Bar], vectors: int) -> None:
         self.bus = bus
@@ -134,6 +143,9 @@ class PciFunction(ABC):
         merged = (was & ~mask | new & mask for was, new, mask in zip(old, data, writable, strict=False))
         self.config.write(offset, bytes(merged))
         self.send_pending()
+
+    def write_config_field(self, field: Field, value: int) -> None:
+        self.write_config(field.offset, value.to_bytes(field.size, "little"))
 
     def bar_address(self, bar: int) -> int:
         return self.config.get64(bar_register(bar), u64(0)) & ~BAR_FLAGS
@@ -168,13 +180,15 @@ class PciFunction(ABC):
 
     @abstractmethod
     def map_doorbell(self, offset: int) -> Doorbell:
-        """A register of BAR 2 as an object: ringing it is the 64-bit write, without the decoding."""
+        """A register of BAR 2 as an object. Ringing it is a 64-bit write with no address decoding."""
 
     @abstractmethod
     def expect_posted_writes(self, page: int, deliver: Callable[[], object] | None) -> None:
-        """Writes to this page of BAR 2 may be held up on their way. `deliver` makes them arrive.
+        """Says that writes to this page of BAR 2 may arrive late, and that calling `deliver` makes them
+        arrive.
 
-        On a real bus they would come before any DMA that depends on them.
+        A program's doorbells wait in a ring of the shim. On a real bus they would reach the card before any
+        DMA that depends on them, so the card calls `deliver` before it relies on having seen them all.
         """
 
     @abstractmethod

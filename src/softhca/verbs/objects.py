@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from errno import EBUSY
 from typing import TYPE_CHECKING, ClassVar
 
-from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event
 from softhca.verbs.errors import VerbError
 
@@ -116,6 +115,3 @@ class AddressHandle(Resource):
     """A checked address vector. Each send on an unreliable datagram (UD) queue pair names one."""
 
     KIND = "AH"
-
-    @abstractmethod
-    def query(self) -> AddressVector: ...

@@ -27,12 +27,12 @@ def cache_folder() -> Path:
 
 
 def launcher(root: Path, program: str) -> list[str]:
-    """The program needs a newer C library than this machine may have."""
+    """Runs a fetched program with the fetched C library, as this machine's own may be too old for it."""
     return [str(root / LOADER), "--library-path", str(root / LIBRARIES), str(root / program)]
 
 
 def output(*command: str | Path, cwd: Path | None = None) -> str:
-    """If the program fails, the error has its own last words."""
+    """Runs a program and returns its output. If it fails, the error quotes its last line on stderr."""
     name = Path(command[0]).name
     try:
         result = subprocess.run(
@@ -88,28 +88,30 @@ def download(work: Path) -> list[Path]:
     return sorted(work.glob("archives/*.deb"))
 
 
-def keep_apart(root: Path) -> None:
-    """Otherwise QEMU takes each module that we did not fetch from the machine's own QEMU, and aborts."""
+def isolate_qemu(root: Path) -> None:
+    """Keeps QEMU within the cache. Otherwise it loads each module that was not fetched from the machine's own
+    QEMU, and aborts.
+    """
     if not (root / BUNDLE).is_symlink():
         (root / BUNDLE).symlink_to(os.path.relpath(root, root / LIBRARIES))
 
 
-def fetch(tell: Callable[[str], None]) -> None:
-    """The folder appears whole or not at all."""
+def fetch(report: Callable[[str], None]) -> None:
+    """Unpacks into a temporary folder and renames that, so that the cache is complete if it exists."""
     target = cache_folder()
     target.parent.mkdir(parents=True, exist_ok=True)
     with open(target.parent / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if target.exists():
-            keep_apart(target)  # An existing cache may lack the link.
+            isolate_qemu(target)  # An existing cache may lack the link.
             return
         with tempfile.TemporaryDirectory(dir=target.parent) as name:
             work, root = Path(name), Path(name) / "root"
-            tell(f"fetching QEMU and a kernel from Debian {SUITE} into {target}")
+            report(f"fetching QEMU and a kernel from Debian {SUITE} into {target}")
             for package in download(work):
                 output("dpkg-deb", "-x", package, root)
             (root / "lib").symlink_to("usr/lib")
             for modules in root.glob("lib/modules/*"):
                 output(*launcher(root, "usr/sbin/depmod"), "-b", root, modules.name)
-            keep_apart(root)
+            isolate_qemu(root)
             root.rename(target)

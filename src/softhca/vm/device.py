@@ -40,7 +40,7 @@ def parse(layout: type[L], body: bytes) -> L:
 
 
 class VfioDevice:
-    """No region can be mapped, so each access is a message, and QEMU posts the writes."""
+    """It offers QEMU no region to map, so each access to a register arrives as a message."""
 
     def __init__(self, card: PciFunction, loop: Loop) -> None:
         self.card = card
@@ -57,7 +57,7 @@ class VfioDevice:
 
     def reset(self) -> None:
         self.card.reset()
-        self.card.write_config(ConfigSpace.command.offset, bytes(2))
+        self.card.write_config_field(ConfigSpace.command, 0)
 
     def answer(self, command: int, body: bytes, descriptors: list[int]) -> bytes:
         match command:

@@ -1,4 +1,6 @@
-"""Packs the guest's first files: busybox, the modules that reach the host's files, and the job."""
+"""Packs the initramfs, the archive from which the guest's kernel starts. It holds busybox, the kernel modules
+that are needed to mount the host's files, and the command to run.
+"""
 
 import os
 import shlex
@@ -12,10 +14,13 @@ from softhca.vm.programs import Kernel
 EARLY_MODULES = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"]
 EXECUTABLE = stat.S_IFREG | 0o755
 CPIO_ALIGNMENT = 4
+CPIO_MAGIC = "070701"
 
 
 @dataclass(frozen=True)
 class Job:
+    """The command that a guest is to run, and its surroundings."""
+
     node: str
     address: str
     command: Sequence[str]
@@ -27,7 +32,7 @@ class Job:
 
 
 def describe(job: Job, kernel: Kernel) -> str:
-    """As shell code for init.sh."""
+    """The job as shell code, which init.sh and run.sh read."""
     settings = {
         "node": job.node,
         "address": job.address,
@@ -43,10 +48,11 @@ def describe(job: Job, kernel: Kernel) -> str:
 
 
 def cpio(files: Mapping[str, bytes]) -> Iterator[bytes]:
-    """The "newc" format, which is the only one that Linux reads."""
+    """Writes an archive in cpio's "newc" format, which is what Linux expects of an initramfs."""
     for inode, (name, data) in enumerate({**files, "TRAILER!!!": b""}.items(), start=1):
+        # Inode, mode, uid, gid, links, time, size, four device numbers, the name's size, and a checksum.
         fields = (inode, EXECUTABLE, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(name) + 1, 0)
-        for part in (f"070701{''.join(f'{field:08x}' for field in fields)}{name}\0".encode(), data):
+        for part in (f"{CPIO_MAGIC}{''.join(f'{field:08x}' for field in fields)}{name}\0".encode(), data):
             yield part + bytes(-len(part) % CPIO_ALIGNMENT)
 
 

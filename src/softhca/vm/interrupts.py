@@ -1,4 +1,4 @@
-"""A card's interrupts, as event descriptors that QEMU gave us."""
+"""Delivers a card's interrupts to a guest, through the event descriptors (eventfds) that QEMU has passed."""
 
 import os
 from contextlib import suppress
@@ -13,7 +13,11 @@ EVENTFD_NAME = "anon_inode:[eventfd]"
 
 
 class Interrupts:
-    """As under VFIO, INTx masks itself when it fires. QEMU keeps the MSI-X table and its masks."""
+    """INTx is a level, but an eventfd carries only edges. So, as under Linux's VFIO, INTx is masked when it
+    fires, and fires again if the line is still raised when the guest unmasks it.
+
+    QEMU emulates the MSI-X table and its masks itself. It tells the card only which vectors have an eventfd.
+    """
 
     def __init__(self, card: PciFunction, loop: Loop) -> None:
         self.card = card
@@ -36,6 +40,7 @@ class Interrupts:
             self.signal(InterruptKind.INTX, 0)
 
     def set(self, request: SetInterrupts, descriptors: list[int]) -> None:
+        """Executes DEVICE_SET_IRQS, which assigns eventfds to interrupts, or masks or unmasks INTx."""
         kind, numbers = request.kind, range(request.start, request.start + request.count)
         if numbers.stop > self.counts.get(kind, 0) or len(descriptors) not in (0, len(numbers)):
             raise VfioError(
@@ -46,20 +51,20 @@ class Interrupts:
         for descriptor in descriptors:
             os.set_blocking(descriptor, False)
         if request.flags & SetFlags.TRIGGER:
-            self.forget(kind, numbers or range(self.counts.get(kind, 0)))
+            self.close_triggers(kind, numbers or range(self.counts.get(kind, 0)))
             for number, descriptor in zip(numbers, descriptors, strict=False):
                 self.triggers[kind, number] = os.dup(descriptor)
-            self.follow_msix()
+            self.update_msix()
             self.is_intx_masked &= kind != InterruptKind.INTX
         elif kind != InterruptKind.INTX:
             raise VfioError(EINVAL, "only INTx can be masked")
         elif descriptors or request.flags & SetFlags.EVENTFD:
-            self.use_resampler(os.dup(descriptors[0]) if descriptors else None)
+            self.set_resampler(os.dup(descriptors[0]) if descriptors else None)
         else:
             self.is_intx_masked = not request.flags & SetFlags.UNMASK
         self.check_intx()
 
-    def use_resampler(self, descriptor: int | None) -> None:
+    def set_resampler(self, descriptor: int | None) -> None:
         """KVM unmasks INTx through this eventfd, when the guest has ended the interrupt."""
         if self.resampler is not None:
             self.loop.unwatch(self.resampler)
@@ -74,21 +79,20 @@ class Interrupts:
         self.is_intx_masked = False
         self.check_intx()
 
-    def follow_msix(self) -> None:
+    def update_msix(self) -> None:
+        """Enables MSI-X on the card, and unmasks exactly the vectors that have an eventfd."""
         is_used = any(kind == InterruptKind.MSIX for kind, _ in self.triggers)
-        self.card.write_config(
-            ConfigSpace.msix_control.offset, (MsixControl.ENABLED * is_used).to_bytes(2, "little")
-        )
+        self.card.write_config_field(ConfigSpace.msix_control, MsixControl.ENABLED * is_used)
         for vector in range(self.card.vectors):
             self.card.mask_vector(vector, (InterruptKind.MSIX, vector) not in self.triggers)
 
-    def forget(self, kind: int, numbers: range) -> None:
+    def close_triggers(self, kind: int, numbers: range) -> None:
         for number in numbers:
             if (kind, number) in self.triggers:
                 os.close(self.triggers.pop((kind, number)))
 
     def close(self) -> None:
-        self.use_resampler(None)
+        self.set_resampler(None)
         for kind, count in self.counts.items():
-            self.forget(kind, range(count))
-        self.follow_msix()
+            self.close_triggers(kind, range(count))
+        self.update_msix()

@@ -1,4 +1,4 @@
-"""A guest's RAM, on the card's bus."""
+"""Maps a guest's RAM onto the card's bus, so that the guest's physical addresses are bus addresses."""
 
 import os
 from errno import EEXIST, EINVAL, ENOSPC
@@ -21,7 +21,7 @@ class GuestMemory:
         ]
 
     def map(self, request: DmaMap, descriptors: list[int]) -> None:
-        """ROM comes with no descriptor or is read-only. The card does not reach it."""
+        """QEMU announces ROM too, read-only or with no descriptor. The card gets no access to that."""
         address, length, offset = request.address, request.length, request.offset
         if not descriptors or not request.flags & VfioAccess.WRITE:
             return

@@ -41,7 +41,9 @@ def find_busybox() -> Path:
 
 
 class Kernel:
-    """Its modules are in lib/modules of the folder above it, as from /boot, or else in /lib/modules."""
+    """A kernel image and its modules. For ROOT/boot/IMAGE they are in ROOT/lib/modules, or else in
+    /lib/modules.
+    """
 
     def __init__(self, choice: Path | None) -> None:
         own = Path(f"/boot/vmlinuz-{platform.release()}")
@@ -64,7 +66,9 @@ class Kernel:
         self.modules = modules.resolve()
 
     def module_files(self, names: list[str]) -> list[Path]:
-        """Each comes after those that it needs. A name with no file is taken to be built in."""
+        """The files of these modules, each after those that it needs. A name that has no file is taken to be
+        built into the kernel.
+        """
         lines = (
             line.replace(":", "").split() for line in (self.modules / "modules.dep").read_text().splitlines()
         )

@@ -1,4 +1,10 @@
-"""The messages of vfio-user. Their structures are those of Linux's VFIO, in the host's byte order."""
+"""The messages of vfio-user.
+
+Each message is a `Header` and a body. Most bodies are the structures that Linux's VFIO interface passes by
+ioctl, in the host's byte order, and `argsz` is the room that the sender has for one. A device's address
+ranges are called regions: the first six are its base address registers (BARs), and region 7 is its
+configuration space.
+"""
 
 from enum import IntEnum, IntFlag
 
@@ -34,6 +40,8 @@ class HeaderFlags(IntFlag):
 
 
 class Header(Layout, size=16):
+    """A reply repeats the `identity` and the `command` of its request. `length` includes the header."""
+
     identity = u16(0)
     command = u16(2)
     length = u32(4)
@@ -125,7 +133,7 @@ class SetInterrupts(Layout, size=20):
 
 
 class RegionAccess(Layout, size=16):
-    """The data follows."""
+    """A read or a write. The data follows, in the request of a write and in the reply to a read."""
 
     offset = u64(0)
     region = u32(8)
@@ -133,7 +141,7 @@ class RegionAccess(Layout, size=16):
 
 
 class VfioError(Exception):
-    """One with no reason is routine, and is not explained."""
+    """A command is refused with `errno`. An empty reason marks a routine refusal, which is not explained."""
 
     def __init__(self, errno: int, reason: str) -> None:
         super().__init__(reason)

@@ -1,4 +1,4 @@
-"""QEMU's command line."""
+"""Builds QEMU's command line."""
 
 import json
 import os
@@ -13,7 +13,9 @@ KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"
 
 
 def card_arguments(sockets: Sequence[str]) -> list[str]:
-    """Writes are not posted: the driver gives up on an interrupt that takes over 100 ms after one."""
+    """QEMU is told to wait for each register write. Otherwise the guest would run on while the write is still
+    queued, and the driver gives up if a command's interrupt takes more than 100 ms.
+    """
     arguments = ["-m", MEMORY, "-object", f"memory-backend-memfd,id=ram,size={MEMORY},share=on"]
     arguments += ["-machine", "q35,memory-backend=ram"]
     for path in sockets:

@@ -1,4 +1,4 @@
-"""Serves a card on a socket, to one QEMU at a time."""
+"""Serves a card over vfio-user on a Unix socket, to one QEMU at a time."""
 
 import os
 import socket
@@ -24,7 +24,11 @@ COMMAND_NAMES = {command.value: command.name for command in VfioCommand}
 
 
 class VfioConnection:
-    """Descriptors arrive with the first byte of their message, and end the read that brings them."""
+    """Splits one QEMU's stream into messages, and replies to each.
+
+    File descriptors arrive with the first byte of their message, and the kernel ends a read after the data
+    that carried them. So they belong to the last message of that read.
+    """
 
     def __init__(self, server: "CardServer", connection: socket.socket) -> None:
         self.server = server
@@ -36,13 +40,13 @@ class VfioConnection:
 
     def receive(self) -> None:
         try:
-            self.take_messages()
+            self.read_messages()
         except BlockingIOError:
             pass
         except ConnectionError as error:
-            self.server.hang_up(str(error) if error.errno is None else "")
+            self.server.disconnect(str(error) if error.errno is None else "")
 
-    def take_messages(self) -> None:
+    def read_messages(self) -> None:
         data, descriptors, _, _ = socket.recv_fds(self.connection, READ_SIZE, MAX_DESCRIPTORS)
         self.descriptors += descriptors
         if not data or len(self.descriptors) > MAX_DESCRIPTORS:
@@ -96,15 +100,15 @@ class CardServer:
 
     def admit(self, connection: socket.socket, pid: int) -> None:
         if self.client is not None:
-            self.client.receive()  # it may have left just now
+            self.client.receive()  # Its end of file may be waiting, unread.
         if self.client is None:
             self.client = VfioConnection(self, connection)
         else:
             self.explain(f"refused process {pid}: another guest has the card")
             connection.close()
 
-    def hang_up(self, reason: str = "") -> None:
-        """The card is reset, so its links go down."""
+    def disconnect(self, reason: str = "") -> None:
+        """Closes the connection and resets the card, which takes its links down."""
         if reason:
             self.explain(f"dropped QEMU: {reason}")
         client, self.client = self.client, None
@@ -112,5 +116,5 @@ class CardServer:
             client.close()
 
     def close(self) -> None:
-        self.hang_up()
+        self.disconnect()
         self.card.reset()

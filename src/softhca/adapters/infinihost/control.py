@@ -1,4 +1,9 @@
-"""BAR 0: the control registers. They are accessed a word at a time."""
+"""BAR 0: the card's control registers, which only the driver may touch. Each access is one 32-bit word.
+
+The command register (HCR) starts a firmware command when its `go` bit is written. The other registers reset
+the card, report a catastrophic error, and serve interrupts. The event cause register (ECR) says which event
+queues (EQs) have fired, and others clear the interrupt, arm an EQ or set its consumer index.
+"""
 
 from softhca.adapters.infinihost.core import CardCore
 from softhca.adapters.infinihost.firmware.dispatch import execute
@@ -35,12 +40,12 @@ def read_word(card: CardCore, offset: int) -> bytes:
 
 
 def shift_of(offset: int) -> int:
-    """Where a word lies in its 64-bit register."""
+    """How far a word is shifted within its big-endian 64-bit register."""
     return 0 if offset & LOW_WORD else WORD_BITS
 
 
 def write_word(card: CardCore, offset: int, data: bytes) -> bool:
-    """Returns whether a register is there."""
+    """Returns False if there is no register at this offset."""
     value, is_memfree = int.from_bytes(data), card.profile.is_memfree
     if HCR <= offset < HCR + Hcr.SIZE:
         card.hcr.write(offset - HCR, data)

@@ -1,4 +1,11 @@
-"""A completion queue of the card."""
+"""A completion queue (CQ) of the card: a ring in host memory into which it writes one entry (CQE) for each
+finished request.
+
+The driver does not read a producer index. Each CQE has an ownership bit instead, which the card clears as its
+very last write, so a driver that sees the bit clear also sees the whole entry. In return, the driver reports
+its consumer index, by which the card knows that a slot is free again. A CQE names its request by the address
+of the work queue element (WQE), and the driver looks the wr_id up.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +29,15 @@ from softhca.transport.codes import CompletionFlags, Status
 from softhca.transport.queues import CompletionQueue
 from softhca.transport.work import Completion
 
-# The engine's wr_id is the WQE's address. This bit above it means that the driver makes the CQE itself.
+# The card uses a WQE's 32-bit address as the wr_id that transport/ carries. This bit above the address marks
+# a request that gets no CQE, because a Tavor driver derives its completion from the error CQE before it.
 IMPLIED: Final[U64] = 1 << 32
 
 
 class CardCq(CompletionQueue):
-    """Arbel's indexes run freely, and the consumer's is in `record`. Tavor's wrap with the queue."""
+    """On an Arbel the indexes count up to 32 bits, and the driver keeps the consumer index in `record`. On a
+    Tavor they wrap at the queue's size, and the consumer index comes by doorbell.
+    """
 
     def __init__(
         self, uar: int, record: RecordReader | None, deliver_doorbells: Callable[[], object]
@@ -58,7 +68,7 @@ class CardCq(CompletionQueue):
         return (self.producer - self.consumer) & self.index_mask
 
     def update_consumer(self) -> int:
-        """Learns how far the driver has polled. Returns how many entries are left."""
+        """Learns how far the driver has polled. Returns how many entries are still unpolled."""
         if self.record is None:
             self.deliver_doorbells()
         else:

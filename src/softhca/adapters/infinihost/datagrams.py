@@ -1,4 +1,10 @@
-"""Where a datagram goes: from an address vector or, on QP0 and QP1, from headers that the driver built."""
+"""Finds the destination of a datagram.
+
+A send on an unreliable datagram (UD) queue pair carries an address vector, or on a Tavor a pointer to one.
+QP0 and QP1 instead use the card's raw "MLX" service, in which the driver builds all the headers of the
+packet. The model parses those headers back into an address, so that transport/ sends every datagram in the
+same way.
+"""
 
 from softhca.adapters.infinihost.formats.addresses import read_address
 from softhca.adapters.infinihost.formats.entries import AddressVectorEntry, DatagramSegment
@@ -20,6 +26,7 @@ MAX_HEADERS = 128
 
 
 def gather(qp: QpContext, wqe: Wqe) -> bytes:
+    """Reads the bytes that the gather list of a work queue element (WQE) points to."""
     transfer = Transfer()
     try:
         qp.keys.map_list(transfer, wqe, qp.pd, Access.LOCAL_READ, 0, wqe.length)
@@ -32,6 +39,8 @@ def gather(qp: QpContext, wqe: Wqe) -> bytes:
 
 
 class AddressReader:
+    """Reads address vectors. It caches the result, since most datagrams go to a few destinations."""
+
     def __init__(self, is_memfree: bool, checks_port: bool) -> None:
         self.is_memfree = is_memfree
         self.checks_port = checks_port
@@ -59,7 +68,10 @@ class AddressReader:
 
 
 def flatten(qp: QpContext, wqe: SendWqe, inline: bytes) -> None:
-    """Inline data may stand between pointers. Then the whole payload is read at once."""
+    """Reads the payload so far, appends `inline`, and makes the result the WQE's inline data.
+
+    The card allows inline segments and pointers in one WQE, but transport/ takes only one or the other.
+    """
     if wqe.length + len(inline) > qp.port.mtu_cap + MAX_HEADERS:
         raise WorkError(Status.LOC_LEN_ERR, "an MLX send, or inline data among pointers, must fit one packet")
     before = b"" if wqe.inline is None else wqe.inline.read(0, wqe.inline.size)
@@ -70,7 +82,7 @@ def flatten(qp: QpContext, wqe: SendWqe, inline: bytes) -> None:
 
 
 def read_mlx_packet(qp: QpContext, wqe: SendWqe) -> None:
-    """Turns an MLX send, which gathers a whole packet up to the place of its ICRC, into a datagram."""
+    """Turns an MLX send into a datagram. Its data is a whole packet, with room for the ICRC at the end."""
     flatten(qp, wqe, b"")
     assert wqe.inline is not None
     try:

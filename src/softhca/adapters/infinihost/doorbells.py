@@ -1,4 +1,10 @@
-"""The doorbells of a UAR page. Each queue belongs to one page, so a process rings only for its own."""
+"""The doorbell registers for work queues and completion queues (CQs).
+
+The card does not watch its queues. After a user has written work queue elements (WQEs), it writes 64 bits to
+a doorbell, which say which queue has work and where the first WQE is. Another doorbell arms a CQ, so that its
+next completion raises an event. Each queue belongs to one user access region (UAR), and the card ignores a
+doorbell that comes through another, so a process can ring only for its own queues.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +32,12 @@ from softhca.verbs.doorbell import Doorbell
 from softhca.wire.layout import bits
 
 WHOLE: Final[Field] = bits(0, 0, 64)
-FULL_COUNT: Final = 256
+FULL_COUNT: Final = 256  # what a count of 0 stands for
 
 
 @final
 class CardQp:
-    """What doorbells need of a QP. The ring's geometry is for Arbel only."""
+    """What the doorbells need of a queue pair (QP). Only an Arbel knows the geometry of the send ring."""
 
     def __init__(self, engine: QueuePair, uar: int, send: SendChains) -> None:
         self.engine = engine
@@ -88,7 +94,7 @@ class SendRegister(UarRegister):
             chain.count = word.get(0, ArbelSendDoorbell.count) or FULL_COUNT
         else:
             chain.address = word.get(0, TavorSendDoorbell.wqe) << WQE_SHIFT
-            chain.count = qp.send.depth  # so that links in a circle end too
+            chain.count = qp.send.depth  # This bounds a chain whose links form a cycle.
         if qp.engine.state is QpState.INIT or qp.engine.state is QpState.RTR:
             qp.engine.explain(
                 f"ignored a send: it needs the RTS state, and the QP is in {qp.engine.state.name}"
@@ -100,6 +106,8 @@ class SendRegister(UarRegister):
 
 
 class ReceiveRegister(UarRegister):
+    """Tavor only. A doorbell with no WQE size is for a shared receive queue."""
+
     def ring(self, value: U64) -> None:
         word = self.word
         word.put(0, WHOLE, value)

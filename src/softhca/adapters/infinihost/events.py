@@ -1,4 +1,10 @@
-"""Event queues, and the interrupts that they raise."""
+"""Event queues (EQs), and the interrupts that they raise.
+
+An EQ is a ring in host memory with an ownership bit in each entry, like a completion queue. The card writes
+an entry when an armed completion queue gets a completion, when a port changes its state, when a queue fails,
+or when a command ends. If the EQ is armed, the card then interrupts the host. That disarms the EQ, so that
+one interrupt serves all events until the driver has read them and arms it again.
+"""
 
 from collections.abc import Callable
 
@@ -13,7 +19,7 @@ from softhca.wire.layout import U64_LIMIT
 
 
 class CardEq:
-    """Its indexes and state live in `context`."""
+    """One EQ. Its indexes and its state are kept in `context`, which QUERY_EQ returns as it is."""
 
     def __init__(self, context: EqContext, memory: QueueMemory, is_memfree: bool) -> None:
         self.context = context
@@ -25,7 +31,7 @@ class CardEq:
         return (self.context.producer - self.context.consumer) & self.index_mask
 
     def write(self, entry: Eqe) -> None:
-        """Raises BusError, and is useless from then on, if the entry cannot be written."""
+        """Raises BusError if the entry cannot be written. The queue then stays in an error status."""
         context = self.context
         if self.unread() >= min(self.size, self.index_mask) and not context.ignores_overrun:
             context.status = QueueStatus.OVERFLOW
@@ -40,6 +46,8 @@ class CardEq:
 
 
 class CardEqs:
+    """All EQs of the card, and which of them gets each type of event."""
+
     def __init__(
         self, pci: PciFunction, trace: Callable[[str, Eqe], None], fail: Callable[[str], None]
     ) -> None:
@@ -50,7 +58,7 @@ class CardEqs:
         self.routes: dict[EventType, int] = {}
         """The EQ for each type of event. The other types are dropped."""
         self.causes = 0
-        """The ECR: one bit for each EQ that has fired."""
+        """The event cause register (ECR): one bit for each EQ that has fired."""
 
     def post(self, entry: Eqe, eqn: int | None = None) -> None:
         kind = EventType(entry.kind)
@@ -66,6 +74,7 @@ class CardEqs:
             self.fire(eqn)
 
     def fire(self, eqn: int) -> None:
+        """Interrupts the host if the EQ is armed and has unread entries."""
         context = self.queues[eqn].context
         if context.state not in (EqState.ARMED, EqState.ALWAYS_ARMED) or not self.queues[eqn].unread():
             return
@@ -87,7 +96,7 @@ class CardEqs:
             self.queues[eqn].context.consumer = index & INDEX_MASK
 
     def ring(self, uar: int, doorbell: EqDoorbell) -> bool:
-        """Tavor's doorbell. Returns whether it makes sense."""
+        """Executes a Tavor's EQ doorbell. Returns False if the EQ or the command is not valid."""
         queue = self.queues.get(doorbell.eqn)
         if queue is None or queue.context.uar != uar:
             return False
@@ -101,5 +110,5 @@ class CardEqs:
             case EqCommand.ALWAYS_ARM:
                 self.arm(doorbell.eqn, EqState.ALWAYS_ARMED)
             case command:
-                return command == EqCommand.DISARM_CQ  # a CQ is disarmed by its own event already
+                return command == EqCommand.DISARM_CQ  # Its own event has disarmed the CQ already.
         return True

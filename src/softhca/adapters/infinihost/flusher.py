@@ -1,4 +1,8 @@
-"""Receives that are posted to a QP in the error state must be flushed, and no doorbell need tell of them."""
+"""Flushes receives that are posted to a queue pair (QP) in the error state.
+
+Such a receive must complete with a flush error. But an Arbel has no receive doorbell, and the shim holds back
+a Tavor's, so nothing tells the card of the new request. The card has to poll for it.
+"""
 
 from softhca.scheduler import MILLISECOND, Scheduler, Timer
 from softhca.transport.codes import QpState
@@ -8,7 +12,7 @@ LONGEST_INTERVAL = 256 * MILLISECOND
 
 
 class ReceiveFlusher:
-    """Looks at those QPs again and again, ever less often while it finds nothing."""
+    """Polls the QPs that are in the error state. The interval doubles each time that it finds nothing."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.qps: dict[QueuePair, None] = {}

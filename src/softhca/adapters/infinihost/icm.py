@@ -1,4 +1,9 @@
-"""Context memory: where the card keeps its tables. It is host memory (ICM) or, in Tavor mode, its own."""
+"""Context memory, where the card keeps its tables.
+
+A Tavor has memory of its own on the card (DDR). A mem-free Arbel has none. It has a virtual address space
+instead, the InfiniHost context memory (ICM), and the driver maps host pages into it with MAP_ICM as the
+tables fill. This module translates a context address of either kind to the memory behind it.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +65,9 @@ class ContextMemory:
 
 @final
 class RecordReader:
-    """A doorbell record. While its page is not mapped, its counter stands still."""
+    """Reads a doorbell record: a counter in host memory that a user writes in place of ringing a doorbell.
+    While the record's page is not mapped, the last value that was read is returned.
+    """
 
     def __init__(self, memory: ContextMemory, address: U64) -> None:
         self.memory = memory

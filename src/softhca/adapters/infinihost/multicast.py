@@ -1,4 +1,8 @@
-"""The multicast table: a hash table in context memory, which the driver fills and the card walks."""
+"""The multicast group table (MGM): a hash table in context memory, which the driver fills.
+
+When a multicast packet arrives, the card hashes the group's address (its GID), follows the chain of entries
+from there until the GID matches, and delivers the packet to each queue pair in that entry.
+"""
 
 from zlib import crc32
 
@@ -20,7 +24,7 @@ class MgmTable(MulticastTable):
         self.setup = setup
         self.entry_size = 1 << setup.log_mc_entry_size
         self.written: set[int] = set()
-        """The other entries count as empty, whatever their memory holds."""
+        """The entries that WRITE_MGM has set. All others count as empty, whatever their memory holds."""
 
     def hash(self, gid: bytes) -> int:
         return crc32(gid) % max(self.setup.mc_hash_size, 1)
@@ -37,7 +41,7 @@ class MgmTable(MulticastTable):
 
     def members(self, mgid: bytes) -> list[QueuePair]:
         index = self.hash(mgid)
-        for _ in self.written:  # no chain is longer, unless it is a circle
+        for _ in self.written:  # This bounds a chain whose links form a cycle.
             try:
                 entry = self.read(index)
             except BusError:

@@ -1,4 +1,8 @@
-"""Who the card is. QUERY_DEV_LIM returns `limits` as they stand, and the card enforces the same object."""
+"""The two models of the card: their ids, firmware versions and limits.
+
+QUERY_DEV_LIM returns a profile's `limits` to the driver, and the firmware checks commands against the same
+object, so what the card reports and what it enforces cannot differ.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,9 @@
-"""Receive queues and SRQs. Arbel finds new WQEs by a doorbell record, and Tavor hears a doorbell."""
+"""The card's receive queues and shared receive queues (SRQs).
+
+A receive is a work queue element (WQE) in host memory: a link to the next WQE, followed by a scatter list.
+The card fetches one when a message arrives. An Arbel learns how many have been posted from a counter in a
+doorbell record. A Tavor is told of each chain of new WQEs by a doorbell.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +36,7 @@ class CardReceiveQueue(ReceiveQueue):
         self.memory = memory
         self.base = base
         self.uar = uar
-        self.next_address = 0  # as the link of the last WQE has them
+        self.next_address = 0  # This and the size come from the link in the WQE that was read last.
         self.next_size = 0
 
     def read(self, address: int, size: int) -> Wqe:
@@ -58,7 +63,7 @@ class CardReceiveQueue(ReceiveQueue):
 
 
 class CountedReceives(CardReceiveQueue):
-    """Arbel. A QP's WQEs lie in a ring. An SRQ's are linked, since they complete out of order."""
+    """An Arbel's queue. A QP's WQEs lie in ring order. An SRQ's are linked, as they complete in any order."""
 
     def __init__(
         self,
@@ -93,7 +98,7 @@ class CountedReceives(CardReceiveQueue):
 
 
 class ChainedReceives(CardReceiveQueue):
-    """Tavor. `fixed_size` is that of an SRQ's WQEs; a QP's are sized by their links."""
+    """A Tavor's queue. An SRQ's WQEs all have `fixed_size`. A QP's get their size from the link to them."""
 
     def __init__(
         self,

@@ -1,4 +1,10 @@
-"""The send queue. A doorbell describes the first WQE of a chain, and each WQE describes the next."""
+"""The card's send queue.
+
+A send is a work queue element (WQE) in host memory, made of segments: a control segment, then the destination
+or the remote address if the opcode needs one, then pointers to the data or the data itself (inline). A WQE
+does not hold its own opcode and size. The doorbell gives those of the first WQE of a chain, and each control
+segment gives those of the next WQE, so the card knows how much to fetch before it reads.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +33,7 @@ from softhca.transport.work import WORK_KINDS, SendWqe, WorkError, WorkKind
 from softhca.wire.opcodes import Operation, Service
 
 KINDS: Final[dict[int, WorkKind]] = {code: WORK_KINDS[opcode] for opcode, code in WQE_OPCODES.items()}
-CHAINED: Final[U64] = IMPLIED << 1  # in wr_id: no doorbell was rung for this very WQE
+CHAINED: Final[U64] = IMPLIED << 1  # in a wr_id: this WQE was reached by a link, not by a doorbell
 SEGMENT_MASK: Final = DataSegment.SIZE - 1
 
 
@@ -46,7 +52,9 @@ class WqeChain:
 
 
 class SendChains(SendQueue):
-    """An Arbel doorbell has a count. A Tavor chain ends before the WQE that has a doorbell of its own."""
+    """The chains that doorbells have announced, oldest first. An Arbel's doorbell gives the length of its
+    chain. A Tavor's chain ends before the next WQE that has a doorbell of its own.
+    """
 
     def __init__(
         self, memory: QueueMemory, base: U64, addresses: AddressReader, depth: int, max_size: int
@@ -74,7 +82,7 @@ class SendChains(SendQueue):
         self.outstanding = 0
 
     def retire(self, wqe: SendWqe) -> None:
-        """A Tavor driver turns one error CQE into flushes for the rest of its chain."""
+        """A Tavor writes only the first error completion of a chain. Its driver flushes the rest."""
         self.outstanding -= 1
         has_failed: bool = wqe.status is not Status.SUCCESS
         if has_failed and self.is_failing and wqe.wr_id & CHAINED and not self.is_counted:
@@ -106,7 +114,9 @@ class SendChains(SendQueue):
         return wqe
 
     def follow(self, chain: WqeChain, page: Buffer, at: int) -> None:
-        """The link is read now, since the driver may use this slot again once its WQE is complete."""
+        """Moves the chain to the next WQE. The link must be read now, because the driver may reuse this slot
+        as soon as its WQE has completed.
+        """
         chain.count -= 1
         chain.is_begun = True
         chain.size = page.get(at, Control.next_size)

@@ -1,4 +1,9 @@
-"""The slots of the context tables, and who owns them."""
+"""The card's context tables, and the checks on their entries.
+
+An entry is in software ownership while it is free, and in hardware ownership while its object exists. A SW2HW
+command hands an entry to the card, and a HW2SW command takes it back. The first entries of most tables are
+reserved for the firmware.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ NUMBER_MASK = 0xFFFFFF
 
 @dataclass(frozen=True)
 class CardTable:
-    """With `has_tags`, only the low bits of a number are its index."""
+    """With `has_tags`, only the low bits of an object's number are its index in the table."""
 
     name: str
     memory: ContextMemory
@@ -41,7 +46,7 @@ class CardTable:
             raise CommandError(CommandStatus.BAD_RESOURCE, f"{self.name} {index:#x}: {error}") from None
 
     def claim(self, number: int, owned: Container[int]) -> int:
-        """The index of a slot that the driver may hand to the card."""
+        """Returns the index of an entry that the driver hands over. It must be free and mapped."""
         index = self.index(number)
         reason = f"{self.name} {index:#x} is in hardware ownership already"
         require(index not in owned, reason, CommandStatus.BAD_RES_STATE)
@@ -49,6 +54,7 @@ class CardTable:
         return index
 
     def find(self, number: int, owned: Container[int]) -> int:
+        """Returns the index of an entry, which must be in hardware ownership."""
         index = self.index(number)
         require(
             index in owned,

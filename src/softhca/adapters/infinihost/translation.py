@@ -1,4 +1,11 @@
-"""From a key and an address to the bus. Each access reads the MPT and MTT entries in place."""
+"""Translates a memory key and a virtual address to a bus address.
+
+A key selects an entry of the memory protection table (MPT), which gives the region's start, length,
+protection domain and access rights. That entry points into the memory translation table (MTT), which has the
+bus address of each page of the region. The card's own queues are reached through keys too.
+
+A driver may rewrite both tables in place, without a command. So each access to payload reads them again.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +20,7 @@ from softhca.transport.codes import Access
 from softhca.transport.keys import ANY_QP, AccessError, KeyTable, Region
 
 UNTRANSLATED: Final = -1  # in place of a key: the addresses are those of the bus
-WORD_ALIGNED: Final[U64] = (1 << 64) - Mtt.SIZE
+MTT_ALIGNED: Final[U64] = (1 << 64) - Mtt.SIZE
 
 
 class CardRegion(Region):
@@ -29,7 +36,7 @@ class CardRegion(Region):
         if self.is_physical:
             return self.start + offset
         position: U64 = self.start % self.page_size + offset
-        entry: U64 = (self.mtt_address + position // self.page_size * Mtt.SIZE) & WORD_ALIGNED
+        entry: U64 = (self.mtt_address + position // self.page_size * Mtt.SIZE) & MTT_ALIGNED
         page = self.memory.page(entry)
         if not page.get(entry & PAGE_MASK, Mtt.is_present):
             raise BusError(f"the MTT entry at {entry:#x} is not present")
@@ -52,7 +59,7 @@ class CardRegion(Region):
 
 
 class MptTable(KeyTable):
-    """`owned` has the entries that a command has handed to the card."""
+    """`owned` has the indexes of the entries that SW2HW_MPT has handed to the card."""
 
     def __init__(self, memory: ContextMemory, rotates: bool) -> None:
         KeyTable.__init__(self)
@@ -93,7 +100,7 @@ class MptTable(KeyTable):
 
 @final
 class QueueMemory:
-    """The buffer of a queue, page by page. Translations are kept until a table or the bus changes."""
+    """The buffer of a queue, page by page. Translations are cached until a table or the bus changes."""
 
     def __init__(self, keys: MptTable, lkey: int, pd: int, access: int) -> None:
         self.keys = keys

@@ -1,4 +1,8 @@
-"""BAR 2: the user access regions, a page of doorbells for each process."""
+"""BAR 2: the user access regions (UARs), each of which is one page of doorbell registers.
+
+The driver maps one UAR into each process. So a program can give work to the card with a single store and no
+system call, while it still cannot touch the control registers or the doorbells of another program.
+"""
 
 from softhca.adapters.bus import PAGE_SIZE
 from softhca.adapters.infinihost.core import CardCore
@@ -42,6 +46,8 @@ class UnusedRegister(Doorbell):
 
 
 class TracedRegister(Doorbell):
+    """Stands in front of a register while the card is traced, so that tracing costs nothing when off."""
+
     def __init__(self, card: CardCore, uar: int, register: Doorbell, layout: type[Layout]) -> None:
         self.card = card
         self.uar = uar
@@ -54,6 +60,7 @@ class TracedRegister(Doorbell):
 
 
 def doorbell_at(card: CardCore, offset: int) -> Doorbell:
+    """The register at an offset of BAR 2."""
     uar, place = divmod(offset, PAGE_SIZE)
     register: Doorbell
     layout: type[Layout]

@@ -1,4 +1,10 @@
-"""Completion queues. A program polls its own; the rest is for users in this process."""
+"""Completion queues (CQs), as the driver creates and polls them.
+
+A CQ is a ring of completion queue entries (CQEs), each with an ownership bit. The driver sets every bit to
+"hardware" at first. To poll, it reads entries until it meets one that the card still owns, gives them back by
+setting their bits again, and tells the card its new consumer index. A program's provider does this by itself,
+so `poll` serves only users inside this process.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +34,9 @@ from softhca.adapters.mthca.abi import (
     MthcaNumberResponse,
     MthcaResizeCq,
 )
+from softhca.adapters.mthca.context import context_of
 from softhca.adapters.mthca.hcr import CommandFailed
 from softhca.adapters.mthca.memory import QueueBuffer
-from softhca.adapters.mthca.uar import context_of
 from softhca.native import Buffer
 from softhca.transport.codes import CompletionFlags, CompletionOpcode, Status
 from softhca.transport.work import Completion
@@ -38,14 +44,15 @@ from softhca.verbs.errors import invalid
 from softhca.verbs.queues import VerbsCq
 from softhca.verbs.user import UserCall
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The device keeps a table of these objects, and each of them uses the device.
     from softhca.adapters.mthca.device import MthcaDevice
 
 RESIZE = 1  # RESIZE_CQ's opcode modifier
-EMPTY = bytes(Cqe(hardware_owns=1))
+EMPTY_CQE = bytes(Cqe(hardware_owns=1))
 STATUSES = {syndrome: status for status, syndrome in SYNDROMES.items()}
-# By whether it is a send, and the CQE's opcode: the completion's, and whether it has immediate data.
-MEANINGS = {
+# From whether a CQE is for a send, and its opcode, to
+# the completion's opcode and whether it has immediate data.
+COMPLETION_OPCODES = {
     (opcode < CompletionOpcode.RECV, code): (
         opcode,
         code != codes[0] or opcode is CompletionOpcode.RECV_RDMA_WITH_IMM,
@@ -66,7 +73,7 @@ def read_completion(cqe: Cqe) -> Completion:
         completion.status = STATUSES[ErrorCqe.at(cqe).syndrome]
         completion.hide_undefined()
         return completion
-    completion.opcode, has_immediate = MEANINGS[is_send(cqe), cqe.opcode]
+    completion.opcode, has_immediate = COMPLETION_OPCODES[is_send(cqe), cqe.opcode]
     completion.flags = has_immediate * CompletionFlags.WITH_IMM | cqe.has_grh * CompletionFlags.GRH
     completion.byte_len, completion.source_qp, completion.slid = cqe.byte_count, cqe.source_qp, cqe.slid
     completion.sl, completion.dlid_path_bits = cqe.sl, cqe.dlid_path_bits
@@ -84,7 +91,7 @@ class MthcaCq(VerbsCq):
         super().__init__(device)
         self.commands, self.is_memfree = device.hardware.commands, device.hardware.is_memfree
         self.consumer = 0
-        self.own: QueueBuffer | None = None
+        self.buffer: QueueBuffer | None = None
         self.records: list[int] = []
         self.size = 1 << entries.bit_length()
         context = CqContext(is_translated=1, log_size=entries.bit_length())
@@ -92,12 +99,16 @@ class MthcaCq(VerbsCq):
         if user is not None:
             request, owner = user.parse(MthcaCreateCq), context_of(user)
             self.uar, self.memory = owner.uar, owner.use_queue(user, request.lkey)
-            context.lkey, context.pd = request.lkey, device.mrs[request.lkey].entry.mpt.pd
+            context.lkey, context.pd = request.lkey, device.regions.mrs[request.lkey].entry.mpt.pd
             context.consumer_record = owner.use_record(user, request.consumer_record, request.consumer_page)
             context.arm_record = owner.use_record(user, request.arm_record, request.arm_page)
         else:
-            self.uar, self.own = device.uar, self.new_buffer(self.size)
-            self.memory, context.lkey, context.pd = self.own.memory, self.own.entry.key, device.own_pd
+            self.uar, self.buffer = device.uar, self.new_buffer(self.size)
+            self.memory, context.lkey, context.pd = (
+                self.buffer.memory,
+                self.buffer.entry.key,
+                device.driver_pd,
+            )
         self.number = context.cqn = device.cq_slots.take()
         if user is None and self.is_memfree:
             context.consumer_record, self.consumer_record = self.uar.take_record(
@@ -112,8 +123,8 @@ class MthcaCq(VerbsCq):
             user.response = bytes(MthcaNumberResponse(number=self.number))
 
     def new_buffer(self, size: int) -> QueueBuffer:
-        buffer = QueueBuffer(self.device.regions, self.device.own_pd, size * Cqe.SIZE)
-        buffer.memory.write(0, EMPTY * size)
+        buffer = QueueBuffer(self.device.regions, self.device.driver_pd, size * Cqe.SIZE)
+        buffer.memory.write(0, EMPTY_CQE * size)
         return buffer
 
     def entry(self, index: int) -> Cqe:
@@ -147,7 +158,8 @@ class MthcaCq(VerbsCq):
                 if following is None:
                     done += 1
                     break
-                # Tavor writes one error CQE for a whole chain. It stays, and stands for the next WQE.
+                # Tavor writes one error CQE for a whole chain of requests. So the entry stays in the
+                # ring, and is rewritten as the flush of the chain's next request.
                 cqe.wqe_address, ErrorCqe.at(cqe).syndrome = following, SYNDROMES[Status.WR_FLUSH_ERR]
             else:
                 break
@@ -155,7 +167,7 @@ class MthcaCq(VerbsCq):
         return completions
 
     def clean(self, qpn: int) -> list[Cqe]:
-        """Takes out the entries of a QP that is reset, and returns them."""
+        """Removes the entries of a queue pair (QP) that is being reset, and returns them."""
         entries = [Cqe.parse(bytes(cqe)) for cqe in self.unpolled()]
         removed = [cqe for cqe in entries if cqe.qpn == qpn]
         for place, cqe in enumerate((cqe for cqe in entries if cqe.qpn != qpn), len(removed)):
@@ -164,7 +176,7 @@ class MthcaCq(VerbsCq):
         return removed
 
     def count_entries_of(self, qpn: int) -> int:
-        """For a program's CQ, whose consumer index we do not know."""
+        """Scans the whole ring, because the driver does not know the consumer index of a program's CQ."""
         slots = (
             Cqe.at(self.memory, at) for at in range(0, min(self.size * Cqe.SIZE, self.memory.size), Cqe.SIZE)
         )
@@ -177,7 +189,7 @@ class MthcaCq(VerbsCq):
         else:
             self.ring(TavorCqCommand.ARM_SOLICITED if solicited_only else TavorCqCommand.ARM, INDEX_MASK)
 
-    def tell_size(self, size: int, lkey: int) -> None:
+    def run_resize(self, size: int, lkey: int) -> None:
         try:
             self.commands.run(
                 HcrOpcode.RESIZE_CQ, self.number, CqContext(log_size=size.bit_length() - 1, lkey=lkey), RESIZE
@@ -192,16 +204,17 @@ class MthcaCq(VerbsCq):
         if user is not None:
             lkey = user.parse(MthcaResizeCq).lkey
             memory = context_of(user).use_queue(user, lkey)
-            self.tell_size(size, lkey)
+            self.run_resize(size, lkey)
         else:
             memory = self.move_entries(size)
         self.memory, self.size, self.entries = memory, size, size - 1
 
     def move_entries(self, size: int) -> Buffer:
-        assert self.own is not None
+        """Gives the card a new buffer, and copies the unpolled entries into it."""
+        assert self.buffer is not None
         new = self.new_buffer(size)
         try:
-            self.tell_size(size, new.entry.key)
+            self.run_resize(size, new.entry.key)
         except Exception:
             new.free()
             raise
@@ -210,8 +223,8 @@ class MthcaCq(VerbsCq):
             self.consumer = ((self.consumer + len(entries)) % self.size - len(entries)) & INDEX_MASK
         for index, cqe in enumerate(entries, self.consumer):
             new.memory.write(index % size * Cqe.SIZE, cqe)
-        self.own.free()
-        self.own = new
+        self.buffer.free()
+        self.buffer = new
         return new.memory
 
     def _destroy(self) -> None:
@@ -220,5 +233,5 @@ class MthcaCq(VerbsCq):
         self.device.cq_slots.give_back(self.number)
         for record in self.records:
             self.uar.records.give_back(record)
-        if self.own is not None:
-            self.own.free()
+        if self.buffer is not None:
+            self.buffer.free()

@@ -1,8 +1,13 @@
-"""The mthca device: probing, queries through MAD_IFC, and events."""
+"""The mthca device: the driver's entry points.
+
+Creating the device probes the card: it starts the firmware, sets up an event queue, reserves numbers for QP0
+and QP1, and opens the ports. The card has no commands to query a port. Instead the driver passes a management
+datagram (MAD) to the card's own subnet management agent (SMA) with the command MAD_IFC, and reads the answer.
+"""
 
 from __future__ import annotations
 
-from errno import EBUSY, EIO
+from errno import EIO
 
 from softhca.adapters.infinihost.formats.commands import (
     HAS_SENDER,
@@ -16,29 +21,28 @@ from softhca.adapters.infinihost.formats.commands import (
     SetIb,
 )
 from softhca.adapters.infinihost.formats.entries import EVENT_TYPES, PORT_ACTIVE, EventType, PortEqe, QueueEqe
-from softhca.adapters.mthca.abi import (
-    MthcaNumberResponse,
-)
+from softhca.adapters.mthca.ah import MthcaAh
+from softhca.adapters.mthca.context import MthcaContext
 from softhca.adapters.mthca.cq import MthcaCq
 from softhca.adapters.mthca.events import MthcaEq
 from softhca.adapters.mthca.hardware import Hardware, IndexAllocator
 from softhca.adapters.mthca.hcr import CommandFailed
 from softhca.adapters.mthca.identity import PDS, describe_device, describe_interface
-from softhca.adapters.mthca.memory import DmaMr, Fmr, MptEntry, MthcaMr, RegionAllocator, physical_entry
+from softhca.adapters.mthca.memory import DmaMr, Fmr, MthcaMr, RegionAllocator
 from softhca.adapters.mthca.multicast import MthcaMulticast
+from softhca.adapters.mthca.pd import MthcaPd
 from softhca.adapters.mthca.qp import MthcaQp
 from softhca.adapters.mthca.srq import MthcaSrq
-from softhca.adapters.mthca.uar import MthcaContext, Uar, context_of
-from softhca.adapters.mthca.wqes import MthcaAh
+from softhca.adapters.mthca.uar import Uar
 from softhca.adapters.pci import PciFunction
 from softhca.fabric.port import NO_GID
 from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
-from softhca.transport.codes import Access, Event
+from softhca.transport.codes import Event
 from softhca.transport.work import MAX_MESSAGE
 from softhca.verbs.attributes import PortAttributes
 from softhca.verbs.device import Device, Memory
-from softhca.verbs.errors import RoutineRefusal, VerbError
+from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain, Resource
 from softhca.verbs.qp import QpInit, SpecialQp
@@ -48,37 +52,8 @@ from softhca.wire.headers import GSI_QPN, GUID_SIZE, SMI_QPN
 from softhca.wire.mad import GUIDS_PER_BLOCK, PKEYS_PER_BLOCK, NodeInfo, PortInfo, Smp, SmpAttribute
 
 EVENTS = {kind: event for event, kind in EVENT_TYPES.items()}
-PORTS = 2  # each of QP0 and QP1 takes this many numbers, whatever the card has
+SPECIAL_PORTS = 2  # QP0 and QP1 each take this many indexes, even on a card with one port
 PKEY_SIZE = 2
-
-
-class MthcaPd(ProtectionDomain):
-    device: MthcaDevice
-
-    def __init__(self, device: MthcaDevice, user: UserCall | None) -> None:
-        super().__init__(device)
-        self.number = device.pd_numbers.take()
-        self.physical: MptEntry | None = None
-        self.is_providers = user is not None and not context_of(user).has_pd
-        if user is not None:
-            context_of(user).has_pd = True
-            user.response = bytes(MthcaNumberResponse(number=self.number))
-
-    def destroy(self) -> None:
-        if self.is_providers and self.users:  # libmthca keeps its CQs in a PD of its own
-            raise RoutineRefusal(EBUSY, "the program closes the device with a CQ left")
-        super().destroy()
-
-    def physical_key(self) -> int:
-        """For address vectors. A program's domain must never have one: it would open the whole bus."""
-        if self.physical is None:
-            self.physical = physical_entry(self.device.regions, self.number, Access.LOCAL_READ)
-        return self.physical.key
-
-    def _destroy(self) -> None:
-        if self.physical is not None:
-            self.physical.free()
-        self.device.pd_numbers.give_back(self.number)
 
 
 class MthcaDevice(Device):
@@ -90,7 +65,6 @@ class MthcaDevice(Device):
         hardware = self.hardware = Hardware(pci)
         limits, tables, memory = hardware.limits, hardware.tables, hardware.memory
         self.bus = pci.bus
-        self.mrs: dict[int, MthcaMr] = {}
         self.cqs: dict[int, MthcaCq] = {}
         self.srqs: dict[int, MthcaSrq] = {}
         self.qps: dict[int, MthcaQp] = {}
@@ -98,31 +72,33 @@ class MthcaDevice(Device):
         self.uar_numbers = NumberPool(limits.num_rsvd_uars, tables.uars.count)
         self.first_special = 1 << limits.log2_rsvd_qps
         self.qp_slots = IndexAllocator(
-            memory, self.first_special + 2 * PORTS, tables.qps, tables.extended_qps, tables.rdbs
+            memory, self.first_special + 2 * SPECIAL_PORTS, tables.qps, tables.extended_qps, tables.rdbs
         )
         self.cq_slots = IndexAllocator(memory, 1 << limits.log2_rsvd_cqs, tables.cqs)
         self.srq_slots = IndexAllocator(memory, 1 << limits.log2_rsvd_srqs, tables.srqs)
         self.regions, self.groups = RegionAllocator(hardware), MthcaMulticast(hardware)
-        self.own_pd, self.uar = self.pd_numbers.take(), Uar(hardware, self.uar_numbers.take())
-        self.events = MthcaEq(self.regions, self.own_pd, self.uar, scheduler, self.handle_event)
-        hardware.undo.callback(self.events.free)
+        self.driver_pd, self.uar = self.pd_numbers.take(), Uar(hardware, self.uar_numbers.take())
+        self.events = MthcaEq(self.regions, self.driver_pd, self.uar, scheduler, self.handle_event)
+        hardware.cleanup.callback(self.events.free)
         for role in (SMI_QPN, GSI_QPN):
             hardware.commands.run(
-                HcrOpcode.CONF_SPECIAL_QP, self.first_special + role * PORTS, op_modifier=role
+                HcrOpcode.CONF_SPECIAL_QP, self.first_special + role * SPECIAL_PORTS, op_modifier=role
             )
         setup = InitIb(mtu_cap=limits.max_mtu, width_cap=limits.max_port_width, vl_cap=limits.max_vl)
         setup.gids, setup.pkeys = 1 << limits.log_max_gid, 1 << limits.log_max_pkey
         for port in range(1, limits.num_ports + 1):
             hardware.commands.run(HcrOpcode.INIT_IB, port, setup)
-        node = NodeInfo.parse(self.get(1, SmpAttribute.NODE_INFO))
-        self.description = self.get(1, SmpAttribute.NODE_DESCRIPTION).rstrip(b"\0").decode(errors="replace")
+        node = NodeInfo.parse(self.query_sma(1, SmpAttribute.NODE_INFO))
+        self.description = (
+            self.query_sma(1, SmpAttribute.NODE_DESCRIPTION).rstrip(b"\0").decode(errors="replace")
+        )
         self.attributes, self.user_interface = (
             describe_device(hardware, node),
             describe_interface(hardware, node),
         )
 
     def close(self) -> None:
-        self.hardware.undo.close()
+        self.hardware.cleanup.close()
         self.bus.revoke_all()
 
     def handle_event(self, entry: QueueEqe) -> None:
@@ -137,19 +113,20 @@ class MthcaDevice(Device):
         elif kind is EventType.COMPLETION:
             if entry.number in self.cqs:
                 self.cqs[entry.number].notify()
-        elif (subject := self.subject_of(kind, entry.number)) is not None:
-            subject.raise_event(EVENTS[kind])
+        elif (queue := self.find_queue(kind, entry.number)) is not None:
+            queue.raise_event(EVENTS[kind])
 
-    def subject_of(self, kind: EventType, number: int) -> Resource | None:
+    def find_queue(self, kind: EventType, number: int) -> Resource | None:
         if kind is EventType.CQ_ERROR:
             return self.cqs.get(number)
         return self.srqs.get(number) if kind is EventType.SRQ_LIMIT else self.qps.get(number)
 
     def take_qp_index(self, special: SpecialQp | None) -> int:
+        """QP0 and QP1 of each port have fixed places in the table, just after the reserved ones."""
         if special is None:
             return self.qp_slots.take()
-        index = self.first_special + special.number * PORTS + special.port - 1
-        self.qp_slots.hold(index)
+        index = self.first_special + special.number * SPECIAL_PORTS + special.port - 1
+        self.qp_slots.acquire(index)
         return index
 
     def give_back_qp_index(self, index: int, special: SpecialQp | None) -> None:
@@ -158,8 +135,8 @@ class MthcaDevice(Device):
         else:
             self.qp_slots.release(index)
 
-    def get(self, port: int, attribute: SmpAttribute, modifier: int = 0) -> bytes:
-        """Asks the card's own SMA."""
+    def query_sma(self, port: int, attribute: SmpAttribute, modifier: int = 0) -> bytes:
+        """Gets an attribute from the card's own SMA."""
         smp = Smp(base_version=mad.BASE_VERSION, class_version=mad.SMP_CLASS_VERSION, method=mad.Method.GET)
         smp.mad_class, smp.attribute, smp.modifier = mad.MadClass.SUBNET_LID_ROUTED, attribute, modifier
         answer = self._process_mad(port, bytes(smp), None)
@@ -171,14 +148,19 @@ class MthcaDevice(Device):
         flags = IGNORE_M_KEY | IGNORE_B_KEY if slid is None else HAS_SENDER
         try:
             modifier = port | (slid or 0) << SENDER_SHIFT
-            return self.hardware.commands.ask(MadBox, HcrOpcode.MAD_IFC, modifier, MadBox(mad=mad), flags).mad
+            return self.hardware.commands.query(
+                MadBox, HcrOpcode.MAD_IFC, modifier, MadBox(mad=mad), flags
+            ).mad
         except CommandFailed as failure:
             if failure.status is CommandStatus.BAD_PKT:
                 return None
             raise
 
     def _query_port(self, port: int) -> PortAttributes:
-        info, limits = PortInfo.parse(self.get(port, SmpAttribute.PORT_INFO, port)), self.hardware.limits
+        info, limits = (
+            PortInfo.parse(self.query_sma(port, SmpAttribute.PORT_INFO, port)),
+            self.hardware.limits,
+        )
         return PortAttributes.from_port_info(
             info, 1 << limits.log_max_gid, 1 << limits.log_max_pkey, MAX_MESSAGE
         )
@@ -190,37 +172,39 @@ class MthcaDevice(Device):
 
     def _query_gid(self, port: int, index: int) -> bytes:
         block, place = divmod(index, GUIDS_PER_BLOCK)
-        guid = self.get(port, SmpAttribute.GUID_INFO, block)[place * GUID_SIZE :][:GUID_SIZE]
+        guid = self.query_sma(port, SmpAttribute.GUID_INFO, block)[place * GUID_SIZE :][:GUID_SIZE]
         return (
-            PortInfo.parse(self.get(port, SmpAttribute.PORT_INFO, port)).gid_prefix + guid
+            PortInfo.parse(self.query_sma(port, SmpAttribute.PORT_INFO, port)).gid_prefix + guid
             if any(guid)
             else NO_GID
         )
 
     def _query_pkey(self, port: int, index: int) -> int:
         block, place = divmod(index, PKEYS_PER_BLOCK)
-        return int.from_bytes(self.get(port, SmpAttribute.PKEY_TABLE, block)[place * PKEY_SIZE :][:PKEY_SIZE])
+        return int.from_bytes(
+            self.query_sma(port, SmpAttribute.PKEY_TABLE, block)[place * PKEY_SIZE :][:PKEY_SIZE]
+        )
 
     def _open_context(self, user: UserCall) -> MthcaContext:
-        return MthcaContext(self, user)
+        return MthcaContext(self, self.hardware, self.uar_numbers, self.regions.mrs, user)
 
     def _alloc_pd(self, user: UserCall | None) -> MthcaPd:
-        return MthcaPd(self, user)
+        return MthcaPd(self, self.pd_numbers, self.regions, user)
 
     def _register_memory(
         self, pd: ProtectionDomain, memory: Memory, access: int, iova: int, user: UserCall | None
     ) -> MthcaMr:
-        return MthcaMr(self, pd.number, memory, access, iova, user)
+        return MthcaMr(self, self.regions, pd.number, memory, access, iova, user)
 
     def _get_dma_mr(self, pd: ProtectionDomain, access: int) -> DmaMr:
-        return DmaMr(self, pd.number, access)
+        return DmaMr(self, self.regions, pd.number, access)
 
     def _alloc_fmr(self, pd: ProtectionDomain, access: int, max_pages: int) -> Fmr:
-        return Fmr(self, pd.number, access, max_pages)
+        return Fmr(self, self.regions, pd.number, access, max_pages)
 
     def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> MthcaAh:
         assert isinstance(pd, MthcaPd)
-        return MthcaAh(self, pd, av)
+        return MthcaAh(self.hardware, pd, av)
 
     def _create_cq(self, entries: int, user: UserCall | None) -> MthcaCq:
         return MthcaCq(self, entries, user)

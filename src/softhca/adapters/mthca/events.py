@@ -1,4 +1,10 @@
-"""The event queue and interrupt handler. Mem-free mode uses MSI-X, and Tavor mode INTx with the ECR."""
+"""The driver's event queue (EQ) and its interrupt handler.
+
+The card writes each event into an EQ and raises an interrupt. The handler reads the new entries, tells the
+card how far it has read, and arms the EQ again so that the next event interrupts too. In mem-free mode the
+driver uses an MSI-X interrupt, which belongs to one EQ. In Tavor mode it uses the shared INTx line, and reads
+the event cause register (ECR) to learn which EQ has fired.
+"""
 
 from collections.abc import Callable
 
@@ -25,7 +31,9 @@ ASYNC_EVENTS = sum(1 << kind for kind in EventType if kind not in (EventType.COM
 
 
 class MthcaEq(Task):
-    """One queue takes all events. An interrupt only schedules it, as the card may be in mid-command."""
+    """One queue takes all events. An interrupt only schedules this task, because the card may raise it in the
+    middle of a command, when the handler must not give another.
+    """
 
     def __init__(
         self,
@@ -48,14 +56,12 @@ class MthcaEq(Task):
         if hardware.is_memfree:
             context.is_arbel, context.arbel_pd, context.interrupt = 1, pd, registers.FIRST_MSIX_INTERRUPT
             hardware.pci.write(CONTROL_BAR, hardware.config.msix_table, bytes(MsixEntry()))
-            hardware.pci.write_config(
-                ConfigSpace.msix_control.offset, MsixControl.ENABLED.to_bytes(2, "little")
-            )
+            hardware.pci.write_config_field(ConfigSpace.msix_control, MsixControl.ENABLED)
         else:
             context.uar, context.tavor_pd, context.interrupt = uar.index, pd, hardware.adapter_info.inta_pin
         hardware.pci.on_intx = lambda: scheduler.soon(self)
         hardware.pci.on_msix = lambda vector: scheduler.soon(self)
-        hardware.memory.hold(hardware.tables.eqs.base, hardware.tables.eqs.size)
+        hardware.memory.acquire(hardware.tables.eqs.base, hardware.tables.eqs.size)
         hardware.commands.run(HcrOpcode.SW2HW_EQ, self.number, context)
         hardware.commands.run(HcrOpcode.MAP_EQ, self.number, ASYNC_EVENTS)
 

@@ -1,4 +1,9 @@
-"""The shape of work queues. The provider library works out the same on its side, without telling us."""
+"""The sizes and positions of work queues.
+
+A queue pair's buffer holds its receive ring and then its send ring. All work queue elements (WQEs) of a ring
+have the same stride, a power of two that fits the largest one. The provider library computes the same
+geometry and does not pass it to the driver, so the two computations must agree exactly.
+"""
 
 from dataclasses import dataclass
 
@@ -44,14 +49,14 @@ def largest_wqe(limits: DeviceLimits) -> int:
     return min(limits.max_desc_sz_sq, limits.max_desc_sz_rq or limits.max_desc_sz_sq)
 
 
-def most_sges(limits: DeviceLimits) -> int:
-    """A datagram has the most overhead."""
+def max_sges(limits: DeviceLimits) -> int:
+    """How many scatter/gather elements fit any WQE. A datagram's WQE has the least room for them."""
     return min(
         limits.max_sg_sq, (largest_wqe(limits) - Control.SIZE - DatagramSegment.SIZE) // DataSegment.SIZE
     )
 
 
-def shape_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[WqeRing, WqeRing, QpCapacity]:
+def size_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[WqeRing, WqeRing, QpCapacity]:
     """Returns the receive ring, the send ring after it, and what they can hold."""
     asked, largest = init.capacity, largest_wqe(limits)
     if init.special is not None:
@@ -60,10 +65,10 @@ def shape_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[WqeR
         overhead = Control.SIZE + (DatagramSegment.SIZE if init.service is Service.UD else RemoteSegment.SIZE)
     check_range("max_inline_data", asked.max_inline_data, 0, largest - overhead - InlineSegment.SIZE)
     check_range("max_recv_wr", asked.max_recv_wr, 0, 1 << limits.log_max_qp_sz)  # even with an SRQ
-    check_range("max_recv_sge", asked.max_recv_sge, 0, most_sges(limits))
+    check_range("max_recv_sge", asked.max_recv_sge, 0, max_sges(limits))
 
     stride = stride_for(Control.SIZE + asked.max_recv_sge * DataSegment.SIZE)
-    max_sge = min((min(stride, largest) - Control.SIZE) // DataSegment.SIZE, most_sges(limits))
+    max_sge = min((min(stride, largest) - Control.SIZE) // DataSegment.SIZE, max_sges(limits))
     receive = WqeRing(0, round_count(asked.max_recv_wr, is_memfree), stride, max_sge)
 
     data = max(asked.max_send_sge * DataSegment.SIZE, asked.max_inline_data + InlineSegment.SIZE)
@@ -71,7 +76,7 @@ def shape_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[WqeR
         data = max(data, AtomicSegment.SIZE + DataSegment.SIZE)
     stride = stride_for(overhead + data)
     room = min(stride, largest) - overhead
-    max_sge = min(room // DataSegment.SIZE, most_sges(limits))
+    max_sge = min(room // DataSegment.SIZE, max_sges(limits))
     send = WqeRing(
         receive.end + -receive.end % stride, round_count(asked.max_send_wr, is_memfree), stride, max_sge
     )

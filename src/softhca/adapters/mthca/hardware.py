@@ -1,4 +1,9 @@
-"""Brings the card from reset to the point where it takes queues, and back."""
+"""Brings the card from reset to the point where it accepts queues, and back.
+
+A Tavor has memory of its own, so one command starts its firmware. A mem-free Arbel has none: the driver first
+gives it host pages for the firmware (MAP_FA) and for its bookkeeping (MAP_ICM_AUX). In both modes the driver
+then asks for the card's limits, lays the context tables out, and tells the card where they are with INIT_HCA.
+"""
 
 from contextlib import ExitStack, suppress
 from errno import ENODEV
@@ -26,7 +31,7 @@ BAR_ADDRESSES = {CONTROL_BAR: 0xD000_0000, UAR_BAR: 0xD080_0000, DDR_BAR: 0xE000
 
 
 class IndexAllocator:
-    """The free entries of a table. One that is taken has memory behind it, in each of the tables."""
+    """Allocates indexes that are valid in several tables at once, and memory behind those entries."""
 
     def __init__(self, memory: CardMemory, first: int, *tables: ContextTable) -> None:
         self.memory = memory
@@ -35,16 +40,16 @@ class IndexAllocator:
 
     def take(self) -> int:
         index = self.numbers.take()
-        self.hold(index)
+        self.acquire(index)
         return index
 
     def give_back(self, index: int) -> None:
         self.release(index)
         self.numbers.give_back(index)
 
-    def hold(self, index: int) -> None:
+    def acquire(self, index: int) -> None:
         for table in self.tables:
-            self.memory.hold(table.address(index), table.entry_size)
+            self.memory.acquire(table.address(index), table.entry_size)
 
     def release(self, index: int) -> None:
         for table in self.tables:
@@ -52,7 +57,7 @@ class IndexAllocator:
 
 
 class Hardware:
-    """`undo` has the steps that stop the card, to be taken in reverse."""
+    """A card that runs. `cleanup` collects the steps that stop it, and runs them in reverse order."""
 
     firmware: ArbelFirmware | TavorFirmware
     memory: CardMemory
@@ -64,24 +69,22 @@ class Hardware:
         if self.config.vendor != registers.MELLANOX_PCI_VENDOR or self.config.device not in devices:
             raise VerbError(ENODEV, f"{self.config.vendor:04x}:{self.config.device:04x} is no InfiniHost III")
         self.is_memfree = self.config.device == registers.ARBEL_DEVICE
-        self.undo = ExitStack()
+        self.cleanup = ExitStack()
         self.enable()
         self.commands = HcrCommands(pci)
-        self.undo.callback(self.bus.revoke, self.commands.mailboxes)
+        self.cleanup.callback(self.bus.revoke, self.commands.mailboxes)
         if self.is_memfree:
             self.start_arbel()
         else:
             self.start_tavor()
-        self.commands.run(HcrOpcode.INIT_HCA, given=self.tables.describe())
-        self.undo.callback(self.commands.run, HcrOpcode.CLOSE_HCA)
-        self.adapter_info = self.commands.ask(AdapterInfo, HcrOpcode.QUERY_ADAPTER)
+        self.commands.run(HcrOpcode.INIT_HCA, given=self.tables.init_hca_mailbox())
+        self.cleanup.callback(self.commands.run, HcrOpcode.CLOSE_HCA)
+        self.adapter_info = self.commands.query(AdapterInfo, HcrOpcode.QUERY_ADAPTER)
 
     def enable(self) -> None:
         for bar, address in BAR_ADDRESSES.items():  # in a real machine the boot firmware does this
             self.pci.write_config(bar_register(bar), address.to_bytes(BAR_PAIR_SIZE, "little"))
-        self.pci.write_config(
-            ConfigSpace.command.offset, (PciCommand.MEMORY | PciCommand.BUS_MASTER).to_bytes(2, "little")
-        )
+        self.pci.write_config_field(ConfigSpace.command, PciCommand.MEMORY | PciCommand.BUS_MASTER)
         self.write_register(registers.RESET, registers.RESET_VALUE)
 
     def write_register(self, address: int, value: int) -> None:
@@ -94,33 +97,34 @@ class Hardware:
     def start_tavor(self) -> None:
         commands = self.commands
         commands.run(HcrOpcode.SYS_EN)
-        self.undo.callback(commands.run, HcrOpcode.SYS_DIS)
-        self.firmware = commands.ask(TavorFirmware, HcrOpcode.QUERY_FW)
-        start = commands.ask(Ddr, HcrOpcode.QUERY_DDR).start
-        self.limits = commands.ask(DeviceLimits, HcrOpcode.QUERY_DEV_LIM)
+        self.cleanup.callback(commands.run, HcrOpcode.SYS_DIS)
+        self.firmware = commands.query(TavorFirmware, HcrOpcode.QUERY_FW)
+        start = commands.query(Ddr, HcrOpcode.QUERY_DDR).start
+        self.limits = commands.query(DeviceLimits, HcrOpcode.QUERY_DEV_LIM)
         self.tables = TableLayout(self.limits, False, start, self.firmware.start - start)
         self.memory = CardMemory(commands, start)
 
     def start_arbel(self) -> None:
         commands = self.commands
-        self.firmware = commands.ask(ArbelFirmware, HcrOpcode.QUERY_FW)
-        with suppress(CommandFailed):  # we need no memory on the card
+        self.firmware = commands.query(ArbelFirmware, HcrOpcode.QUERY_FW)
+        with suppress(CommandFailed):  # a mem-free card may have no local memory, and needs none
             commands.run(HcrOpcode.ENABLE_LAM)
-        self.lend(HcrOpcode.MAP_FA, HcrOpcode.UNMAP_FA, self.firmware.pages)
+        self.map_area(HcrOpcode.MAP_FA, HcrOpcode.UNMAP_FA, self.firmware.pages)
         commands.run(HcrOpcode.RUN_FW)
-        self.limits = commands.ask(DeviceLimits, HcrOpcode.QUERY_DEV_LIM)
+        self.limits = commands.query(DeviceLimits, HcrOpcode.QUERY_DEV_LIM)
         self.tables = TableLayout(self.limits, True, 0, self.limits.max_icm_size)
-        self.lend(
+        self.map_area(
             HcrOpcode.MAP_ICM_AUX,
             HcrOpcode.UNMAP_ICM_AUX,
             commands.run(HcrOpcode.SET_ICM_SIZE, given=self.tables.size),
         )
         self.memory = Icm(commands)
-        self.undo.callback(self.memory.take_all_back)
+        self.cleanup.callback(self.memory.unmap_all)
 
-    def lend(self, opcode: HcrOpcode, undo: HcrOpcode, pages: int) -> None:
+    def map_area(self, opcode: HcrOpcode, unmap: HcrOpcode, pages: int) -> None:
+        """Gives the card host pages for its own use, and arranges to take them back with `unmap`."""
         log_pages = (pages - 1).bit_length()
         window = self.bus.allocate(PAGE_SIZE << log_pages)
-        self.undo.callback(self.bus.revoke, window)
+        self.cleanup.callback(self.bus.revoke, window)
         self.commands.run(opcode, 1, PageMapping(bus_page=window.start >> PAGE_SHIFT, log_pages=log_pages))
-        self.undo.callback(self.commands.run, undo)
+        self.cleanup.callback(self.commands.run, unmap)

@@ -1,4 +1,9 @@
-"""Giving the card commands."""
+"""Gives commands to the card through its command register, the HCR.
+
+The driver writes the opcode and the parameters into the register, with the `go` bit set. The card clears that
+bit when it has finished, and leaves a status. A parameter or a result that is too large for the register lies
+in a mailbox: a page of host memory whose bus address is in the register.
+"""
 
 import errno
 from typing import TypeVar
@@ -29,7 +34,7 @@ class CommandFailed(VerbError):
 
 
 class HcrCommands:
-    """It polls, since this card has always finished by the time the write returns."""
+    """It reads the status right after the write, since this card has always finished by then."""
 
     def __init__(self, pci: PciFunction) -> None:
         self.pci = pci
@@ -54,7 +59,7 @@ class HcrCommands:
             raise CommandFailed(opcode, CommandStatus(hcr.status))
         return hcr.out_param
 
-    def ask(
+    def query(
         self,
         reply: type[L],
         opcode: HcrOpcode,
@@ -62,5 +67,6 @@ class HcrCommands:
         given: Buffer | int = 0,
         op_modifier: int = 0,
     ) -> L:
+        """Runs a command, and returns what the card has written into the output mailbox."""
         self.run(opcode, modifier, given, op_modifier)
         return reply.parse(self.outbox.read(0, reply.SIZE))

@@ -1,10 +1,10 @@
-"""What the driver reports about its card."""
+"""What the driver reports about its card: its limits, and the names by which user space finds it."""
 
 from softhca.adapters.bus import SLOT_SIZE
 from softhca.adapters.infinihost.formats.commands import swap_words
 from softhca.adapters.infinihost.formats.entries import Control, DataSegment
 from softhca.adapters.mthca.abi import ABI_VERSION
-from softhca.adapters.mthca.geometry import largest_wqe, most_sges
+from softhca.adapters.mthca.geometry import largest_wqe, max_sges
 from softhca.adapters.mthca.hardware import Hardware
 from softhca.adapters.mthca.memory import LARGE_PAGE
 from softhca.adapters.mthca.multicast import MAX_MEMBERS
@@ -22,18 +22,20 @@ from softhca.verbs.device import UserInterface
 from softhca.wire.mad import NodeInfo
 
 PDS = 1 << 15
-MAX_ATTACHMENTS = 1 << 13  # the fabric waits while those of a program that has ended are detached
-KEPT = 64  # of each kind of object, for the driver, the MAD layer, rdma_cm and the provider library
+# When a program ends, the whole fabric waits while its QPs are detached. This limit keeps that wait short.
+MAX_ATTACHMENTS = 1 << 13
+# This many objects of each kind are set aside for the driver, the MAD layer, rdma_cm and the provider.
+RESERVED = 64
 # In mem-free mode each QP and CQ takes two of its program's doorbell records, and the provider leaves two
-# pages of them unused. We keep two more pages for queues of the other kinds.
+# pages of them unused. Two more pages are left for queues of the other kinds.
 QUEUES_OF_A_PROGRAM = (RECORDS - 4 * RECORDS_PER_PAGE) // 2
-ALWAYS = (
+FIXED_FLAGS = (
     DeviceFlags.CHANGE_PHY_PORT
     | DeviceFlags.PORT_ACTIVE_EVENT
     | DeviceFlags.SYS_IMAGE_GUID
     | DeviceFlags.RC_RNR_NAK_GEN
 )
-# The provider does these by itself, or the card lacks them.
+# The provider does the first four without the driver, and the card has no memory windows.
 NO_COMMANDS = (
     *(UverbsOpcode.CREATE_AH, UverbsOpcode.DESTROY_AH, UverbsOpcode.POST_SEND, UverbsOpcode.REQ_NOTIFY_CQ),
     *(UverbsOpcode.ALLOC_MW, UverbsOpcode.DEALLOC_MW),
@@ -47,14 +49,16 @@ SRQ_COMMANDS = (
 
 
 def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
-    """Linux states the sizes of the card's tables. We state what one program can have of them."""
+    """Linux reports the sizes of the card's tables. This driver reports how much of them one program can
+    really use.
+    """
     limits, tables, firmware = hardware.limits, hardware.tables, hardware.firmware
     spare = 0 if hardware.is_memfree else 1
-    qps = min(tables.qps.count - (1 << limits.log2_rsvd_qps) - KEPT, QUEUES_OF_A_PROGRAM)
+    qps = min(tables.qps.count - (1 << limits.log2_rsvd_qps) - RESERVED, QUEUES_OF_A_PROGRAM)
     groups = tables.groups.count // 2  # the second half of the table takes any group, whatever its hash
     largest_srq_wqe = 1 << largest_wqe(limits).bit_length() - 1  # Tavor's are a power of two
     srq_sges = (
-        most_sges(limits) if hardware.is_memfree else (largest_srq_wqe - Control.SIZE) // DataSegment.SIZE
+        max_sges(limits) if hardware.is_memfree else (largest_srq_wqe - Control.SIZE) // DataSegment.SIZE
     )
     optional = {
         DeviceFlags.BAD_PKEY_CNTR: limits.pkv,
@@ -73,13 +77,13 @@ def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
         hw_ver=node.revision,
         max_qp=qps,
         max_qp_wr=(1 << limits.log_max_qp_sz) - spare,
-        device_cap_flags=ALWAYS | sum(flag for flag, is_set in optional.items() if is_set),
-        max_sge=most_sges(limits),
-        max_sge_rd=most_sges(limits),
-        max_cq=min(tables.cqs.count - (1 << limits.log2_rsvd_cqs) - KEPT, QUEUES_OF_A_PROGRAM),
+        device_cap_flags=FIXED_FLAGS | sum(flag for flag, is_set in optional.items() if is_set),
+        max_sge=max_sges(limits),
+        max_sge_rd=max_sges(limits),
+        max_cq=min(tables.cqs.count - (1 << limits.log2_rsvd_cqs) - RESERVED, QUEUES_OF_A_PROGRAM),
         max_cqe=(1 << limits.log_max_cq_sz) - 1,
-        max_mr=tables.mpts.count - (1 << limits.log2_rsvd_mrws) - KEPT,
-        max_pd=PDS - limits.num_rsvd_pds - KEPT,
+        max_mr=tables.mpts.count - (1 << limits.log2_rsvd_mrws) - RESERVED,
+        max_pd=PDS - limits.num_rsvd_pds - RESERVED,
         max_qp_rd_atom=RDB_PER_QP,
         max_res_rd_atom=RDB_PER_QP * qps,
         max_qp_init_rd_atom=1 << limits.log_max_ra_req_qp,

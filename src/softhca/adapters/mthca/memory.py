@@ -1,11 +1,17 @@
-"""Memory regions: entries of the MPT, and of the MTT behind them."""
+"""Memory regions: entries of the card's memory protection table (MPT) and memory translation table (MTT).
+
+To register memory, the driver writes the bus address of each page into a run of MTT entries. Then it hands
+the card an MPT entry that gives the region's start, length and access rights, and points to that run. The
+index of the MPT entry becomes the region's key. A DMA region has no MTT entries, since its addresses are bus
+addresses already. A fast memory region (FMR) is remapped by rewriting its entries in place, without a
+command.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
 from errno import EBUSY, ENOMEM
-from typing import TYPE_CHECKING
 
 from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, BusError, BusWindow
 from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, HcrOpcode
@@ -14,13 +20,10 @@ from softhca.adapters.infinihost.formats.keys import KEY_MASK, KEY_ROTATION, rot
 from softhca.adapters.mthca.hardware import Hardware, IndexAllocator
 from softhca.native import Buffer
 from softhca.transport.codes import Access
-from softhca.verbs.device import Memory
+from softhca.verbs.device import Device, Memory
 from softhca.verbs.errors import VerbError, check_range, invalid
 from softhca.verbs.objects import FastMemoryRegion, MemoryRegion
 from softhca.verbs.user import UserCall
-
-if TYPE_CHECKING:
-    from softhca.adapters.mthca.device import MthcaDevice
 
 LOG_LARGE_PAGES = 9  # a window is contiguous on the bus, so 2 MiB pages serve any region
 LARGE_PAGE = PAGE_SIZE << LOG_LARGE_PAGES
@@ -40,6 +43,7 @@ class RegionAllocator:
         self.unused_mtt = 1 << hardware.limits.log2_rsvd_mtts
         self.free_runs: dict[int, list[int]] = defaultdict(list)
         self.next_tags: dict[int, int] = defaultdict(int)
+        self.mrs: dict[int, MthcaMr] = {}  # by local key
 
     def take_mtts(self, count: int) -> tuple[int, int]:
         """Returns the address and the size of a run."""
@@ -50,7 +54,7 @@ class RegionAllocator:
             self.free_runs[length].append(table.address(self.unused_mtt))
             self.unused_mtt += length
         address = self.free_runs[length].pop()
-        self.hardware.memory.hold(address, length * Mtt.SIZE)
+        self.hardware.memory.acquire(address, length * Mtt.SIZE)
         return address, length * Mtt.SIZE
 
     def give_back_mtts(self, address: int, size: int) -> None:
@@ -58,7 +62,9 @@ class RegionAllocator:
         self.free_runs[size // Mtt.SIZE].append(address)
 
     def new_key(self, index: int) -> int:
-        """In the index form. The bits above the index count how often the entry has been used."""
+        """Returns a key before Arbel's rotation. Its bits above the index count the entry's uses, so that a
+        stale key does not match.
+        """
         self.next_tags[index] += 1
         return (index + (self.next_tags[index] - 1) * self.hardware.tables.mpts.count) & KEY_MASK
 
@@ -67,7 +73,7 @@ class RegionAllocator:
 
 
 class MptEntry:
-    """One MPT entry that the card owns, with room for `pages` translations; none means physical addresses."""
+    """One MPT entry with room for `pages` translations. With 0 pages, its addresses are bus addresses."""
 
     def __init__(self, regions: RegionAllocator, pd: int, access: int, pages: int) -> None:
         self.regions, self.hardware = regions, regions.hardware
@@ -114,7 +120,7 @@ class MptEntry:
 def register_window(
     regions: RegionAllocator, pd: int, access: int, window: BusWindow, start: int, length: int
 ) -> MptEntry:
-    """The window must lie in its large page where `start` does."""
+    """`window.start` and `start` must have the same offset within a large page."""
     first = window.start - window.start % LARGE_PAGE
     pages = range(first, window.start + window.size, LARGE_PAGE)
     try:
@@ -129,7 +135,7 @@ def register_window(
 
 
 class QueueBuffer:
-    """A queue of the driver's own, in a region that starts at 0."""
+    """The memory of a queue that the driver allocates itself, registered as a region that starts at 0."""
 
     def __init__(self, regions: RegionAllocator, pd: int, size: int) -> None:
         self.bus = regions.hardware.bus
@@ -143,29 +149,38 @@ class QueueBuffer:
 
 
 class MthcaMr(MemoryRegion):
-    device: MthcaDevice
+    """Registered memory. The driver opens its pages to the card through a window on the bus."""
 
     def __init__(
-        self, device: MthcaDevice, pd: int, memory: Memory, access: int, iova: int, user: UserCall | None
+        self,
+        device: Device,
+        regions: RegionAllocator,
+        pd: int,
+        memory: Memory,
+        access: int,
+        iova: int,
+        user: UserCall | None,
     ) -> None:
         super().__init__(device)
+        self.regions = regions
+        self.bus = regions.hardware.bus
         self.memory = memory
         self.context = None if user is None else user.context
         self.shared: Buffer | None = None
         lead = memory.address % PAGE_SIZE
         size = lead + memory.length + -(lead + memory.length) % PAGE_SIZE
         try:
-            self.window = device.bus.grant(
+            self.window = self.bus.grant(
                 memory.space, memory.address - lead, size, (iova - lead) % LARGE_PAGE
             )
         except BusError as error:
             raise invalid(str(error)) from None
-        self.entry = register_window(device.regions, pd, access, self.window, iova, memory.length)
+        self.entry = register_window(regions, pd, access, self.window, iova, memory.length)
         self.lkey = self.rkey = self.entry.key
-        device.mrs[self.lkey] = self
+        regions.mrs[self.lkey] = self
 
     def share_with_card(self, user: UserCall) -> Buffer:
-        """The card reads a queue in place, so a provider's queue must be memory that we have too."""
+        """The card reads a queue in place, so the provider's pages are turned into shared memory."""
         if self.shared is None:
             self.shared = user.process.adopt(self.memory.address, self.memory.length)
             self.window.back_with(self.shared)
@@ -173,17 +188,17 @@ class MthcaMr(MemoryRegion):
         return self.shared
 
     def _destroy(self) -> None:
-        del self.device.mrs[self.lkey]
+        del self.regions.mrs[self.lkey]
         self.entry.free()
-        self.device.bus.revoke(self.window)
+        self.bus.revoke(self.window)
         if self.shared is not None:
             self.shared.discard()
 
 
 class DmaMr(MemoryRegion):
-    def __init__(self, device: MthcaDevice, pd: int, access: int) -> None:
+    def __init__(self, device: Device, regions: RegionAllocator, pd: int, access: int) -> None:
         super().__init__(device)
-        self.entry = physical_entry(device.regions, pd, access)
+        self.entry = physical_entry(regions, pd, access)
         self.lkey = self.rkey = self.entry.key
 
     def _destroy(self) -> None:
@@ -197,16 +212,19 @@ def physical_entry(regions: RegionAllocator, pd: int, access: int) -> MptEntry:
 
 
 class Fmr(FastMemoryRegion):
-    def __init__(self, device: MthcaDevice, pd: int, access: int, max_pages: int) -> None:
+    def __init__(
+        self, device: Device, regions: RegionAllocator, pd: int, access: int, max_pages: int
+    ) -> None:
         super().__init__(device)
         check_range("max_pages", max_pages, 1, MAX_FMR_PAGES)
         self.max_pages = max_pages
-        self.entry = MptEntry(device.regions, pd, access, max_pages)
+        self.entry = MptEntry(regions, pd, access, max_pages)
         self.entry.activate(0, 0)
         self.lkey = self.rkey = self.entry.key
         self.is_mapped = False
 
-    def withdraw(self) -> None:
+    def invalidate(self) -> None:
+        """The card refuses every access through an entry that is marked as owned by software."""
         self.entry.mpt.owner = SOFTWARE_OWNS
         self.entry.rewrite()
 
@@ -215,7 +233,7 @@ class Fmr(FastMemoryRegion):
         if any(address % PAGE_SIZE for address in (iova, *pages)):
             raise invalid("an FMR's pages and address must be aligned to 4 KiB")
         entry = self.entry
-        self.withdraw()
+        self.invalidate()
         entry.write_mtts(pages)
         entry.mpt.owner, entry.mpt.key = 0, entry.regions.new_key(entry.index)
         entry.mpt.start, entry.mpt.length = iova, len(pages) * PAGE_SIZE
@@ -224,7 +242,7 @@ class Fmr(FastMemoryRegion):
         self.is_mapped = True
 
     def unmap(self) -> None:
-        self.withdraw()
+        self.invalidate()
         self.entry.hardware.commands.run(HcrOpcode.SYNC_TPT)
         self.is_mapped = False
 

@@ -1,4 +1,9 @@
-"""The driver's side of the multicast table. Its first half is hashed, and its second takes collisions."""
+"""The driver's side of the card's multicast group table (MGM).
+
+Each entry has a group's address (its GID) and the numbers of the attached queue pairs. The command MGID_HASH
+gives the entry at which the card starts to look for a GID. The first half of the table holds those entries,
+and groups whose hashes collide are chained into the second half.
+"""
 
 from errno import ENOMEM
 
@@ -12,7 +17,7 @@ MAX_MEMBERS = (MGM_SIZE - MgmHeader.SIZE) // MgmMember.SIZE
 
 
 class MthcaMulticast:
-    """We remember what the table holds, and write a whole chain again when it changes."""
+    """The driver keeps a copy of the table's contents, and rewrites a whole chain when it changes."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.commands = hardware.commands
@@ -20,40 +25,40 @@ class MthcaMulticast:
             hardware.memory, hardware.tables.groups.count // 2, hardware.tables.groups
         )
         self.chains: dict[int, dict[bytes, list[int]]] = {}
-        self.places: dict[int, list[int]] = {}
+        self.indexes: dict[int, list[int]] = {}
 
     def attach(self, gid: bytes, qpn: int) -> None:
         bucket = self.commands.run(HcrOpcode.MGID_HASH, given=Mgid(gid=gid))
         if bucket not in self.chains:
-            self.slots.hold(bucket)
-            self.chains[bucket], self.places[bucket] = {}, [bucket]
+            self.slots.acquire(bucket)
+            self.chains[bucket], self.indexes[bucket] = {}, [bucket]
         chain = self.chains[bucket]
         if chain and gid not in chain:
             if self.slots.numbers.is_empty():
                 raise VerbError(ENOMEM, "the card's multicast table is full")
-            self.places[bucket].append(self.slots.take())
+            self.indexes[bucket].append(self.slots.take())
         chain.setdefault(gid, []).append(qpn)
         self.write(bucket)
 
     def detach(self, gid: bytes, qpn: int) -> None:
         bucket = self.commands.run(HcrOpcode.MGID_HASH, given=Mgid(gid=gid))
-        chain, places = self.chains[bucket], self.places[bucket]
+        chain, indexes = self.chains[bucket], self.indexes[bucket]
         chain[gid].remove(qpn)
         if not chain[gid]:
             del chain[gid]
-            self.commands.run(HcrOpcode.WRITE_MGM, places[-1], bytes(MGM_SIZE))
+            self.commands.run(HcrOpcode.WRITE_MGM, indexes[-1], bytes(MGM_SIZE))
             if chain:
-                self.slots.give_back(places.pop())
+                self.slots.give_back(indexes.pop())
             else:
                 self.slots.release(bucket)
-                del self.chains[bucket], self.places[bucket]
+                del self.chains[bucket], self.indexes[bucket]
                 return
         self.write(bucket)
 
     def write(self, bucket: int) -> None:
-        places = self.places[bucket]
+        indexes = self.indexes[bucket]
         for place, following, (gid, qpns) in zip(
-            places, [*places[1:], 0], self.chains[bucket].items(), strict=True
+            indexes, [*indexes[1:], 0], self.chains[bucket].items(), strict=True
         ):
             members = b"".join(bytes(MgmMember(is_valid=1, qpn=qpn)) for qpn in qpns)
             entry = bytes(MgmHeader(next_index=following, gid=gid)) + members

@@ -1,4 +1,4 @@
-"""Shared receive queues."""
+"""Shared receive queues (SRQs), from which several queue pairs take their receives."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from softhca.adapters.mthca.abi import (
     MthcaCreateSrq,
     MthcaNumberResponse,
 )
+from softhca.adapters.mthca.context import context_of
 from softhca.adapters.mthca.geometry import WqeRing, round_count, stride_for
 from softhca.adapters.mthca.memory import QueueBuffer
-from softhca.adapters.mthca.uar import context_of
 from softhca.adapters.mthca.work_queues import MthcaSharedQueue
 from softhca.verbs.queues import VerbsSrq
 from softhca.verbs.requests import ReceiveRequest
 from softhca.verbs.user import UserCall
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The device keeps a table of these objects, and each of them uses the device.
     from softhca.adapters.mthca.device import MthcaDevice
 
 
@@ -35,7 +35,7 @@ class MthcaSrq(VerbsSrq):
         stride = stride_for(Control.SIZE + max_sge * DataSegment.SIZE)
         ring = WqeRing(0, round_count(max_wr + 1, self.is_memfree), stride, max_sge)
         self.max_wr, self.max_sge = ring.count - 1, max_sge
-        self.own: QueueBuffer | None = None
+        self.buffer: QueueBuffer | None = None
         self.record_index: int | None = None
         if user is not None:
             request, owner = user.parse(MthcaCreateSrq), context_of(user)
@@ -48,12 +48,12 @@ class MthcaSrq(VerbsSrq):
             self.number = device.srq_slots.take()
             user.response = bytes(MthcaNumberResponse(number=self.number))
         else:
-            self.number, self.own = device.srq_slots.take(), QueueBuffer(device.regions, pd, ring.end)
-            uar, lkey, index, record = device.uar, self.own.entry.key, 0, None
+            self.number, self.buffer = device.srq_slots.take(), QueueBuffer(device.regions, pd, ring.end)
+            uar, lkey, index, record = device.uar, self.buffer.entry.key, 0, None
             if self.is_memfree:
                 index, record = uar.take_record(RecordKind.SRQ, self.number)
                 self.record_index = index
-            self.queue = MthcaSharedQueue(self.own.memory, ring, uar, self.number, record)
+            self.queue = MthcaSharedQueue(self.buffer.memory, ring, uar, self.number, record)
         context: ArbelSrqContext | TavorSrqContext
         if self.is_memfree:
             context = ArbelSrqContext(log_size=ring.count.bit_length() - 1, srqn=self.number, record=index)
@@ -66,8 +66,8 @@ class MthcaSrq(VerbsSrq):
 
     def query_limit(self) -> int:
         if self.is_memfree:
-            return self.commands.ask(ArbelSrqContext, HcrOpcode.QUERY_SRQ, self.number).limit
-        return self.commands.ask(TavorSrqContext, HcrOpcode.QUERY_SRQ, self.number).limit
+            return self.commands.query(ArbelSrqContext, HcrOpcode.QUERY_SRQ, self.number).limit
+        return self.commands.query(TavorSrqContext, HcrOpcode.QUERY_SRQ, self.number).limit
 
     def post_receive(self, *requests: ReceiveRequest) -> None:
         self.queue.post(requests)
@@ -81,5 +81,5 @@ class MthcaSrq(VerbsSrq):
         self.device.srq_slots.give_back(self.number)
         if self.record_index is not None:
             self.device.uar.records.give_back(self.record_index)
-        if self.own is not None:
-            self.own.free()
+        if self.buffer is not None:
+            self.buffer.free()

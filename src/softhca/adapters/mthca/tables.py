@@ -1,4 +1,9 @@
-"""The card's tables: how large they are, where they lie, and the memory behind them."""
+"""The card's context tables: how large they are, where they lie, and the memory behind them.
+
+The card keeps one context for each queue, memory region and multicast group, in arrays that the driver lays
+out. A Tavor has them in its own memory. An Arbel has them in InfiniHost context memory (ICM), an address
+space that the driver backs with host pages, and only where entries are in use.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -44,8 +49,8 @@ class TableLayout:
     """Each table is as large as Linux makes it by default, unless the card allows less."""
 
     def __init__(self, limits: DeviceLimits, is_memfree: bool, base: int, room: int) -> None:
-        def table(log_wanted: int, log_most: int, entry_size: int) -> ContextTable:
-            return ContextTable(1 << min(log_wanted, log_most), entry_size)
+        def table(log_wanted: int, log_max: int, entry_size: int) -> ContextTable:
+            return ContextTable(1 << min(log_wanted, log_max), entry_size)
 
         self.qps = table(LOG_QPS, limits.log_max_qp, limits.qpc_entry_sz)
         self.extended_qps = ContextTable(self.qps.count, limits.eqpc_entry_sz)
@@ -70,7 +75,7 @@ class TableLayout:
         if self.size > room:
             raise VerbError(ENOMEM, f"the tables need {self.size} bytes, and the card has {room}")
 
-    def describe(self) -> InitHca:
+    def init_hca_mailbox(self) -> InitHca:
         return InitHca(
             checks_av_port=1,
             qpc_base=self.qps.base,
@@ -102,13 +107,13 @@ def pages_of(address: int, size: int) -> range:
 
 
 class CardMemory:
-    """Tavor keeps its tables in its own memory, which is always there."""
+    """A Tavor keeps its tables in its own memory, so there is nothing to map or unmap."""
 
     def __init__(self, commands: HcrCommands, start: int) -> None:
         self.commands = commands
         self.start = start
 
-    def hold(self, address: int, size: int) -> None:
+    def acquire(self, address: int, size: int) -> None:
         """Makes sure that memory is behind a range, until `release`."""
 
     def release(self, address: int, size: int) -> None:
@@ -119,40 +124,40 @@ class CardMemory:
 
 
 class Icm(CardMemory):
-    """Arbel borrows host memory, a page at a time."""
+    """An Arbel's context memory. Each page is mapped for as long as it has an entry in use."""
 
     def __init__(self, commands: HcrCommands) -> None:
         super().__init__(commands, 0)
         self.bus = commands.pci.bus
         self.pages: dict[int, BusWindow] = {}
-        self.holders: Counter[int] = Counter()
+        self.users: Counter[int] = Counter()
 
-    def lend(self, page: int, buffer: Buffer) -> None:
+    def map_page(self, page: int, buffer: Buffer) -> None:
         window = self.pages[page] = self.bus.grant_buffer(buffer)
         self.commands.run(
             HcrOpcode.MAP_ICM, 1, PageMapping(icm_page=page, bus_page=window.start >> PAGE_SHIFT)
         )
 
-    def take_back(self, page: int) -> None:
+    def unmap_page(self, page: int) -> None:
         self.commands.run(HcrOpcode.UNMAP_ICM, 1, page << PAGE_SHIFT)
         self.bus.revoke(self.pages.pop(page))
 
-    def take_all_back(self) -> None:
+    def unmap_all(self) -> None:
         for page in list(self.pages):
-            self.take_back(page)
+            self.unmap_page(page)
 
-    def hold(self, address: int, size: int) -> None:
+    def acquire(self, address: int, size: int) -> None:
         for page in pages_of(address, size):
             if page not in self.pages:
-                self.lend(page, Buffer(PAGE_SIZE))
-            self.holders[page] += 1
+                self.map_page(page, Buffer(PAGE_SIZE))
+            self.users[page] += 1
 
     def release(self, address: int, size: int) -> None:
         for page in pages_of(address, size):
-            self.holders[page] -= 1
-            if not self.holders[page]:
-                del self.holders[page]
-                self.take_back(page)
+            self.users[page] -= 1
+            if not self.users[page]:
+                del self.users[page]
+                self.unmap_page(page)
 
     def write(self, address: int, data: bytes) -> None:
         for page in pages_of(address, len(data)):

@@ -1,4 +1,10 @@
-"""Posting to the work queues of users in this process, in the Arbel and in the Tavor way."""
+"""Posting to the work queues of users inside this process, as the provider does it for a program.
+
+To post a send, the driver writes a work queue element (WQE) into the ring, links the previous WQE to it, and
+rings the send doorbell. To post a receive on a Tavor, it rings a doorbell too. On an Arbel it only raises a
+counter in a doorbell record, which the card reads when a message arrives. The card never sees a request's
+wr_id: the driver keeps it, under the WQE's address.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,7 +24,7 @@ from softhca.adapters.infinihost.formats.registers import (
 )
 from softhca.adapters.mthca.geometry import WqeRing
 from softhca.adapters.mthca.uar import Uar
-from softhca.adapters.mthca.wqes import pointers, scatter_list
+from softhca.adapters.mthca.wqes import data_segments, scatter_list
 from softhca.native import Buffer
 from softhca.verbs.errors import VerbError
 from softhca.verbs.requests import ReceiveRequest
@@ -72,7 +78,7 @@ class MthcaWorkQueue:
 
 class MthcaSendQueue(MthcaWorkQueue):
     def post(self, descriptors: Iterable[SendDescriptor]) -> None:
-        """What came before a bad request is posted all the same."""
+        """If a request is refused, the requests before it are still posted."""
         chain: list[SendDescriptor] = []
         try:
             for descriptor in descriptors:
@@ -117,14 +123,14 @@ class MthcaReceiveQueue(MthcaWorkQueue):
             self.check_room()
             address = self.ring.address(self.head)
             if self.record is None:
-                data = pointers(request.segments, self.ring.max_sge)
+                data = data_segments(request.segments, self.ring.max_sge)
             else:
                 data = scatter_list(request.segments, self.ring.max_sge, self.ring.stride - Control.SIZE)
             self.memory.write(address + Control.SIZE, data)
-            self.announce(address, request.wr_id, Control.SIZE + len(data) >> STRIDE_SHIFT)
+            self.publish(address, request.wr_id, Control.SIZE + len(data) >> STRIDE_SHIFT)
 
-    def announce(self, address: int, wr_id: int, size: int) -> None:
-        """On Tavor each WQE is a chain of its own, so it needs no link."""
+    def publish(self, address: int, wr_id: int, size: int) -> None:
+        """Tells the card of one new WQE. On a Tavor each gets its own doorbell, so it needs no link."""
         self.wr_ids[address] = wr_id
         self.head += 1
         if self.record is None:
@@ -135,7 +141,9 @@ class MthcaReceiveQueue(MthcaWorkQueue):
 
 
 class MthcaSharedQueue(MthcaReceiveQueue):
-    """Its WQEs complete in any order, so the free ones form a list. The last of those is never posted."""
+    """A shared receive queue. Its WQEs complete in any order, so the free ones form a linked list. The last
+    free WQE is never posted, because the next one to become free is linked to it.
+    """
 
     def reset(self) -> None:
         super().reset()
@@ -152,7 +160,7 @@ class MthcaSharedQueue(MthcaReceiveQueue):
                 raise VerbError(ENOMEM, f"the SRQ is full, with {self.ring.count - 1} requests")
             data = scatter_list(request.segments, self.ring.max_sge, self.ring.stride - Control.SIZE)
             self.memory.write(self.free[0] + Control.SIZE, data)
-            self.announce(self.free.popleft(), request.wr_id, 0)
+            self.publish(self.free.popleft(), request.wr_id, 0)
 
     def finish(self, address: int) -> int:
         Control.at(self.memory, self.free[-1]).next_wqe = address >> WQE_SHIFT

@@ -1,26 +1,21 @@
-"""Builds the segments of WQEs, and the address vectors that they name."""
-
-from __future__ import annotations
+"""Builds the segments of work queue elements (WQEs). infinihost/formats/entries.py describes them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from softhca.adapters.infinihost.formats.addresses import write_address
 from softhca.adapters.infinihost.formats.entries import (
     END_OF_LIST,
-    AddressVectorEntry,
     AtomicSegment,
     DatagramSegment,
     DataSegment,
     InlineSegment,
     RemoteSegment,
 )
+from softhca.adapters.mthca.ah import MthcaAh
 from softhca.native import Buffer
-from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import WorkOpcode
 from softhca.transport.work import WORK_KINDS, Path
+from softhca.verbs.device import Device
 from softhca.verbs.errors import check_range, invalid
-from softhca.verbs.objects import AddressHandle
 from softhca.verbs.qp import SpecialQp
 from softhca.verbs.requests import Segment, SendRequest
 from softhca.wire.burst import Burst
@@ -28,36 +23,8 @@ from softhca.wire.headers import ICRC_SIZE, MANAGEMENT_VL, PERMISSIVE_LID, SMI_Q
 from softhca.wire.opcodes import Operation, Service
 from softhca.wire.packet import encode
 
-if TYPE_CHECKING:
-    from softhca.adapters.mthca.device import MthcaDevice, MthcaPd
 
-
-class MthcaAh(AddressHandle):
-    """Tavor reads the vector by DMA, each time that a WQE points to it."""
-
-    device: MthcaDevice
-
-    def __init__(self, device: MthcaDevice, pd: MthcaPd, av: AddressVector) -> None:
-        super().__init__(device)
-        self.av = av
-        vector = AddressVectorEntry(pd=pd.number)
-        write_address(vector, av)
-        vector.gid_index += (av.port - 1) << device.hardware.limits.log_max_gid
-        self.window = None if device.hardware.is_memfree else device.bus.grant_buffer(vector)
-        if self.window is None:
-            self.segment = bytes(DatagramSegment(av=vector))
-        else:
-            self.segment = bytes(DatagramSegment(av_lkey=pd.physical_key(), av_address=self.window.start))
-
-    def query(self) -> AddressVector:
-        return self.av
-
-    def _destroy(self) -> None:
-        if self.window is not None:
-            self.device.bus.revoke(self.window)
-
-
-def pointers(segments: Sequence[Segment], max_sge: int) -> bytes:
+def data_segments(segments: Sequence[Segment], max_sge: int) -> bytes:
     check_range("num_sge", len(segments), 0, max_sge)
     return b"".join(
         bytes(DataSegment(address=address, length=length, lkey=lkey)) for address, length, lkey in segments
@@ -65,8 +32,8 @@ def pointers(segments: Sequence[Segment], max_sge: int) -> bytes:
 
 
 def scatter_list(segments: Sequence[Segment], max_sge: int, room: int) -> bytes:
-    """Where the card does not know how long the list is, a special key ends it."""
-    data = pointers(segments, max_sge)
+    """For queues whose WQEs carry no size. A list that does not fill the WQE ends with a special key."""
+    data = data_segments(segments, max_sge)
     return data + bytes(DataSegment(lkey=END_OF_LIST)) * (len(data) < room)
 
 
@@ -94,8 +61,8 @@ def operands(request: SendRequest, service: Service) -> bytes:
     return remote + bytes(AtomicSegment(swap_add=request.swap_add, compare=request.compare)) * kind.is_atomic
 
 
-def packet_headers(device: MthcaDevice, special: SpecialQp, request: SendRequest, length: int) -> bytes:
-    """An MLX send brings its own headers. The card fills in the port's LID and the ICRC."""
+def packet_headers(device: Device, special: SpecialQp, request: SendRequest, length: int) -> bytes:
+    """The headers of a send on QP0 or QP1. The card fills in only the port's LID and the ICRC."""
     if request.opcode not in (WorkOpcode.SEND, WorkOpcode.SEND_WITH_IMM) or length % WORD_SIZE:
         raise invalid("QP0 and QP1 can only send, and only whole words")
     av, opcode = address_handle(request).av, WORK_KINDS[request.opcode].sequences[Service.UD].only

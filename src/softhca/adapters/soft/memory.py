@@ -8,7 +8,6 @@ key. An address handle (AH) is the destination of a datagram.
 from errno import EBUSY
 
 from softhca.adapters.soft.abi import RxeCreateAhResponse
-from softhca.transport.attributes import AddressVector
 from softhca.transport.keys import KEY_TAG_BITS, KeyTable, LinearRegion, Region
 from softhca.transport.windows import TAG_MASK, Window, WindowType
 from softhca.transport.work import Path
@@ -85,12 +84,9 @@ class SoftAh(AddressHandle):
         self.pd = pd
         self.numbers = numbers
         self.number = numbers.take()
-        self.path = pd.paths[self.number] = path
+        pd.paths[self.number] = path
         if user is not None:
             user.response = bytes(RxeCreateAhResponse(ah_num=self.number))
-
-    def query(self) -> AddressVector:
-        return self.path.av
 
     def _destroy(self) -> None:
         del self.pd.paths[self.number]

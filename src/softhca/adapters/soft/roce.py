@@ -1,4 +1,10 @@
-"""The soft adapter with RoCE v2 ports."""
+"""The soft adapter with RoCE v2 ports.
+
+RDMA over Converged Ethernet (RoCE) carries InfiniBand's transport packets in UDP. There is no subnet manager
+and there are no local identifiers (LIDs). A port is addressed by a global identifier (GID), which holds its
+IP address, so every address needs a global route. The fabric's switches still forward by LID: each port has a
+hidden one, which plays the part of its MAC address, and this module resolves a GID to it.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

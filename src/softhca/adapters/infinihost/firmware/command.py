@@ -21,6 +21,8 @@ WITH_FIRMWARE = (Stage.FIRMWARE_RUNS, Stage.INITIALISED)
 
 
 class HcrRequest:
+    """The arguments of one command, and access to its mailboxes."""
+
     def __init__(self, card: CardCore, hcr: Hcr) -> None:
         self.card = card
         self.opcode = hcr.opcode
@@ -28,7 +30,7 @@ class HcrRequest:
         self.modifier = hcr.in_modifier
         self.in_param = hcr.in_param
         self.out_param = hcr.out_param
-        """A mailbox's address. A command with an immediate result replaces it."""
+        """The output mailbox's address. A command with an immediate result stores that here instead."""
 
     def mailbox(self, address: int, size: int) -> Buffer:
         if not self.card.config.command & PciCommand.BUS_MASTER:
@@ -36,7 +38,7 @@ class HcrRequest:
         return self.card.bus.view(address, size)
 
     def read(self, layout: type[L], offset: int = 0) -> L:
-        """A private copy, since the driver can change its mailbox at any time."""
+        """Returns a copy of the input mailbox, since the driver can change the original at any time."""
         value = layout.parse(self.mailbox(self.in_param, offset + layout.SIZE).read(offset, layout.SIZE))
         self.card.trace("  in", value)
         return value

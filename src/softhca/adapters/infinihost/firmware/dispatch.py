@@ -1,4 +1,6 @@
-"""Executes what a driver has written into the command register."""
+"""Executes the command that a driver has written into the command register. The modules with the commands are
+imported only so that they enter their functions into `COMMANDS`.
+"""
 
 from softhca.adapters.bus import BusError
 from softhca.adapters.infinihost.core import CardCore

@@ -1,4 +1,6 @@
-"""The translation and protection tables."""
+"""Commands for the memory protection table (MPT) and the memory translation table (MTT). translation.py
+explains both. The card's manual calls the two together the TPT.
+"""
 
 from softhca.adapters.infinihost.core import CardCore
 from softhca.adapters.infinihost.errors import require

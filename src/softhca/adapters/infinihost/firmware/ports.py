@@ -1,4 +1,4 @@
-"""Ports, their management agents, and multicast groups."""
+"""Commands that open and close ports, query their management agents, and edit multicast groups."""
 
 from softhca.adapters.infinihost.core import CardCore
 from softhca.adapters.infinihost.errors import CommandError, require
@@ -60,6 +60,7 @@ def set_port(card: CardCore, request: HcrRequest) -> None:
 
 @command(HcrOpcode.MAD_IFC)
 def process_mad(card: CardCore, request: HcrRequest) -> None:
+    """Passes a management datagram (MAD) to the card's own agents, and returns their answer."""
     slid = None if request.op_modifier & IGNORE_M_KEY else request.modifier >> SENDER_SHIFT
     response = answer_mad(find_port(card, request), request.read(MadBox).mad, slid)
     if response is None:

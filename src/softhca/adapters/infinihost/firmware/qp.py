@@ -1,4 +1,9 @@
-"""Queue pairs. One is in RESET as long as the card knows nothing of it."""
+"""Commands for queue pairs (QPs).
+
+There is no command that creates a QP. Each transition between two states has its own command, whose mailbox
+holds a whole QP context. RST2INIT_QP brings the QP into being, and TO_RST_QP makes the card forget it. So any
+QP that the card does not know is in the RESET state.
+"""
 
 from dataclasses import replace
 
@@ -53,7 +58,7 @@ def state_of(card: CardCore, index: int) -> QpState:
 
 
 def special_role(card: CardCore, index: int) -> tuple[int, int] | None:
-    """Whether the QP is QP0 or QP1, and of which port."""
+    """Returns 0 or 1 and the port's number if this index is a port's QP0 or QP1, and None otherwise."""
     roles = ((role, index - base + 1) for role, base in card.special_bases.items() if base)
     return next((role for role in roles if role[1] in card.adapter.ports), None)
 
@@ -108,7 +113,7 @@ def create(card: CardCore, number: int, context: QpContext) -> None:
 def read_change(
     card: CardCore, opcode: HcrOpcode, parameters: QpParameters, engine: QueuePair | None
 ) -> QpAttributes:
-    """Takes the fields that the transition requires, and those that it allows if they are marked."""
+    """Takes the attributes that the transition requires, and the optional ones that the driver has marked."""
     context, limits = parameters.context, card.profile.limits
     service = SERVICES.get(context.service, Service.RC) if engine is None else engine.service
     required, allowed = (
@@ -191,7 +196,9 @@ def reset(card: CardCore, request: HcrRequest) -> None:
 
 @command(HcrOpcode.CONF_SPECIAL_QP)
 def choose_special_qps(card: CardCore, request: HcrRequest) -> None:
-    """The opcode modifier says QP0 or QP1. The two ports get this QP number and the next; 0 means none."""
+    """Sets the indexes of QP0 or of QP1, as the opcode modifier says. Port 1 gets the index in the input
+    modifier, and port 2 the next. An index of 0 turns them off.
+    """
     role, base = request.op_modifier, request.modifier and card.tables.qps.index(request.modifier)
     require(role <= GSI_QPN, "the card has no raw QPs", CommandStatus.BAD_OP)
     require(base % SPECIAL_PORTS == 0, f"QP {base:#x} is not even")

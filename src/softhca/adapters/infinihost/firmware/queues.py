@@ -1,4 +1,8 @@
-"""Event queues, completion queues and shared receive queues."""
+"""Commands for event queues (EQs), completion queues (CQs) and shared receive queues (SRQs).
+
+The driver allocates a queue's buffer, describes it in a context, and hands that to the card with SW2HW. QUERY
+returns the context with its current indexes, and HW2SW takes it back.
+"""
 
 from softhca.adapters.infinihost.core import CardCore
 from softhca.adapters.infinihost.cq import CardCq
@@ -30,13 +34,13 @@ from softhca.adapters.infinihost.translation import UNTRANSLATED, QueueMemory
 from softhca.transport.codes import Access, Event
 from softhca.wire.layout import U64_LIMIT, WORD_BITS
 
-MAX_LIMIT = 0xFFFF
+MAX_SRQ_LIMIT = 0xFFFF
 
 
-def require_size(kind: str, log_size: int, most: int) -> None:
+def require_size(kind: str, log_size: int, log_max: int) -> None:
     require(
-        0 < log_size <= most,
-        f"2 ** {log_size} {kind} entries, expected 2 to 2 ** {most}",
+        0 < log_size <= log_max,
+        f"2 ** {log_size} {kind} entries, expected 2 to 2 ** {log_max}",
         CommandStatus.EXCEED_LIM,
     )
 
@@ -119,7 +123,7 @@ def accept_cq(card: CardCore, request: HcrRequest) -> None:
 
 @command(HcrOpcode.RESIZE_CQ)
 def resize_cq(card: CardCore, request: HcrRequest) -> None:
-    """The driver copies the entries that it has not polled yet."""
+    """The card only switches to the new buffer. The driver copies the entries that it has not polled yet."""
     index = card.tables.cqs.find(request.modifier, card.queues.cqs)
     cq, new, context = card.queues.cqs[index], request.read(CqContext), card.cq_contexts[index]
     unpolled = cq.update_consumer()
@@ -145,7 +149,7 @@ def return_cq(card: CardCore, request: HcrRequest) -> None:
 
 
 def make_srq(card: CardCore, context: ArbelSrqContext | TavorSrqContext) -> CardReceiveQueue:
-    most = card.profile.limits.log_max_srq_sz
+    log_max = card.profile.limits.log_max_srq_sz
     memory, base = (
         QueueMemory(card.keys, context.lkey, context.pd, Access.LOCAL_READ),
         context.base_high << WORD_BITS,
@@ -153,9 +157,9 @@ def make_srq(card: CardCore, context: ArbelSrqContext | TavorSrqContext) -> Card
     if isinstance(context, TavorSrqContext):
         require(context.wqe_size, "its WQEs have no size")
         return ChainedReceives(
-            memory, base, context.uar, context.wqe_size, 1 << most, card.posted_writes(context.uar)
+            memory, base, context.uar, context.wqe_size, 1 << log_max, card.posted_writes(context.uar)
         )
-    require_size("SRQ", context.log_size, most + 1)  # one WQE is always spare
+    require_size("SRQ", context.log_size, log_max + 1)  # one WQE is always spare
     record, first = card.record(context.uar, context.record), context.first_wqe << WQE_SHIFT
     stride = 1 << context.log_stride + STRIDE_SHIFT
     return CountedReceives(True, memory, base, context.uar, record, first, 1 << context.log_size, stride)
@@ -176,7 +180,7 @@ def accept_srq(card: CardCore, request: HcrRequest) -> None:
 @command(HcrOpcode.ARM_SRQ)
 def arm_srq(card: CardCore, request: HcrRequest) -> None:
     srq = card.queues.srqs[card.tables.srqs.find(request.modifier, card.queues.srqs)]
-    require(request.in_param <= MAX_LIMIT, f"the limit {request.in_param} exceeds {MAX_LIMIT}")
+    require(request.in_param <= MAX_SRQ_LIMIT, f"the limit {request.in_param} exceeds {MAX_SRQ_LIMIT}")
     srq.limit = request.in_param
 
 
@@ -187,7 +191,7 @@ def return_srq(card: CardCore, request: HcrRequest) -> None:
     is_release = request.opcode == HcrOpcode.HW2SW_SRQ
     is_used = is_release and any(qp.engine.queues.receive is srq for qp in card.queues.qps.values())
     require(not is_used, "a QP still uses it", CommandStatus.RESOURCE_BUSY)
-    context.limit, context.posted = srq.limit, min(srq.posted(), MAX_LIMIT)
+    context.limit, context.posted = srq.limit, min(srq.posted(), MAX_SRQ_LIMIT)
     if not request.op_modifier & NO_OUTPUT:
         request.reply(context)
     if is_release:

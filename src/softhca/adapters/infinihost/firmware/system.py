@@ -1,4 +1,9 @@
-"""Starting and stopping the card, and asking what it is."""
+"""Commands that start and stop the card, and that report what it is.
+
+A Tavor starts with SYS_EN. A mem-free Arbel first needs host pages for its firmware (MAP_FA, then RUN_FW),
+and auxiliary pages with which it manages its context memory, the ICM (SET_ICM_SIZE, then MAP_ICM_AUX). In
+both modes INIT_HCA then tells the card where its tables are.
+"""
 
 from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE, SLOT_SHIFT
 from softhca.adapters.infinihost.core import CardCore, Stage
@@ -38,7 +43,7 @@ BOOT, FIRMWARE_RUNS = (Stage.BOOT,), (Stage.FIRMWARE_RUNS,)
 
 @command(HcrOpcode.NOP, stages=ANY_STAGE)
 def do_nothing(card: CardCore, request: HcrRequest) -> None:
-    """Drivers use it to see that interrupts arrive."""
+    """Drivers give this command to test that its completion event interrupts them."""
 
 
 @command(HcrOpcode.QUERY_FW, stages=ANY_STAGE)
@@ -153,7 +158,9 @@ def require_aux(card: CardCore) -> None:
 
 @command(HcrOpcode.MAP_ICM, stages=WITH_FIRMWARE, memfree=True)
 def map_icm(card: CardCore, request: HcrRequest) -> None:
-    """The limit is the largest ICM, not the size that was set: iPXE maps its doorbell records beyond that."""
+    """The limit is the largest possible ICM, not the size given to SET_ICM_SIZE, because the iPXE boot loader
+    maps its doorbell records beyond that size.
+    """
     require_aux(card)
     mappings = read_mappings(card, request)
     for mapping in mappings:
@@ -174,7 +181,7 @@ def unmap_icm(card: CardCore, request: HcrRequest) -> None:
 def initialise(card: CardCore, request: HcrRequest) -> None:
     require_aux(card)
     setup, limits = request.read(InitHca), card.profile.limits
-    for name, asked, most in (
+    for name, asked, log_max in (
         ("QPs", setup.log_qps, limits.log_max_qp),
         ("SRQs", setup.log_srqs, limits.log_max_srqs),
         ("CQs", setup.log_cqs, limits.log_max_cq),
@@ -183,7 +190,7 @@ def initialise(card: CardCore, request: HcrRequest) -> None:
         ("multicast groups", setup.log_mc_entries, limits.log_max_mcg),
         ("pages in a UAR context", setup.log_uarc_pages, PAGE_SHIFT),
     ):
-        require(asked <= most, f"2 ** {asked} {name} exceed 2 ** {most}", CommandStatus.EXCEED_LIM)
+        require(asked <= log_max, f"2 ** {asked} {name} exceed 2 ** {log_max}", CommandStatus.EXCEED_LIM)
     largest_group = MgmHeader.SIZE + (MgmMember.SIZE << limits.log_max_qp_mcg)
     require(
         MgmHeader.SIZE <= 1 << setup.log_mc_entry_size <= largest_group, "multicast entries have a bad size"

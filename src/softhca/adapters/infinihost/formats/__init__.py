@@ -1,1 +1,1 @@
-"""The card's programming interface: all that it and a driver have in common."""
+"""The card's programming interface: the layouts and codes that the card and a driver must agree on."""

@@ -1,4 +1,4 @@
-"""Address vectors to and from the two forms that the card has for them."""
+"""Converts address vectors to and from the card's two forms: a connection's path, and a datagram's."""
 
 from softhca.adapters.infinihost.formats.contexts import QpPath
 from softhca.adapters.infinihost.formats.entries import AddressVectorEntry
@@ -11,7 +11,7 @@ PATH_BITS_MASK = (1 << QpPath.source_path_bits.width) - 1
 
 
 def read_address(source: QpPath | AddressVectorEntry, gids: int) -> AddressVector:
-    """A GID index counts the entries of all ports, of which each has `gids`."""
+    """The card numbers the GIDs of all ports in one sequence. `gids` is how many each port has."""
     route = {name: getattr(source, name) for name in GLOBAL_FIELDS}
     return AddressVector(
         **{name: getattr(source, name) for name in LOCAL_FIELDS},

@@ -1,4 +1,4 @@
-"""QP attributes to and from the card's QP context."""
+"""Converts the attributes of a queue pair (QP) to and from the card's QP context."""
 
 from softhca.adapters.infinihost.formats.addresses import read_address, write_address
 from softhca.adapters.infinihost.formats.contexts import (
@@ -51,7 +51,7 @@ def log_ceiling(count: int) -> int:
 
 
 def read_attributes(context: QpContext, gids: int) -> QpAttributes:
-    """All that the context holds. An MTU code that is not valid gives none."""
+    """Returns every attribute in the context. The MTU is None if its code is not valid."""
     primary, alternate = context.primary, context.alternate
     return QpAttributes(
         state=STATES.get(context.state),
@@ -70,7 +70,7 @@ def read_attributes(context: QpContext, gids: int) -> QpAttributes:
 
 
 def write_attributes(context: QpContext, attributes: QpAttributes) -> None:
-    """Writes those that are given."""
+    """Writes the attributes that are not None, and leaves the other fields as they are."""
     given = attributes.given()
     if attributes.av is not None:
         write_address(context.primary, attributes.av)

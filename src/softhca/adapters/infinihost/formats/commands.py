@@ -1,4 +1,9 @@
-"""Firmware commands, their status codes, and the mailboxes of those that set the card up."""
+"""Firmware commands, their status codes, and the mailboxes of the commands that set the card up.
+
+The names are those of the card's manual. SW2HW hands an object from software to hardware, and HW2SW takes it
+back. FA is the firmware area, ICM the context memory, LAM and DDR the card's own memory, MGM a multicast
+group, and IB a port.
+"""
 
 from enum import IntEnum
 from typing import Final
@@ -9,7 +14,7 @@ from softhca.wire.mad import MAD_SIZE
 
 MAILBOX_SIZE: Final = 4096
 UNMAP_EVENTS: Final = 1 << 31  # in MAP_EQ's modifier
-REPORT_DRAINED: Final = 1 << 31  # in RTS2SQD_QP's
+REPORT_DRAINED: Final = 1 << 31  # in RTS2SQD_QP's modifier
 NO_OUTPUT: Final = 1  # opcode modifiers of the commands that take something back from the card
 FROM_ANY_STATE: Final = 2
 IGNORE_M_KEY: Final = 1  # opcode modifiers of MAD_IFC
@@ -121,6 +126,8 @@ class TavorFirmware(FirmwareInfo, size=0x100):
 
 
 class Ddr(Layout, size=0x100):
+    """Reply to QUERY_DDR: the bus addresses of a Tavor's own memory."""
+
     start = bits(0x00, 0, 64)
     end = bits(0x08, 0, 64)
 
@@ -150,7 +157,7 @@ class PageMapping(Layout, size=16):
 
 
 class InitHca(Layout, size=0x200):
-    """Where the tables are. The low bits of a base hold the logarithm of its size."""
+    """Input of INIT_HCA: where each table is. The low bits of a base hold the logarithm of its size."""
 
     checks_av_port = bits(0x14, 0, 1)
     is_big_endian = bits(0x14, 1, 1)
@@ -179,6 +186,8 @@ class InitHca(Layout, size=0x200):
 
 
 class InitIb(Layout, size=0x38):
+    """Input of INIT_IB, which opens a port."""
+
     sets_system_guid = bits(0x00, 18, 1)
     sets_node_guid = bits(0x00, 17, 1)
     sets_port_guid = bits(0x00, 16, 1)
@@ -193,6 +202,8 @@ class InitIb(Layout, size=0x38):
 
 
 class SetIb(Layout, size=0x40):
+    """Input of SET_IB, which changes an open port."""
+
     sets_system_guid = bits(0x00, 18, 1)
     resets_qkey_counter = bits(0x00, 0, 1)
     capabilities = bits(0x04, 0, 32)
@@ -200,14 +211,18 @@ class SetIb(Layout, size=0x40):
 
 
 class MadBox(Layout, size=MAD_SIZE):
+    """Input and reply of MAD_IFC: one management datagram."""
+
     mad = Octets(0, MAD_SIZE)
 
 
 class MttHeader(Layout, size=16):
-    """WRITE_MTT's entries follow."""
+    """Input of WRITE_MTT: where the entries that follow it are to go."""
 
     address = bits(0, 0, 64)
 
 
 class Mgid(Layout, size=16):
+    """Input of MGID_HASH: the address of a multicast group."""
+
     gid = Octets(0, 16)

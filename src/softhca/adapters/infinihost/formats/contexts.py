@@ -1,4 +1,9 @@
-"""What the card keeps for each region, queue and multicast group."""
+"""Contexts: the records that the card keeps for each memory region, queue and multicast group.
+
+A driver fills one in and passes it in a mailbox. The queues are event queues (EQs), completion queues (CQs),
+shared receive queues (SRQs) and queue pairs (QPs). A context names its queue's buffer by a local key (`lkey`)
+and a protection domain (`pd`), and the page of doorbells that may ring for it by `uar`.
+"""
 
 from enum import IntEnum, IntFlag
 from typing import Final
@@ -68,7 +73,7 @@ class EqContext(Layout, size=0x40):
 
 
 class CqContext(Layout, size=0x40):
-    """RESIZE_CQ takes one too, with the new buffer."""
+    """RESIZE_CQ also takes this layout, to describe the new buffer."""
 
     status = bits(0x00, 28, 4)
     is_translated = bits(0x00, 18, 1)
@@ -112,6 +117,8 @@ class TavorSrqContext(Layout, size=0x20):
 
 
 class QpPath(Layout, size=0x20):
+    """The primary or the alternate path of a connection."""
+
     port = bits(0x00, 24, 2)
     pkey_index = bits(0x00, 0, 7)
     rnr_retry = bits(0x04, 29, 3)
@@ -175,6 +182,8 @@ class QpParameters(Layout, size=0x200):
 
 
 class Optional(IntFlag):
+    """The bits of `QpParameters.optional`."""
+
     ALTERNATE_PATH = 1 << 0
     ALLOWS_READ = 1 << 1
     ALLOWS_ATOMIC = 1 << 2
@@ -193,7 +202,7 @@ class Optional(IntFlag):
     ACCESS = ALLOWS_READ | ALLOWS_ATOMIC | ALLOWS_WRITE
 
 
-DRAINING: Final = 7
+DRAINING: Final = 7  # the state code of a QP in SQD whose sends have not all finished
 MLX_SERVICE: Final = 7  # the driver builds each packet's headers; for QP0 and QP1
 SERVICE_CODES = {Service.RC: 0, Service.UC: 1, Service.UD: 3}
 MIGRATION_CODES = {MigrationState.ARMED: 0, MigrationState.REARM: 1, MigrationState.MIGRATED: 3}

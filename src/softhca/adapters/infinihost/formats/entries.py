@@ -1,4 +1,12 @@
-"""The entries of work queues, completion queues and event queues."""
+"""The entries of the card's queues: work queue elements (WQEs), completions (CQEs) and events (EQEs).
+
+A WQE is a sequence of segments. It begins with `Control`. A send then has a `DatagramSegment`, or a
+`RemoteSegment` and perhaps an `AtomicSegment`, if its opcode needs them. The rest is the payload: each
+`DataSegment` points to a buffer, and an `InlineSegment` is followed by the bytes themselves.
+
+A CQE or an EQE ends with an ownership bit. The driver sets it to give the slot to the card, and the card
+clears it when it has written the entry.
+"""
 
 from enum import IntEnum
 from typing import Final
@@ -9,7 +17,7 @@ from softhca.wire.layout import Layout, Nested, Octets, bits
 WQE_SHIFT: Final = 6  # WQEs begin at multiples of 64 bytes, and links leave those bits out
 INDEX_MASK: Final = 0xFFFFFFFF  # of the indexes of CQs and EQs
 COUNTER_MASK: Final = 0xFFFF  # of the counts of WQEs
-END_OF_LIST: Final = 0x100  # in place of an L_Key
+END_OF_LIST: Final = 0x100  # in place of an L_Key, it ends a scatter list
 SEND_ERROR: Final = 0xFF  # opcodes of error CQEs
 RECEIVE_ERROR: Final = 0xFE
 
@@ -41,7 +49,7 @@ class Control(Layout, size=16):
 
 
 class MlxControl(Layout, size=16):
-    """What an MLX send has in place of the last two words."""
+    """The last two words of `Control` in a send on QP0 or QP1, whose headers the driver builds."""
 
     is_vl15 = bits(8, 17, 1)
     keeps_slid = bits(8, 16, 1)
@@ -138,7 +146,7 @@ SYNDROMES: Final[dict[Status, int]] = {
     Status.RNR_RETRY_EXC_ERR: 0x16,
 }
 
-# A CQE's opcode, without and with immediate data.
+# A CQE's opcode, without and with immediate data. That of a receive is a packet's opcode.
 CQE_OPCODES: Final[dict[CompletionOpcode, tuple[int, int]]] = {
     CompletionOpcode.SEND: (WqeOpcode.SEND, WqeOpcode.SEND_WITH_IMM),
     CompletionOpcode.RDMA_WRITE: (WqeOpcode.RDMA_WRITE, WqeOpcode.RDMA_WRITE_WITH_IMM),
@@ -179,9 +187,9 @@ EVENT_TYPES: Final[dict[Event, EventType]] = {
     Event.QP_LAST_WQE_REACHED: EventType.SRQ_LAST_WQE,
     Event.SRQ_LIMIT_REACHED: EventType.SRQ_LIMIT,
 }
-PORT_DOWN: Final = 1  # subtypes
+PORT_DOWN: Final = 1  # subtypes of a PORT_CHANGE event
 PORT_ACTIVE: Final = 4
-CQ_OVERRUN: Final = 1  # syndromes
+CQ_OVERRUN: Final = 1  # syndromes of a CQ_ERROR event
 CQ_ACCESS_VIOLATION: Final = 2
 
 
@@ -191,7 +199,7 @@ class Eqe(Layout, size=32):
 
 
 class QueueEqe(Eqe, size=32):
-    """About a QP, a CQ or an SRQ."""
+    """An event of a queue pair, a completion queue or a shared receive queue."""
 
     number = bits(0x04, 0, 24)
     syndrome = bits(0x0C, 0, 8)

@@ -1,4 +1,8 @@
-"""A Tavor key is the index form: the MPT index, with a tag above it. Arbel rotates that by a byte."""
+"""The form of memory keys.
+
+A Tavor's key is the index of an entry in the memory protection table, with a tag in the bits above it. An
+Arbel's key is the same word rotated left by one byte, which puts the top of the tag into the lowest byte.
+"""
 
 from typing import Final
 

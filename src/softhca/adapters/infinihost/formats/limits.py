@@ -1,4 +1,4 @@
-"""What the card can do."""
+"""The card's limits and capabilities, which a driver reads before it lays out the card's tables."""
 
 from softhca.wire.layout import Layout, bits
 

@@ -1,4 +1,8 @@
-"""The registers of the three BARs. All are big-endian."""
+"""The card's registers, by the base address register (BAR) that they lie in. All are big-endian.
+
+BAR 0 has the command register (HCR), the event cause register (ECR) and the other control registers. BAR 2 is
+an array of user access regions (UARs), each a page of doorbells. BAR 4 is a Tavor's own memory.
+"""
 
 from enum import IntEnum
 from typing import Final
@@ -50,7 +54,7 @@ class Hcr(Layout, size=0x1C):
 
 
 class SendDoorbell(Layout, size=DOORBELL_SIZE):
-    """It describes the first WQE. `wqe_size` is in units of 16 bytes."""
+    """Describes the first work queue element (WQE) of a chain. `wqe_size` is in units of 16 bytes."""
 
     fence = bits(0, 5, 1)
     opcode = bits(0, 0, 5)
