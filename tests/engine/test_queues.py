@@ -1,14 +1,20 @@
+"""Work queues, CQs and SRQs, on every adapter."""
+
 import re
 from errno import EBUSY, ENOMEM
 
 import pytest
-from rig import join
+from rig import CAPACITY, join, statuses
 
+from softhca.transport.attributes import AddressVector, QpAttributes
 from softhca.transport.codes import CompletionOpcode, Event, QpState, SendFlags, Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.transport.work import UNDEFINED_VALUE
 from softhca.verbs.errors import VerbError
-from softhca.verbs.requests import ReceiveRequest
+from softhca.verbs.qp import QpInit, SpecialQp
+from softhca.verbs.requests import ReceiveRequest, SendRequest
+from softhca.wire.headers import GSI_QKEY
+from softhca.wire.opcodes import Service
 
 
 def notifications(cq):
@@ -120,6 +126,86 @@ def test_a_full_queue_refuses_more(rig):
         with pytest.raises(VerbError) as refusal:
             post()
         assert refusal.value.errno == ENOMEM
+
+
+def test_a_slot_is_free_only_once_its_completion_is_polled(rig):
+    a, b = rig.connect()
+    for _ in range(CAPACITY.max_send_wr):
+        b.receive(8)
+        a.post(Op.SEND, 8)
+    rig.run()
+    for post, cq in ((lambda: a.post(Op.SEND, 8), a.send_cq), (lambda: b.receive(8), b.recv_cq)):
+        with pytest.raises(VerbError, match="full"):
+            post()
+        assert statuses(cq.poll(1)) == [Status.SUCCESS]
+        post()
+        with pytest.raises(VerbError, match="full"):
+            post()
+
+
+def test_polling_a_send_frees_the_unsignalled_ones_before_it(rig):
+    a, _ = rig.connect()
+    for lap in range(3):
+        for _ in range(CAPACITY.max_send_wr - 1):
+            a.post(Op.RDMA_WRITE, 8, flags=0)
+        assert a.do(Op.RDMA_WRITE, 8, wr_id=lap).wr_id == lap
+
+
+def test_a_reset_takes_the_qps_completions_out_of_its_cq_and_frees_their_srq_slots(rig):
+    pd = rig.devices[1].alloc_pd()
+    srq = rig.devices[1].create_srq(pd, 3, 1)
+    a, b = rig.end(0), rig.end(1, srq=srq, pd=pd)
+    join(a, b)
+    receive = ReceiveRequest([b.segment(8)])
+    srq.post_receive(*[receive] * srq.max_wr)
+    assert a.send(8).status is Status.SUCCESS
+    b.modify(state=QpState.RESET)
+    assert b.received() == []
+    srq.post_receive(receive)
+    with pytest.raises(VerbError, match="full"):
+        srq.post_receive(receive)
+
+
+def test_resizing_an_srq_keeps_its_receives_in_order(soft):
+    pd = soft.devices[1].alloc_pd()
+    srq = soft.devices[1].create_srq(pd, 3, 1)
+    a, b = soft.end(0), soft.end(1, srq=srq, pd=pd)
+    join(a, b)
+    receives = [ReceiveRequest([b.segment(8)], wr_id) for wr_id in range(7)]
+    srq.post_receive(*receives[:3])
+    a.send(8)
+    with pytest.raises(VerbError, match="too few"):
+        srq.modify(max_wr=1)
+    srq.modify(max_wr=7)
+    srq.post_receive(*receives[3:])
+    for _ in range(6):
+        a.send(8)
+    assert [got.wr_id for got in b.received()] == list(range(7))
+
+
+def test_an_address_handle_of_another_pd_fails_the_send(rig):
+    a, b = rig.connect(Service.UD)
+    foreign = a.device.create_ah(a.device.alloc_pd(), AddressVector(b.port.lid))
+    # A Tavor reads the address through a key of the handle's domain, so that key's check fails first.
+    expected = Status.LOC_PROT_ERR if rig.kind == "infinihost-tavor" else Status.LOC_QP_OP_ERR
+    assert a.send(8, ah=foreign).status is expected
+    assert rig.explained("another protection domain")
+
+
+def test_each_send_on_qp1_chooses_its_pkey(rig):
+    a, b = rig.end(0), rig.end(1)
+    a.port.pkeys[3] = 0x8123
+    qp = a.device.create_qp(a.pd, QpInit(Service.UD, a.send_cq, a.recv_cq, special=SpecialQp(1, 1)))
+    qp.modify(QpAttributes(state=QpState.INIT, pkey_index=0, qkey=GSI_QKEY))
+    qp.modify(QpAttributes(state=QpState.RTR))
+    qp.modify(QpAttributes(state=QpState.RTS, sq_psn=0))
+    ah = a.device.create_ah(a.pd, AddressVector(b.port.lid))
+    for index in (3, 0):
+        qp.post_send(
+            SendRequest(Op.SEND, [a.segment(256)], ah=ah, remote_qpn=1, qkey=GSI_QKEY, pkey_index=index)
+        )
+    assert statuses(a.sent()) == [Status.SUCCESS] * 2
+    assert [packet.pkey for packet in rig.wire.packets] == [0x8123, 0xFFFF]
 
 
 def test_an_srq_serves_several_qps_warns_once_and_outlives_one(rig):
