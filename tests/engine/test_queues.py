@@ -239,4 +239,4 @@ def test_what_is_in_use_cannot_be_destroyed(rig):
         assert refusal.value.errno == EBUSY
     for resource in (end.qp, end.send_cq, end.recv_cq, end.mr, end.pd):
         resource.destroy()
-    assert not +end.device.objects
+    assert not +end.device.objects.counts
