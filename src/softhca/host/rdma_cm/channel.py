@@ -16,8 +16,8 @@ from softhca.host.rdma_cm.abi import RdmaCmEventType
 FLAG = b"!"
 
 
-class EventSource:
-    """Something for which a program gets events: an id, or a membership of a multicast group."""
+class UcmObject:
+    """An id, or a membership of a multicast group: a program has a handle for it, and gets its events."""
 
     def __init__(self, handle: int, user_handle: int) -> None:
         self.handle = handle
@@ -28,7 +28,7 @@ class EventSource:
         """When it is destroyed, librdmacm waits until the program has acknowledged this many events."""
 
 
-Id = TypeVar("Id", bound=EventSource)
+Id = TypeVar("Id", bound=UcmObject)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class RdmaCmEvent(Generic[Id]):
     parameters: bytes = b""
     new_id: Id | None = None
     """The id that a CONNECT_REQUEST announces. The owner is then the listener."""
-    membership: EventSource | None = None
+    membership: UcmObject | None = None
 
 
 class RdmaEventChannel(Generic[Id]):

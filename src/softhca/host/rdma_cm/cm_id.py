@@ -23,7 +23,7 @@ from softhca.host.addresses import LOCALHOST, WIRE_NETWORK, IpAddress, to_wire
 from softhca.host.ib_cm.base import BaseCmId
 from softhca.host.ib_cm.connection import IbCmId
 from softhca.host.rdma_cm.abi import PortSpace, RdmaCmEventType
-from softhca.host.rdma_cm.channel import EventSource, RdmaCmEvent, RdmaEventChannel
+from softhca.host.rdma_cm.channel import RdmaCmEvent, RdmaEventChannel, UcmObject
 from softhca.host.rdma_cm.endpoints import AF_IB, LOCALHOSTS, PORT_BITS, Endpoint
 from softhca.host.rdma_cm.interface import NetworkInterface, PathQuery
 from softhca.host.rdma_cm.network import NodeNetwork
@@ -57,7 +57,7 @@ def localhost_of(family: int) -> IpAddress:
     return ipv4 if family == AF_INET else ipv6
 
 
-class RdmaCmId(EventSource):
+class RdmaCmId(UcmObject):
     def __init__(
         self,
         handle: int,

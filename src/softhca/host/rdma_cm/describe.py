@@ -40,6 +40,8 @@ def describe_outcome(event: RdmaCmEvent[RdmaCmId]) -> str:
             return f"{cm_id.destination} takes datagrams at QPN {peer.qpn:#x} with Q_Key {peer.qkey:#x}"
         case RdmaCmEventType.ESTABLISHED:
             return f"connected to {cm_id.destination}"
+        case RdmaCmEventType.DISCONNECTED:
+            return f"the connection to {cm_id.destination} has ended"
         case RdmaCmEventType.REJECTED:
             return f"reason {name_of(RejectReason, event.status)}"
         case RdmaCmEventType.UNREACHABLE:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from errno import errorcode
 
 from softhca.host.rdma_cm.abi import DatagramParameters, PortSpace, RdmaCmEventType
-from softhca.host.rdma_cm.channel import EventSource, RdmaCmEvent, RdmaEventChannel
+from softhca.host.rdma_cm.channel import RdmaCmEvent, RdmaEventChannel, UcmObject
 from softhca.host.rdma_cm.cm_id import RdmaCmId, RdmaCmState
 from softhca.host.rdma_cm.endpoints import Endpoint
 from softhca.host.rdma_cm.interface import GroupQuery
@@ -21,7 +21,7 @@ from softhca.wire.opcodes import Service
 from softhca.wire.sa import McMemberRecord
 
 
-class Membership(EventSource):
+class Membership(UcmObject):
     def __init__(self, handle: int, user_handle: int, owner: RdmaCmId, query: GroupQuery) -> None:
         super().__init__(handle, user_handle)
         self.owner = owner
