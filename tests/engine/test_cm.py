@@ -14,11 +14,11 @@ from softhca.host.ib_cm.handler import CmHandler
 from softhca.host.ib_cm.manager import CommunicationManager
 from softhca.host.ib_cm.sidr import SidrRequest
 from softhca.mad.dispatch import Dispatcher
-from softhca.mad.messages import MadAddress, message_of
+from softhca.mad.messages import MadAddress
 from softhca.scheduler import SECOND, Scheduler
 from softhca.wire import cm
 from softhca.wire.headers import Grh
-from softhca.wire.mad import MAD_SIZE
+from softhca.wire.mad import MAD_SIZE, Mad
 from softhca.wire.roce import Ipv4Header, UdpHeader, gid_of, icrc, network_header, route_of
 
 PEER = MadAddress(1, 1)
@@ -91,7 +91,7 @@ class Pair:
         for _ in range(duration // SECOND + 1):
             while self.in_flight:
                 target, data = self.in_flight.pop(0)
-                self.managers[target].port.dispatcher.deliver(message_of(data), PEER)
+                self.managers[target].port.dispatcher.deliver(Mad.parse(data), PEER)
             self.scheduler.run_for(min(duration, SECOND))
 
     def is_empty(self):

@@ -1,6 +1,7 @@
 """MADs between hosts, switches and the built-in manager, on a virtual clock."""
 
 import random
+import re
 from ipaddress import IPv6Address
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from rig import ADAPTERS, noise
 
 from softhca.adapters.kinds import KINDS
-from softhca.agents.firmware import Mailroom, NodeFirmware, datagram
+from softhca.agents.firmware import install_firmware, smp_burst
 from softhca.fabric.port_states import PortState
 from softhca.fabric.subnet import Subnet
 from softhca.host.ib_mad.port import MadPort
@@ -19,7 +20,8 @@ from softhca.management.builtin import BuiltinManager
 from softhca.management.groups import BROADCAST_MGID
 from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Timer
 from softhca.transport.codes import Event
-from softhca.wire.mad import Mad, MadClass, Method, PortInfo, Smp, SmpAttribute, new_smp
+from softhca.wire.headers import PERMISSIVE_LID
+from softhca.wire.mad import SMP_DATA_OFFSET, Mad, MadClass, Method, PortInfo, Smp, SmpAttribute, new_smp
 from softhca.wire.sa import McMemberRecord, NodeRecord, PathRecord, SaMad, SaStatus, Selector
 
 MGID = IPv6Address("ff12:401b:ffff::1").packed
@@ -34,7 +36,7 @@ class Client(Agent):
     def receive(self, message, peer):
         self.heard.append(message.read(0, message.size))
 
-    def time_out(self, request):
+    def time_out(self, transaction):
         self.heard.append(None)
 
 
@@ -46,10 +48,8 @@ class Lab:
         for number in range(3):
             self.kind.equip(self.subnet.add_adapter(f"node{number}", 1))
         self.subnet.connect_to_one_switch()
-        mailroom = Mailroom(self.scheduler)
-        for node in self.subnet.nodes:
-            NodeFirmware(node, mailroom)
-        BuiltinManager(self.subnet, mailroom).sweep()
+        install_firmware(self.subnet.nodes, self.scheduler)
+        BuiltinManager(self.subnet, self.scheduler).sweep()
         self.ports = [one.ports[1] for one in self.subnet.adapters]
         self.devices = [
             self.kind.boot(one, self.scheduler, lambda line: None) for one in self.subnet.adapters
@@ -168,6 +168,75 @@ def test_an_m_key_guards_a_port_until_its_lease_ends(lab):
     assert lab.smp(Method.GET, lid).m_key == 77
 
 
+def directed_smp(attribute, *ports):
+    smp = new_smp(Method.GET, attribute)
+    smp.mad_class, smp.initial_path, smp.hop_count = (
+        MadClass.SUBNET_DIRECTED_ROUTE,
+        bytes([0, *ports]),
+        len(ports),
+    )
+    smp.dr_slid = smp.dr_dlid = PERMISSIVE_LID
+    return smp
+
+
+def test_a_directed_route_may_begin_by_lid_and_its_response_ends_so(lab):
+    near, _, far = lab.ports
+    from_the_switch = directed_smp(SmpAttribute.PORT_INFO, 3)
+    from_the_switch.dr_slid = near.lid
+    assert PortInfo.parse(lab.ask(from_the_switch, near.sm_lid, 0), SMP_DATA_OFFSET).lid == far.lid
+
+
+def mad_lines(trace):
+    """Without the transaction ids, which depend on how many agents have been registered."""
+    lines = [record.getMessage() for record in trace.records if record.name == "softhca.trace.mad"]
+    return [re.sub(r", transaction 0x\w+", "", line) for line in lines]
+
+
+def test_the_trace_follows_a_directed_route_there_and_back(lab, trace):
+    lab.ask(directed_smp(SmpAttribute.NODE_INFO, 1, 2), PERMISSIVE_LID, 0)
+    assert mad_lines(trace) == [
+        "node0: port 1 sends SubnGet(NodeInfo) to directed path 0,1,2: modifier 0x0",
+        "switch1: port 2 forwards SubnGet(NodeInfo): modifier 0x0",
+        "node1: port 1 receives SubnGet(NodeInfo) from directed path 0,1,2: modifier 0x0",
+        "node1: firmware answers with SubnGetResp(NodeInfo): modifier 0x0, status OK",
+        "node1: port 1 sends SubnGetResp(NodeInfo) to directed path 0,1,2: modifier 0x0, status OK",
+        "switch1: port 1 forwards SubnGetResp(NodeInfo): modifier 0x0, status OK",
+        "node0: port 1 receives SubnGetResp(NodeInfo) from directed path 0,1,2: modifier 0x0, status OK",
+    ]
+    assert len(set(re.findall(r"transaction (0x\w+)", trace.text))) == 1
+
+
+def test_the_trace_shows_what_a_switch_answers_and_refuses(lab, trace):
+    near, switch = lab.ports[0].lid, lab.ports[0].sm_lid
+    smp = new_smp(Method.GET, SmpAttribute.PORT_INFO)
+    smp.modifier = 99
+    lab.ask(smp, switch, 0)
+    assert mad_lines(trace)[1:4] == [
+        f"switch1: port 1 receives SubnGet(PortInfo) from LID {near}: modifier 0x63",
+        "switch1: firmware answers with SubnGetResp(PortInfo): modifier 0x63, status INVALID_VALUE",
+        f"switch1: port 0 sends SubnGetResp(PortInfo) to LID {near}: modifier 0x63, status INVALID_VALUE",
+    ]
+    lab.sa(Method.GET_TABLE, NodeRecord)
+    table = f"node0: port 1 receives SubnAdmGetTableResp(NodeRecord) from LID {switch}: modifier 0x0"
+    assert f"{table}, RMPP segment 3 (the last), status OK" in mad_lines(trace)
+
+
+def test_the_trace_shows_retransmissions_and_the_timeout(lab, trace):
+    client = lab.clients[0]
+    mad = Mad(base_version=1, mad_class=9, method=0x33, attribute=0x77)
+    client.dispatcher.send(client, mad, MadAddress(999, 1), MILLISECOND, 1)
+    lab.scheduler.run_for(SECOND)
+    unnamed = "class 0x9 method 0x33 (attribute 0x77) to LID 999: modifier 0x0"
+    actions = (
+        "port 1 sends",
+        "gets no response and retransmits",
+        "port 1 sends",
+        "gets no response and gives up",
+    )
+    assert mad_lines(trace) == [f"node0: {action} {unnamed}" for action in actions]
+    assert client.heard == [None]
+
+
 @settings(max_examples=60)
 @given(st.integers(0, 30_000), st.integers(0, 2**32))
 def test_rmpp_delivers_any_length_over_a_lossy_wire(length, seed):
@@ -192,13 +261,14 @@ def test_rmpp_delivers_any_length_over_a_lossy_wire(length, seed):
 
 
 def test_a_datagram_longer_than_a_mad_does_not_end_management(lab):
-    burst = datagram(message_of(bytes(1024)), lab.ports[1].lid, lab.ports[0].lid)
+    burst = smp_burst(message_of(bytes(1024)), lab.ports[1].lid, lab.ports[0].lid)
     burst.length = burst.mtu = 1024
     lab.ports[1].send(burst)
     lab.scheduler.run_for(MILLISECOND)
     assert lab.smp(Method.GET, lab.ports[2].lid).lid == lab.ports[2].lid
 
 
+@pytest.mark.usefixtures("trace")
 def test_random_mads_harm_nobody():
     lab, chance = Lab("soft"), random.Random(0)
     attributes = [*SmpAttribute, 0x01, 0x1D, 0x35, 0x38]

@@ -34,10 +34,11 @@ def mad_hints(lab):
         **dict.fromkeys(("lid", "slid", "dlid", "sm_lid", "from_lid", "local_lid", "remote_lid"), LIDS),
         **dict.fromkeys(("sgid", "dgid", "gid", "port_gid", "local_gid", "remote_gid"), gids),
         **dict.fromkeys(("transaction", "local_id", "remote_id", "modifier", "hop_count", "state"), range(4)),
-        **dict.fromkeys(("segment", "extent", "rmpp_type", "join_state", "port_select", "mtu"), (1, 1, 2, 4)),
+        **dict.fromkeys(("segment", "payload_length", "new_window_last", "rmpp_type"), (1, 1, 2, 4)),
+        **dict.fromkeys(("join_state", "port_select", "mtu"), (1, 1, 2, 4)),
         **dict.fromkeys(("is_active", "is_first", "is_last", "retries", "lmc"), (0, 0, 1)),
         **dict.fromkeys(("base_version", "rmpp_version", "oui"), (1,)),
-        **dict.fromkeys(("route_slid", "route_dlid"), (PERMISSIVE_LID,) * 3 + (3,)),
+        **dict.fromkeys(("dr_slid", "dr_dlid"), (PERMISSIVE_LID,) * 3 + (3,)),
         "pkey": [DEFAULT_PKEY],
         "qkey": [GSI_QKEY],
         "timeout_ms": [0, 5],
@@ -131,22 +132,26 @@ def umad(data):
         draw = Draw(data, mad_hints(lab) | {"methods": [b"\x06"]})
         for client in clients:
             for qpn in (0, GSI_QPN):
-                assert ioctl(client, abi.Ioctl.REGISTER_AGENT2, abi.Registration2(qpn=qpn, rmpp_version=qpn))
-            vendor = abi.Registration2(qpn=GSI_QPN, mad_class=mad.FIRST_OUI_CLASS, class_version=1, oui=1)
+                assert ioctl(
+                    client, abi.UmadIoctl.REGISTER_AGENT2, abi.AgentRegistration2(qpn=qpn, rmpp_version=qpn)
+                )
+            vendor = abi.AgentRegistration2(
+                qpn=GSI_QPN, mad_class=mad.FIRST_OUI_CLASS, class_version=1, oui=1
+            )
             vendor.methods, vendor.rmpp_version = b"\x06", 1
-            assert ioctl(client, abi.Ioctl.REGISTER_AGENT2, vendor)
+            assert ioctl(client, abi.UmadIoctl.REGISTER_AGENT2, vendor)
         while draw:
             client = draw.choice(clients)
             message, qpn = any_mad(draw)
             draw.hints |= {"agent": [qpn], "qpn": [qpn]}
             if draw.is_strange():
-                kind = draw.choice([abi.Registration, abi.Registration2])
+                kind = draw.choice([abi.AgentRegistration, abi.AgentRegistration2])
                 ioctl(
                     client,
-                    draw.choice(abi.Ioctl),
-                    draw.layout(kind, **{"oui": b""} if kind is abi.Registration else {}),
+                    draw.choice(abi.UmadIoctl),
+                    draw.layout(kind, **{"oui": b""} if kind is abi.AgentRegistration else {}),
                 )
-            record = draw.mangle(bytes(draw.layout(abi.Header)) + bytes(message))
+            record = draw.mangle(bytes(draw.layout(abi.UmadHeader)) + bytes(message))
             os.write(client.descriptors[0], bytes(RecordHeader(length=len(record))) + record)
             client.device.file.drain()
             lab.run(draw.choice(PAUSES))

@@ -1,40 +1,43 @@
-"""The agents inside a node: what its firmware answers, by itself or when a driver hands it a MAD."""
+"""The entry to a node's two agents: the subnet management agent (SMA) and the performance agent (PMA)."""
 
 from __future__ import annotations
 
 from softhca.agents.pma import answer_pma
 from softhca.agents.sma import answer_smp
 from softhca.fabric.port import Port
-from softhca.mad.messages import is_query, is_smp
-from softhca.native import Buffer
-from softhca.wire.mad import MAD_SIZE, Mad, MadClass, SmpAttribute
+from softhca.mad.messages import first_packet, is_for_firmware, is_smp, message_of
+from softhca.mad.tracing import trace_handled
+from softhca.trace import TRACE_MAD
+from softhca.wire.mad import MAD_SIZE, Mad, Smp
 from softhca.wire.performance import PmaMad
 
 
-def is_for_firmware(mad: Buffer) -> bool:
+def answer_in_place(port: Port, mad: Mad, is_local: bool) -> bool:
+    """Turns a management datagram (MAD) for the firmware into its response. Returns whether there is one.
+
+    A local MAD is a driver's query of its own adapter. It needs no management key (M_Key), and is not traced.
+    """
+    is_answered = True
     if is_smp(mad):
-        return is_query(mad) and mad.get(0, Mad.attribute) != SmpAttribute.SM_INFO
-    return is_query(mad) and mad.get(0, Mad.mad_class) == MadClass.PERFORMANCE
+        is_answered = answer_smp(port, Smp.at(mad), is_local)
+    else:
+        answer_pma(port, PmaMad.at(mad))
+    if TRACE_MAD.is_on and not is_local:
+        action = "firmware answers with" if is_answered else "firmware finds a wrong M_Key and ignores"
+        trace_handled(port.node.place, action, mad)
+    return is_answered
 
 
-def answer_in_place(port: Port, mad: Buffer, is_trusted: bool) -> bool:
-    """Turns a MAD that is for the firmware into its response. Returns whether there is one."""
-    if is_smp(mad):
-        return answer_smp(port, mad, is_trusted)
-    answer_pma(port, PmaMad.at(mad))
-    return True
-
-
-def answer_mad(port: Port, mad: bytes, slid: int | None) -> bytes | None:
-    """Returns the response, if there is one. `slid` is the sender's, or None for a trusted local query."""
-    message = Mad.parse(mad)
-    if is_for_firmware(message) and answer_in_place(port, message, slid is None):
-        return message.read(0, MAD_SIZE)
+def answer_mad(port: Port, request: bytes, slid: int | None) -> bytes | None:
+    """Answers a MAD that a driver hands over, if it can. `slid` is the sender's, or None for a local MAD."""
+    mad = first_packet(message_of(request))
+    if is_for_firmware(mad) and answer_in_place(port, mad, slid is None):
+        return mad.read(0, MAD_SIZE)
     return None
 
 
 def change_port(port: Port, capabilities: int, reset_qkey_counter: bool) -> None:
-    """What a driver, rather than a manager, may set."""
+    """Sets those parts of PortInfo that belong to the driver, and not to a subnet manager."""
     if reset_qkey_counter:
         port.counters.qkey_violations = 0
     if capabilities != port.capabilities:

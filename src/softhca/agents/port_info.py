@@ -1,4 +1,11 @@
-"""PortInfo: how a manager reads a port, addresses it and moves it through its states (IBA 14.2.5.6)."""
+"""PortInfo: how a subnet manager reads a port, gives it an address and activates it (IBA 14.2.5.6).
+
+A port whose link has come up waits in the state INIT. The manager sets its local identifier (LID) and the
+manager's own LID, and then moves it to ARMED and to ACTIVE, with one Set for each step. The same attribute
+has the link's width, speed and maximum transfer unit (MTU), and the port's management key (M_Key).
+
+A Set always carries the whole attribute. In the fields for states, rates and the MTU, zero means no change.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +14,30 @@ from typing import Final
 from softhca.fabric.port import EVERY_RATE, NO_GID, Port
 from softhca.fabric.port_states import PhysicalState, PortState
 from softhca.fabric.rates import Speed, Width, speeds_up_to, widths_up_to
-from softhca.native import Buffer, Field
+from softhca.mad.messages import message_of
+from softhca.native import Field
 from softhca.wire.headers import FIRST_MULTICAST_LID, GUID_SIZE, MTU_BY_CODE, MTU_CODES
-from softhca.wire.mad import MellanoxPortInfo, MoreCapability, PortCapability, PortInfo, Refused
+from softhca.wire.mad import MellanoxPortInfo, PortCapability, PortCapability2, PortInfo, Refused
 
 COMMON_CAPABILITIES: Final = (
     PortCapability.TRAP
     | PortCapability.SL_MAPPING
     | PortCapability.SYSTEM_IMAGE_GUID
     | PortCapability.EXTENDED_SPEEDS
-    | PortCapability.MORE_CAPABILITIES
+    | PortCapability.CAPABILITY_MASK_2
 )
-MODERN_RATES: Final = (
-    MoreCapability.WIDTH_2X
-    | MoreCapability.SPEED_HDR
-    | MoreCapability.SPEED_NDR
-    | MoreCapability.EXTENDED_SPEEDS_2
-    | MoreCapability.SPEED_XDR
+CAPABILITIES_2: Final = (
+    PortCapability2.WIDTH_2X
+    | PortCapability2.SPEED_HDR
+    | PortCapability2.SPEED_NDR
+    | PortCapability2.EXTENDED_SPEEDS_2
+    | PortCapability2.SPEED_XDR
 )
 MAX_VIOLATIONS: Final = 0xFFFF
-RESPONSE_TIME: Final = 16
+RESPONSE_TIME: Final = 16  # An agent answers within 4.096 µs times two to this power.
 ARBITRATION_ENTRIES: Final = 8
 NO_CHANGE: Final = 0
-PORT_NUMBER_MASK: Final = 0x7FFFFFFF  # the modifier's top bit says that the manager knows extended speeds
+PORT_NUMBER_MASK: Final = 0x7FFFFFFF  # The modifier's top bit says that the manager knows extended speeds.
 # PortInfo splits the bits of a Speed mask over three fields, and leaves out FDR10.
 BASE_SPEEDS: Final = 0x07
 FDR10: Final = 0x08
@@ -38,7 +46,8 @@ EXTENDED_SHIFT: Final = 4
 EXTENDED_SPEEDS_2: Final = 0x100
 EXTENDED_2_SHIFT: Final = 8
 NO_EXTENDED_SPEEDS: Final = 0x1E
-TUNING: Final[tuple[Field, ...]] = (
+# These fields tune the queues of real ports. They have no effect here, and are only kept to be read back.
+QUEUE_SETTINGS: Final[tuple[Field, ...]] = (
     *(PortInfo.operational_vls, PortInfo.vl_high_limit, PortInfo.vl_stall_count),
     *(PortInfo.head_of_queue_life, PortInfo.local_physical_errors, PortInfo.overrun_errors),
 )
@@ -50,7 +59,7 @@ PREDECESSORS: Final[dict[int, PortState]] = {
 
 
 def addressed_port(arrival: Port, number: int) -> Port:
-    """On an adapter, port 0 means the one that the SMP came through."""
+    """The port that a request names. On an adapter, 0 means the port that the request has come through."""
     port: Port | None = arrival.node.ports.get(number)
     if port is not None:
         return port
@@ -69,47 +78,47 @@ def supported_speeds(port: Port) -> int:
 
 def get_port_info(arrival: Port, modifier: int) -> bytes:
     port = addressed_port(arrival, modifier & PORT_NUMBER_MASK)
-    info = Buffer(PortInfo.SIZE)
-    if port.end_port() is port:  # a switch's other ports have no address
+    info = PortInfo()
+    if port.end_port() is port:  # Of a switch's ports, only port 0 has an address.
         describe_end_port(port, info)
     describe_rates(port, info)
-    info.put(0, PortInfo.local_port, arrival.number)
-    info.put(0, PortInfo.state, port.state)
-    info.put(0, PortInfo.physical_state, port.physical_state)
-    info.put(0, PortInfo.link_down_default, PhysicalState.POLLING)
-    info.put(0, PortInfo.neighbor_mtu, MTU_CODES[port.mtu])
-    info.put(0, PortInfo.mtu_cap, MTU_CODES[port.mtu_cap])
-    info.put(0, PortInfo.vl_cap, port.vl_cap)
-    info.put(0, PortInfo.vl_arbitration_high_cap, ARBITRATION_ENTRIES)
-    info.put(0, PortInfo.vl_arbitration_low_cap, ARBITRATION_ENTRIES)
-    for index in range(len(port.tuning)):
-        info.put(0, TUNING[index], port.tuning[index])
-    if info.get(0, PortInfo.operational_vls) == NO_CHANGE:
-        info.put(0, PortInfo.operational_vls, port.vl_cap)
-    return info.read(0, info.size)
+    info.local_port = arrival.number
+    info.state = port.state
+    info.physical_state = port.physical_state
+    info.link_down_default = PhysicalState.POLLING
+    info.neighbor_mtu = MTU_CODES[port.mtu]
+    info.mtu_cap = MTU_CODES[port.mtu_cap]
+    info.vl_cap = port.vl_cap
+    info.vl_arbitration_high_cap = ARBITRATION_ENTRIES
+    info.vl_arbitration_low_cap = ARBITRATION_ENTRIES
+    for field, value in zip(QUEUE_SETTINGS, port.tuning, strict=False):  # It is empty until the first Set.
+        info.put(0, field, value)
+    if info.operational_vls == NO_CHANGE:
+        info.operational_vls = port.vl_cap
+    return info.read(0, PortInfo.SIZE)
 
 
-def describe_end_port(port: Port, info: Buffer) -> None:
-    info.put(0, PortInfo.m_key, port.m_key)
-    info.put(0, PortInfo.m_key_lease, port.m_key_lease)
-    info.put(0, PortInfo.m_key_protection, port.m_key_protection)
-    info.write(GUID_SIZE, port.gids[0][:-GUID_SIZE])
-    info.put(0, PortInfo.lid, port.lid)
-    info.put(0, PortInfo.lmc, port.lmc)
-    info.put(0, PortInfo.sm_lid, port.sm_lid)
-    info.put(0, PortInfo.sm_sl, port.sm_sl)
-    info.put(0, PortInfo.capabilities, port.capabilities)
-    if port.capabilities & PortCapability.MORE_CAPABILITIES:
-        info.put(0, PortInfo.more_capabilities, MODERN_RATES)
-    info.put(0, PortInfo.m_key_violations, min(port.counters.mkey_violations, MAX_VIOLATIONS))
-    info.put(0, PortInfo.pkey_violations, min(port.counters.pkey_violations, MAX_VIOLATIONS))
-    info.put(0, PortInfo.qkey_violations, min(port.counters.qkey_violations, MAX_VIOLATIONS))
-    info.put(0, PortInfo.guid_cap, len(port.gids))
-    info.put(0, PortInfo.subnet_timeout, port.subnet_timeout)
-    info.put(0, PortInfo.response_time, RESPONSE_TIME)
+def describe_end_port(port: Port, info: PortInfo) -> None:
+    info.m_key = port.m_key
+    info.m_key_lease = port.m_key_lease
+    info.m_key_protection = port.m_key_protection
+    info.gid_prefix = port.gids[0][:-GUID_SIZE]
+    info.lid = port.lid
+    info.lmc = port.lmc
+    info.sm_lid = port.sm_lid
+    info.sm_sl = port.sm_sl
+    info.capabilities = port.capabilities
+    if port.capabilities & PortCapability.CAPABILITY_MASK_2:
+        info.capabilities_2 = CAPABILITIES_2
+    info.m_key_violations = min(port.counters.mkey_violations, MAX_VIOLATIONS)
+    info.pkey_violations = min(port.counters.pkey_violations, MAX_VIOLATIONS)
+    info.qkey_violations = min(port.counters.qkey_violations, MAX_VIOLATIONS)
+    info.guid_cap = len(port.gids)
+    info.subnet_timeout = port.subnet_timeout
+    info.response_time = RESPONSE_TIME
 
 
-def describe_rates(port: Port, info: Buffer) -> None:
+def describe_rates(port: Port, info: PortInfo) -> None:
     widths = supported_widths(port)
     speeds = supported_speeds(port)
     speed: int = Speed.SDR
@@ -117,47 +126,46 @@ def describe_rates(port: Port, info: Buffer) -> None:
         speed = port.link.speed
     elif port.number == 0:
         speed = port.top_speed
-    info.put(0, PortInfo.width_supported, widths)
-    info.put(0, PortInfo.width_enabled, widths & port.widths_enabled)
-    info.put(0, PortInfo.width_active, Width.X4 if port.link is None else port.link.width)
-    info.put(0, PortInfo.speed_supported, speeds & BASE_SPEEDS)
-    info.put(0, PortInfo.speed_enabled, speeds & port.speeds_enabled & BASE_SPEEDS)
-    info.put(0, PortInfo.speed_active, speed if speed & BASE_SPEEDS else Speed.QDR)
+    info.width_supported = widths
+    info.width_enabled = widths & port.widths_enabled
+    info.width_active = Width.X4 if port.link is None else port.link.width
+    info.speed_supported = speeds & BASE_SPEEDS
+    info.speed_enabled = speeds & port.speeds_enabled & BASE_SPEEDS
+    info.speed_active = speed if speed & BASE_SPEEDS else Speed.QDR
     enabled: int = speeds & port.speeds_enabled
-    info.put(0, PortInfo.extended_speed_supported, (speeds & EXTENDED_SPEEDS) >> EXTENDED_SHIFT)
-    info.put(0, PortInfo.extended_speed_enabled, (enabled & EXTENDED_SPEEDS) >> EXTENDED_SHIFT)
-    # Like the first field, the second shows its own highest speed for a link that is faster still.
+    info.extended_speed_supported = (speeds & EXTENDED_SPEEDS) >> EXTENDED_SHIFT
+    info.extended_speed_enabled = (enabled & EXTENDED_SPEEDS) >> EXTENDED_SHIFT
+    # For a link that is faster than a field can show, that field shows its own highest speed.
     extended: int = Speed.NDR if speed & EXTENDED_SPEEDS_2 else speed
-    info.put(0, PortInfo.extended_speed_active, extended >> EXTENDED_SHIFT)
-    info.put(0, PortInfo.extended_speed_2_supported, speeds >> EXTENDED_2_SHIFT)
-    info.put(0, PortInfo.extended_speed_2_enabled, enabled >> EXTENDED_2_SHIFT)
-    info.put(0, PortInfo.extended_speed_2_active, speed >> EXTENDED_2_SHIFT)
+    info.extended_speed_active = extended >> EXTENDED_SHIFT
+    info.extended_speed_2_supported = speeds >> EXTENDED_2_SHIFT
+    info.extended_speed_2_enabled = enabled >> EXTENDED_2_SHIFT
+    info.extended_speed_2_active = speed >> EXTENDED_2_SHIFT
 
 
 def set_port_info(arrival: Port, modifier: int, data: bytes) -> None:
     port = addressed_port(arrival, modifier & PORT_NUMBER_MASK)
-    info = Buffer(len(data))
-    info.write(0, data)
+    info = PortInfo.at(message_of(data))
     check_port_info(port, info)
     if port.end_port() is port:
         configure_end_port(port, info)
-    port.tuning = tuple([info.get(0, field) for field in TUNING])
-    if info.get(0, PortInfo.neighbor_mtu) != NO_CHANGE:
-        port.mtu = MTU_BY_CODE[info.get(0, PortInfo.neighbor_mtu)]
+    port.tuning = tuple([info.get(0, field) for field in QUEUE_SETTINGS])
+    if info.neighbor_mtu != NO_CHANGE:
+        port.mtu = MTU_BY_CODE[info.neighbor_mtu]
     enable_rates(port, info)
-    change_state(port, info.get(0, PortInfo.state), info.get(0, PortInfo.physical_state))
+    change_state(port, info.state, info.physical_state)
     port.node.port_changed(port)
 
 
-def check_port_info(port: Port, info: Buffer) -> None:
-    state = info.get(0, PortInfo.state)
-    physical_state = info.get(0, PortInfo.physical_state)
-    widths = info.get(0, PortInfo.width_enabled)
-    speeds = info.get(0, PortInfo.speed_enabled)
+def check_port_info(port: Port, info: PortInfo) -> None:
+    state = info.state
+    physical_state = info.physical_state
+    widths = info.width_enabled
+    speeds = info.speed_enabled
     if (
-        max(info.get(0, PortInfo.lid), info.get(0, PortInfo.sm_lid)) >= FIRST_MULTICAST_LID
-        or info.get(0, PortInfo.neighbor_mtu) > MTU_CODES[port.mtu_cap]
-        or info.get(0, PortInfo.operational_vls) > port.vl_cap
+        max(info.lid, info.sm_lid) >= FIRST_MULTICAST_LID
+        or info.neighbor_mtu > MTU_CODES[port.mtu_cap]
+        or info.operational_vls > port.vl_cap
         or (widths != NO_CHANGE and not widths & supported_widths(port))
         or (speeds != NO_CHANGE and not speeds & supported_speeds(port) & BASE_SPEEDS)
         or (state > PortState.DOWN and PREDECESSORS.get(state) is not port.state)
@@ -167,24 +175,24 @@ def check_port_info(port: Port, info: Buffer) -> None:
         raise Refused
 
 
-def configure_end_port(port: Port, info: Buffer) -> None:
-    port.m_key = info.get64(0, PortInfo.m_key)
-    port.m_key_lease = info.get(0, PortInfo.m_key_lease)
-    port.m_key_protection = info.get(0, PortInfo.m_key_protection)
-    port.lid = info.get(0, PortInfo.lid)
-    port.lmc = info.get(0, PortInfo.lmc)
-    port.sm_lid = info.get(0, PortInfo.sm_lid)
-    port.sm_sl = info.get(0, PortInfo.sm_sl)
-    port.subnet_timeout = info.get(0, PortInfo.subnet_timeout)
-    prefix = info.read(GUID_SIZE, GUID_SIZE)
+def configure_end_port(port: Port, info: PortInfo) -> None:
+    port.m_key = info.m_key
+    port.m_key_lease = info.m_key_lease
+    port.m_key_protection = info.m_key_protection
+    port.lid = info.lid
+    port.lmc = info.lmc
+    port.sm_lid = info.sm_lid
+    port.sm_sl = info.sm_sl
+    port.subnet_timeout = info.subnet_timeout
+    prefix = info.gid_prefix
     if not port.gids[0].startswith(prefix):
         port.gids = [gid if gid == NO_GID else prefix + gid[-GUID_SIZE:] for gid in port.gids]
     # Writing zero clears a count of violations.
-    if not info.get(0, PortInfo.m_key_violations):
+    if not info.m_key_violations:
         port.counters.mkey_violations = 0
-    if not info.get(0, PortInfo.pkey_violations):
+    if not info.pkey_violations:
         port.counters.pkey_violations = 0
-    if not info.get(0, PortInfo.qkey_violations):
+    if not info.qkey_violations:
         port.counters.qkey_violations = 0
 
 
@@ -192,12 +200,12 @@ def enable_speeds(port: Port, group: int, speeds: int) -> None:
     port.speeds_enabled = port.speeds_enabled & ~group | speeds & group
 
 
-def enable_rates(port: Port, info: Buffer) -> None:
-    """These count when the link next trains."""
-    widths = info.get(0, PortInfo.width_enabled)
-    speeds = info.get(0, PortInfo.speed_enabled)
-    extended = info.get(0, PortInfo.extended_speed_enabled)
-    extended_2 = info.get(0, PortInfo.extended_speed_2_enabled)
+def enable_rates(port: Port, info: PortInfo) -> None:
+    """The enabled widths and speeds take effect when the link next trains."""
+    widths = info.width_enabled
+    speeds = info.speed_enabled
+    extended = info.extended_speed_enabled
+    extended_2 = info.extended_speed_2_enabled
     if widths != NO_CHANGE:
         port.widths_enabled = widths
     if speeds != NO_CHANGE:
@@ -214,6 +222,7 @@ def enable_rates(port: Port, info: Buffer) -> None:
 
 
 def change_state(port: Port, state: int, physical_state: int) -> None:
+    """A new physical state, or the state DOWN, takes the link down. It comes up again unless disabled."""
     if physical_state != NO_CHANGE:
         port.is_disabled = physical_state == PhysicalState.DISABLED
     if physical_state != NO_CHANGE or state == PortState.DOWN:

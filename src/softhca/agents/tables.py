@@ -1,5 +1,14 @@
-"""The tables that a subnet manager reads and writes in blocks (IBA 14.2.5). Each function takes the port
-that the SMP came through, and the SMP's attribute modifier."""
+"""The tables that a subnet manager reads and writes (IBA 14.2.5).
+
+A subnet management packet (SMP) has room for 64 bytes, so a long table travels in blocks, and the attribute
+modifier holds the number of the block. sma.py calls these functions, for these tables:
+
+- The partition keys (P_Keys) of a port, which say whom it may talk to.
+- The globally unique identifiers (GUIDs) of a port. Each is the low half of a global identifier (GID).
+- The mapping of each service level (SL) to a virtual lane (VL), and the weights of the lanes (arbitration).
+- A switch's linear forwarding table (LFT), with one exit port for each unicast local identifier (LID).
+- A switch's multicast forwarding table (MFT), with a mask of exit ports for each multicast LID (MLID).
+"""
 
 import struct
 
@@ -12,21 +21,23 @@ from softhca.wire.mad import GUIDS_PER_BLOCK, PKEYS_PER_BLOCK, SMP_DATA_SIZE, Ma
 WORDS = struct.Struct(f">{PKEYS_PER_BLOCK}H")
 SERVICE_LEVELS = 16
 EVERY_LEVEL_ON_VL0 = bytes(SERVICE_LEVELS)
-ARBITRATION_BLOCKS = (1, 3)  # the first of the low and of the high priority table
+ARBITRATION_BLOCKS = (1, 3)  # The first block of the low-priority table, and that of the high-priority one.
 EQUAL_WEIGHT = 1
-MULTICAST_CAP = 4096
+MFT_CAP = 4096
 MLIDS_PER_BLOCK = 32
 PORTS_PER_MASK = 16
-MULTICAST_BLOCK_MASK = 0x1FF
-POSITION_SHIFT = 28
+MFT_BLOCK_MASK = 0x1FF
+POSITION_SHIFT = 28  # The top of the modifier chooses the 16 ports that the masks of an MFT block stand for.
 HALF_MODIFIER, PORT_BITS, VL_BITS = 16, 8, 4
 
 
-def halves(modifier: int, low_bits: int) -> tuple[int, int]:
-    return divmod(modifier, 1 << low_bits)
+def split_bits(value: int, low_bits: int) -> tuple[int, int]:
+    """The high part of a value, and its `low_bits` lowest bits."""
+    return divmod(value, 1 << low_bits)
 
 
-def block(length: int, size: int, number: int) -> range:
+def block_range(length: int, size: int, number: int) -> range:
+    """The indexes in block `number`, where a table of `length` entries has `size` in each block."""
     if number * size >= length:
         raise Refused
     return range(number * size, min(number * size + size, length))
@@ -34,11 +45,11 @@ def block(length: int, size: int, number: int) -> range:
 
 def pkey_block(arrival: Port, modifier: int) -> tuple[list[int], range]:
     """Switches leave it to the end ports to enforce partitions, so only their port 0 has a table."""
-    number, index = halves(modifier, HALF_MODIFIER)
+    number, index = split_bits(modifier, HALF_MODIFIER)
     if number and isinstance(arrival.node, Switch):
         raise Refused
     pkeys = arrival.end_port().pkeys
-    return pkeys, block(len(pkeys), PKEYS_PER_BLOCK, index)
+    return pkeys, block_range(len(pkeys), PKEYS_PER_BLOCK, index)
 
 
 def get_pkeys(arrival: Port, modifier: int) -> bytes:
@@ -53,42 +64,42 @@ def set_pkeys(arrival: Port, modifier: int, data: bytes) -> None:
 
 def get_guids(arrival: Port, modifier: int) -> bytes:
     gids = arrival.end_port().gids
-    return b"".join(gids[index][-GUID_SIZE:] for index in block(len(gids), GUIDS_PER_BLOCK, modifier))
+    return b"".join(gids[index][-GUID_SIZE:] for index in block_range(len(gids), GUIDS_PER_BLOCK, modifier))
 
 
 def set_guids(arrival: Port, modifier: int, data: bytes) -> None:
-    """The first GUID is the manufacturer's, and stays."""
+    """The first GUID is the manufacturer's, and cannot be changed."""
     gids = arrival.end_port().gids
-    for place, index in enumerate(block(len(gids), GUIDS_PER_BLOCK, modifier)):
+    for place, index in enumerate(block_range(len(gids), GUIDS_PER_BLOCK, modifier)):
         guid = data[place * GUID_SIZE : (place + 1) * GUID_SIZE]
         if index:
             gids[index] = gids[0][:-GUID_SIZE] + guid if any(guid) else NO_GID
 
 
-def level_table(arrival: Port, modifier: int) -> tuple[Port, int]:
-    """A switch has one for each pair of ports: the exit, and the number of the entry."""
+def sl_to_vl_table(arrival: Port, modifier: int) -> tuple[Port, int]:
+    """A switch has a table for each pair of ports. Returns the exit port, and the entry port's number."""
     if not isinstance(arrival.node, Switch):
         return arrival, 0
-    entry, exit_number = halves(modifier, PORT_BITS)
+    entry, exit_number = split_bits(modifier, PORT_BITS)
     return addressed_port(arrival, exit_number), addressed_port(arrival, entry).number
 
 
 def get_sl_to_vl(arrival: Port, modifier: int) -> bytes:
-    port, entry = level_table(arrival, modifier)
+    port, entry = sl_to_vl_table(arrival, modifier)
     lanes = port.sl_to_vl.get(entry, EVERY_LEVEL_ON_VL0)
     return bytes(high << VL_BITS | low for high, low in zip(lanes[::2], lanes[1::2], strict=True))
 
 
 def set_sl_to_vl(arrival: Port, modifier: int, data: bytes) -> None:
-    port, entry = level_table(arrival, modifier)
+    port, entry = sl_to_vl_table(arrival, modifier)
     port.sl_to_vl[entry] = bytes(
-        lane for pair in data[: SERVICE_LEVELS // 2] for lane in halves(pair, VL_BITS)
+        lane for pair in data[: SERVICE_LEVELS // 2] for lane in split_bits(pair, VL_BITS)
     )
     port.drops_levels = any(MANAGEMENT_VL in lanes for lanes in port.sl_to_vl.values())
 
 
 def arbitration_block(arrival: Port, modifier: int) -> tuple[Port, int]:
-    index, number = halves(modifier, HALF_MODIFIER)
+    index, number = split_bits(modifier, HALF_MODIFIER)
     if index not in ARBITRATION_BLOCKS:
         raise Refused
     return addressed_port(arrival, number) if isinstance(arrival.node, Switch) else arrival, index
@@ -113,10 +124,10 @@ def switch_of(arrival: Port) -> Switch:
 def get_switch_info(arrival: Port, modifier: int) -> bytes:
     switch = switch_of(arrival)
     info = SwitchInfo(
-        unicast_cap=FIRST_MULTICAST_LID,
-        multicast_cap=MULTICAST_CAP,
-        unicast_top=switch.unicast_top,
-        multicast_top=switch.multicast_top,
+        lft_cap=FIRST_MULTICAST_LID,
+        mft_cap=MFT_CAP,
+        lft_top=switch.unicast_top,
+        mft_top=switch.multicast_top,
         lifetime=switch.lifetime,
         port_state_changed=switch.port_state_changed,
         has_enhanced_port=switch.has_enhanced_port,
@@ -126,36 +137,36 @@ def get_switch_info(arrival: Port, modifier: int) -> bytes:
 
 def set_switch_info(arrival: Port, modifier: int, data: bytes) -> None:
     switch, info = switch_of(arrival), SwitchInfo.parse(data)
-    if info.unicast_top >= FIRST_MULTICAST_LID:
+    if info.lft_top >= FIRST_MULTICAST_LID:
         raise Refused
-    switch.unicast_top, switch.multicast_top = info.unicast_top, info.multicast_top
+    switch.unicast_top, switch.multicast_top = info.lft_top, info.mft_top
     switch.lifetime = info.lifetime
-    if info.port_state_changed:  # writing one clears it
+    if info.port_state_changed:  # Writing a one clears this flag.
         switch.port_state_changed = False
 
 
-def get_unicast_routes(arrival: Port, modifier: int) -> bytes:
-    lids = block(FIRST_MULTICAST_LID, SMP_DATA_SIZE, modifier)
+def get_lft(arrival: Port, modifier: int) -> bytes:
+    lids = block_range(FIRST_MULTICAST_LID, SMP_DATA_SIZE, modifier)
     routes = switch_of(arrival).lft[lids.start : lids.stop]
     return bytes(routes).ljust(SMP_DATA_SIZE, bytes([NO_ROUTE]))
 
 
-def set_unicast_routes(arrival: Port, modifier: int, data: bytes) -> None:
-    table, lids = switch_of(arrival).lft, block(FIRST_MULTICAST_LID, SMP_DATA_SIZE, modifier)
+def set_lft(arrival: Port, modifier: int, data: bytes) -> None:
+    table, lids = switch_of(arrival).lft, block_range(FIRST_MULTICAST_LID, SMP_DATA_SIZE, modifier)
     table += bytes([NO_ROUTE]) * (lids.stop - len(table))
     table[lids.start : lids.stop] = data
 
 
-def multicast_block(switch: Switch, modifier: int) -> tuple[list[int], range]:
+def mft_block(switch: Switch, modifier: int) -> tuple[list[int], range]:
     """The MLIDs of a block, and the ports that its masks stand for."""
-    indexes = block(MULTICAST_CAP, MLIDS_PER_BLOCK, modifier & MULTICAST_BLOCK_MASK)
-    ports = block(len(switch.ports), PORTS_PER_MASK, modifier >> POSITION_SHIFT)
+    indexes = block_range(MFT_CAP, MLIDS_PER_BLOCK, modifier & MFT_BLOCK_MASK)
+    ports = block_range(len(switch.ports), PORTS_PER_MASK, modifier >> POSITION_SHIFT)
     return [FIRST_MULTICAST_LID + index for index in indexes], ports
 
 
-def get_multicast_routes(arrival: Port, modifier: int) -> bytes:
+def get_mft(arrival: Port, modifier: int) -> bytes:
     switch = switch_of(arrival)
-    mlids, ports = multicast_block(switch, modifier)
+    mlids, ports = mft_block(switch, modifier)
     masks = [0] * MLIDS_PER_BLOCK
     for place, mlid in enumerate(mlids):
         if exits := switch.mft.get(mlid):
@@ -163,9 +174,9 @@ def get_multicast_routes(arrival: Port, modifier: int) -> bytes:
     return WORDS.pack(*masks)
 
 
-def set_multicast_routes(arrival: Port, modifier: int, data: bytes) -> None:
+def set_mft(arrival: Port, modifier: int, data: bytes) -> None:
     switch = switch_of(arrival)
-    mlids, ports = multicast_block(switch, modifier)
+    mlids, ports = mft_block(switch, modifier)
     for mlid, mask in zip(mlids, WORDS.unpack(data), strict=True):
         if mask or mlid in switch.mft:
             exits = [number for number in switch.mft.pop(mlid, ()) if number not in ports]

@@ -1,26 +1,31 @@
-"""Traps: how a node tells its subnet manager of a change (IBA 14.3)."""
+"""Traps: how a node tells its subnet manager of a change without being asked (IBA 14.3).
+
+A trap is a subnet management packet (SMP) that carries a Notice. The manager confirms it with a TrapRepress,
+and usually sweeps the subnet to see what has changed. Until then the node repeats the trap, because the link
+whose failure it reports may have been its way to the manager.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from softhca.fabric.port import Port
 from softhca.mad.messages import MadAddress
-from softhca.native import Buffer
 from softhca.scheduler import SECOND, Scheduler, Timer
 from softhca.wire.headers import SMI_QPN
-from softhca.wire.mad import Method, NodeType, Notice, SmpAttribute, Trap, new_smp
+from softhca.wire.mad import Mad, Method, NodeType, Notice, SmpAttribute, Trap, new_smp
 
+# The severities of a Notice.
 URGENT = 1
 INFORMATIONAL = 4
-# Only a switch sees its TrapRepress for certain: an adapter's goes to its driver.
+# An adapter sends its trap only once: the TrapRepress goes to its driver, so its firmware may never see it.
 ATTEMPTS = {Trap.LINK_STATE_CHANGED: 4, Trap.CAPABILITIES_CHANGED: 1}
 REPEAT_INTERVAL = SECOND
 
 
 @dataclass
-class Pending:
+class PendingTrap:
     transaction: int
-    attempts: int
+    attempts_left: int
 
 
 def notice_of(port: Port, trap: Trap) -> Notice:
@@ -33,27 +38,27 @@ def notice_of(port: Port, trap: Trap) -> Notice:
     return notice
 
 
-class Traps:
-    """A trap is repeated until it is repressed, since the link that it tells of may have been its way."""
+class TrapSender:
+    """The traps of one node. A new trap replaces a pending one of the same port and number."""
 
-    def __init__(self, scheduler: Scheduler, transmit: Callable[[Port, Buffer, MadAddress], None]) -> None:
+    def __init__(self, scheduler: Scheduler, transmit: Callable[[Port, Mad, MadAddress], None]) -> None:
         self.transmit = transmit
-        self.timer = Timer(scheduler, self.repeat)
-        self.pending: dict[tuple[Port, Trap], Pending] = {}
-        self.raised = 0
+        self.timer = Timer(scheduler, self.transmit_pending)
+        self.pending: dict[tuple[Port, Trap], PendingTrap] = {}
+        self.last_transaction = 0
 
     def send(self, port: Port, trap: Trap) -> None:
-        self.raised += 1
-        self.pending[port, trap] = Pending(self.raised, ATTEMPTS[trap])
+        self.last_transaction += 1
+        self.pending[port, trap] = PendingTrap(self.last_transaction, ATTEMPTS[trap])
         self.timer.start(0)
 
-    def repeat(self) -> None:
+    def transmit_pending(self) -> None:
         for (port, trap), pending in list(self.pending.items()):
             smp = new_smp(Method.TRAP, SmpAttribute.NOTICE, bytes(notice_of(port, trap)))
             smp.transaction, smp.m_key = pending.transaction, port.m_key
             self.transmit(port, smp, MadAddress(port.sm_lid, SMI_QPN))
-            pending.attempts -= 1
-            if not pending.attempts:
+            pending.attempts_left -= 1
+            if not pending.attempts_left:
                 del self.pending[port, trap]
         if self.pending:
             self.timer.start(REPEAT_INTERVAL)

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from softhca import trace
 from softhca.adapters.kinds import KINDS, Log
-from softhca.agents.firmware import Mailroom, NodeFirmware
+from softhca.agents.firmware import install_firmware
 from softhca.api.options import Options
 from softhca.daemon.machines import Machine, plan_cluster
 from softhca.fabric.channel_adapter import ChannelAdapter
@@ -63,15 +63,13 @@ class Cluster:
         self.default_machines = self.choose_defaults(origins)
         if options.listen is not None:
             self.find(None).address = IPv4Address(options.listen)
-        mailroom = Mailroom(scheduler)
-        for node in self.subnet.nodes:
-            NodeFirmware(node, mailroom)
+        install_firmware(self.subnet.nodes, scheduler)
         self.by_address: dict[IpAddress, Machine] = {machine.address: machine for machine in machines}
         self.options = options
         self.opfn_machines = self.find_opfn_machines()
         self.is_roce = options.is_roce
         has_manager = options.sm == "builtin" and not self.is_roce
-        self.manager = BuiltinManager(self.subnet, mailroom) if has_manager else None
+        self.manager = BuiltinManager(self.subnet, scheduler) if has_manager else None
         if self.is_roce:
             make_ethernet(self.subnet, machines)
         if self.manager is not None:

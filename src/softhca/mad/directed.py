@@ -1,7 +1,12 @@
-"""Directed routes: SMPs that carry their own list of ports, and so need no LIDs or tables (IBA 14.2.2).
+"""Directed routes: how a subnet management packet (SMP) travels before there are addresses (IBA 14.2.2).
 
-A route may begin and end with a stretch that is routed by LID. `route_slid` and `route_dlid` are
-permissive where it does not.
+Switches forward ordinary packets by their destination's local identifier (LID), through tables that a subnet
+manager has written. To reach the nodes in the first place, the manager sends SMPs that list the port to leave
+through at each node. That list is the initial path, and the hop pointer says how far along it the SMP is.
+Each node notes the port of arrival in a second list, the return path, and the response follows that one back.
+
+A route may also begin or end with a part that is routed by LID. `dr_slid` and `dr_dlid` hold the LIDs of its
+two ends then. Otherwise they hold the permissive LID, which every port accepts.
 """
 
 from __future__ import annotations
@@ -12,41 +17,51 @@ from softhca.native import Buffer
 from softhca.wire.headers import PERMISSIVE_LID
 from softhca.wire.mad import INITIAL_PATH, MAX_HOPS, RETURN_PATH, Hop, Smp
 
-# What `advance` returns in place of a port's number
+# `advance` returns one of these if the SMP leaves through no port of the path.
 ARRIVED: Final = -1
-GO_BY_LID: Final = -2
+CONTINUES_BY_LID: Final = -2
 MALFORMED: Final = -3
 
 
-def starts_by_lid(smp: Buffer) -> bool:
-    """Whether its sender leaves the route alone, and addresses the switch where that begins."""
-    if smp.get(0, Smp.is_returning):
-        return smp.get(0, Smp.route_dlid) != PERMISSIVE_LID
-    return smp.get(0, Smp.route_slid) != PERMISSIVE_LID
+def starts_by_lid(smp: Smp) -> bool:
+    """Whether the SMP's sender addresses it by LID, to the switch where the directed part begins."""
+    return (smp.dr_dlid if smp.is_returning else smp.dr_slid) != PERMISSIVE_LID
 
 
-def final_lid(smp: Buffer) -> int:
-    return smp.get(0, Smp.route_slid) if smp.get(0, Smp.is_returning) else smp.get(0, Smp.route_dlid)
+def final_lid(smp: Smp) -> int:
+    """Where the SMP goes by LID after the directed part."""
+    return smp.dr_slid if smp.is_returning else smp.dr_dlid
 
 
-def advance(smp: Buffer, entry: int) -> int:
-    """Takes one node's step along the route, in place. Returns the port through which the SMP leaves."""
-    pointer = smp.get(0, Smp.hop_pointer)
-    count = smp.get(0, Smp.hop_count)
+def advance(smp: Smp, entry: int) -> int:
+    """Takes one node's step along the route, and changes the SMP to show it.
+
+    `entry` is the number of the port of arrival, or 0 at the sender. Returns the number of the exit port.
+    """
+    pointer: int = smp.hop_pointer
+    count: int = smp.hop_count
     if count > MAX_HOPS or pointer > count + 1:
         return MALFORMED
-    if smp.get(0, Smp.is_returning):
+    if smp.is_returning:
         if pointer == 0:
             return ARRIVED
-        smp.put(0, Smp.hop_pointer, pointer - 1)
+        smp.hop_pointer = pointer - 1
         if pointer > 1:
-            return smp.get(RETURN_PATH + pointer - 1, Hop.port)
+            return read_hop(smp, RETURN_PATH, pointer - 1)
     else:
         if pointer > count:
             return ARRIVED
         if pointer > 0:
-            smp.put(RETURN_PATH + pointer, Hop.port, entry)
-        smp.put(0, Smp.hop_pointer, pointer + 1)
+            write_hop(smp, RETURN_PATH, pointer, entry)
+        smp.hop_pointer = pointer + 1
         if pointer < count:
-            return smp.get(INITIAL_PATH + pointer + 1, Hop.port)
-    return ARRIVED if final_lid(smp) == PERMISSIVE_LID else GO_BY_LID
+            return read_hop(smp, INITIAL_PATH, pointer + 1)
+    return ARRIVED if final_lid(smp) == PERMISSIVE_LID else CONTINUES_BY_LID
+
+
+def read_hop(smp: Buffer, path: int, index: int) -> int:
+    return smp.get(path + index, Hop.port)
+
+
+def write_hop(smp: Buffer, path: int, index: int, port: int) -> None:
+    smp.put(path + index, Hop.port, port)

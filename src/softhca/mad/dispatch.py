@@ -1,7 +1,11 @@
-"""MAD agents: who gets each request, which request a response answers, timeouts and retries (IBA 13.4.6).
+"""Agents and transactions: who gets each management datagram (MAD) that reaches a port (IBA 13.4.6).
 
-A dispatcher serves one port. It knows nothing of how packets travel, so a host's port and the built-in
-manager's share it.
+Many programs share a port's two management queue pairs. Each registers an agent with the port's dispatcher.
+A request goes to the one agent that serves its class and method. A response goes to the agent that sent the
+request, because the dispatcher has written that agent's number into the upper half of the transaction id.
+
+MADs can be lost. So an agent may give a request a timeout and a number of retries, and then it hears either
+the response or that there was none. A message that is longer than one MAD goes through rmpp.py.
 """
 
 from __future__ import annotations
@@ -9,24 +13,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final, final
 
-from softhca.mad.messages import RMPP_DATA_OFFSETS, MadAddress, is_query, is_response, packet_of, refuse
-from softhca.mad.rmpp import Engine, Sender
+from softhca.mad.messages import (
+    MadAddress,
+    first_packet,
+    has_oui,
+    is_get_or_set,
+    is_response,
+    is_rmpp,
+    turn_into_refusal,
+)
+from softhca.mad.rmpp import RmppPort, RmppSender
+from softhca.mad.tracing import trace_sent
 from softhca.native import U64, Buffer
 from softhca.scheduler import Scheduler, Timer
-from softhca.wire.mad import (
-    BASE_VERSION,
-    FIRST_OUI_CLASS,
-    LAST_OUI_CLASS,
-    MAD_HEADER_SIZE,
-    MAD_SIZE,
-    Mad,
-    Rmpp,
-    VendorMad,
-)
+from softhca.trace import TRACE_MAD
+from softhca.wire.mad import BASE_VERSION, MAD_HEADER_SIZE, MAD_SIZE, Mad, RmppMad, VendorMad
 
-AGENT_SHIFT: Final = 32  # the upper half of a request's transaction id is its agent's number
-OWN_HALF: Final = 0xFFFFFFFF
-MAX_REQUESTS: Final = 65536  # that one agent waits for
+AGENT_SHIFT: Final = 32
+TRANSACTION_MASK: Final = 0xFFFFFFFF  # The half of a transaction id that the agent itself chooses.
+MAX_TRANSACTIONS: Final = 65536  # One agent waits for at most this many responses.
 
 
 class MadError(Exception):
@@ -34,58 +39,71 @@ class MadError(Exception):
 
 
 class Agent:
-    """A client or a server of management. A subclass overrides what it wants to hear."""
+    """A client or a server of management. A subclass overrides what it wants to hear.
+
+    With `uses_rmpp` the dispatcher cuts and joins its long messages. Without, it sees each segment.
+    """
 
     def __init__(self, uses_rmpp: bool) -> None:
         self.uses_rmpp = uses_rmpp
         self.number = 0
-        self.requests: dict[int, Transaction] = {}
+        self.transactions: dict[
+            int, Transaction
+        ] = {}  # Those that wait for a response, by `transaction_key`.
 
     def receive(self, message: Buffer, peer: MadAddress) -> None:
-        """A request of a method that it serves, or the response to a request of its own."""
+        """Gets a request of a method that the agent serves, or the response to a request of its own."""
 
-    def time_out(self, request: Transaction) -> None:
-        """The request got no response, or its RMPP transfer failed."""
+    def time_out(self, transaction: Transaction) -> None:
+        """Hears that a request got no response, or that the transfer of a long message failed."""
 
 
 class Transaction:
-    """A message that waits for its response, or for its last ACK."""
+    """A message that an agent has sent. It lasts until the response, or until the last RMPP ACK."""
 
     def __init__(self, dispatcher: Dispatcher, agent: Agent, message: Buffer, peer: MadAddress) -> None:
         self.dispatcher = dispatcher
         self.agent = agent
         self.message = message
+        self.head: Mad = first_packet(message)  # The headers are sent from this copy.
         self.peer = peer
         self.timeout = 0
         self.retries = 0
-        self.sender: Sender | None = None
+        self.sender: RmppSender | None = None
         self.timer: Timer | None = None
 
-    def transmit(self) -> None:
-        if self.agent.uses_rmpp and is_segmented(self.message):
-            self.sender = self.dispatcher.rmpp.send(self.message, self.peer, self.transferred)
-        else:
-            self.wait()
-            self.dispatcher.transmit(packet_of(self.message, 0, self.message.size), self.peer)
+    def needs_segmenting(self) -> bool:
+        return self.agent.uses_rmpp and is_rmpp(self.head)
 
-    def wait(self) -> None:
+    def transmit(self) -> None:
+        if self.needs_segmenting():
+            self.sender = self.dispatcher.rmpp.send(self.head, self.message, self.peer, self.end_transfer)
+        else:
+            self.start_timer()
+            # The port changes a directed-route packet, and a retry needs the original.
+            self.dispatcher.transmit(first_packet(self.head), self.peer)
+
+    def start_timer(self) -> None:
         if self.timeout:
             if self.timer is None:
                 self.timer = Timer(self.dispatcher.scheduler, self.expire)
             self.timer.start(self.timeout)
 
-    def transferred(self, is_delivered: bool) -> None:
+    def end_transfer(self, is_delivered: bool) -> None:
         if is_delivered:
-            self.wait()
+            self.start_timer()
         else:
             self.give_up()
 
     def expire(self) -> None:
         self.retries -= 1
-        if self.retries >= 0:
-            self.transmit()
-        else:
+        if TRACE_MAD.is_on:
+            action = "gets no response and " + ("gives up" if self.retries < 0 else "retransmits")
+            trace_sent(self.dispatcher.place, action, self.head, self.peer)
+        if self.retries < 0:
             self.give_up()
+        else:
+            self.transmit()
 
     def give_up(self) -> None:
         self.finish()
@@ -93,47 +111,41 @@ class Transaction:
 
     def finish(self) -> None:
         if self.timeout:
-            self.agent.requests.pop(key_of(self.message), None)
+            self.agent.transactions.pop(transaction_key(self.head), None)
         if self.timer is not None:
             self.timer.cancel()
         if self.sender is not None:
             self.sender.cancel()
-        self.timer = None  # or only the collector could free us
+        # Both refer back to the transaction, and such a cycle would wait for the garbage collector.
+        self.timer = None
         self.sender = None
 
 
-def key_of(mad: Buffer) -> int:
-    return mad.get(0, Mad.mad_class) << AGENT_SHIFT | mad.get64(0, Mad.transaction) & OWN_HALF
-
-
-def is_segmented(mad: Buffer) -> bool:
-    return (
-        mad.get(0, Mad.mad_class) in RMPP_DATA_OFFSETS
-        and mad.size >= Rmpp.extent.offset
-        and mad.get(0, Rmpp.is_active) != 0
-    )
+def transaction_key(mad: Mad) -> int:
+    """It is the same for a request and its response, and unique among one agent's transactions."""
+    return mad.mad_class << AGENT_SHIFT | mad.transaction & TRANSACTION_MASK
 
 
 @final
 class Dispatcher:
-    def __init__(
-        self, scheduler: Scheduler, transmit: Callable[[Buffer, MadAddress], None], place: str
-    ) -> None:
+    """The agents of one port. The port gives it `transmit`, which sends one packet, and calls `deliver`."""
+
+    def __init__(self, scheduler: Scheduler, transmit: Callable[[Mad, MadAddress], None], place: str) -> None:
         self.scheduler = scheduler
         self.place = place  # What the trace calls the port's node.
         self.transmit = transmit
-        self.rmpp = Engine(scheduler, transmit)
+        self.rmpp = RmppPort(scheduler, transmit, place)
         self.agents: dict[int, Agent] = {}
-        self.servers: dict[tuple[int, int, int, int], Agent] = {}  # by class, version, OUI and method
-        self.registrations = 0
+        self.servers: dict[tuple[int, int, int, int], Agent] = {}  # By class, version, vendor and method.
+        self.last_agent_number = 0
 
     def register(self, agent: Agent) -> None:
-        self.registrations += 1
-        agent.number = self.registrations
+        self.last_agent_number += 1
+        agent.number = self.last_agent_number
         self.agents[agent.number] = agent
 
     def serve(self, agent: Agent, mad_class: int, version: int, methods: list[int], oui: int = 0) -> None:
-        """Makes a registered agent the one that gets these requests."""
+        """Makes an agent the one that gets these requests. `oui` names the vendor of a vendor class."""
         keys = [(mad_class, version, oui if has_oui(mad_class) else 0, method) for method in methods]
         for key in keys:
             if key in self.servers:
@@ -143,10 +155,12 @@ class Dispatcher:
         self.servers.update(dict.fromkeys(keys, agent))
 
     def unregister(self, agent: Agent) -> None:
-        for request in list(agent.requests.values()):
-            request.finish()
+        for transaction in list(agent.transactions.values()):
+            transaction.finish()
         self.servers = {key: server for key, server in self.servers.items() if server is not agent}
         del self.agents[agent.number]
+
+    # Sending
 
     def send(
         self, agent: Agent, message: Buffer, peer: MadAddress, timeout: int = 0, retries: int = 0
@@ -154,82 +168,89 @@ class Dispatcher:
         """With a timeout, in nanoseconds, the agent hears either the response or that there was none."""
         if message.size < MAD_HEADER_SIZE:
             raise MadError(f"a MAD of {message.size} bytes is shorter than its header")
-        if message.size > MAD_SIZE and not (agent.uses_rmpp and is_segmented(message)):
+        transaction = Transaction(self, agent, message, peer)
+        if message.size > MAD_SIZE and not transaction.needs_segmenting():
             raise MadError(f"a MAD of {message.size} bytes needs an RMPP agent and the RMPP Active flag")
-        request = Transaction(self, agent, message, peer)
-        if not is_response(message):
+        head: Mad = transaction.head
+        if not is_response(head):
             number: U64 = agent.number
-            message.put(
-                0, Mad.transaction, number << AGENT_SHIFT | message.get64(0, Mad.transaction) & OWN_HALF
-            )
+            head.transaction = number << AGENT_SHIFT | head.transaction & TRANSACTION_MASK
             if timeout:
-                self.expect_response(request, timeout, retries)
-        request.transmit()
+                self.expect_response(transaction, timeout, retries)
+        transaction.transmit()
 
-    def expect_response(self, request: Transaction, timeout: int, retries: int) -> None:
-        requests = request.agent.requests
-        key = key_of(request.message)
-        if key in requests:
-            if request.agent.uses_rmpp or not is_segmented(request.message):
-                raise MadError(f"transaction {key & OWN_HALF:#x} still waits for its response")
-            requests[key].finish()  # the agent sends its own segments
-        if len(requests) >= MAX_REQUESTS:
-            raise MadError(f"{MAX_REQUESTS} requests wait for their responses already")
-        request.timeout = timeout
-        request.retries = retries
-        requests[key] = request
+    def expect_response(self, transaction: Transaction, timeout: int, retries: int) -> None:
+        waiting = transaction.agent.transactions
+        key = transaction_key(transaction.head)
+        if key in waiting:
+            if transaction.agent.uses_rmpp or not is_rmpp(transaction.head):
+                raise MadError(f"transaction {key & TRANSACTION_MASK:#x} still waits for its response")
+            waiting[key].finish()  # The agent sends its own segments, and each replaces the one before.
+        if len(waiting) >= MAX_TRANSACTIONS:
+            raise MadError(f"{MAX_TRANSACTIONS} requests wait for their responses already")
+        transaction.timeout = timeout
+        transaction.retries = retries
+        waiting[key] = transaction
 
-    def server_of(self, mad: Buffer) -> Agent | None:
-        mad_class = mad.get(0, Mad.mad_class)
-        oui = mad.get(0, VendorMad.oui) if has_oui(mad_class) else 0
-        return self.servers.get((mad_class, mad.get(0, Mad.class_version), oui, mad.get(0, Mad.method)))
+    # Receiving
 
-    def is_addressed(self, mad: Buffer) -> bool:
-        """Whether a packet is for one of these agents, where another dispatcher shares the port."""
-        if is_response(mad):
-            return mad.get64(0, Mad.transaction) >> AGENT_SHIFT in self.agents
-        return self.server_of(mad) is not None
+    def server_of(self, request: Mad) -> Agent | None:
+        oui = VendorMad.at(request).oui if has_oui(request.mad_class) else 0
+        return self.servers.get((request.mad_class, request.class_version, oui, request.method))
 
-    def deliver(self, mad: Buffer, peer: MadAddress) -> None:
-        """Takes a packet that has come to the port, and is not for its firmware."""
-        if mad.get(0, Mad.base_version) != BASE_VERSION:
+    def requester_of(self, response: Mad) -> Agent | None:
+        return self.agents.get(response.transaction >> AGENT_SHIFT)
+
+    def has_agent_for(self, mad: Mad) -> bool:
+        return (self.requester_of(mad) if is_response(mad) else self.server_of(mad)) is not None
+
+    def deliver(self, mad: Mad, peer: MadAddress) -> None:
+        """Takes a packet that has come to the port, and is not for the node's firmware."""
+        if mad.base_version != BASE_VERSION:
             return
-        if is_segmented(mad) and self.rmpp.take_control(mad, peer):
+        if is_rmpp(mad) and self.rmpp.receive_control(RmppMad.at(mad), peer):
             return
         if is_response(mad):
             self.deliver_response(mad, peer)
         else:
             self.deliver_request(mad, peer)
 
-    def deliver_request(self, mad: Buffer, peer: MadAddress) -> None:
+    def deliver_request(self, mad: Mad, peer: MadAddress) -> None:
         agent = self.server_of(mad)
-        if agent is not None:
-            message = self.rmpp.assemble(mad, peer) if agent.uses_rmpp and is_segmented(mad) else mad
+        if agent is None:
+            if is_get_or_set(mad):
+                turn_into_refusal(mad)
+                self.transmit(mad, peer)
+        elif agent.uses_rmpp and is_rmpp(mad):
+            message = self.rmpp.receive_segment(RmppMad.at(mad), peer)
             if message is not None:
                 agent.receive(message, peer)
-        elif is_query(mad):
-            refuse(mad)
-            self.transmit(mad, peer)
+        else:
+            agent.receive(mad, peer)
 
-    def deliver_response(self, mad: Buffer, peer: MadAddress) -> None:
-        agent: Agent | None = self.agents.get(mad.get64(0, Mad.transaction) >> AGENT_SHIFT)
+    def deliver_response(self, mad: Mad, peer: MadAddress) -> None:
+        agent = self.requester_of(mad)
         if agent is None:
             return
-        request: Transaction | None = agent.requests.get(key_of(mad))
-        message: Buffer | None = mad
-        if is_segmented(mad) and agent.uses_rmpp:
-            if request is None:
-                self.rmpp.acknowledge_again(mad, peer)
-                return
-            request.wait()
-            message = self.rmpp.assemble(mad, peer)
-        elif request is None and not is_segmented(mad):  # an agent that does its own RMPP gets every segment
+        transaction: Transaction | None = agent.transactions.get(transaction_key(mad))
+        if agent.uses_rmpp and is_rmpp(mad):
+            self.deliver_response_segment(transaction, RmppMad.at(mad), peer)
+        elif transaction is not None:
+            transaction.finish()
+            agent.receive(mad, peer)
+        elif is_rmpp(
+            mad
+        ):  # The first segment has ended the transaction, and the agent joins the rest itself.
+            agent.receive(mad, peer)
+
+    def deliver_response_segment(
+        self, transaction: Transaction | None, mad: RmppMad, peer: MadAddress
+    ) -> None:
+        if transaction is None:
+            self.rmpp.receive_stray_segment(mad, peer)
             return
+        transaction.start_timer()
+        message = self.rmpp.receive_segment(mad, peer)
         if message is not None:
-            if request is not None:
-                request.finish()
-            agent.receive(message, peer)
-
-
-def has_oui(mad_class: int) -> bool:
-    return FIRST_OUI_CLASS <= mad_class <= LAST_OUI_CLASS
+            transaction.finish()
+            transaction.agent.receive(message, peer)

@@ -1,4 +1,14 @@
-"""The sweep of the built-in subnet manager. It writes to ports and switches, where OpenSM would send MADs."""
+"""The sweep of the built-in subnet manager (SM).
+
+An InfiniBand subnet carries no data until an SM has swept it. A sweep finds the nodes, gives each end port a
+local identifier (LID), fills every switch's forwarding tables, and makes the ports active. An end port is a
+port of an adapter, or port 0 of a switch. With a LID mask control (LMC) of n, a port has 2**n LIDs in a row,
+which the tables can route differently.
+
+OpenSM does all that with management datagrams. This sweep writes to the ports and tables directly, so that a
+fabric of thousands of nodes starts at once. It serves every island, which is a part of the subnet that has
+no link to the rest.
+"""
 
 from collections import Counter
 from typing import NamedTuple
@@ -9,10 +19,10 @@ from softhca.fabric.subnet import Subnet
 from softhca.management.routing import route_multicast, route_unicast
 from softhca.wire.headers import FIRST_MULTICAST_LID
 
-SUBNET_TIMEOUT = 18
+SUBNET_TIMEOUT = 18  # A packet crosses the subnet within 4.096 µs times two to this power.
 
 
-class Assignment(NamedTuple):
+class LidAssignment(NamedTuple):
     lid: int
     lmc: int
     sm_lid: int
@@ -22,18 +32,19 @@ class SubnetManager:
     def __init__(self, subnet: Subnet) -> None:
         self.subnet = subnet
         self.groups: dict[int, Counter[Port]] = {}
+        """For each multicast LID (MLID), the ports that receive it, and how many reasons each has to."""
         self.lids: dict[Port, range] = {}
-        """A port keeps its LIDs while it is down, even if it forgets them."""
-        self.homes: dict[Port, Port] = {}
-        """For each end port that is up, the port on its island where the manager is found."""
-        self.is_in_charge = True
+        """A port keeps its LIDs while it is down, even if its own PortInfo has lost them."""
+        self.sm_ports: dict[Port, Port] = {}
+        """For each end port that is up, the port on its island where the manager runs."""
+        self.is_master = True
         for adapter in subnet.adapters:
             adapter.multicast_listeners.append(self.update_group)
 
     def sweep(self) -> None:
         """Gives LIDs to ports that have none, routes the subnet as it is cabled, and activates the ports."""
         subnet = self.subnet
-        self.homes = {port: island[0] for island in subnet.islands() for port in island}
+        self.sm_ports = {port: island[0] for island in subnet.islands() for port in island}
         self.assign_lids()
         if not self.lids:
             return
@@ -44,14 +55,14 @@ class SubnetManager:
             for port in switch.by_number[1:]:
                 if port.state in (PortState.INIT, PortState.ARMED):
                     port.set_state(PortState.ACTIVE)
-        for port, home in self.homes.items():
-            if port in self.lids and home in self.lids:
+        for port, sm_port in self.sm_ports.items():
+            if port in self.lids and sm_port in self.lids:
                 lids = self.lids[port]
-                wanted = Assignment(lids.start, len(lids).bit_length() - 1, self.lids[home].start)
+                wanted = LidAssignment(lids.start, len(lids).bit_length() - 1, self.lids[sm_port].start)
                 if port.state is not PortState.ACTIVE or (port.lid, port.lmc, port.sm_lid) != wanted:
                     self.configure(port, wanted)
 
-    def configure(self, port: Port, assignment: Assignment) -> None:
+    def configure(self, port: Port, assignment: LidAssignment) -> None:
         port.lid, port.lmc, port.sm_lid = assignment
         port.subnet_timeout = SUBNET_TIMEOUT
         port.set_state(PortState.ACTIVE)
@@ -61,31 +72,33 @@ class SubnetManager:
         ports = [port for adapter in self.subnet.adapters for port in adapter.ports.values()]
         ports += [switch.ports[0] for switch in self.subnet.switches]
         taken = bytearray(FIRST_MULTICAST_LID)
-        taken[0] = True
+        taken[0] = True  # LID 0 is reserved.
         earlier, self.lids = self.lids, {}
 
         def claim(port: Port, lid: int) -> None:
+            """Gives the port the LIDs from `lid` on, if they are aligned and free."""
             size = 1 << port.lmc
             if lid % size == 0 and taken[lid : lid + size] == bytes(size):
                 taken[lid : lid + size] = b"\1" * size
                 self.lids[port] = range(lid, lid + size)
 
         for port in ports:
-            claim(port, port.lid or earlier.get(port, range(1)).start)
+            claim(port, port.lid or (earlier[port].start if port in earlier else 0))
         lowest = 1
         for port in ports:
-            if port not in self.lids and port in self.homes:
+            if port not in self.lids and port in self.sm_ports:
                 lowest = max(taken.find(0, lowest), 1)
-                for lid in range(lowest + -lowest % (1 << port.lmc), FIRST_MULTICAST_LID, 1 << port.lmc):
+                size = 1 << port.lmc
+                for lid in range(lowest + -lowest % size, FIRST_MULTICAST_LID, size):
                     claim(port, lid)
                     if port in self.lids:
                         break
 
     def update_group(self, port: Port, mlid: int, listening: bool) -> None:
-        """Attaching a QP to a multicast group counts as joining it."""
+        """Hears of joins through the administrator, and of attached queue pairs, which count as joins."""
         members = self.groups.pop(mlid, Counter())
         members[port] += 1 if listening else -1
-        if members := +members:
+        if members := +members:  # The plus drops the ports whose count has fallen to zero.
             self.groups[mlid] = members
-        if self.is_in_charge:
+        if self.is_master:
             route_multicast(self.subnet.switches, mlid, list(members))

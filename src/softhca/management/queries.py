@@ -1,4 +1,9 @@
-"""A query to the subnet administrator, and which records it selects (IBA 15.4.4)."""
+"""A query to the subnet administrator (SA), and which records it selects (IBA 15.4.4).
+
+A query is a record that serves as a template, and a mask that says which of its components are given. Most
+given components must be equal in a matching record. The maximum transfer unit (MTU), the rate and the packet
+lifetime each come with a selector, which can also ask for more, for less, or for the best that there is.
+"""
 
 import operator
 from collections.abc import Callable
@@ -11,7 +16,7 @@ from softhca.wire.sa import RATE_CODES, SaRecord, SaStatus, Selector
 
 R = TypeVar("R", bound=SaRecord)
 GIGABITS = {code: rate for rate, code in RATE_CODES.items()}
-SELECTED = ("mtu", "rate", "lifetime")
+WITH_SELECTOR = ("mtu", "rate", "lifetime")
 COMPARISONS: dict[int, Callable[[float, float], bool]] = {
     Selector.GREATER: operator.gt,
     Selector.LESS: operator.lt,
@@ -21,7 +26,7 @@ COMPARISONS: dict[int, Callable[[float, float], bool]] = {
 
 
 def magnitude(name: str, code: int) -> float:
-    """The codes of rates are in the order of their invention."""
+    """A value that can be compared. A higher code is not a higher rate, since new rates got the next code."""
     return GIGABITS.get(code, 0) if name == "rate" else code
 
 
@@ -31,7 +36,7 @@ def rate_of(ports: list[Port]) -> int:
     return RATE_CODES[min(*rates, max(RATE_CODES)) if rates else min(RATE_CODES)]
 
 
-class Query(Generic[R]):
+class SaQuery(Generic[R]):
     def __init__(self, template: R, mask: int) -> None:
         self.template = template
         names = template.COMPONENTS
@@ -40,7 +45,7 @@ class Query(Generic[R]):
             raise Refused(SaStatus.REQUEST_INVALID)
 
     def accepts(self, name: str, value: int) -> bool:
-        """For an MTU, a rate or a lifetime, which each come with a selector."""
+        """Whether an MTU, a rate or a lifetime satisfies the query's value and selector."""
         if name not in self.given:
             return True
         selector = f"{name}_selector"
@@ -64,10 +69,13 @@ class Query(Generic[R]):
     def matches_in(self, record: R, name: str) -> bool:
         read = operator.attrgetter(name)
         value, asked = read(record), read(self.template)
-        if name in SELECTED:
+        if name in WITH_SELECTOR:
             return self.accepts(name, value)
-        if name == "pkey":
+        if name == "pkey":  # Full and limited members of a partition match alike.
             return not (value ^ asked) & PKEY_PARTITION
-        if name in ("info.capabilities", "join_state"):
+        if name in (
+            "info.capabilities",
+            "join_state",
+        ):  # The record must have all the bits that are asked for.
             return bool(value & asked == asked)
         return name.endswith("_selector") or value == asked

@@ -1,8 +1,16 @@
-"""Computes the switches' forwarding tables."""
+"""Computes the switches' forwarding tables.
+
+An InfiniBand switch learns nothing by itself. For each destination's local identifier (LID), the subnet
+manager writes the exit port into the switch's linear forwarding table (LFT). This module routes by minimum
+hops: it searches breadth-first from each switch, and sends that switch's LIDs along the shortest paths to it.
+
+A multicast LID (MLID) has a set of ports in each switch's multicast forwarding table (MFT), and a packet is
+copied to all of them but the one that it came through. The sets must form a tree, or copies would circle.
+"""
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from softhca.fabric.port import Port
 from softhca.fabric.switch import NO_ROUTE, Switch
@@ -10,35 +18,37 @@ from softhca.fabric.switch import NO_ROUTE, Switch
 UNREACHED: Final = -1
 
 
-class Vertex:
+@final
+class SwitchVertex:
     """A switch, in the graph of the links that are up."""
 
     def __init__(self, switch: Switch) -> None:
         self.switch = switch
-        self.edges: list[Edge] = []
+        self.edges: list[SwitchEdge] = []
         self.distance: int = UNREACHED
 
 
-class Edge:
-    def __init__(self, port: Port, far: Vertex) -> None:
+@final
+class SwitchEdge:
+    def __init__(self, port: Port, far: SwitchVertex) -> None:
         self.port = port
         self.far = far
 
 
-def build_graph(switches: list[Switch]) -> dict[Switch, Vertex]:
-    graph = {switch: Vertex(switch) for switch in switches}
+def build_graph(switches: list[Switch]) -> dict[Switch, SwitchVertex]:
+    graph = {switch: SwitchVertex(switch) for switch in switches}
     for switch, vertex in graph.items():
         for port in switch.by_number:
             peer = port.peer()
             if peer is not None and isinstance(peer.node, Switch):
-                vertex.edges.append(Edge(port, graph[peer.node]))
+                vertex.edges.append(SwitchEdge(port, graph[peer.node]))
     return graph
 
 
-def measure_from(goal: Vertex) -> list[Vertex]:
+def measure_from(goal: SwitchVertex) -> list[SwitchVertex]:
     """Notes each switch's distance from `goal`. Returns those that reach it, nearest first."""
-    vertex: Vertex
-    edge: Edge
+    vertex: SwitchVertex
+    edge: SwitchEdge
     goal.distance = 0
     reached = [goal]
     for vertex in reached:
@@ -49,13 +59,13 @@ def measure_from(goal: Vertex) -> list[Vertex]:
     return reached
 
 
-def ways_nearer(vertex: Vertex) -> list[Edge]:
-    edge: Edge
-    ways = []
+def edges_towards_goal(vertex: SwitchVertex) -> list[SwitchEdge]:
+    edge: SwitchEdge
+    edges = []
     for edge in vertex.edges:
         if edge.far.distance < vertex.distance:
-            ways.append(edge)
-    return ways
+            edges.append(edge)
+    return edges
 
 
 def destinations(switch: Switch, lids: dict[Port, range]) -> dict[int, int]:
@@ -68,31 +78,31 @@ def destinations(switch: Switch, lids: dict[Port, range]) -> dict[int, int]:
     return found
 
 
-def spread(vertex: Vertex, lids: list[int], first_turn: int) -> None:
-    """Deals LIDs out to the shortest paths.
+def spread_lids(vertex: SwitchVertex, lids: list[int], first_index: int) -> None:
+    """Routes LIDs over the shortest paths in rotation, so that those share the load.
 
-    The deal shifts with the distance. Otherwise all LIDs that took one way up a tree would again take
-    one and the same way at the next level.
+    The rotation shifts with the distance from the goal. Otherwise all the LIDs that share one link at one
+    level of a tree would again share one link at the next level.
     """
     lid: int
     table: bytearray = vertex.switch.lft
-    ways = ways_nearer(vertex)
-    count: int = len(ways)
-    turn: int = first_turn
+    edges = edges_towards_goal(vertex)
+    count: int = len(edges)
+    index: int = first_index
     for lid in lids:
-        edge: Edge = ways[(turn + turn // count * vertex.distance) % count]
+        edge: SwitchEdge = edges[(index + index // count * vertex.distance) % count]
         table[lid] = edge.port.number
-        turn += 1
+        index += 1
 
 
 def route_unicast(switches: list[Switch], lids: dict[Port, range]) -> None:
     """Minimum-hop routing to the LIDs of each end port."""
-    vertex: Vertex
+    vertex: SwitchVertex
     top = max([block[-1] for block in lids.values()])
     for switch in switches:
         switch.lft = bytearray([NO_ROUTE]) * (top + 1)
         switch.unicast_top = top
-    turn = 0
+    index = 0
     for switch, goal in build_graph(switches).items():
         last_hops = destinations(switch, lids)
         for lid, number in last_hops.items():
@@ -100,10 +110,10 @@ def route_unicast(switches: list[Switch], lids: dict[Port, range]) -> None:
         reached = measure_from(goal)
         own_lids = list(last_hops)
         for vertex in reached[1:]:
-            spread(vertex, own_lids, turn)
+            spread_lids(vertex, own_lids, index)
         for vertex in reached:
             vertex.distance = UNREACHED
-        turn += len(own_lids) - 1  # the switch's own LID carries no load
+        index += len(own_lids) - 1  # The switch's own LID carries no load, so it does not count.
 
 
 def route_multicast(switches: list[Switch], mlid: int, members: list[Port]) -> None:
@@ -112,30 +122,30 @@ def route_multicast(switches: list[Switch], mlid: int, members: list[Port]) -> N
     exits: dict[Switch, set[int]] = {}
     uplinks: dict[Switch, Port] = {}
     for member in members:
-        edge = member.peer()
-        if edge is None or not isinstance(edge.node, Switch):
+        leaf = member.peer()
+        if leaf is None or not isinstance(leaf.node, Switch):
             continue
-        if edge.node not in exits:  # the first member on this island: its switch becomes the root
-            exits[edge.node] = set()
-            for vertex in measure_from(graph[edge.node])[1:]:
-                uplinks[vertex.switch] = ways_nearer(vertex)[0].port
+        if leaf.node not in exits:  # The switch of an island's first member becomes the root.
+            exits[leaf.node] = set()
+            for vertex in measure_from(graph[leaf.node])[1:]:
+                uplinks[vertex.switch] = edges_towards_goal(vertex)[0].port
                 exits[vertex.switch] = {uplinks[vertex.switch].number}
-        open_branch(edge, exits, uplinks)
+        add_branch(leaf, exits, uplinks)
     for switch in switches:
         switch.mft.pop(mlid, None)
     for switch, numbers in exits.items():
         switch.mft[mlid] = sorted(numbers)
 
 
-def open_branch(edge: Port, exits: dict[Switch, set[int]], uplinks: dict[Switch, Port]) -> None:
-    """Opens each port on the way down from the root to `edge`."""
-    port: Port | None = edge
+def add_branch(leaf: Port, exits: dict[Switch, set[int]], uplinks: dict[Switch, Port]) -> None:
+    """Adds to the tree each port on the way down from the root to `leaf`."""
+    port: Port | None = leaf
     while port is not None and isinstance(port.node, Switch):
         exits[port.node].add(port.number)
         port = uplinks[port.node].peer() if port.node in uplinks else None
 
 
-def trace(source: Port, lid: int) -> list[Port] | None:
+def follow_tables(source: Port, lid: int) -> list[Port] | None:
     """The ports through which the tables send a packet from an end port to a LID, or None if it is lost."""
     exits: list[Port] = []
     port: Port | None = source

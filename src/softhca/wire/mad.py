@@ -1,4 +1,15 @@
-"""Management datagrams (IBA 13.4), and the attributes of subnet management (IBA 14.2.5)."""
+"""The layouts of management datagrams (IBA 13.4), and of the attributes of subnet management (IBA 14.2.5).
+
+InfiniBand is managed through its own links, by management datagrams (MADs) of exactly 256 bytes. A MAD's
+header names a class, which is a protocol; a method, such as Get or Set; and an attribute, which is the
+structure to read or write. The attribute modifier picks one of several, such as a port or a block of a table.
+A response has the same transaction id as its request.
+
+The MADs of the two subnet management classes are subnet management packets (SMPs). With them a subnet manager
+(SM) discovers the nodes, gives each port its local identifier (LID), and fills the switches' forwarding
+tables. They go to queue pair 0 (QP0) on virtual lane 15 (VL15), which works before a port is active. The MADs
+of all other classes are general management packets (GMPs), and go to QP1.
+"""
 
 from enum import IntEnum, IntFlag
 from typing import Final
@@ -15,9 +26,11 @@ GUIDS_PER_BLOCK: Final = 8
 MAD_HEADER_SIZE: Final = 24
 RESPONSE_BIT: Final = 0x80
 MAX_HOPS: Final = 63
-INITIAL_PATH: Final = 128  # where the two lists of a directed route's ports begin
+# The offsets in an SMP of a directed route's two lists of ports.
+INITIAL_PATH: Final = 128
 RETURN_PATH: Final = 192
-FIRST_OUI_CLASS: Final = 0x30  # these vendor classes name their vendor, and may use RMPP
+# A MAD of these vendor classes names its vendor by an organizationally unique identifier (OUI).
+FIRST_OUI_CLASS: Final = 0x30
 LAST_OUI_CLASS: Final = 0x4F
 
 
@@ -31,16 +44,15 @@ class MadClass(IntEnum):
     SUBNET_DIRECTED_ROUTE = 0x81
 
 
-# The same as plain numbers, which compiled code compares without making an object at each hop
-LID_ROUTED_CLASS: Final = MadClass.SUBNET_LID_ROUTED.value
-DIRECTED_CLASS: Final = MadClass.SUBNET_DIRECTED_ROUTE.value
 SMP_CLASSES: Final[tuple[int, ...]] = (MadClass.SUBNET_LID_ROUTED, MadClass.SUBNET_DIRECTED_ROUTE)
 
 
 class Method(IntEnum):
     GET = 0x01
     SET = 0x02
+    SEND = 0x03
     TRAP = 0x05
+    REPORT = 0x06
     TRAP_REPRESS = 0x07
     GET_TABLE = 0x12
     DELETE = 0x15
@@ -55,7 +67,7 @@ class MadStatus(IntEnum):
 
 
 class Refused(Exception):
-    """An agent answers a request with this status."""
+    """Makes an agent answer the request that it is handling with this status."""
 
     def __init__(self, status: int = MadStatus.INVALID_VALUE) -> None:
         self.status = status
@@ -83,6 +95,8 @@ class NodeType(IntEnum):
 
 
 class PortCapability(IntFlag):
+    """PortInfo's CapabilityMask."""
+
     IS_SM = 1 << 1
     TRAP = 1 << 3
     AUTOMATIC_MIGRATION = 1 << 5
@@ -90,14 +104,14 @@ class PortCapability(IntFlag):
     SM_DISABLED = 1 << 10
     SYSTEM_IMAGE_GUID = 1 << 11
     EXTENDED_SPEEDS = 1 << 14
-    MORE_CAPABILITIES = 1 << 15
+    CAPABILITY_MASK_2 = 1 << 15
     COMMUNICATION_MANAGEMENT = 1 << 16
     CAPABILITY_MASK_NOTICE = 1 << 22
     CLIENT_REREGISTRATION = 1 << 25
-    IP_BASED_GIDS = 1 << 26  # Linux's use of the bit, on RoCE ports
+    IP_BASED_GIDS = 1 << 26  # Linux gives the bit this meaning on RoCE ports.
 
 
-class MoreCapability(IntFlag):
+class PortCapability2(IntFlag):
     """PortInfo's CapabilityMask2."""
 
     WIDTH_2X = 1 << 4
@@ -113,11 +127,13 @@ class Trap(IntEnum):
 
 
 class Mad(Layout, size=MAD_SIZE):
+    """A MAD of any class, with the fields of the common header."""
+
     base_version = bits(0, 24, 8)
     mad_class = bits(0, 16, 8)
     class_version = bits(0, 8, 8)
     method = bits(0, 0, 8)
-    is_returning = bits(4, 31, 1)  # of a directed route
+    is_returning = bits(4, 31, 1)  # The D bit: a directed-route SMP is on its way back.
     status = bits(4, 16, 15)
     transaction = bits(8, 0, 64)
     attribute = bits(16, 16, 16)
@@ -125,11 +141,13 @@ class Mad(Layout, size=MAD_SIZE):
 
 
 class Smp(Mad, size=MAD_SIZE):
+    """A subnet management packet. Only a directed route uses the hops, `dr_slid`, `dr_dlid` and the paths."""
+
     hop_pointer = bits(4, 8, 8)
     hop_count = bits(4, 0, 8)
     m_key = bits(24, 0, 64)
-    route_slid = bits(32, 16, 16)
-    route_dlid = bits(32, 0, 16)
+    dr_slid = bits(32, 16, 16)
+    dr_dlid = bits(32, 0, 16)
     payload = Octets(SMP_DATA_OFFSET, SMP_DATA_SIZE)
     initial_path = Octets(INITIAL_PATH, MAX_HOPS + 1)
 
@@ -146,6 +164,8 @@ def new_smp(method: Method, attribute: SmpAttribute, payload: bytes = b"") -> Sm
 
 
 class Hop(Layout, size=1):
+    """An entry of a directed route's initial path or return path."""
+
     port = u8(0)
 
 
@@ -156,8 +176,8 @@ class RmppType(IntEnum):
     ABORT = 4
 
 
-class Rmpp(Mad, size=MAD_SIZE):
-    """A MAD of a class whose messages may take many packets (IBA 13.6.2)."""
+class RmppMad(Mad, size=MAD_SIZE):
+    """A MAD with the header of the reliable multi-packet transaction protocol, RMPP (IBA 13.6.2)."""
 
     rmpp_version = bits(24, 24, 8)
     rmpp_type = bits(24, 16, 8)
@@ -167,14 +187,15 @@ class Rmpp(Mad, size=MAD_SIZE):
     is_active = bits(24, 8, 1)
     rmpp_status = bits(24, 0, 8)
     segment = bits(28, 0, 32)
-    extent = bits(32, 0, 32)  # in data, the payload's length; in an ACK, the window's last segment
+    payload_length = bits(32, 0, 32)  # Of a DATA packet.
+    new_window_last = bits(32, 0, 32)  # Of an ACK: the highest segment that the receiver will accept.
 
 
-class VendorMad(Rmpp, size=MAD_SIZE):
+class VendorMad(RmppMad, size=MAD_SIZE):
     oui = bits(36, 0, 24)
 
 
-CLASS_PORT_INFO: Final = 0x01  # an attribute of every class but subnet management
+CLASS_PORT_INFO: Final = 0x01  # Every class but subnet management has this attribute.
 
 
 class ClassPortInfo(Layout, size=72):
@@ -240,14 +261,14 @@ class PortInfo(Layout, size=64):
     extended_speed_2_active = bits(56, 29, 2)
     extended_speed_2_supported = bits(56, 27, 2)
     extended_speed_2_enabled = bits(56, 24, 3)
-    more_capabilities = bits(60, 16, 16)
+    capabilities_2 = bits(60, 16, 16)
     extended_speed_active = bits(60, 12, 4)
     extended_speed_supported = bits(60, 8, 4)
     extended_speed_enabled = bits(60, 0, 5)
 
 
 class MellanoxPortInfo(Layout, size=16):
-    """The only place where FDR10 shows. To PortInfo it is QDR."""
+    """A vendor's attribute. It alone shows the speed FDR10, which PortInfo reports as QDR."""
 
     fdr10_supported = bits(4, 0, 8)
     fdr10_enabled = bits(8, 0, 8)
@@ -255,13 +276,15 @@ class MellanoxPortInfo(Layout, size=16):
 
 
 class SwitchInfo(Layout, size=20):
-    unicast_cap = bits(0, 16, 16)
-    multicast_cap = bits(4, 16, 16)
-    unicast_top = bits(4, 0, 16)
+    """The linear forwarding table (LFT) is for unicast, and the MFT for multicast. A top is a last LID."""
+
+    lft_cap = bits(0, 16, 16)
+    mft_cap = bits(4, 16, 16)
+    lft_top = bits(4, 0, 16)
     lifetime = bits(8, 3, 5)
     port_state_changed = bits(8, 2, 1)
     has_enhanced_port = bits(16, 27, 1)
-    multicast_top = bits(16, 0, 16)
+    mft_top = bits(16, 0, 16)
 
 
 class SmInfo(Layout, size=24):
@@ -273,11 +296,13 @@ class SmInfo(Layout, size=24):
 
 
 class Notice(Layout, size=64):
+    """What a trap reports. The fields after `issuer_lid` depend on the trap."""
+
     is_generic = bits(0, 31, 1)
     severity = bits(0, 24, 7)
     producer = bits(0, 0, 24)
     trap = bits(4, 16, 16)
     issuer_lid = bits(4, 0, 16)
-    switch_lid = bits(8, 0, 16)  # in trap 128
-    port_lid = bits(12, 16, 16)  # in trap 144, like the next
-    capabilities = bits(16, 0, 32)
+    switch_lid = bits(8, 0, 16)  # Of trap 128.
+    port_lid = bits(12, 16, 16)  # Of trap 144.
+    capabilities = bits(16, 0, 32)  # Of trap 144.

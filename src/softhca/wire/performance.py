@@ -1,4 +1,9 @@
-"""The attributes of performance management (IBA 16.1). Counters stand in the order of their select bits."""
+"""The attributes of performance management (IBA 16.1).
+
+Each node has a performance management agent (PMA), which reports the counters of its ports. A Get reads them,
+and a Set clears those whose bits are set in `counter_select`. The layouts declare the counters in the order
+of those bits, which agents/pma.py relies on.
+"""
 
 from enum import IntEnum, IntFlag
 from typing import Final
@@ -48,7 +53,7 @@ class PortCounters(CounterSelection, size=44):
     xmit_packets = bits(32, 0, 32)
     rcv_packets = bits(36, 0, 32)
     xmit_wait = bits(40, 0, 32)
-    more_select = bits(16, 8, 8)  # continues counter_select
+    counter_select_2 = bits(16, 8, 8)  # The bits that follow those of counter_select.
 
 
 class PortCountersExtended(CounterSelection, size=72):

@@ -1,20 +1,25 @@
 """The records of subnet administration (IBA 15.2.5).
 
-A query's component mask has a bit for each component of its record. `COMPONENTS` lists them in that
-order, with an empty name for one that a query cannot select by.
+The subnet administrator (SA) is a database beside the subnet manager. Any port can query it with management
+datagrams (MADs), most often for a PathRecord, which says how to address a peer, or to join a multicast group.
+
+A query carries a record as a template, and a component mask with one bit for each component (field) of that
+record. The bits that are set say which components must match. A record's `COMPONENTS` lists the names in the
+order of those bits. A component that cannot be matched here has an empty name, and one that takes two bits
+appears twice.
 """
 
 from enum import IntEnum, IntFlag
 from typing import ClassVar, Final
 
 from softhca.wire.layout import Layout, Nested, Octets, bits
-from softhca.wire.mad import MAD_SIZE, NodeInfo, PortInfo, Rmpp, SmInfo, SwitchInfo
+from softhca.wire.mad import MAD_SIZE, NodeInfo, PortInfo, RmppMad, SmInfo, SwitchInfo
 
 SA_CLASS_VERSION: Final = 2
 SA_DATA_OFFSET: Final = 56
-RECORD_UNIT: Final = 8
-PACKET_LIFETIME: Final = 18  # 4.096 µs times two to this power: about a second
-RATE_CODES: Final = {  # by Gb/s
+ATTRIBUTE_OFFSET_UNIT: Final = 8
+PACKET_LIFETIME: Final = 18  # A lifetime is 4.096 µs times two to this power, so this is about a second.
+RATE_CODES: Final = {  # The code of each rate in Gb/s.
     2.5: 2,
     10: 3,
     30: 4,
@@ -41,6 +46,11 @@ RATE_CODES: Final = {  # by Gb/s
 }
 
 
+class SaCapability(IntFlag):
+    UD_MULTICAST = 1 << 9
+    CAPABILITY_MASK_MATCH = 1 << 13
+
+
 class SaStatus(IntEnum):
     NO_RESOURCES = 1 << 8
     REQUEST_INVALID = 2 << 8
@@ -51,6 +61,8 @@ class SaStatus(IntEnum):
 
 
 class Selector(IntEnum):
+    """How a record's MTU, rate or lifetime must compare with that of the query."""
+
     GREATER = 0
     LESS = 1
     EXACTLY = 2
@@ -61,15 +73,17 @@ EXACT: Final = dict.fromkeys(("mtu_selector", "rate_selector", "lifetime_selecto
 
 
 class JoinState(IntFlag):
+    """The kinds of membership in a multicast group. A port can hold several at once."""
+
     FULL = 1
     NON_MEMBER = 2
     SEND_ONLY = 4
     SEND_ONLY_FULL = 8
 
 
-class SaMad(Rmpp, size=MAD_SIZE):
+class SaMad(RmppMad, size=MAD_SIZE):
     sm_key = bits(36, 0, 64)
-    record_units = bits(44, 16, 16)
+    attribute_offset = bits(44, 16, 16)  # The distance from one record of a table to the next.
     component_mask = bits(48, 0, 64)
     payload = Octets(SA_DATA_OFFSET, MAD_SIZE - SA_DATA_OFFSET)
 

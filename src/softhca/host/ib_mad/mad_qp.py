@@ -1,4 +1,9 @@
-"""QP0 or QP1 of a port, driven through verbs as the kernel's MAD layer drives it."""
+"""One of a port's two special queue pairs (QPs), which carry its management datagrams (MADs).
+
+QP0 is the subnet management interface (SMI), and QP1 is the general services interface (GSI). Both are
+unreliable datagram QPs with a fixed number, so that a peer can address them without asking. This module uses
+only verbs, as the kernel does, so on an emulated card each MAD passes through the card.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from collections.abc import Callable
 from typing import Final, final
 
 from softhca.host.datagram_qp import SENDS, DatagramQp
-from softhca.mad.messages import MadAddress, packet_of
+from softhca.mad.messages import MadAddress, copy_packet
 from softhca.native import Buffer
 from softhca.scheduler import Scheduler
 from softhca.verbs import (
@@ -25,24 +30,24 @@ from softhca.verbs.objects import AddressHandle, Resource
 from softhca.verbs.qp import SpecialQp
 from softhca.verbs.requests import SendRequest
 from softhca.wire.headers import GSI_QKEY, GSI_QPN, Grh
-from softhca.wire.mad import MAD_SIZE
+from softhca.wire.mad import MAD_SIZE, Mad
 from softhca.wire.roce import route_of
 from softhca.wire.route import GlobalRoute
 
-RECEIVES: Final = 128  # room for several peers' RMPP windows at once
-SLOT_SIZE: Final = 512  # a GRH and a MAD, within one page
+RECEIVES: Final = 128  # Several peers may each send a whole window of a long message at once.
+SLOT_SIZE: Final = 512  # A slot holds a global route header (GRH) and a MAD, and never crosses a page.
 MAX_BACKLOG: Final = 65536
 MAX_DESTINATIONS: Final = 64
 
 
 @final
 class Destination:
-    """An address handle. It is kept, with its work requests, since most MADs go where the last one went."""
+    """An address handle, and the work requests that use it. Both are kept, as most MADs go to a few peers."""
 
     def __init__(self, ah: AddressHandle) -> None:
         self.ah = ah
-        self.requests: dict[int, SendRequest] = {}  # by slot
-        self.unfinished = 0
+        self.requests: dict[int, SendRequest] = {}  # By slot.
+        self.sends_in_flight = 0
 
 
 class MadQp(DatagramQp):
@@ -51,7 +56,7 @@ class MadQp(DatagramQp):
         device: Device,
         special: SpecialQp,
         scheduler: Scheduler,
-        deliver: Callable[[Buffer, MadAddress], None],
+        deliver: Callable[[Mad, MadAddress], None],
     ) -> None:
         DatagramQp.__init__(self, device, special, scheduler, RECEIVES, SLOT_SIZE)
         self.port: int = special.port
@@ -73,7 +78,7 @@ class MadQp(DatagramQp):
             return
         try:
             destination = self.find_destination(peer)
-        except VerbError:  # a request may come from an address that nothing leads back to
+        except VerbError:  # A request may have come from an address that cannot be answered.
             return
         slot: int = self.free_slots[-1]
         request = destination.requests.get(slot)
@@ -90,7 +95,7 @@ class MadQp(DatagramQp):
         self.memory.copy(slot * SLOT_SIZE, mad, 0, MAD_SIZE)
         self.qp.post_send(request)
         self.sending[self.free_slots.pop()] = destination
-        destination.unfinished += 1
+        destination.sends_in_flight += 1
 
     def find_destination(self, peer: MadAddress) -> Destination:
         key = (peer.lid, peer.qpn, peer.qkey, peer.sl, peer.path_bits, peer.pkey_index, peer.route)
@@ -103,13 +108,14 @@ class MadQp(DatagramQp):
         return destination
 
     def evict_destination(self) -> None:
-        """The oldest that is idle. There is one, as there are fewer slots than destinations."""
+        """Destroys the oldest idle one. There always is one, as destinations outnumber sends."""
         for key, destination in self.destinations.items():
-            if not destination.unfinished:
+            if not destination.sends_in_flight:
                 self.destinations.pop(key).ah.destroy()
                 return
 
     def run(self) -> None:
+        """Handles the completions. MADs are delivered last, so that their responses find free slots."""
         completion: Completion
         self.cq.request_notification()
         arrivals = []
@@ -118,12 +124,12 @@ class MadQp(DatagramQp):
             slot: int = completion.wr_id
             if slot < SENDS:
                 destination: Destination = self.sending.pop(slot)
-                destination.unfinished -= 1
+                destination.sends_in_flight -= 1
                 self.free_slots.append(slot)
             elif completion.status is not Status.WR_FLUSH_ERR:
                 emptied.append(self.receives[slot - SENDS])
                 if completion.status is Status.SUCCESS and completion.byte_len == Grh.SIZE + MAD_SIZE:
-                    mad = packet_of(self.memory, slot * SLOT_SIZE + Grh.SIZE, MAD_SIZE)
+                    mad = copy_packet(self.memory, slot * SLOT_SIZE + Grh.SIZE, MAD_SIZE)
                     arrivals.append((mad, self.sender_of(completion)))
             if completion.status is not Status.SUCCESS:
                 self.restart()
@@ -137,11 +143,11 @@ class MadQp(DatagramQp):
             self.deliver(mad, peer)
 
     def restart(self) -> None:
-        """Work that fails stops the QP, and the port must go on receiving MADs."""
+        """A failed work request stops the QP. It is reset, because the port must go on receiving MADs."""
         self.qp.modify(QpAttributes(state=QpState.RESET))
         self.cq.poll(self.slots)
         for destination in self.destinations.values():
-            destination.unfinished = 0
+            destination.sends_in_flight = 0
         self.sending = {}
         self.free_slots = list(range(SENDS))
         self.start(self.port, self.qkey)

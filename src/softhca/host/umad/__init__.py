@@ -1,1 +1,1 @@
-"""Management datagrams on a host: the special QPs of each port, and the umad and issm devices."""
+"""The devices through which programs manage the subnet: umad for their datagrams, and issm for a manager."""

@@ -7,18 +7,20 @@ from softhca.wire.layout import Layout, Octets, bits, u8, u16, u32
 
 ABI_VERSION: Final = 5
 MAX_AGENTS: Final = 32
-USER_RMPP: Final = 1
-OLD_HEADER_SIZE: Final = 56  # without the P_Key index
+USER_RMPP: Final = 1  # With this flag, the program itself cuts and joins long messages.
+OLD_HEADER_SIZE: Final = 56  # The header has no P_Key index until a program asks for one.
 
 
-class Ioctl(IntEnum):
+class UmadIoctl(IntEnum):
     REGISTER_AGENT = 0xC01C1B01
     UNREGISTER_AGENT = 0x40041B02
     ENABLE_PKEY = 0x1B03
     REGISTER_AGENT2 = 0xC0281B04
 
 
-class Header(Layout, size=64):
+class UmadHeader(Layout, size=64):
+    """Stands before each message that a program writes or reads, and has the address of the peer."""
+
     agent = u32(0)
     status = u32(4)
     timeout_ms = u32(8)
@@ -42,7 +44,9 @@ class AgentId(Layout, size=4):
     agent = u32(0)
 
 
-class Registration(AgentId, size=28):
+class AgentRegistration(AgentId, size=28):
+    """The argument of REGISTER_AGENT. `methods` has a bit for each method that the agent serves."""
+
     methods = Octets(4, 16)
     qpn = u8(20)
     mad_class = u8(21)
@@ -51,7 +55,7 @@ class Registration(AgentId, size=28):
     rmpp_version = u8(26)
 
 
-class Registration2(AgentId, size=40):
+class AgentRegistration2(AgentId, size=40):
     qpn = u32(4)
     mad_class = u8(8)
     class_version = u8(9)

@@ -1,4 +1,8 @@
-"""The issm device: while a program holds it open, its port says that it has a subnet manager."""
+"""The issm device, by which a program declares that it is a subnet manager (SM).
+
+While the program holds the device open, the port's capability mask has the bit IsSM. Other managers look for
+that bit, and then agree among themselves which of them is the master.
+"""
 
 from collections.abc import Callable
 from errno import EAGAIN

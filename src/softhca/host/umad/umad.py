@@ -1,11 +1,15 @@
-"""The umad device: a program's agents on one port."""
+"""The umad device, through which a program sends and receives management datagrams (MADs) on one port.
+
+libibumad opens it for OpenSM and the diagnostic tools. The program registers agents with `ioctl`. Then each
+`write` is one message to send, behind a header that names the agent and the peer. Each `read` gives a message
+that has arrived, or the header of a request that has failed, with an errno as its status.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
 from errno import EINVAL, ENOMEM, EPROTONOSUPPORT, ETIMEDOUT
-from typing import Final
 
 from softhca.host.device_file import Caller
 from softhca.host.ib_mad.port import MadPort
@@ -15,13 +19,14 @@ from softhca.host.umad.abi import (
     OLD_HEADER_SIZE,
     USER_RMPP,
     AgentId,
-    Header,
-    Ioctl,
-    Registration,
-    Registration2,
+    AgentRegistration,
+    AgentRegistration2,
+    UmadHeader,
+    UmadIoctl,
 )
-from softhca.mad.dispatch import Agent, MadError, Transaction, has_oui
-from softhca.mad.messages import RMPP_DATA_OFFSETS, MadAddress, is_smp
+from softhca.mad.dispatch import Agent, MadError, Transaction
+from softhca.mad.messages import RMPP_DATA_OFFSETS, MadAddress, first_packet, has_oui, is_smp
+from softhca.mad.rmpp import RMPP_VERSION
 from softhca.native import Buffer
 from softhca.scheduler import MILLISECOND
 from softhca.verbs.errors import VerbError, check_range, invalid
@@ -29,10 +34,10 @@ from softhca.wire.headers import GSI_QPN, SMI_QPN
 from softhca.wire.mad import MAD_HEADER_SIZE, RESPONSE_BIT, SMP_CLASSES
 from softhca.wire.route import GlobalRoute
 
-RMPP_VERSION: Final = 1
-
 
 class UserAgent(Agent):
+    """An agent of a program, which knows it by `handle`."""
+
     def __init__(self, file: UmadFile, handle: int, qpn: int, uses_rmpp: bool) -> None:
         Agent.__init__(self, uses_rmpp)
         self.file = file
@@ -40,10 +45,12 @@ class UserAgent(Agent):
         self.qpn = qpn
 
     def receive(self, message: Buffer, peer: MadAddress) -> None:
-        self.file.report(self.handle, 0, message, peer)
+        self.file.post_message(self.handle, 0, message, peer)
 
-    def time_out(self, request: Transaction) -> None:
-        self.file.report(self.handle, ETIMEDOUT, request.message.part(0, MAD_HEADER_SIZE), request.peer)
+    def time_out(self, transaction: Transaction) -> None:
+        self.file.post_message(
+            self.handle, ETIMEDOUT, transaction.head.part(0, MAD_HEADER_SIZE), transaction.peer
+        )
 
 
 class UmadFile(StreamFile):
@@ -53,7 +60,7 @@ class UmadFile(StreamFile):
         self.explain = explain
         self.agents: dict[int, UserAgent] = {}
         self.header_size: int = OLD_HEADER_SIZE
-        self.is_used = False
+        self.has_had_agent = False
 
     def close(self) -> None:
         StreamFile.close(self)
@@ -61,44 +68,47 @@ class UmadFile(StreamFile):
             self.port.dispatcher.unregister(self.agents.popitem()[1])
 
     def ioctl(self, caller: Caller, request: int, argument: bytes) -> bytes:
-        if request == Ioctl.ENABLE_PKEY:
-            if self.is_used:
+        if request == UmadIoctl.ENABLE_PKEY:
+            if self.has_had_agent:
                 raise invalid("the P_Key index must be enabled before the first agent is registered")
-            self.header_size = Header.SIZE
+            self.header_size = UmadHeader.SIZE
             return b""
-        if request == Ioctl.UNREGISTER_AGENT:
+        if request == UmadIoctl.UNREGISTER_AGENT:
             handle = AgentId.parse(argument).agent
             self.port.dispatcher.unregister(self.find_agent(handle))
             del self.agents[handle]
             return b""
-        if request == Ioctl.REGISTER_AGENT:
-            old = Registration.parse(argument)
+        if request == UmadIoctl.REGISTER_AGENT:
+            old = AgentRegistration.parse(argument)
             return self.register(old, int.from_bytes(old.oui, "big"), 0)
-        if request == Ioctl.REGISTER_AGENT2:
-            new = Registration2.parse(argument)
+        if request == UmadIoctl.REGISTER_AGENT2:
+            new = AgentRegistration2.parse(argument)
             check_range("flags", new.flags, 0, USER_RMPP)
-            if not self.is_used:
-                self.header_size = Header.SIZE
+            if not self.has_had_agent:
+                self.header_size = UmadHeader.SIZE
             return self.register(new, new.oui, new.flags)
         return StreamFile.ioctl(self, caller, request, argument)
 
-    def register(self, asked: Registration | Registration2, oui: int, flags: int) -> bytes:
-        check_registration(asked, oui)
-        if asked.qpn == SMI_QPN and self.port.smi is None:
+    def register(self, registration: AgentRegistration | AgentRegistration2, oui: int, flags: int) -> bytes:
+        check_registration(registration, oui)
+        if registration.qpn == SMI_QPN and self.port.qp0 is None:
             raise VerbError(EPROTONOSUPPORT, "a RoCE port has no QP0, and no subnet to manage")
         free = set(range(MAX_AGENTS)) - self.agents.keys()
         if not free:
             raise VerbError(ENOMEM, f"an open umad device has at most {MAX_AGENTS} agents")
-        agent = UserAgent(self, min(free), asked.qpn, asked.rmpp_version != 0 and not flags & USER_RMPP)
-        mask = int.from_bytes(asked.methods, sys.byteorder) if asked.mad_class else 0
+        uses_rmpp = registration.rmpp_version != 0 and not flags & USER_RMPP
+        agent = UserAgent(self, min(free), registration.qpn, uses_rmpp)
+        mask = int.from_bytes(registration.methods, sys.byteorder) if registration.mad_class else 0
         methods = [method for method in list(range(RESPONSE_BIT)) if mask >> method & 1]
         try:
-            self.port.dispatcher.serve(agent, asked.mad_class, asked.class_version, methods, oui)
+            self.port.dispatcher.serve(
+                agent, registration.mad_class, registration.class_version, methods, oui
+            )
         except MadError as error:
             raise invalid(str(error)) from None
         self.port.dispatcher.register(agent)
         self.agents[agent.handle] = agent
-        self.is_used = True
+        self.has_had_agent = True
         return bytes(AgentId(agent=agent.handle))
 
     def find_agent(self, handle: int) -> UserAgent:
@@ -108,66 +118,79 @@ class UmadFile(StreamFile):
         return agent
 
     def write(self, caller: Caller, data: Buffer) -> None:
-        """The program has not waited for us, so a send that cannot be made comes back as a failed one."""
+        """The program's `write` has returned already, so it learns of a bad send from its next `read`."""
         if data.size < self.header_size + MAD_HEADER_SIZE:
             self.explain(f"umad_send: {data.size} bytes are too few for the headers")
             return
         message = Buffer(data.size - self.header_size)
         message.copy(0, data, self.header_size, message.size)
-        handle = data.get(0, Header.agent)
-        peer = self.peer_of(data)
+        header: UmadHeader = self.copy_header(data)
+        peer = peer_of(header)
         try:
-            agent = self.find_agent(handle)
-            if is_smp(message) != (agent.qpn == SMI_QPN):
+            agent = self.find_agent(header.agent)
+            if is_smp(first_packet(message)) != (agent.qpn == SMI_QPN):
                 raise invalid("SMPs, and only SMPs, are sent by agents of QP0")
             self.port.check_address(peer)
-            timeout = data.get(0, Header.timeout_ms) * MILLISECOND
-            self.port.dispatcher.send(agent, message, peer, timeout, data.get(0, Header.retries))
+            timeout = header.timeout_ms * MILLISECOND
+            self.port.dispatcher.send(agent, message, peer, timeout, header.retries)
         except (MadError, VerbError) as error:
             self.explain(f"umad_send: EINVAL: {error}")
-            self.report(handle, EINVAL, message.part(0, MAD_HEADER_SIZE), peer)
+            self.post_message(header.agent, EINVAL, message.part(0, MAD_HEADER_SIZE), peer)
 
-    def peer_of(self, record: Buffer) -> MadAddress:
-        peer = MadAddress(record.get(0, Header.lid), record.get(0, Header.qpn))
-        peer.qkey = record.get(0, Header.qkey)
-        peer.sl = record.get(0, Header.sl)
-        peer.path_bits = record.get(0, Header.path_bits)
-        if self.header_size == Header.SIZE:
-            peer.pkey_index = record.get(0, Header.pkey_index)
-        if record.get(0, Header.has_grh):
-            head = Header.at(record)
-            peer.route = GlobalRoute(
-                head.gid, head.gid_index, head.flow_label, head.hop_limit, head.traffic_class
-            )
-        return peer
+    def copy_header(self, data: Buffer) -> UmadHeader:
+        """The old, shorter header is padded, which makes its P_Key index 0."""
+        header = Buffer(UmadHeader.SIZE)
+        header.copy(0, data, 0, self.header_size)
+        return UmadHeader.at(header)
 
-    def report(self, handle: int, status: int, message: Buffer, peer: MadAddress) -> None:
-        header = Buffer(Header.SIZE)
-        header.put(0, Header.agent, handle)
-        header.put(0, Header.status, status)
-        header.put(0, Header.length, self.header_size + message.size)
-        header.put(0, Header.qpn, peer.qpn)
-        header.put(0, Header.lid, peer.lid)
-        header.put(0, Header.sl, peer.sl)
-        header.put(0, Header.path_bits, peer.path_bits)
-        header.put(0, Header.pkey_index, peer.pkey_index)
-        if peer.route is not None:
-            head = Header.at(header)
-            head.has_grh = True
-            route = peer.route
-            head.gid, head.gid_index, head.flow_label = route.dgid, route.sgid_index, route.flow_label
-            head.hop_limit, head.traffic_class = route.hop_limit, route.traffic_class
+    def post_message(self, handle: int, status: int, message: Buffer, peer: MadAddress) -> None:
+        """Queues a message for the program to read."""
+        header: UmadHeader = header_of(peer)
+        header.agent = handle
+        header.status = status
+        header.length = self.header_size + message.size
         self.post(header.part(0, self.header_size), message)
 
 
-def check_registration(asked: Registration | Registration2, oui: int) -> None:
-    check_range("qpn", asked.qpn, SMI_QPN, GSI_QPN)
-    check_range("rmpp_version", asked.rmpp_version, 0, RMPP_VERSION)
-    if not asked.mad_class:
+def peer_of(header: UmadHeader) -> MadAddress:
+    peer = MadAddress(header.lid, header.qpn)
+    peer.qkey = header.qkey
+    peer.sl = header.sl
+    peer.path_bits = header.path_bits
+    peer.pkey_index = header.pkey_index
+    if header.has_grh:
+        peer.route = GlobalRoute(
+            header.gid, header.gid_index, header.flow_label, header.hop_limit, header.traffic_class
+        )
+    return peer
+
+
+def header_of(peer: MadAddress) -> UmadHeader:
+    header = UmadHeader()
+    header.lid = peer.lid
+    header.qpn = peer.qpn
+    header.sl = peer.sl
+    header.path_bits = peer.path_bits
+    header.pkey_index = peer.pkey_index
+    route = peer.route
+    if route is not None:
+        header.has_grh = True
+        header.gid = route.dgid
+        header.gid_index = route.sgid_index
+        header.flow_label = route.flow_label
+        header.hop_limit = route.hop_limit
+        header.traffic_class = route.traffic_class
+    return header
+
+
+def check_registration(registration: AgentRegistration | AgentRegistration2, oui: int) -> None:
+    check_range("qpn", registration.qpn, SMI_QPN, GSI_QPN)
+    check_range("rmpp_version", registration.rmpp_version, 0, RMPP_VERSION)
+    if not registration.mad_class:
         return
-    if (asked.mad_class in SMP_CLASSES) != (asked.qpn == SMI_QPN):
-        raise invalid(f"class {asked.mad_class:#x} does not use QP{asked.qpn}")
-    if asked.rmpp_version and asked.mad_class not in RMPP_DATA_OFFSETS:
-        raise invalid(f"class {asked.mad_class:#x} has no RMPP")
-    if has_oui(asked.mad_class) and not oui:
-        raise invalid(f"class {asked.mad_class:#x} needs its vendor's OUI")
+    if (registration.mad_class in SMP_CLASSES) != (registration.qpn == SMI_QPN):
+        raise invalid(f"class {registration.mad_class:#x} does not use QP{registration.qpn}")
+    if registration.rmpp_version and registration.mad_class not in RMPP_DATA_OFFSETS:
+        raise invalid(f"class {registration.mad_class:#x} has no RMPP")
+    if has_oui(registration.mad_class) and not oui:
+        raise invalid(f"class {registration.mad_class:#x} needs its vendor's OUI")
