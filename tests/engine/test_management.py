@@ -105,6 +105,21 @@ def test_a_driver_hears_of_its_lid_when_its_port_comes_up_late(lab):
     assert not lab.scheduler.alarms
 
 
+@pytest.mark.parametrize("field", ["sm_lid", "sm_sl"])
+def test_the_soft_adapter_reports_a_new_manager_and_a_card_does_not(adapter, field):
+    lab, events = Lab(adapter), []
+    lab.devices[1].listeners.append(lambda event, number: events.append((event, number)))
+    lid = lab.ports[1].lid
+    info = lab.smp(Method.GET, lid)
+    info.state = info.physical_state = 0
+    lab.smp(Method.SET, lid, bytes(info))
+    assert events == []
+    setattr(info, field, 9)
+    lab.smp(Method.SET, lid, bytes(info))
+    assert getattr(lab.devices[1].query_port(1), field) == 9
+    assert events == ([(Event.SM_CHANGE, 1)] if adapter == "soft" else [])
+
+
 def test_paths_are_found_by_gid_and_obey_selectors(lab):
     near, far, _ = lab.ports
     ends = {"sgid": near.gids[0], "dgid": far.gids[0], "path_count": 1, "pkey": 0xFFFF, "traffic_class": 5}

@@ -81,18 +81,20 @@ class Memory:
         return cls(LocalSpace(buffer, address), address, buffer.size)
 
 
-def events_of_set(request: Smp, old_lid: int) -> Iterator[Event]:
+def events_of_set(request: Smp, old: PortAttributes) -> Iterator[Event]:
     """The events that follow when a subnet manager has changed a port with this request.
 
     A card reports none of them. Its driver derives them from the subnet management packets (SMPs) that it
-    passes to the firmware.
+    passes to the firmware. `old` is the port as it was before the request.
     """
     if request.attribute == SmpAttribute.PORT_INFO:
         info = PortInfo.parse(request.payload)
         if info.client_reregister:
             yield Event.CLIENT_REREGISTER
-        if info.lid != old_lid:
+        if info.lid != old.lid:
             yield Event.LID_CHANGE
+        if (info.sm_lid, info.sm_sl) != (old.sm_lid, old.sm_sl):
+            yield Event.SM_CHANGE
     elif request.attribute == SmpAttribute.PKEY_TABLE:
         yield Event.PKEY_CHANGE
     elif request.attribute == SmpAttribute.GUID_INFO:
@@ -114,6 +116,11 @@ class Device(ABC):
     user_interface: UserInterface
     has_fixed_tables = False
     """Whether the driver itself refuses objects when a table is full, which may be past the stated limit."""
+    reports_sm_change = False
+    """Whether the driver raises SM_CHANGE when a port's subnet manager gets a new LID or service level.
+
+    Linux's drivers that answer SMPs in software do so (qib, hfi1). Those of Mellanox's cards do not.
+    """
 
     def __init__(self) -> None:
         self.listeners: list[Callable[[Event, int], None]] = []
@@ -218,13 +225,14 @@ class Device(ABC):
             return self._process_mad(port, mad, slid)
         if request.attribute == SmpAttribute.SM_INFO:  # A subnet manager answers that, not the device.
             return None
-        old_lid = self.query_port(port).lid if request.method == Method.SET else 0
+        old = self.query_port(port) if request.method == Method.SET else None
         if (answer := self._process_mad(port, mad, slid)) is None:
             return None
         response = Smp.parse(answer)
-        if response.status == MadStatus.OK and request.method == Method.SET:
-            for event in events_of_set(request, old_lid):
-                self.raise_event(event, port)
+        if response.status == MadStatus.OK and old is not None:
+            for event in events_of_set(request, old):
+                if event is not Event.SM_CHANGE or self.reports_sm_change:
+                    self.raise_event(event, port)
         elif response.status == MadStatus.OK and request.attribute == SmpAttribute.NODE_DESCRIPTION:
             response.payload = self.description.encode()
         response.is_returning = request.mad_class == MadClass.SUBNET_DIRECTED_ROUTE

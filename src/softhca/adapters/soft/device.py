@@ -133,6 +133,7 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
 
 class SoftDevice(Device):
     name_pattern = "softhca%d"
+    reports_sm_change = True
     user_interface = UserInterface(
         provider="rxe",
         abi_version=ABI_VERSION,

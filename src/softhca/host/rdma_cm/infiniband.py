@@ -30,7 +30,9 @@ from softhca.wire.sa import JoinState, McMemberRecord, PathRecord
 INHERITED = ("sl", "flow_label", "traffic_class")  # A new group copies these from the broadcast group.
 SIGNATURE = slice(2, 4)
 ASSIGNED_SIGNATURE = bytes.fromhex("a01b")  # It marks an MGID that the administrator has assigned.
-ENDS_MEMBERSHIPS = (Event.PORT_ERR, Event.LID_CHANGE, Event.SM_CHANGE, Event.CLIENT_REREGISTER)
+# As in Linux, SM_CHANGE is not among these. A manager that moves may keep its groups, and one that has lost
+# them asks its clients to register again.
+ENDS_MEMBERSHIPS = (Event.PORT_ERR, Event.LID_CHANGE, Event.CLIENT_REREGISTER)
 
 
 class InfinibandInterface(NetworkInterface):
