@@ -80,8 +80,11 @@ def any_mad(draw):
 
 def cm_message(draw):
     message = draw.choice([cm.Req, cm.SidrReq, *cm.MESSAGES.values()])
-    draw.hints |= {"mad_class": [cm.CM_CLASS], "class_version": [cm.CM_CLASS_VERSION]}
-    draw.hints |= {"method": [cm.SEND_METHOD], "attribute": [message.ATTRIBUTE]}
+    draw.hints |= {
+        "mad_class": [mad.MadClass.COMMUNICATION_MANAGEMENT],
+        "class_version": [cm.CM_CLASS_VERSION],
+    }
+    draw.hints |= {"method": [mad.Method.SEND], "attribute": [message.ATTRIBUTE]}
     return draw.layout(message)
 
 

@@ -26,7 +26,7 @@ JOIN_TIMEOUT = 4 * SECOND
 
 
 @dataclass(eq=False)
-class Membership:
+class PortMembership:
     """The port's membership of one group with one join state, and the users that share it."""
 
     record: McMemberRecord
@@ -41,7 +41,7 @@ class SaClient(Agent):
         self.find_administrator = find_administrator
         self.last_transaction = 0
         self.waiting: dict[int, tuple[type[SaRecord], RecordCallback[Any]]] = {}
-        self.groups: list[Membership] = []
+        self.groups: list[PortMembership] = []
         dispatcher.register(self)
 
     def close(self) -> None:
@@ -84,7 +84,7 @@ class SaClient(Agent):
         asked = McMemberRecord(**components)
         group = self.find_group(asked)
         if group is None:
-            group = Membership(asked)
+            group = PortMembership(asked)
             self.query(
                 Method.SET, McMemberRecord, components, JOIN_TIMEOUT, partial(self.on_join_response, group)
             )
@@ -94,14 +94,14 @@ class SaClient(Agent):
             member(group.record)
         return partial(self.leave, group, member)
 
-    def find_group(self, asked: McMemberRecord) -> Membership | None:
+    def find_group(self, asked: McMemberRecord) -> PortMembership | None:
         """A multicast GID (MGID) of zero asks the administrator for a new group, so it matches none."""
         for group in self.groups if any(asked.mgid) else ():
             if (group.record.mgid, group.record.join_state) == (asked.mgid, asked.join_state):
                 return group
         return None
 
-    def on_join_response(self, group: Membership, outcome: McMemberRecord | int) -> None:
+    def on_join_response(self, group: PortMembership, outcome: McMemberRecord | int) -> None:
         if isinstance(outcome, int):
             self.fail_group(group, outcome)
             return
@@ -111,19 +111,19 @@ class SaClient(Agent):
             member(outcome)
         self.leave_if_empty(group)
 
-    def leave(self, group: Membership, member: RecordCallback[McMemberRecord]) -> None:
+    def leave(self, group: PortMembership, member: RecordCallback[McMemberRecord]) -> None:
         if member in group.members:
             group.members.remove(member)
             self.leave_if_empty(group)
 
-    def leave_if_empty(self, group: Membership) -> None:
+    def leave_if_empty(self, group: PortMembership) -> None:
         if group.is_joined and not group.members:
             group.is_joined = False
             self.groups.remove(group)
             components = {name: getattr(group.record, name) for name in ("mgid", "port_gid", "join_state")}
             self.query(Method.DELETE, McMemberRecord, components, JOIN_TIMEOUT, lambda outcome: None)
 
-    def fail_group(self, group: Membership, error: int) -> None:
+    def fail_group(self, group: PortMembership, error: int) -> None:
         self.groups.remove(group)
         members, group.members, group.is_joined = group.members, [], False
         for member in members:

@@ -40,7 +40,7 @@ CLASS_NAMES: dict[int, str] = {
     MadClass.PERFORMANCE: "Perf",
     MadClass.DEVICE_MANAGEMENT: "DevMgt",
     MadClass.DEVICE_ADMINISTRATION: "DevAdm",
-    cm.CM_CLASS: "ComMgt",
+    MadClass.COMMUNICATION_MANAGEMENT: "ComMgt",
 }
 METHOD_NAMES = camel_case_names(Method)
 ATTRIBUTE_NAMES: dict[int, dict[int, str]] = {
@@ -48,7 +48,7 @@ ATTRIBUTE_NAMES: dict[int, dict[int, str]] = {
     MadClass.SUBNET_DIRECTED_ROUTE: camel_case_names(SmpAttribute),
     MadClass.SUBNET_ADMINISTRATION: {kind.ATTRIBUTE: kind.__name__ for kind in SaRecord.__subclasses__()},
     MadClass.PERFORMANCE: camel_case_names(PmaAttribute),
-    cm.CM_CLASS: {attribute: kind.__name__ for attribute, kind in cm.MESSAGES.items()},
+    MadClass.COMMUNICATION_MANAGEMENT: {attribute: kind.__name__ for attribute, kind in cm.MESSAGES.items()},
 }
 STATUS_NAMES: dict[int, str] = {status: status.name for status in MadStatus}
 SA_STATUS_NAMES: dict[int, str] = STATUS_NAMES | {status: status.name for status in SaStatus}

@@ -11,9 +11,7 @@ from typing import ClassVar, Final
 from softhca.wire.layout import Layout, Nested, Octets, bits
 from softhca.wire.mad import MAD_SIZE, Mad
 
-CM_CLASS: Final = 0x07
 CM_CLASS_VERSION: Final = 2
-SEND_METHOD: Final = 0x03
 TIME_UNIT: Final = 4096  # Nanoseconds. A timeout field with the value n means this unit times 2 to the n.
 
 

@@ -15,8 +15,8 @@ from softhca.mad.dispatch import Dispatcher
 from softhca.mad.messages import MadAddress
 from softhca.scheduler import Timer
 from softhca.trace import TRACE_CM
-from softhca.wire.cm import CM_CLASS, CM_CLASS_VERSION, SEND_METHOD, TIME_UNIT, CmMessage
-from softhca.wire.mad import BASE_VERSION
+from softhca.wire.cm import CM_CLASS_VERSION, TIME_UNIT, CmMessage
+from softhca.wire.mad import BASE_VERSION, MadClass, Method
 
 RESPONSE_TIMEOUT = 20  # 4.3 s, as in Linux.
 MAX_RETRIES = 15  # As many as the field of a REQ holds, as in Linux.
@@ -71,8 +71,8 @@ class CmPort:
         `Dispatcher.send` would then replace its transaction id, which must stay that of the request. So the
         message is transmitted directly.
         """
-        message.base_version, message.mad_class = BASE_VERSION, CM_CLASS
-        message.class_version, message.method = CM_CLASS_VERSION, SEND_METHOD
+        message.base_version, message.mad_class = BASE_VERSION, MadClass.COMMUNICATION_MANAGEMENT
+        message.class_version, message.method = CM_CLASS_VERSION, Method.SEND
         message.attribute, message.transaction = message.ATTRIBUTE, transaction
         if TRACE_CM.is_on:
             action = "retransmits" if is_repeated else "sends"

@@ -18,7 +18,7 @@ from softhca.native import Buffer
 from softhca.trace import TRACE_CM
 from softhca.wire import cm
 from softhca.wire.headers import MTU_BY_CODE
-from softhca.wire.mad import Mad
+from softhca.wire.mad import Mad, MadClass, Method
 
 MAX_IDS = 1 << 17  # With this many ids, a new request is dropped, and its sender retransmits it.
 RECEIVERS: dict[type[cm.CmMessage], Callable[[IbCmId, Any], None]] = {
@@ -51,7 +51,7 @@ class CommunicationManager(Agent):
         dispatcher.register(self)
         # If a program has registered for the class through umad, that program stays the port's CM.
         with suppress(MadError):
-            dispatcher.serve(self, cm.CM_CLASS, cm.CM_CLASS_VERSION, [cm.SEND_METHOD])
+            dispatcher.serve(self, MadClass.COMMUNICATION_MANAGEMENT, cm.CM_CLASS_VERSION, [Method.SEND])
 
     def close(self) -> None:
         for cm_id in list(self.port.ids.values()):
