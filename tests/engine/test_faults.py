@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rig import Rig, statuses
 
-from softhca.fabric.faults import FORMS, Chance, Delay, Mishap, Rate, parse
-from softhca.fabric.taps import Impairment, tap_of
+from softhca.fabric.faults import FORMS, Chance, Damage, Delay, Rate, parse
+from softhca.fabric.impairment import Impairment
 from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import Status
 from softhca.transport.codes import WorkOpcode as Op
@@ -15,14 +15,14 @@ from softhca.wire.headers import Grh
 
 def spoil(rig, spec, seed=0):
     port = rig.subnet.adapters[0].ports[1]
-    impairment = tap_of(port).impairment = Impairment(port, rig.scheduler, seed)
+    impairment = Impairment(port, rig.scheduler, seed)
     for fault in parse(spec):
         impairment.add(fault)
     return port
 
 
 def test_faults_read_as_people_type_them():
-    expected = [Chance(Mishap.DROP, 0.005), Delay(2 * MILLISECOND), Rate(1e8)]
+    expected = [Chance(Damage.DROP, 0.005), Delay(2 * MILLISECOND), Rate(1e8)]
     assert (
         parse("drop=.5%,delay=2ms,rate=100Mb/s")
         == parse(" Drop = 0.5 % , delay=2000us, rate=0.1 Gbps")

@@ -4,7 +4,7 @@ import pytest
 from rig import Rig, statuses
 
 from softhca.fabric.faults import parse
-from softhca.fabric.taps import Impairment, tap_of
+from softhca.fabric.impairment import Impairment
 from softhca.scheduler import SECOND
 from softhca.transport import opfn
 from softhca.transport.codes import QpState, Status
@@ -17,12 +17,12 @@ def connected(*tables, **attributes):
     rig = Rig("soft")
     for device, handlers in zip(rig.devices, tables, strict=True):
         if handlers is not None:
-            device.hca.make_rc_qp = partial(opfn.OpfnQp, handlers)
+            device.hca.make_extension = partial(opfn.Opfn, handlers)
     return rig, *rig.connect(**{"path_mtu": 4096} | attributes)
 
 
 def words(*ends):
-    return [end.qp.engine.negotiation.peer_words for end in ends]
+    return [end.qp.engine.extension.peer_words for end in ends]
 
 
 def requests(rig):
@@ -53,7 +53,7 @@ def test_capabilities_go_in_turn_and_an_unknown_one_stays_off():
     rig, a, b = connected(known | {2: opfn.fixed(0xA0), 9: opfn.fixed(0x90)}, known)
     a.do(Op.RDMA_WRITE, 8)
     assert words(a, b) == [{1: TID_WORD, 2: 0xB2}, {1: TID_WORD, 2: 0xA2}]
-    assert a.qp.engine.negotiation.completed == {1, 2, 9}
+    assert a.qp.engine.extension.completed == {1, 2, 9}
     assert [one.compare for one in requests(rig)].count(0x99) == 1
 
 
@@ -77,7 +77,7 @@ def test_the_error_state_forgets_what_was_negotiated(cause):
         a.modify(state=QpState.ERR)
     else:
         assert a.do(Op.RDMA_WRITE, 8, lkey=1).status is Status.LOC_PROT_ERR
-    negotiation = a.qp.engine.negotiation
+    negotiation = a.qp.engine.extension
     assert (a.state, negotiation.is_extended, negotiation.completed) == (QpState.ERR, False, set())
     assert words(a, b) == [{}, {1: TID_WORD}]
 
@@ -87,7 +87,7 @@ def test_a_timeout_is_silent_and_later_work_has_its_own_outcome(is_peer_back):
     rig, a, _ = connected(opfn.HANDLERS, {}, retry_cnt=2)
     rig.wire.drop_next("RC_COMPARE_SWAP", 3 if is_peer_back else 100)
     assert a.do(Op.RDMA_WRITE, 8).status is Status.SUCCESS
-    assert (a.sent(SECOND), a.state, a.qp.engine.negotiation.completed) == ([], QpState.RTS, {1})
+    assert (a.sent(SECOND), a.state, a.qp.engine.extension.completed) == ([], QpState.RTS, {1})
     assert len(requests(rig)) == 3
     assert a.do(Op.RDMA_WRITE, 8).status is (Status.SUCCESS if is_peer_back else Status.RETRY_EXC_ERR)
 
@@ -97,7 +97,7 @@ def test_both_ends_ask_at_once_under_loss(seed):
     table = opfn.HANDLERS | {2: opfn.fixed(0x20)}
     rig, *ends = connected(table, table, max_qp_rd_atomic=1, max_dest_rd_atomic=1)
     for port in (rig.wire.near, rig.wire.far):
-        impairment = tap_of(port).impairment = Impairment(port, rig.scheduler, seed)
+        impairment = Impairment(port, rig.scheduler, seed)
         for fault in parse("drop=10%,duplicate=10%,reorder=10%"):
             impairment.add(fault)
     for end in ends:

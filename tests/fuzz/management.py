@@ -222,7 +222,7 @@ def roce(data):
             engine, is_mad = entry.resource.engine, draw.below(4) == 0
             opcode = draw.choice([one for one in OPCODES.values() if one.service is engine.service])
             opcode = OPCODES[0x64] if is_mad else opcode
-            psn = engine.requester.unacked_psn if opcode.is_response else engine.responder.expected_psn
+            psn = engine.outstanding.unacked_psn if opcode.is_response else engine.responder.expected_psn
             draw.hints |= {"opcode": [opcode.code], "psn": [psn] * 4 + [psn - 1, psn + 1]}
             draw.hints |= {"dest_qp": [GSI_QPN if is_mad else engine.number], "qkey": [GSI_QKEY * is_mad]}
             headers = b"".join(bytes(draw.layout(kind)) for kind in (Bth, *opcode.headers))

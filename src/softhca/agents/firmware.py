@@ -106,7 +106,7 @@ class NodeFirmware(Firmware):
         mad = copy_packet(burst.payload, burst.offset, MAD_SIZE)
         is_for_qp0: bool = burst.dest_qp == SMI_QPN
         if is_for_qp0 != is_smp(mad) or is_for_qp0 != (burst.vl == MANAGEMENT_VL):
-            burst.lose("SMPs, QP0 and VL15 go together")
+            port.node.drop(burst, "SMPs, QP0 and VL15 go together")
         elif not is_directed(mad) or self.follow_route(Smp.at(mad), port):
             peer = accept_sender(burst, port.end_port())
             if peer is not None:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from softhca.daemon.log import DAEMON_LOG
 from softhca.fabric.port import Port
-from softhca.fabric.taps import Watcher, remove_idle_tap, tap_of
 from softhca.support.errors import FabricError
 from softhca.support.overwriting import check_replaceable
 from softhca.wire import pcap
@@ -19,7 +18,7 @@ class Capture:
         self.path = path
         self.link = pcap.LinkType.ETHERNET if is_roce else pcap.LinkType.ERF
         self.has_payload = has_payload
-        self.watched: list[tuple[Port, list[Watcher]]] = []
+        self.watched: list[Port] = []
         self.size = 0
         check_replaceable(path, "a capture", pcap.SIGNATURE)
         try:
@@ -35,9 +34,8 @@ class Capture:
 
     def watch(self, ports: Sequence[Port], is_whole_fabric: bool) -> None:
         for port in ports:
-            watchers = tap_of(port).source_watchers if is_whole_fabric else tap_of(port).link_watchers
-            watchers.append(self.write)
-            self.watched.append((port, watchers))
+            port.egress.watch(self.write, only_as_source=is_whole_fabric)
+            self.watched.append(port)
 
     def write(self, burst: Burst) -> None:
         if not self.file.closed:
@@ -60,6 +58,5 @@ class Capture:
 
     def stop(self) -> None:
         self.file.close()
-        for port, watchers in self.watched:
-            watchers.remove(self.write)
-            remove_idle_tap(port)
+        for port in self.watched:
+            port.egress.unwatch(self.write)

@@ -159,8 +159,8 @@ class Cluster:
         handlers = opfn.HANDLERS | {
             word & opfn.CODE_MASK: opfn.fixed(word) for word in self.options.opfn_words
         }
-        assert isinstance(adapter.consumer, Hca)
-        adapter.consumer.make_rc_qp = partial(opfn.OpfnQp, handlers)
+        assert isinstance(adapter.inbox, Hca)
+        adapter.inbox.make_extension = partial(opfn.Opfn, handlers)
 
 
 def equip(places: dict[NodePlan, tuple[Machine, str]], plan: NodePlan, adapter: ChannelAdapter) -> None:

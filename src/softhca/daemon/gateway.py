@@ -67,6 +67,7 @@ class Gateway(Link):
         self.near.link = self.far.link = self
         port.mtu = ETHERNET_MTU
         port.ethernet.leads_outside = self.leads_outside
+        port.egress.pace(GATEWAY, loop.scheduler)
 
     def leads_outside(self, sgid: bytes, dgid: bytes) -> bool:
         return sgid == self.gid and is_ipv4(dgid) and is_outside(address_of(dgid))
@@ -82,8 +83,8 @@ class Gateway(Link):
             try:
                 self.socket.sendto(data, (peer, UDP_PORT))
             except OSError as error:
-                self.port.counters.xmit_discards += 1
-                burst.lose(f"{len(data)} bytes cannot be sent to {peer}: {error.strerror}")
+                reason = f"{len(data)} bytes cannot be sent to {peer}: {error.strerror}"
+                self.port.egress.discard(packet, reason)
 
     def receive(self) -> None:
         """Empties the socket first, so that it does not overflow while we process a few packets a turn."""
@@ -111,6 +112,5 @@ class Gateway(Link):
             return
         packet.slid, packet.dlid = GATEWAY, self.port.lid
         packet.grh = Grh(ip_version=GRH_IP_VERSION, hop_limit=HOP_LIMIT, sgid=gid_of(address), dgid=self.gid)
-        if self.port.tap is not None:
-            self.port.tap.see(packet)
+        self.port.egress.show_at_source(packet)
         self.port.arrive(packet)

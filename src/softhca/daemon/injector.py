@@ -11,12 +11,12 @@ from softhca.daemon.guests import Guests
 from softhca.daemon.machines import Machine
 from softhca.fabric import faults
 from softhca.fabric.channel_adapter import ChannelAdapter
-from softhca.fabric.faults import Count, Fatal, Fault, Switch
+from softhca.fabric.faults import CableAction, CounterValue, Fatal, Fault
+from softhca.fabric.impairment import Impairment
 from softhca.fabric.link import Link
 from softhca.fabric.port import EVERY_RATE, Port
 from softhca.fabric.port_states import PortState
 from softhca.fabric.rates import Speed, Width, speeds_up_to, widths_up_to
-from softhca.fabric.taps import Impairment, remove_idle_tap, tap_of
 from softhca.support.errors import FabricError
 from softhca.trace import explain
 from softhca.transport.hca import Hca
@@ -32,9 +32,10 @@ class Injector:
         self.cluster = cluster
         self.guests = guests
         self.seed = random.randrange(SEEDS) if seed is None else seed
-        self.is_seed_told = seed is not None
-        self.sound_rates: dict[Link, tuple[Width, Speed]] = {}
+        self.is_seed_known = seed is not None
+        self.original_rates: dict[Link, tuple[Width, Speed]] = {}
         self.pulled: dict[Port, Link] = {}
+        self.impairments: dict[Port, Impairment] = {}
         self.captures: dict[str, Capture] = {}
 
     def link_of(self, port: Port) -> Link | None:
@@ -92,7 +93,7 @@ class Injector:
     def plan(self, fault: Fault, ports: list[Port], at: str | None) -> list[Callable[[], None]]:
         if isinstance(fault, Fatal):
             return self.plan_fatal(fault, ports, at)
-        if isinstance(fault, Count):
+        if isinstance(fault, CounterValue):
             return [partial(setattr, port.counters, fault.counter, fault.value) for port in ports]
         links = self.links_at(ports)
         if isinstance(fault, Width | Speed):
@@ -103,7 +104,7 @@ class Injector:
     def check_rate(self, link: Link, rate: Width | Speed) -> None:
         if self.cluster.is_roce:
             raise FabricError("widths and speeds are InfiniBand's: on RoCE, use rate=")
-        width, speed = self.sound_rates.get(link, (link.top_width, link.top_speed))
+        width, speed = self.original_rates.get(link, (link.top_width, link.top_speed))
         if not rate & (widths_up_to(width) if isinstance(rate, Width) else speeds_up_to(speed)):
             raise FabricError(f"the cable at {link.near} is {width.lanes}X {speed.name}, and cannot run so")
 
@@ -111,12 +112,12 @@ class Injector:
         adapters = [
             node for node in dict.fromkeys(port.node for port in ports) if isinstance(node, ChannelAdapter)
         ]
-        hcas = [adapter.consumer for adapter in adapters if isinstance(adapter.consumer, Hca)]
+        hcas = [adapter.inbox for adapter in adapters if isinstance(adapter.inbox, Hca)]
         if at is None or not adapters:
             raise FabricError("a fatal error needs a node: name it with --at")
         if fault.kind == "device":
             return [partial(self.fail_devices, self.cluster.find(hex(adapters[0].guid)))]
-        qps = [qp for hca in hcas for qp in hca.inbox.qps.values()]
+        qps = [qp for hca in hcas for qp in hca.qps.values()]
         named = [qp for qp in qps if qp.number == fault.qpn]
         if len(named) != 1:
             raise FabricError(f"{at!r} has {len(named)} QPs with the number {fault.qpn:#x}")
@@ -127,7 +128,7 @@ class Injector:
         return [cq.overrun, *(partial(qp.fail, "its CQ has failed") for qp in users)]
 
     def fail_devices(self, machine: Machine) -> None:
-        """As Linux does after a catastrophic error, the driver lets go of the device and probes it again."""
+        """As Linux does after a catastrophic error, the driver removes the device and probes it again."""
         if machine.is_guest:
             self.guests.fail(machine)
         elif machine.host is not None:
@@ -137,46 +138,46 @@ class Injector:
     def change(self, link: Link, fault: Fault) -> None:
         ends = (link.near, link.far)
         match fault:
-            case Switch.DOWN:
+            case CableAction.DOWN:
                 self.pulled |= dict.fromkeys(ends, link)
                 link.unplug()
-            case Switch.UP if link.near in self.pulled:
+            case CableAction.UP if link.near in self.pulled:
                 del self.pulled[link.near], self.pulled[link.far]
                 self.plug(link)
-            case Switch.CLEAR:
+            case CableAction.CLEAR:
                 self.clear(link)
             case Width() | Speed():
-                self.sound_rates.setdefault(link, (link.top_width, link.top_speed))
+                self.original_rates.setdefault(link, (link.top_width, link.top_speed))
                 setattr(link, "top_width" if isinstance(fault, Width) else "top_speed", fault)
                 link.retrain()
             case faults.Chance() | faults.Nth() | faults.Delay() | faults.Rate():
-                self.tell_seed(fault)
-                for tap in map(tap_of, ends):
-                    tap.impairment = tap.impairment or Impairment(tap.port, self.cluster.scheduler, self.seed)
-                    tap.impairment.add(fault)
+                self.announce_seed(fault)
+                for port in ends:
+                    if port not in self.impairments:
+                        self.impairments[port] = Impairment(port, self.cluster.scheduler, self.seed)
+                    self.impairments[port].add(fault)
 
     def plug(self, link: Link) -> None:
         mtus = {port: port.mtu for port in (link.near, link.far)}
         link.plug()
-        if self.cluster.is_roce:  # no manager will do it
+        if self.cluster.is_roce:  # Ethernet has no subnet manager that would activate the ports.
             for port, mtu in mtus.items():
                 port.mtu = mtu
                 port.set_state(PortState.ACTIVE)
 
-    def tell_seed(self, fault: Fault) -> None:
-        if isinstance(fault, faults.Chance) and not self.is_seed_told:
-            self.is_seed_told = True
+    def announce_seed(self, fault: Fault) -> None:
+        if isinstance(fault, faults.Chance) and not self.is_seed_known:
+            self.is_seed_known = True
             explain("faults", f"--seed {self.seed} repeats these choices")
 
     def clear(self, link: Link) -> None:
-        for tap in map(tap_of, (link.near, link.far)):
-            impairment, tap.impairment = tap.impairment, None
-            remove_idle_tap(tap.port)
-            if impairment is not None:
-                impairment.end()
-        if link in self.sound_rates:
-            link.top_width, link.top_speed = self.sound_rates.pop(link)
-            for port in (link.near, link.far):  # a manager has enabled only what the bad cable could do
+        for port in (link.near, link.far):
+            if port in self.impairments:
+                self.impairments.pop(port).remove()
+        if link in self.original_rates:
+            link.top_width, link.top_speed = self.original_rates.pop(link)
+            # A subnet manager may have enabled only the rates that the bad cable could do.
+            for port in (link.near, link.far):
                 port.widths_enabled = port.speeds_enabled = EVERY_RATE
             link.retrain()
-        self.change(link, Switch.UP)
+        self.change(link, CableAction.UP)

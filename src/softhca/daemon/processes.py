@@ -6,7 +6,7 @@ from softhca.daemon.machines import Machine
 from softhca.host.uverbs.file import VerbsFile
 from softhca.host.uverbs.resources import FileResources
 from softhca.transport.hca import Hca
-from softhca.transport.opfn import OpfnQp
+from softhca.transport.opfn import Opfn
 from softhca.transport.qp import QueuePair
 from softhca.verbs.qp import VerbsQp
 from softhca.wire.opcodes import Service
@@ -22,18 +22,18 @@ def describe_qp(qp: VerbsQp, engine: QueuePair | None) -> dict[str, Any]:
             "lid": engine.path.dlid if engine.port.ethernet is None else 0,
             "qp": engine.dest_qpn,
         }
-    words = engine.negotiation.peer_words if isinstance(engine, OpfnQp) else None
+    words = engine.extension.peer_words if isinstance(engine.extension, Opfn) else None
     return known | {
         "state": engine.state.name,
-        "sends": engine.requester.begun.count + (engine.requester.waiting is not None),
+        "sends": engine.outstanding.count(),
         "receives": engine.queues.receive.posted(),
         "opfn": None if words is None else [f"{word:#018x}" for word in words.values()],
     }
 
 
 def describe_file(machine: Machine, file: FileResources, pid: int) -> dict[str, Any]:
-    hca = machine.adapters[file.device.name].consumer
-    engines = hca.inbox.qps if isinstance(hca, Hca) else {}
+    hca = machine.adapters[file.device.name].inbox
+    engines = hca.qps if isinstance(hca, Hca) else {}
     return {
         "pid": pid,
         "device": file.device.name,

@@ -1,8 +1,11 @@
-"""What a port counts."""
+"""What a port counts. Tools such as perfquery read these through the performance management agent."""
 
 from __future__ import annotations
 
+from typing import final
 
+
+@final
 class Counters:
     """Data is counted in 32-bit words, as the performance manager reports it."""
 
@@ -20,8 +23,8 @@ class Counters:
         self.pkey_violations = 0
         self.qkey_violations = 0
         self.mkey_violations = 0
-        self.retries = 0  # of the RC QPs on this port; no performance manager sees it
-        # Errors of real cables and buffers, which a sound link never has
+        self.retries = 0  # This counts for the port's RC QPs, and is no counter of the specification.
+        # These count errors of real cables and buffers, so here only a fault raises them.
         self.symbol_errors = 0
         self.link_error_recovery = 0
         self.rcv_remote_physical_errors = 0

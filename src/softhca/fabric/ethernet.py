@@ -1,4 +1,4 @@
-"""An Ethernet for RoCE ports, made of the same links and switches.
+"""An Ethernet for ports that speak RoCE (RDMA over Converged Ethernet), made of the same links and switches.
 
 Its switches forward by a link address, as they would by a MAC. It takes the place of the LID in ports and
 bursts, and no program sees it.
@@ -10,14 +10,15 @@ from typing import Final
 from softhca.wire.headers import FIRST_MULTICAST_LID
 from softhca.wire.roce import is_multicast_gid
 
-GATEWAY: Final = 0
-EVERY_GROUP: Final = FIRST_MULTICAST_LID  # reaches each port that is in any group; its adapter sorts them
+GATEWAY: Final = 0  # All hosts outside the fabric have this link address.
+# This link address reaches each port that is in any multicast group. Its adapter then checks the group's GID.
+EVERY_GROUP: Final = FIRST_MULTICAST_LID
 
 
 class Ethernet:
     def __init__(self) -> None:
         self.neighbours: dict[bytes, int] = {}
-        """Link addresses by GID: what ARP would find."""
+        """The link address of each GID, which ARP would find on a real Ethernet."""
         self.leads_outside: Callable[[bytes, bytes], bool] = lambda sgid, dgid: False
 
     def resolve(self, sgid: bytes, dgid: bytes) -> int | None:

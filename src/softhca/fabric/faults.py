@@ -1,4 +1,4 @@
-"""Faults, as users write them."""
+"""Reads faults as users write them, such as "drop=1%,delay=2ms". docs/faults.md lists the forms."""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ LONGEST_DELAY = 60 * SECOND
 LOWEST_RATE, HIGHEST_RATE = 1e3, 1e13
 
 
-class Mishap(Enum):
+class Damage(Enum):
     DROP = "drop"
     CORRUPT = "corrupt"
     DUPLICATE = "duplicate"
@@ -40,13 +40,17 @@ class Mishap(Enum):
 
 @dataclass(frozen=True)
 class Chance:
-    mishap: Mishap
+    """Each packet is damaged with this probability."""
+
+    damage: Damage
     probability: float
 
 
 @dataclass(frozen=True)
 class Nth:
-    mishap: Mishap
+    """Of the packets with this opcode, only the one with this number is damaged."""
+
+    damage: Damage
     opcode: Opcode
     number: int
 
@@ -62,24 +66,26 @@ class Rate:
 
 
 @dataclass(frozen=True)
-class Count:
+class CounterValue:
     counter: str
     value: int
 
 
 @dataclass(frozen=True)
 class Fatal:
+    """A QP, a QP's completion queue or a whole device fails."""
+
     kind: str
     qpn: int
 
 
-class Switch(Enum):
+class CableAction(Enum):
     DOWN = "down"
     UP = "up"
     CLEAR = "clear"
 
 
-Fault = Chance | Nth | Delay | Rate | Count | Fatal | Switch | Width | Speed
+Fault = Chance | Nth | Delay | Rate | CounterValue | Fatal | CableAction | Width | Speed
 
 
 def amount(text: str, units: dict[str, float] | dict[str, int], lowest: float, highest: float) -> float:
@@ -101,10 +107,10 @@ def parse_one(text: str) -> Fault:
     subject, _, number = value.partition(":")
     match name:
         case _ if not value:
-            return Switch(name)
+            return CableAction(name)
         case "delay":
             return Delay(round(amount(value, TIMES, 0, LONGEST_DELAY)))
-        case "rate" if not written.endswith(("B/s", "Bps")):  # those are bytes
+        case "rate" if not written.endswith(("B/s", "Bps")):  # A capital B would mean bytes.
             return Rate(amount(value, RATES, LOWEST_RATE, HIGHEST_RATE))
         case "width":
             return Width[f"X{value.removesuffix('x')}"]
@@ -113,11 +119,11 @@ def parse_one(text: str) -> Fault:
         case "fatal" if value == "device" or subject in ("qp", "cq"):
             return Fatal(subject, 0 if value == "device" else whole_number(number))
         case _ if name in COUNTERS:
-            return Count(name, whole_number(value))
+            return CounterValue(name, whole_number(value))
         case _ if number:
             opcodes = {opcode.name.lower(): opcode for opcode in OPCODES.values()}
-            return Nth(Mishap(name), opcodes[subject], whole_number(number, 1))
-    return Chance(Mishap(name), amount(value, PERCENT, 0, 1))
+            return Nth(Damage(name), opcodes[subject], whole_number(number, 1))
+    return Chance(Damage(name), amount(value, PERCENT, 0, 1))
 
 
 def parse(spec: str) -> list[Fault]:

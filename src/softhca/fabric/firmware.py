@@ -14,7 +14,7 @@ class Firmware:
         return False
 
     def retrain(self, port: Port) -> None:
-        """A manager has asked for it."""
+        """A subnet manager has asked for the port's link to train again."""
         if port.link is not None:
             port.link.retrain()
 
@@ -25,4 +25,4 @@ class Firmware:
         """A driver changed the port's capability mask."""
 
     def key_checked(self, port: Port, is_right: bool) -> None:
-        """An SMP came to a port that has an M_Key."""
+        """A subnet management packet has come to a port that is protected by a management key."""

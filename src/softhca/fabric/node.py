@@ -5,6 +5,7 @@ from __future__ import annotations
 from softhca.fabric.firmware import Firmware
 from softhca.fabric.port import Port
 from softhca.native import U64
+from softhca.trace import TRACE_PACKET
 from softhca.wire.burst import Burst
 
 
@@ -27,3 +28,12 @@ class FabricNode:
 
     def port_changed(self, port: Port) -> None:
         """The port's state or addresses are new."""
+
+    def drop(self, burst: Burst, reason: str) -> None:
+        """Every packet that goes no further ends here, so that the trace and its sender can say why."""
+        burst.report_loss(reason)
+        if TRACE_PACKET.is_on:
+            self.trace(f"drops {burst.describe()}: {reason}")
+
+    def trace(self, text: str) -> None:
+        TRACE_PACKET.log(self.place, text)

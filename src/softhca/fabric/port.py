@@ -1,10 +1,21 @@
-"""Ports, their counters, and the links between them."""
+"""A port: one end of a link, with the addresses and tables that the subnet manager gives it (IBA chapter 7).
+
+A port is made with a globally unique identifier (GUID), as an Ethernet port is made with a MAC address. But
+packets are addressed by a 16-bit local identifier (LID), which the subnet manager assigns. With a LID mask
+control (LMC) of n, a port has 2 ** n consecutive LIDs. A global identifier (GID) is the subnet's prefix
+followed by a GUID.
+
+Partitions divide a subnet, as VLANs do. A port's table of partition keys (P_Keys) says which it is in.
+A link has several virtual lanes (VLs), each with its own buffers. A packet names a service level (SL), which
+each port maps to a VL.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final, final
 
 from softhca.fabric.counters import Counters
+from softhca.fabric.egress import Egress
 from softhca.fabric.ethernet import Ethernet
 from softhca.fabric.port_states import PhysicalState, PortState
 from softhca.fabric.rates import Speed
@@ -25,26 +36,17 @@ if TYPE_CHECKING:  # A port belongs to a node and to a link, and both of those h
     from softhca.fabric.node import FabricNode
 
 MAX_MTU: Final = 4096
+# These are codes of PortInfo, which is the attribute through which a subnet manager reads and sets a port.
 ONE_DATA_VL: Final = 1
-EIGHT_DATA_VLS: Final = 4  # as PortInfo encodes it
+EIGHT_DATA_VLS: Final = 4
 EVERY_RATE: Final = 0xFFFF
 NO_GID: Final[bytes] = bytes(GID_SIZE)
 
 
 def pkeys_match(one: int, other: int) -> bool:
-    """Same partition, and at least one full member (IBA 10.9.3)."""
+    """Two ends may talk if they are in the same partition, and at least one is a full member (IBA 10.9.3)."""
     partition = one & PKEY_PARTITION
     return partition != 0 and partition == other & PKEY_PARTITION and (one | other) & PKEY_FULL_MEMBER != 0
-
-
-class Tap:
-    """Stands between a port and its cable."""
-
-    def send(self, burst: Burst) -> None:
-        raise NotImplementedError
-
-    def see(self, burst: Burst) -> None:
-        """Is shown a packet that no port of the fabric sends: loopback, or one from outside."""
 
 
 @final
@@ -53,8 +55,8 @@ class Port:
         self.node = node
         self.number = number
         self.link: Link | None = None
-        self.tap: Tap | None = None
-        self.ethernet: Ethernet | None = None  # of a RoCE port
+        self.egress = Egress(self)
+        self.ethernet: Ethernet | None = None  # Only a RoCE port has one.
         self.state = PortState.DOWN
         self.lid = 0
         self.lmc = 0
@@ -73,12 +75,13 @@ class Port:
         self.is_disabled = False
         self.widths_enabled: int = EVERY_RATE
         self.speeds_enabled: int = EVERY_RATE
-        self.m_key: U64 = 0
+        self.m_key: U64 = 0  # A subnet manager must know this management key to change the port.
         self.m_key_protection = 0
         self.m_key_lease = 0
-        self.sl_to_vl: dict[int, bytes] = {}  # by the port that a packet came in through; 0 on an adapter
-        self.drops_levels = False  # whether any of those tables names VL15
-        # Links here have no queues, so what tunes queues is only kept, to be read back.
+        # There is one table for each port that a packet can come in through. An adapter has only table 0.
+        self.sl_to_vl: dict[int, bytes] = {}
+        self.drops_levels = False  # One of those tables maps a service level to VL15.
+        # Links here have no buffers, so the settings for buffers are only kept, to be read back.
         self.tuning: tuple[int, ...] = ()
         self.vl_arbitration: dict[int, bytes] = {}
 
@@ -98,8 +101,11 @@ class Port:
             return PhysicalState.DISABLED
         return PhysicalState.POLLING if self.state is PortState.DOWN else PhysicalState.LINK_UP
 
+    def is_roce(self) -> bool:
+        return self.ethernet is not None
+
     def end_port(self) -> Port:
-        """The port that holds the LID, GUID and keys: on a switch, port 0 does so for all."""
+        """The port that holds the LID, GUID and keys. On a switch, port 0 does so for all ports."""
         return self.node.ports.get(0, self)
 
     def path_bits(self, lid: int) -> int:
@@ -119,7 +125,7 @@ class Port:
         self.node.port_changed(self)
 
     def power(self, is_powered: bool) -> None:
-        """A card's port is dark until its driver opens it."""
+        """A card's port sends no signal until its driver opens it."""
         if is_powered != self.is_powered:
             self.is_powered = is_powered
             if self.link is not None:
@@ -140,8 +146,7 @@ class Port:
         table = self.sl_to_vl.get(entry)
         if table is None or burst.vl == MANAGEMENT_VL or table[burst.sl] != MANAGEMENT_VL:
             return False
-        self.counters.xmit_discards += burst.count
-        burst.lose(f"the SL-to-VL table of {self} drops SL {burst.sl}")
+        self.egress.discard(burst, f"the SL-to-VL table of {self} drops SL {burst.sl}")
         return True
 
     def has_lid(self, lid: int) -> bool:
@@ -153,25 +158,21 @@ class Port:
     def send(self, burst: Burst) -> None:
         counters = self.counters
         if self.link is None or not (self.state is PortState.ACTIVE or self.passes_management(burst)):
-            counters.xmit_discards += burst.count
-            burst.lose(f"{self} is {self.state.name}")
+            self.egress.discard(burst, f"{self} is {self.state.name}")
             return
         counters.xmit_data += burst.words_sent()
         if not burst.is_multicast():
             counters.unicast_xmit_packets += burst.count
         else:
             counters.multicast_xmit_packets += burst.count
-        if self.tap is None:
-            self.link.carry(burst, self.link.across(self))
-        else:
-            self.tap.send(burst)
+        self.egress.send(burst)
 
     def arrive(self, burst: Burst) -> None:
         counters = self.counters
         if not (
             self.state is PortState.ACTIVE or self.state is PortState.ARMED or self.passes_management(burst)
         ):
-            burst.lose(f"{self} is {self.state.name}")
+            self.node.drop(burst, f"{self} is {self.state.name}")
             return
         counters.rcv_data += burst.words_sent()
         if not burst.is_multicast():

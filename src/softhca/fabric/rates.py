@@ -1,4 +1,8 @@
-"""Link widths and speeds. The values are the codes that verbs report."""
+"""Link widths and speeds, with the codes that verbs report.
+
+A link's width is its number of physical lanes, and its speed is the rate of each. So "4X EDR" is four lanes
+of 25 Gb/s. When a link trains, it takes the best width and speed that both ends and the cable allow.
+"""
 
 from enum import IntEnum
 from functools import cache

@@ -40,7 +40,7 @@ class Subnet:
         return link
 
     def islands(self) -> list[list[Port]]:
-        """The ports that take a LID, in groups that can reach each other. An adapter joins no two."""
+        """The ports that take a LID, in groups that can reach each other. Adapters do not forward."""
         starts = [switch.ports[0] for switch in self.switches]
         starts += [port for adapter in self.adapters for port in adapter.ports.values() if port.peer()]
         seen: set[Port] = set()

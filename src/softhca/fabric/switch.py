@@ -1,4 +1,11 @@
-"""The two kinds of node: switches forward packets, and channel adapters consume them."""
+"""A switch: it forwards each packet by the destination in its local route header (IBA chapter 18).
+
+That destination is a local identifier (LID). A switch does not learn routes. The subnet manager computes
+them, and writes two tables into it. The linear forwarding table (LFT) gives one exit port for each unicast
+LID, and the multicast forwarding table (MFT) gives a set of ports for each multicast LID.
+
+Port 0 has no cable. It stands for the switch's own processor, and holds the switch's LID.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +14,17 @@ from typing import Final
 from softhca.fabric.node import FabricNode
 from softhca.fabric.port import EIGHT_DATA_VLS, Port
 from softhca.fabric.port_states import PortState
+from softhca.trace import TRACE_PACKET
 from softhca.wire.burst import Burst
-from softhca.wire.headers import GSI_QPN, PERMISSIVE_LID
+from softhca.wire.headers import GSI_QPN, PERMISSIVE_LID, TIME_UNIT
 
 NO_ROUTE: Final = 0xFF
 MAX_SWITCH_PORTS: Final = 254
+LONGEST_LIFETIME: Final = 19  # A larger code means "for ever", but no packet may circle for ever here.
 
 
 class Switch(FabricNode):
-    """Forwards by the tables that a subnet manager wrote. Port 0 is the switch's own, and has its LID."""
+    """A subclass may override `forward`, for example to try adaptive routing."""
 
     def __init__(self, guid: int, description: str, port_count: int) -> None:
         super().__init__(guid, description)
@@ -23,37 +32,50 @@ class Switch(FabricNode):
         self.ports.update(enumerate(self.by_number))
         self.lft = bytearray()
         self.mft: dict[int, list[int]] = {}
-        self.unicast_top = 0
+        self.unicast_top = 0  # The LFT is valid up to this LID.
         self.multicast_top = 0
-        self.lifetime = 0
-        self.has_enhanced_port = False  # such a port 0 is brought up like an adapter's
-        self.port_state_changed = False
-        self.forwarding = False
+        self.lifetime = 0  # A packet may live for TIME_UNIT times 2 ** lifetime.
+        self.has_enhanced_port = False  # An enhanced port 0 is brought up like the port of an adapter.
+        self.port_state_changed = False  # The subnet manager reads and clears this at each sweep.
+        self.is_forwarding = False
         self.by_number[0].state = PortState.ACTIVE
         for port in self.by_number:
             port.vl_cap = EIGHT_DATA_VLS
 
     def route(self, lid: int) -> int:
-        """The port that the table names for a unicast LID."""
+        """The port that the LFT names for a unicast LID."""
         if lid > self.unicast_top or lid >= len(self.lft):
             return NO_ROUTE
         return self.lft[lid]
 
     def receive(self, burst: Burst, port: Port) -> None:
-        if burst.dlid == PERMISSIVE_LID:
+        if burst.dlid == PERMISSIVE_LID:  # A directed route packet, which the firmware passes on.
             self.consume(burst, port)
             return
-        if self.forwarding:  # hardware would let the packet circle until its lifetime ends
+        if self.has_outlived(burst):
             self.discard(burst, port, "is part of a routing loop for")
             return
-        self.forwarding = True
+        self.is_forwarding = True
         try:
             if not burst.is_multicast():
                 self.forward(burst, port)
             else:
                 self.replicate(burst, port)
         finally:
-            self.forwarding = False
+            self.is_forwarding = False
+
+    def has_outlived(self, burst: Burst) -> bool:
+        """Whether a packet has come back through a routing loop, and the switch's lifetime for it is over.
+
+        Sound links take no time, so a packet that returns over them is still inside this switch's own call.
+        No table can change before its lifetime ends, and it is discarded at once.
+        """
+        if self.is_forwarding:
+            return True
+        if burst.ages is None:
+            return False
+        age: int = burst.ages.get(self, 0)
+        return age > TIME_UNIT << min(self.lifetime, LONGEST_LIFETIME)
 
     def forward(self, burst: Burst, port: Port) -> None:
         number: int = self.route(burst.dlid)
@@ -64,22 +86,26 @@ class Switch(FabricNode):
         else:
             self.relay(burst, port, self.by_number[number])
 
-    def consume(self, burst: Burst, port: Port) -> None:
-        if burst.dest_qp > GSI_QPN or not self.firmware.take(burst, port):
-            burst.lose(f"LID {burst.dlid} is that of the switch {self.description}")
-
-    def relay(self, burst: Burst, entry: Port, exit_port: Port) -> None:
-        if burst.mtu > exit_port.mtu and burst.length > exit_port.mtu:
-            exit_port.counters.xmit_discards += burst.count
-            burst.lose(f"its packets exceed the MTU of {exit_port}, which is {exit_port.mtu}")
-        elif not (exit_port.drops_levels and exit_port.refuses_level(burst, entry.number)):
-            exit_port.send(burst)
-
     def replicate(self, burst: Burst, port: Port) -> None:
         for number in self.mft.get(burst.dlid, ()):
             if number != port.number and number != 0:
                 self.relay(burst, port, self.by_number[number])
 
+    def relay(self, burst: Burst, entry: Port, exit_port: Port) -> None:
+        if TRACE_PACKET.is_on:
+            self.trace(f"forwards {burst.describe()} from port {entry.number} to port {exit_port.number}")
+        if burst.mtu > exit_port.mtu and burst.length > exit_port.mtu:
+            reason = f"its packets exceed the MTU of {exit_port}, which is {exit_port.mtu}"
+            exit_port.egress.discard(burst, reason)
+        elif not (exit_port.drops_levels and exit_port.refuses_level(burst, entry.number)):
+            exit_port.send(burst)
+
+    def consume(self, burst: Burst, port: Port) -> None:
+        if TRACE_PACKET.is_on:
+            self.trace(f"port {port.number} receives {burst.describe()}")
+        if burst.dest_qp > GSI_QPN or not self.firmware.take(burst, port):
+            self.drop(burst, f"LID {burst.dlid} is that of the switch {self.description}")
+
     def discard(self, burst: Burst, port: Port, problem: str) -> None:
         port.counters.rcv_switch_relay_errors += burst.count
-        burst.lose(f"{self.description} {problem} LID {burst.dlid}")
+        self.drop(burst, f"{self.description} {problem} LID {burst.dlid}")

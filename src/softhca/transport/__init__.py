@@ -1,5 +1,15 @@
-"""RC, UC and UD: the one protocol engine that every adapter feeds.
+"""The transport layer: the one protocol engine that every adapter feeds (IBA chapter 9).
 
-A message leaves through requester.py and arrives at a responder (responder.py, connected.py, reliable.py).
-On RC the answer comes back to completer.py. qp.py ties them together, and hca.py finds a packet's QP.
+A program communicates through a queue pair (QP), which is a send queue and a receive queue. It posts work
+requests to them, and learns of their outcome from a completion queue (CQ). The QP's service says what is
+promised: a reliable connection (RC), an unreliable connection (UC) or unreliable datagrams (UD).
+
+Three parts of each QP do the work:
+
+- The requester (requester.py) turns send work requests into packets.
+- The responder (responder.py) checks and executes the peer's requests, and on RC answers them.
+- The completer (completer.py) takes those answers, and completes the send work requests.
+
+qp.py joins the three, and hca.py finds the QP that an arriving packet is for. What differs between the
+services is a table in services.py, and what follows from each kind of error is a table in errors.py.
 """

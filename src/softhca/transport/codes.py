@@ -4,6 +4,8 @@ from enum import IntEnum, IntFlag
 
 
 class QpState(IntEnum):
+    """states.py explains them."""
+
     RESET = 0
     INIT = 1
     RTR = 2
@@ -14,6 +16,8 @@ class QpState(IntEnum):
 
 
 class MigrationState(IntEnum):
+    """A program asks for REARM. The QP becomes ARMED, and can migrate, once its peer has asked for it too."""
+
     MIGRATED = 0
     REARM = 1
     ARMED = 2
@@ -51,6 +55,8 @@ class SendFlags(IntFlag):
 
 
 class Status(IntEnum):
+    """How a work request has ended. LOC is an error at this end, and REM one that the peer reports."""
+
     SUCCESS = 0
     LOC_LEN_ERR = 1
     LOC_QP_OP_ERR = 2
@@ -88,7 +94,7 @@ class CompletionFlags(IntFlag):
 
 
 class Event(IntEnum):
-    """Asynchronous events."""
+    """Asynchronous events, which tell a program of what belongs to no work request."""
 
     CQ_ERR = 0
     QP_FATAL = 1

@@ -1,19 +1,22 @@
-"""The queue pair context: the attributes and services that its requester and responder share."""
+"""The context of a queue pair (QP): the attributes and functions that its three parts share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final
+from typing import Final, final
 
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import Port
 from softhca.scheduler import Scheduler, Task
+from softhca.trace import TRACE_COMPLETION, TRACE_STATE, Topic
 from softhca.transport.attributes import AddressVector, AlternatePath
-from softhca.transport.codes import Event, MigrationState, QpState
+from softhca.transport.codes import Event, MigrationState, QpState, Status
+from softhca.transport.extension import Extension
 from softhca.transport.keys import KeyTable
-from softhca.transport.pacer import Pacer
+from softhca.transport.path import Path
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
-from softhca.transport.work import Completion, Path
+from softhca.transport.services import SERVICE_RULES, ServiceRules
+from softhca.transport.work import Completion
 from softhca.wire.burst import Burst
 from softhca.wire.headers import DEFAULT_PKEY, GSI_QPN, MANAGEMENT_VL, PERMISSIVE_LID, SMI_QPN
 from softhca.wire.opcodes import Service
@@ -22,8 +25,9 @@ MIN_MTU: Final = 256
 NO_PATH: Final[Path] = Path(AddressVector(dlid=0))
 
 
+@final
 class Resources:
-    """What an adapter lends to all its QPs. `explain` takes a line that tells the user why work failed."""
+    """What all QPs of an adapter use. `explain` takes a line that tells the user why work has failed."""
 
     def __init__(
         self, adapter: ChannelAdapter, keys: KeyTable, scheduler: Scheduler, explain: Callable[[str], None]
@@ -32,10 +36,11 @@ class Resources:
         self.keys = keys
         self.scheduler = scheduler
         self.explain = explain
-        self.pacer: Pacer = Pacer(scheduler)
 
 
 class Queues:
+    """The two work queues of a QP, and the completion queue (CQ) of each."""
+
     def __init__(
         self, send: SendQueue, receive: ReceiveQueue, send_cq: CompletionQueue, receive_cq: CompletionQueue
     ) -> None:
@@ -48,14 +53,27 @@ class Queues:
         """An adapter may note in a completion which slots of these queues are free once it is polled."""
 
     def reset(self) -> None:
-        """Drops what is posted. The receives of an SRQ stay, for the other QPs."""
+        """Drops what is posted. The receives of a shared receive queue (SRQ) stay, for the other QPs."""
         self.send.reset()
         if not self.receive.is_shared:
             self.receive.reset()
 
 
-class QpContext(Task):
-    """As a task it runs only to fail, so that an overrun CQ never pulls the QP from under its own feet."""
+@final
+class Target:
+    """Where an arriving message goes: the queue that gives its receive, and the CQ that reports it.
+
+    `pd` is the protection domain to which the message's remote key must belong.
+    """
+
+    def __init__(self, queue: ReceiveQueue, cq: CompletionQueue, pd: int) -> None:
+        self.queue = queue
+        self.cq = cq
+        self.pd = pd
+
+
+class TransportContext(Task):
+    """The base of QueuePair. It is a task only for the sake of `complete`."""
 
     def __init__(self, resources: Resources, number: int, service: Service, pd: int, queues: Queues) -> None:
         Task.__init__(self)
@@ -64,16 +82,20 @@ class QpContext(Task):
         self.keys: KeyTable = resources.keys
         self.scheduler: Scheduler = resources.scheduler
         self.number = number
-        self.wire_number = number  # differs for QP0 and QP1, which each port has
+        self.wire_number = number  # Packets address a port's management QPs as 0 and 1, whatever `number` is.
         self.service = service
+        self.rules: ServiceRules = SERVICE_RULES[service]
         self.pd = pd
         self.queues = queues
-        self.signals_all = False
+        self.own_target = Target(queues.receive, queues.receive_cq, pd)
+        self.extension: Extension | None = None
+        self.signals_all = False  # Every send gets a completion, whether it asks for one or not.
         self.on_event: Callable[[Event], None] | None = None
         self.on_state: Callable[[QpState], None] | None = None
         self.state = QpState.RESET
-        self.is_draining = False
+        self.is_draining = False  # The state is SQD, and sends that had begun before are not yet complete.
         self.reports_drained = False
+        # The rest is set by modifying the QP, and QpAttributes explains it.
         self.port: Port = resources.adapter.ports[1]
         self.pkey_index = 0
         self.qkey = 0
@@ -93,18 +115,38 @@ class QpContext(Task):
     def set_state(self, state: QpState) -> None:
         raise NotImplementedError
 
+    def choose_target(self, request: Burst) -> Target:
+        """Is asked for each message. RC, UC and UD have no header that could name other queues."""
+        return self.own_target
+
     def explain(self, text: str) -> None:
         self.resources.explain(f"QP {self.number:#x}: {text}")
 
+    def trace(self, topic: Topic, text: str) -> None:
+        topic.log(self.adapter.place, f"QP {self.number:#x}: {text}")
+
+    def describe_peer(self) -> str:
+        return f"QP {self.dest_qpn:#x} at {self.path.describe(self.port)}"
+
     def raise_event(self, event: Event) -> None:
+        if TRACE_STATE.is_on:
+            self.trace(TRACE_STATE, f"raises the event {event.name}")
         if self.on_event is not None:
             self.on_event(event)
 
     def complete(self, cq: CompletionQueue, completion: Completion) -> None:
+        """A CQ overrun moves the QP to the error state in a later task, since the caller is still at work."""
         completion.qpn = self.number
+        if TRACE_COMPLETION.is_on:
+            self.trace_completion(cq, completion)
         self.queues.add_receipt(completion)
         if not cq.add(completion):
             self.scheduler.soon(self)
+
+    def trace_completion(self, cq: CompletionQueue, completion: Completion) -> None:
+        request = cq.name_request(completion.opcode.name, completion.wr_id)
+        size = f", {completion.byte_len} bytes" if completion.status is Status.SUCCESS else ""
+        self.trace(TRACE_COMPLETION, f"completes {request}: {completion.status.name}{size}")
 
     def run(self) -> None:
         self.fail("its CQ overran; poll the CQ sooner or create it larger")
@@ -115,24 +157,27 @@ class QpContext(Task):
             self.raise_event(Event.QP_FATAL)
             self.set_state(QpState.ERR)
 
+    def address_to_peer(self, burst: Burst) -> None:
+        self.path.address(burst, self.port)
+        burst.dest_qp = self.dest_qpn
+
     def transmit(self, burst: Burst) -> None:
-        """Adds the headers that are the same for the whole connection, and sends."""
-        if self.service is not Service.UD:
-            self.path.address(burst, self.port)
-            burst.dest_qp = self.dest_qpn
+        """Sends a burst that has its destination, after adding the fields that come from the QP itself."""
         burst.mtu = self.mtu
         if self.wire_number == SMI_QPN:
             burst.vl = MANAGEMENT_VL
             burst.pkey = DEFAULT_PKEY
             if burst.dlid == PERMISSIVE_LID:
                 burst.slid = PERMISSIVE_LID
-        elif self.wire_number != GSI_QPN:
+        elif self.wire_number != GSI_QPN:  # QP1 has taken its P_Key from the work request.
             burst.pkey = self.port.pkeys[self.pkey_index]
         burst.migrated = self.migration is MigrationState.MIGRATED
+        if self.extension is not None:
+            self.extension.on_send(burst)
         self.adapter.send(burst, self.port)
 
     def migrate(self) -> None:
-        """Makes the alternate path the primary one (IBA 17.2.8)."""
+        """Makes the alternate path the primary one, which is automatic path migration (IBA 17.2.8)."""
         alternate = self.alternate
         self.migration = MigrationState.MIGRATED
         if alternate is not None:

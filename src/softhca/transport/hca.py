@@ -1,14 +1,19 @@
-"""The transport layer of one adapter: its QPs and multicast groups, and which of them a packet is for."""
+"""The transport layer of one host channel adapter (HCA): its QPs, and which of them a packet is for.
+
+A packet names its QP by number. Each port has two special QPs for management: QP0 for the subnet manager,
+and QP1 for all other managers. A multicast packet names a group instead, by its multicast GID, and every QP
+that is attached to the group gets it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import final
 
-from softhca.fabric.channel_adapter import Consumer
+from softhca.fabric.inbox import Inbox
 from softhca.fabric.port import Port
-from softhca.native import Fifo
-from softhca.scheduler import Task
 from softhca.transport.context import Queues, Resources
+from softhca.transport.extension import Extension
 from softhca.transport.qp import QueuePair
 from softhca.wire.burst import Burst
 from softhca.wire.headers import GSI_QPN, MANAGEMENT_VL, MULTICAST_QPN, SMI_QPN
@@ -33,67 +38,23 @@ class MulticastTable:
             del self.groups[mgid]
 
 
-class Inbox(Task):
-    """Packets wait here for the end of their sender's work, so that no QP is ever entered twice."""
-
-    def __init__(self, multicast: MulticastTable) -> None:
-        Task.__init__(self)
-        self.multicast = multicast
-        self.qps: dict[int, QueuePair] = {}
-        self.special_qps: dict[tuple[int, int], QueuePair] = {}  # by port, and 0 or 1
-        self.recent: QueuePair | None = None  # the next packet is most often for the same
-        self.bursts: Fifo[Burst] = Fifo()
-        self.ports: Fifo[Port] = Fifo()
-
-    def run(self) -> None:
-        for _ in range(self.bursts.count):
-            self.deliver(self.bursts.take(), self.ports.take())
-
-    def find(self, number: int) -> QueuePair | None:
-        if self.recent is None or self.recent.number != number:
-            self.recent = self.qps.get(number)
-        return self.recent
-
-    def deliver(self, burst: Burst, port: Port) -> None:
-        qp: QueuePair | None
-        if burst.is_multicast():
-            if burst.grh is not None and burst.dest_qp == MULTICAST_QPN:
-                for qp in self.multicast.members(burst.grh.dgid):
-                    qp.receive(burst, port)
-            return
-        if burst.grh is not None and burst.grh.dgid not in port.gids:
-            burst.lose(f"the GRH names GID {burst.grh.dgid.hex(':', 2)}, which {port} does not have")
-            return
-        if (burst.dest_qp == SMI_QPN) != (burst.vl == MANAGEMENT_VL):
-            burst.lose("QP0 and VL15 go together")
-            return
-        if burst.dest_qp <= GSI_QPN:
-            qp = self.special_qps.get((port.number, burst.dest_qp))
-        else:
-            qp = self.find(burst.dest_qp)
-        if qp is None:
-            burst.lose(f"{port.node.description} has no such QP, or it is in the RESET state")
-        else:
-            qp.receive(burst, port)
-
-
-class Hca(Consumer):
+@final
+class Hca(Inbox):
     def __init__(self, resources: Resources, multicast: MulticastTable) -> None:
+        Inbox.__init__(self, resources.scheduler)
         self.resources = resources
         self.multicast = multicast
-        self.inbox = Inbox(multicast)
-        self.make_rc_qp: Callable[[Resources, int, Service, int, Queues], QueuePair] = QueuePair
-        resources.adapter.consumer = self
-
-    def accept(self, burst: Burst, port: Port) -> None:
-        self.inbox.bursts.push(burst)
-        self.inbox.ports.push(port)
-        self.resources.scheduler.soon(self.inbox)
+        self.qps: dict[int, QueuePair] = {}
+        self.special_qps: dict[tuple[int, int], QueuePair] = {}  # The key is the port's number, and 0 or 1.
+        self.recent: QueuePair | None = None  # The next packet is most often for the same QP as the last.
+        self.make_extension: Callable[[QueuePair], Extension] | None = None
+        resources.adapter.inbox = self
 
     def create_qp(self, number: int, service: Service, pd: int, queues: Queues) -> QueuePair:
-        make = self.make_rc_qp if service is Service.RC else QueuePair
-        qp = make(self.resources, number, service, pd, queues)
-        self.inbox.qps[number] = qp
+        qp = QueuePair(self.resources, number, service, pd, queues)
+        if self.make_extension is not None and qp.rules.is_reliable:
+            qp.extension = self.make_extension(qp)
+        self.qps[number] = qp
         return qp
 
     def create_special_qp(
@@ -103,14 +64,42 @@ class Hca(Consumer):
         qp = QueuePair(self.resources, number, Service.UD, pd, queues)
         qp.wire_number = wire_number
         qp.port = self.resources.adapter.ports[port]
-        self.inbox.special_qps[port, wire_number] = qp
+        self.special_qps[port, wire_number] = qp
         return qp
 
     def destroy_qp(self, qp: QueuePair) -> None:
         qp.on_state = qp.on_event = None
         qp.stop()
         if qp.wire_number <= GSI_QPN:
-            del self.inbox.special_qps[qp.port.number, qp.wire_number]
+            del self.special_qps[qp.port.number, qp.wire_number]
         else:
-            del self.inbox.qps[qp.number]
-            self.inbox.recent = None
+            del self.qps[qp.number]
+            self.recent = None
+
+    def find(self, number: int) -> QueuePair | None:
+        if self.recent is None or self.recent.number != number:
+            self.recent = self.qps.get(number)
+        return self.recent
+
+    def process(self, burst: Burst, port: Port) -> None:
+        qp: QueuePair | None
+        if burst.is_multicast():
+            if burst.grh is not None and burst.dest_qp == MULTICAST_QPN:
+                for qp in self.multicast.members(burst.grh.dgid):
+                    qp.receive(burst, port)
+            return
+        node = port.node
+        if burst.grh is not None and burst.grh.dgid not in port.gids:
+            node.drop(burst, f"the GRH names GID {burst.grh.dgid.hex(':', 2)}, which {port} does not have")
+            return
+        if (burst.dest_qp == SMI_QPN) != (burst.vl == MANAGEMENT_VL):
+            node.drop(burst, "QP0 and VL15 go together")
+            return
+        if burst.dest_qp <= GSI_QPN:
+            qp = self.special_qps.get((port.number, burst.dest_qp))
+        else:
+            qp = self.find(burst.dest_qp)
+        if qp is None:
+            node.drop(burst, f"{node.description} has no such QP, or it is in the RESET state")
+        else:
+            qp.receive(burst, port)

@@ -1,11 +1,18 @@
-"""Memory keys: every byte that an adapter moves passes these checks (IBA 10.6)."""
+"""Memory keys: every byte that an adapter moves passes these checks (IBA 10.6).
+
+An adapter touches only memory that a program has registered. Registering gives a memory region, with access
+rights and a key. The program's own work requests name the region by that key, which is then called the local
+key (L_Key). A peer's READ, WRITE or atomic names it by the remote key (R_Key). The region and the queue pair
+must also belong to the same protection domain (PD), so a key is of no use on another program's connection.
+"""
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from softhca.native import U64, AddressSpace, Transfer
 from softhca.transport.codes import Access, describe_access
+from softhca.transport.errors import ACCESS_VIOLATION, TransportError
 from softhca.transport.work import Sge, Wqe
 
 KEY_TAG_BITS: Final = 8
@@ -13,8 +20,11 @@ REMOTE_ACCESS: Final = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_
 ANY_QP: Final = -1
 
 
-class AccessError(Exception):
-    """A key does not allow an access. The text says why."""
+class AccessError(TransportError):
+    """A key does not allow an access. Whoever has checked a local key reports it as a local error instead."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(ACCESS_VIOLATION, reason)
 
 
 class Region:
@@ -28,7 +38,7 @@ class Region:
         self.length = length
         self.is_window = False
         self.only_qpn: int = ANY_QP
-        self.windows = 0
+        self.windows = 0  # So many memory windows are bound to it.
 
     def covers(self, address: U64, length: U64) -> bool:
         return (
@@ -43,6 +53,7 @@ class Region:
         raise NotImplementedError
 
 
+@final
 class LinearRegion(Region):
     """A region that is one range of an address space."""
 
@@ -62,7 +73,7 @@ class KeyTable:
 
     def __init__(self) -> None:
         self.regions: dict[int, Region] = {}
-        self.recent: Region | None = None  # the next look-up is most often for the same
+        self.recent: Region | None = None  # The next look-up is most often for the same key as the last.
 
     def add(self, region: Region) -> None:
         self.regions[region.key >> KEY_TAG_BITS] = region

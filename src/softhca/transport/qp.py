@@ -1,24 +1,32 @@
-"""The queue pair: its life cycle, and the checks that every arriving packet passes (IBA 9.6)."""
+"""The queue pair (QP): its life cycle, and the header checks that every arriving packet passes (IBA 9.6).
+
+A program leads a new QP through the states RESET, INIT, RTR (ready to receive) and RTS (ready to send), and
+gives it more attributes at each step. states.py has the rules for that.
+
+A packet is accepted if the QP is ready for it, if it comes from the QP's peer, and if its partition key
+(P_Key) matches the QP's. A datagram must also have the QP's queue key (Q_Key). Any other packet is dropped
+without an answer. A request then goes to the responder, and a response to the completer.
+"""
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from softhca.fabric.port import Port, pkeys_match
+from softhca.trace import TRACE_STATE
 from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import Event, MigrationState, QpState
 from softhca.transport.completer import Completer
-from softhca.transport.connected import UnreliableResponder
-from softhca.transport.context import QpContext, Queues, Resources
-from softhca.transport.reliable import ReliableResponder
+from softhca.transport.context import Queues, Resources, TransportContext
+from softhca.transport.outstanding import Outstanding
+from softhca.transport.path import Path
 from softhca.transport.requester import Requester
-from softhca.transport.responder import DatagramResponder, Responder
-from softhca.transport.work import Path
+from softhca.transport.responder import Responder
 from softhca.wire.burst import Burst
 from softhca.wire.headers import GSI_QPN, PKEY_FULL_MEMBER, PSN_MASK, SMI_QPN
 from softhca.wire.opcodes import Service
 
-# Attributes that the context keeps as they are given, by their name there.
+# The context keeps these attributes as they are given, under the name on the right.
 PLAIN_ATTRIBUTES: Final[dict[str, str]] = {
     "access_flags": "access",
     "pkey_index": "pkey_index",
@@ -35,26 +43,26 @@ PLAIN_ATTRIBUTES: Final[dict[str, str]] = {
 }
 
 
-class QueuePair(QpContext):
+@final
+class QueuePair(TransportContext):
     def __init__(self, resources: Resources, number: int, service: Service, pd: int, queues: Queues) -> None:
-        QpContext.__init__(self, resources, number, service, pd, queues)
-        self.requester = Requester(self)
-        self.completer = Completer(self.requester)
-        self.responder: Responder = self.new_responder()
-        self.is_established = False
-
-    def new_responder(self) -> Responder:
-        if self.service is Service.UD:
-            return DatagramResponder(self)
-        return ReliableResponder(self) if self.service is Service.RC else UnreliableResponder(self)
+        TransportContext.__init__(self, resources, number, service, pd, queues)
+        self.outstanding = Outstanding()
+        self.requester = Requester(self, self.outstanding)
+        self.completer: Completer = self.requester.completer
+        self.responder = Responder(self)
+        self.is_established = False  # A request has arrived in the RTR state.
 
     def ring_send_doorbell(self) -> None:
+        """A doorbell tells an adapter that the program has posted work."""
         self.scheduler.later(self.requester)
 
     def ring_receive_doorbell(self) -> None:
-        """Matters only in the error state, where new receives are flushed."""
+        """This matters only in the error state, where new receives are flushed."""
         if self.state is QpState.ERR:
             self.scheduler.later(self.responder)
+
+    # The life cycle
 
     def modify(self, change: QpAttributes) -> None:
         """Applies attributes that the caller has checked."""
@@ -63,14 +71,14 @@ class QueuePair(QpContext):
                 setattr(self, own_name, getattr(change, name))
         if change.port is not None:
             self.port = self.adapter.ports[change.port]
-        if self.service is Service.UD:
+        if not self.rules.is_connected:
             self.mtu = self.port.mtu_cap
         if change.av is not None:
             self.path = Path(change.av)
         if change.rq_psn is not None:
             self.responder.expected_psn = change.rq_psn
         if change.sq_psn is not None:
-            self.requester.start_at(change.sq_psn)
+            self.outstanding.start_at(change.sq_psn)
         if change.path_mig_state is MigrationState.MIGRATED and self.migration is MigrationState.ARMED:
             self.migrate()
         elif change.path_mig_state is not None:
@@ -86,13 +94,15 @@ class QueuePair(QpContext):
             port=self.port.number,
             av=self.path.av,
             rq_psn=self.responder.expected_psn,
-            sq_psn=self.requester.next_psn & PSN_MASK,
+            sq_psn=self.outstanding.next_psn & PSN_MASK,
             path_mig_state=self.migration,
             **{name: getattr(self, own_name) for name, own_name in PLAIN_ATTRIBUTES.items()},
         )
 
     def set_state(self, state: QpState) -> None:
         previous = self.state
+        if TRACE_STATE.is_on and state is not previous:
+            self.trace(TRACE_STATE, f"goes from {previous.name} to {state.name}{self.describe_entry(state)}")
         self.state = state
         self.is_draining = state is QpState.SQD and (previous is QpState.RTS or self.is_draining)
         if self.on_state is not None:
@@ -101,62 +111,87 @@ class QueuePair(QpContext):
             self.reset()
         elif state is QpState.ERR:
             self.completer.flush()
-            self.responder.flush()
+            self.responder.receiver.flush()
             if self.queues.receive.is_shared and previous is not QpState.ERR:
                 self.raise_event(Event.QP_LAST_WQE_REACHED)
         elif state is QpState.SQE:
             self.completer.flush()
         elif state is QpState.RTS or state is QpState.SQD:
             self.ring_send_doorbell()
+        if self.extension is not None:
+            self.extension.on_state(state)
+
+    def describe_entry(self, state: QpState) -> str:
+        """What the QP has learned for this state, as the trace shows it."""
+        if state is QpState.INIT:
+            return f": {self.service.name} on port {self.port.number}"
+        if state is QpState.RTR and self.rules.is_connected:
+            psn = self.responder.expected_psn
+            return f": its peer is {self.describe_peer()}, the MTU is {self.mtu}, and it expects PSN {psn:#x}"
+        if state is QpState.RTS:
+            return f": it sends from PSN {self.outstanding.next_psn & PSN_MASK:#x}"
+        return ""
 
     def stop(self) -> None:
         """Forgets all work, without completions."""
         self.state = QpState.RESET
         self.completer.stop()
         self.scheduler.forget((self.requester, self.completer, self.responder))
-        self.resources.pacer.forget((self.requester, self.responder))
+        for port in self.adapter.ports.values():
+            port.egress.forget((self.requester, self.responder))
         self.queues.reset()
 
     def reset(self) -> None:
         self.stop()
-        self.requester = Requester(self)
-        self.completer = Completer(self.requester)
-        self.responder = self.new_responder()
+        self.outstanding = Outstanding()
+        self.requester = Requester(self, self.outstanding)
+        self.completer = self.requester.completer
+        self.responder = Responder(self)
         self.is_established = False
         self.alternate = None
         self.migration = MigrationState.MIGRATED
 
+    # Arriving packets
+
     def receive(self, burst: Burst, port: Port) -> None:
-        if not (self.check_state(burst) and self.check_path(burst, port) and self.check_pkey(burst, port)):
+        if not (
+            self.check_state(burst)
+            and self.check_path(burst, port)
+            and self.check_pkey(burst, port)
+            and self.check_qkey(burst, port)
+        ):
             return
         if burst.head.is_response:
             self.completer.receive(burst)
-            return
-        if self.state is QpState.RTR and not self.is_established and self.service is not Service.UD:
-            self.is_established = True
-            self.raise_event(Event.COMM_EST)
-        self.scheduler.soon(self.responder)
-        self.responder.receive(burst)
+        else:
+            if self.state is QpState.RTR and not self.is_established and self.rules.is_connected:
+                self.is_established = True
+                self.raise_event(Event.COMM_EST)
+            self.scheduler.soon(self.responder)
+            self.responder.receive(burst)
+        if self.extension is not None:
+            self.extension.on_receive(burst)
 
     def check_state(self, burst: Burst) -> bool:
         if burst.head.service is not self.service:
-            burst.lose(f"that QP is {self.service.name}, not {burst.head.service.name}")
+            self.adapter.drop(burst, f"that QP is {self.service.name}, not {burst.head.service.name}")
         elif self.state is QpState.RESET or self.state is QpState.INIT or self.state is QpState.ERR:
-            burst.lose(f"that QP is in the {self.state.name} state")
+            self.adapter.drop(burst, f"that QP is in the {self.state.name} state")
         else:
             return True
         return False
 
     def check_path(self, burst: Burst, port: Port) -> bool:
+        """Each packet says whether its sender has migrated to the alternate path, and this QP follows it."""
         if self.migration is MigrationState.REARM and not burst.migrated:
             self.migration = MigrationState.ARMED
         elif self.migration is MigrationState.ARMED and burst.migrated:
             self.follow_migration(burst, port)
         if port is not self.port:
-            burst.lose(f"that QP is on port {self.port.number}, not {port.number}")
-        elif self.service is not Service.UD and not self.path.leads_to(burst):
+            self.adapter.drop(burst, f"that QP is on port {self.port.number}, not {port.number}")
+        elif self.rules.is_connected and not self.path.leads_to_sender(burst):
             sender = f", not {burst.slid}" if port.ethernet is None else ""
-            burst.lose(f"that QP is connected to {self.path.describe(port)}{sender}")
+            self.adapter.drop(burst, f"that QP is connected to {self.path.describe(port)}{sender}")
         else:
             return True
         return False
@@ -169,17 +204,18 @@ class QueuePair(QpContext):
             self.raise_event(Event.PATH_MIG_ERR)
 
     def check_pkey(self, burst: Burst, port: Port) -> bool:
+        """QP0 is outside all partitions. QP1 is in all of its port's, and its completion says which."""
         if self.wire_number == SMI_QPN:
             return True
-        if self.wire_number == GSI_QPN:  # it is in every partition of its port, and its completion says which
+        if self.wire_number == GSI_QPN:
             self.pkey_index = max(port.find_pkey(burst.pkey), 0)
         own: int = port.pkeys[self.pkey_index]
         if pkeys_match(burst.pkey, own):
             return True
         port.counters.pkey_violations += burst.count
         reason = self.describe_pkey_mismatch(burst.pkey, port)
-        burst.lose(reason)
-        if self.service is not Service.RC:  # nobody else will ever tell
+        self.adapter.drop(burst, reason)
+        if not self.rules.is_reliable:  # A reliable sender explains it when its retries have run out.
             self.explain(f"dropped {burst.head.name}: {reason}")
         return False
 
@@ -190,3 +226,11 @@ class QueuePair(QpContext):
         if pkeys_match(as_full_member, own) or (is_any_partition and port.find_pkey(as_full_member) >= 0):
             return f"both ends are limited members of partition {pkey:#06x}, and one must be a full member"
         return f"P_Key {pkey:#06x} does not match the receiver's {own:#06x}"
+
+    def check_qkey(self, burst: Burst, port: Port) -> bool:
+        if self.rules.is_connected or burst.qkey == self.qkey or self.wire_number == SMI_QPN:
+            return True
+        port.counters.qkey_violations += 1
+        self.explain(f"dropped a datagram with Q_Key {burst.qkey:#x}: the QP has {self.qkey:#x}")
+        self.adapter.drop(burst, f"that QP has the Q_Key {self.qkey:#x}, not {burst.qkey:#x}")
+        return False

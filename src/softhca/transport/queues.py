@@ -1,4 +1,11 @@
-"""Work queues and completion queues. An adapter subclasses them with its own format of entries."""
+"""Work queues and completion queues. An adapter subclasses them with its own format of entries.
+
+The program fills a work queue and the adapter empties it. With a completion queue (CQ) it is the other way
+round. A shared receive queue (SRQ) serves many queue pairs, so that each need not keep receives of its own.
+
+A program that does not want to poll arms its CQ, and is then woken by one completion event. It can ask to be
+woken only by a solicited completion, which is an error or a message whose sender has asked for that.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +41,7 @@ class ReceiveQueue:
     def __init__(self, pd: int, is_shared: bool) -> None:
         self.pd = pd
         self.is_shared = is_shared
-        self.limit = 0
+        self.limit = 0  # An SRQ raises one event when fewer receives than this are left.
         self.on_event: Callable[[Event], None] | None = None
 
     def fetch(self) -> Wqe | None:

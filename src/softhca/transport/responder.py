@@ -1,216 +1,413 @@
-"""What every responder does: take a receive, place the payload, complete. And all of UD (IBA 9.8.3)."""
+"""The responder: the part of a queue pair (QP) that executes what its peer asks for (IBA 9.7.4, 9.8).
+
+Each request packet carries a packet sequence number (PSN). On a reliable connection, the expected one is
+executed and acknowledged. An earlier one is a duplicate: it is acknowledged again, but not executed again.
+A later one means that packets were lost. It gets one negative acknowledgement (NAK), after which the peer
+sends everything again from that point.
+
+An unreliable connection never answers. After a gap it drops the rest of the message, and waits for the first
+packet of the next. A datagram is a whole message in one packet, so its PSN does not matter.
+
+`receive` is the specification's row of checks. A check that fails raises an error whose class, in errors.py,
+says what follows.
+"""
 
 from __future__ import annotations
 
 from errno import ESRCH
+from typing import Final, final
 
-from softhca.native import Transfer
+from softhca.native import U64
 from softhca.scheduler import Task
-from softhca.transport.codes import Access, CompletionFlags, CompletionOpcode, QpState, Status
-from softhca.transport.context import QpContext
-from softhca.transport.keys import AccessError
-from softhca.transport.scatter import Placement, Scatter, describe_fault
-from softhca.transport.work import MAX_FLUSH, Completion, WorkError, Wqe
-from softhca.wire.burst import Burst
-from softhca.wire.headers import SMI_QPN, Grh
+from softhca.trace import TRACE_ACK
+from softhca.transport.atomics import apply_atomic
+from softhca.transport.codes import Access, Event, QpState, Status, describe_access
+from softhca.transport.context import TransportContext
+from softhca.transport.errors import (
+    INVALID_REQUEST,
+    LOCAL_PROTECTION_ERROR,
+    ErrorClass,
+    ReceiverNotReady,
+    TransportError,
+    describe_fault,
+)
+from softhca.transport.keys import AccessError, Region
+from softhca.transport.receiver import Receiver
+from softhca.transport.responses import Response, ResponseFailed, Responses
+from softhca.transport.scatter import Placement
+from softhca.transport.services import ServiceRules
+from softhca.transport.windows import find_invalidatable
+from softhca.transport.work import ATOMIC_SIZE, MAX_MESSAGE, Completion
+from softhca.wire.burst import Burst, describe_psns, packets_for, psn_distance
+from softhca.wire.headers import PSN_MASK, AckKind, NakCode
 from softhca.wire.opcodes import Operation
-from softhca.wire.packet import global_header
-from softhca.wire.roce import network_header, packet_type
+
+NO_REMOTE_ACCESS: Final = 0
 
 
+class QpHasFailed(Exception):
+    """The QP has failed over earlier work, so the request at hand is not executed."""
+
+
+def access_needed(operation: Operation) -> int:
+    """The right that both the QP and the request's remote key (R_Key) must grant."""
+    if operation is Operation.SEND:
+        return NO_REMOTE_ACCESS
+    if operation is Operation.RDMA_WRITE or operation is Operation.ATOMIC_WRITE:
+        return Access.REMOTE_WRITE
+    return Access.REMOTE_READ if operation is Operation.RDMA_READ else Access.REMOTE_ATOMIC
+
+
+@final
 class Responder(Task):
-    """`receive` checks packets and queues their writes. `run`, later in the same turn, makes them."""
+    """`receive` queues writes and responses. `run`, later in the same turn, makes and sends them."""
 
-    def __init__(self, qp: QpContext) -> None:
+    def __init__(self, qp: TransportContext) -> None:
         Task.__init__(self)
         self.qp = qp
-        self.scatter = Scatter()
+        self.rules: ServiceRules = qp.rules
+        self.receiver = Receiver(qp, self)
+        self.responses = Responses(qp, self)
         self.expected_psn = 0
-        self.wqe: Wqe | None = None  # the receive that the current message fills
-        self.received = 0  # bytes of the current message so far
-        self.unwritten: list[Completion] = []  # receives whose data never arrived, to be flushed
+        self.has_sent_nak = False  # The peer has been asked for expected_psn, and one NAK is enough.
+        self.is_failing = False  # The QP goes to the error state as soon as its last response is sent.
+        self.failure_event: Event | None = None
+        # These describe the message in progress. Only its first packet has the address, key and length.
+        self.operation: Operation | None = None
+        self.received = 0
+        self.address: U64 = 0
+        self.rkey = 0
+        self.dma_length = 0
 
     def receive(self, burst: Burst) -> None:
-        raise NotImplementedError
+        if not self.check_sequence(burst):
+            return
+        try:
+            self.check_opcode(burst)
+            if self.pass_to_extension(burst):
+                return
+            self.check_resources(burst)
+            self.check_length(burst)
+            region = self.check_key(burst)
+            placement = self.execute(burst, region)
+            self.complete(burst, placement)
+            self.acknowledge(burst)
+        except (TransportError, ReceiverNotReady) as error:
+            self.refuse(burst, error)
+        except QpHasFailed:
+            pass
+
+    # The checks
+
+    def check_sequence(self, burst: Burst) -> bool:
+        """Whether these packets are the next to be executed. It deals with those that are not."""
+        if self.is_failing:
+            return False
+        if self.rules.is_reliable:
+            ahead = psn_distance(burst.psn, self.expected_psn)
+            if ahead != 0:
+                self.receive_out_of_sequence(burst, ahead)
+            return ahead == 0
+        if not self.rules.is_connected:
+            return True
+        if burst.head.starts:
+            self.expected_psn = burst.psn
+            self.operation = None
+        elif self.operation is None or burst.psn != self.expected_psn:
+            self.operation = None
+            self.qp.adapter.drop(burst, "the start of its message was lost or refused")
+            return False
+        return True
+
+    def check_opcode(self, burst: Burst) -> None:
+        """The opcode must follow the one before, and all packets of a message but the last must be full."""
+        if self.operation is not (None if burst.head.starts else burst.head.operation):
+            place = "between messages" if self.operation is None else f"inside a {self.operation.name}"
+            raise TransportError(INVALID_REQUEST, f"{burst.head.name} came {place}")
+        if self.rules.is_connected and not burst.is_cut_at(self.qp.mtu):
+            reason = f"{burst.head.name} has {burst.length} bytes, and the path MTU here is {self.qp.mtu}"
+            raise TransportError(INVALID_REQUEST, reason)
+        if burst.head.starts:
+            self.start_message(burst)
+
+    def start_message(self, burst: Burst) -> None:
+        self.receiver.target = self.qp.choose_target(burst)
+        self.received = 0
+        self.address = burst.address
+        self.rkey = burst.rkey
+        self.dma_length = burst.dma_length
+
+    def check_resources(self, burst: Burst) -> None:
+        """A SEND needs a receive. The other operations need the QP's permission, and some need a response."""
+        operation = burst.head.operation
+        if operation is Operation.SEND:
+            self.take_receive()
+            return
+        if burst.head.needs_response:
+            self.reserve_response(operation)
+        access = access_needed(operation)
+        if not self.qp.access & access:
+            raise TransportError(INVALID_REQUEST, f"its qp_access_flags lack {describe_access(access)}")
+
+    def take_receive(self) -> None:
+        if not self.receiver.take_receive():
+            raise ReceiverNotReady
+
+    def reserve_response(self, operation: Operation) -> None:
+        """A READ or an atomic must see all earlier writes, and an atomic must not change earlier READs."""
+        limit = self.qp.max_dest_rd_atomic
+        if operation is Operation.ATOMIC_WRITE:
+            limit = max(limit, 1)
+        was_full = self.responses.is_full(limit)
+        if was_full or operation is not Operation.RDMA_READ or self.receiver.scatter.placements.count:
+            self.send_data()
+        self.finish_earlier_work()
+        if was_full and self.responses.is_full(limit):
+            reason = f"more READs and atomics at once than its max_dest_rd_atomic of {limit}"
+            raise TransportError(INVALID_REQUEST, reason)
+
+    def check_length(self, burst: Burst) -> None:
+        operation = burst.head.operation
+        total = self.received + burst.length
+        if operation is Operation.SEND:
+            self.receiver.check_room(total)
+        elif operation is Operation.RDMA_WRITE:
+            announced = self.dma_length
+            if announced > MAX_MESSAGE or total > announced or burst.tail.ends != (total == announced):
+                reason = f"an RDMA WRITE announced {announced} bytes and brought {total}"
+                raise TransportError(INVALID_REQUEST, reason)
+        elif operation is Operation.RDMA_READ:
+            if self.dma_length > MAX_MESSAGE:
+                raise TransportError(INVALID_REQUEST, f"a READ of {self.dma_length} bytes exceeds 2 GiB")
+        else:
+            self.dma_length = ATOMIC_SIZE
+            payload: int = ATOMIC_SIZE if operation is Operation.ATOMIC_WRITE else 0
+            if self.address % ATOMIC_SIZE or burst.length != payload:
+                reason = f"an atomic needs {ATOMIC_SIZE} aligned bytes; the address is {self.address:#x}"
+                raise TransportError(INVALID_REQUEST, reason)
+
+    def check_key(self, burst: Burst) -> Region | None:
+        """Finds the memory that the R_Key names. A SEND has no R_Key, and zero bytes need none (C9-88).
+
+        Each burst of a long WRITE is checked anew, because the program may revoke the key meanwhile.
+        """
+        access = access_needed(burst.head.operation)
+        if access == NO_REMOTE_ACCESS or not self.dma_length:
+            return None
+        pd = self.receiver.target.pd
+        return self.qp.keys.check(self.rkey, pd, self.qp.number, access, self.address, self.dma_length)
+
+    # The work
+
+    def execute(self, burst: Burst, region: Region | None) -> Placement | None:
+        """Returns the queued write of a SEND or a WRITE. The other operations queue a response."""
+        scatter = self.receiver.scatter
+        if burst.head.needs_response:
+            response = Response(burst, self.receiver.target.pd)
+            if region is not None and burst.head.operation is not Operation.RDMA_READ:
+                response.original = self.execute_atomic(burst, region)
+            self.queue_response(response)
+            return None
+        if burst.head.operation is Operation.SEND:
+            self.receiver.fill(burst, self.received)
+        else:
+            if burst.tail.has_immediate:  # Only the last packet shows that a WRITE needs a receive.
+                self.take_receive()
+            if region is not None:
+                region.map(scatter.prepare(burst), self.address - region.start + self.received, burst.length)
+        self.received += burst.length
+        self.operation = burst.head.operation
+        self.advance(burst.count, burst.tail.ends)
+        return scatter.commit(burst)
+
+    def execute_atomic(self, burst: Burst, region: Region) -> U64:
+        try:
+            original: U64 = apply_atomic(burst, region, self.receiver.scatter)
+        except ResponseFailed as failure:
+            self.on_response_failed(failure)
+            raise QpHasFailed from None
+        self.finish_earlier_work()
+        return original
+
+    def pass_to_extension(self, burst: Burst) -> bool:
+        extension = self.qp.extension
+        if extension is None or not extension.claims(burst):
+            return False
+        self.finish_earlier_work()
+        response = Response(burst, self.receiver.target.pd)
+        response.original = extension.respond(burst)
+        response.is_counted = False
+        self.queue_response(response)
+        self.acknowledge(burst)
+        return True
+
+    def queue_response(self, response: Response) -> None:
+        """A READ uses up one PSN for each packet of its response."""
+        self.advance(packets_for(response.length, self.qp.mtu), True)
+        self.responses.add(response)
+
+    def advance(self, psns: int, ends_message: bool) -> None:
+        if self.rules.is_connected:
+            self.expected_psn = (self.expected_psn + psns) & PSN_MASK
+        if ends_message:
+            self.operation = None
+            self.responses.msn = (self.responses.msn + 1) & PSN_MASK
+
+    def complete(self, burst: Burst, placement: Placement | None) -> None:
+        """The end of a SEND, or of a WRITE with immediate data, completes its receive."""
+        is_send: bool = burst.head.operation is Operation.SEND
+        if placement is not None and burst.tail.ends and (is_send or burst.tail.has_immediate):
+            completion = self.receiver.complete_after(placement, self.received)
+            if burst.tail.has_invalidate:
+                self.invalidate(burst.invalidate_rkey, completion)
+
+    def invalidate(self, rkey: int, completion: Completion) -> None:
+        """The last step of a SEND with invalidate.
+
+        The message has been delivered by now, so the sender gets its ACK even if the key is refused. That is
+        an error of the receiver alone (class J in IBA 9.9.3), whose QP fails after the ACK.
+        """
+        target = self.receiver.target
+        try:
+            find_invalidatable(self.qp.keys, rkey, target.pd, self.qp.number).unbind()
+        except AccessError as error:
+            reason = f"SEND with invalidate: {error}"
+            self.receiver.mark_failed(target.cq, completion, Status.MW_BIND_ERR, reason)
+            self.is_failing = True
+
+    def acknowledge(self, burst: Burst) -> None:
+        """The expected packet has come, so a NAK that asks for it is no longer needed."""
+        if self.rules.is_reliable:
+            self.has_sent_nak = False
+            self.responses.nak = None
+            self.responses.is_ack_due |= burst.ack_request and not burst.head.needs_response
 
     def run(self) -> None:
-        if self.qp.state is QpState.ERR:
-            self.flush()
-        elif self.qp.state is not QpState.RESET:
-            self.settle()
-
-    def settle(self) -> None:
-        self.write()
-
-    def take_receive(self) -> bool:
-        if self.wqe is None:
-            self.wqe = self.qp.queues.receive.take()
-        return self.wqe is not None
-
-    def fill_receive(self, transfer: Transfer, offset: int, length: int) -> None:
-        wqe = self.wqe
-        assert wqe is not None
-        if wqe.status is not Status.SUCCESS:
-            raise WorkError(wqe.status, wqe.reason)
-        if offset + length > wqe.length:
-            reason = f"the receive holds {wqe.length} bytes, and the message needs {offset + length} or more"
-            raise WorkError(Status.LOC_LEN_ERR, reason)
-        try:
-            pd = self.qp.queues.receive.pd
-            self.qp.keys.map_list(transfer, wqe, pd, Access.LOCAL_WRITE, offset, length)
-        except AccessError as error:
-            raise WorkError(Status.LOC_PROT_ERR, str(error)) from None
-
-    def end_receive(self, burst: Burst, length: int) -> Completion:
         qp = self.qp
-        completion = self.release_receive(Status.SUCCESS)
-        completion.byte_len = length
-        completion.solicited = burst.solicited
-        completion.source_qp = qp.dest_qpn
-        completion.slid = burst.slid if qp.port.ethernet is None else 0
-        completion.sl = burst.sl
-        completion.dlid_path_bits = qp.port.path_bits(burst.dlid)
-        completion.pkey_index = qp.pkey_index
-        completion.port = qp.port.number
-        if burst.tail.operation is Operation.RDMA_WRITE:
-            completion.opcode = CompletionOpcode.RECV_RDMA_WITH_IMM
-        if burst.tail.has_immediate:
-            completion.flags = CompletionFlags.WITH_IMM
-            completion.immediate = burst.immediate
-        elif burst.tail.has_invalidate:
-            completion.flags = CompletionFlags.WITH_INV
-            completion.invalidated_rkey = burst.invalidate_rkey
-        return completion
+        if qp.state is QpState.ERR:
+            self.receiver.flush()
+        elif qp.state is not QpState.RESET:
+            self.send_data()
+            self.write()
+            if self.rules.is_reliable:
+                self.finish_turn()
 
-    def release_receive(self, status: Status) -> Completion:
-        assert self.wqe is not None
-        completion = Completion()
-        completion.wr_id = self.wqe.wr_id
-        completion.status = status
-        self.wqe = None
-        return completion
-
-    def report(self, completion: Completion, status: Status, reason: str) -> None:
-        """Completes a receive with an error."""
-        self.mark_failed(completion, status, reason)
-        self.qp.complete(self.qp.queues.receive_cq, completion)
-
-    def mark_failed(self, completion: Completion, status: Status, reason: str) -> None:
-        completion.status = status
-        request = self.qp.queues.receive_cq.name_request("receive", completion.wr_id)
-        self.qp.explain(f"{request}: {status.name}: {reason}")
-
-    def fail_receive(self, status: Status, reason: str) -> None:
-        """The current receive is at fault. That ends the QP, after the messages that came before."""
-        if self.write():
-            self.report(self.release_receive(status), status, reason)
+    def finish_turn(self) -> None:
+        if self.qp.state is QpState.ERR:
+            return
+        if self.responses.queue:
+            if not self.responses.is_held_back:
+                self.qp.scheduler.later(self)
+            return
+        self.responses.send_acknowledgement(self.expected_psn - 1)
+        if self.is_failing:
+            if self.failure_event is not None:
+                self.qp.raise_event(self.failure_event)
             self.qp.set_state(QpState.ERR)
+
+    def send_data(self) -> None:
+        if self.responses.queue:
+            try:
+                self.responses.send_data()
+            except ResponseFailed as failure:
+                self.on_response_failed(failure)
 
     def write(self) -> bool:
-        """Makes the queued writes, then their completions. Returns False after a fault."""
-        placement: Placement
-        failed: Placement | None = None
-        if not self.scatter.placements.count:
+        """Makes the queued writes. Returns False after a fault, which ends the QP."""
+        if not self.receiver.scatter.placements.count:
             return True
-        transfer = self.scatter.transfer
-        transfer.write()
-        while self.scatter.placements.count:
-            placement = self.scatter.placements.take()
-            if failed is None and placement.end > transfer.moved:
-                failed = placement
-            if placement.completion is None:
-                continue
-            if failed is None:
-                self.qp.complete(self.qp.queues.receive_cq, placement.completion)
-            else:
-                self.unwritten.append(placement.completion)
+        failed = self.receiver.write()
         if failed is not None:
-            self.recover(failed)
+            transfer = self.receiver.scatter.transfer
+            psn = failed.burst.psn + failed.packets_before(transfer.moved)
+            self.on_memory_fault(failed.burst, psn, transfer.error)
         return failed is None
 
-    def recover(self, failed: Placement) -> None:
-        transfer = self.scatter.transfer
-        if transfer.error == ESRCH:  # the program is gone, and a dead QP does not answer
-            self.qp.set_state(QpState.ERR)
+    def finish_earlier_work(self) -> None:
+        if not self.write() or self.is_failing or self.qp.state is QpState.ERR:
+            raise QpHasFailed
+
+    # Lost packets and errors
+
+    def receive_out_of_sequence(self, burst: Burst, ahead: int) -> None:
+        if ahead < 0 < ahead + burst.count:  # It begins with duplicates, and goes on with new packets.
+            self.receive(burst.slice(0, -ahead))
+            self.receive(burst.slice(-ahead, burst.count))
             return
-        reason = describe_fault(transfer.error)
-        if self.wqe is not None:
-            self.unwritten.append(self.release_receive(Status.WR_FLUSH_ERR))
-        has_receive = failed.burst.head.operation is Operation.SEND
-        if has_receive:
-            self.report(self.unwritten.pop(0), Status.LOC_PROT_ERR, reason)
-        self.abort(
-            failed.burst.psn + failed.packets_before(transfer.moved), failed.burst, reason, has_receive
-        )
+        if TRACE_ACK.is_on:
+            finding = "packets are missing" if ahead > 0 else "a duplicate"
+            got = describe_psns(burst.psn, burst.count)
+            self.qp.trace(TRACE_ACK, f"expects PSN {self.expected_psn:#x} and gets {got}: {finding}")
+        if ahead < 0:
+            self.answer_duplicate(burst, -ahead)
+        elif not self.has_sent_nak:
+            self.queue_nak(AckKind.NAK, NakCode.PSN_SEQUENCE_ERROR, self.expected_psn)
+        if burst.loss_report is not None and not burst.loss_report.reason:
+            burst.report_loss(f"it expects PSN {self.expected_psn:#x} and got {burst.psn:#x}")
 
-    def abort(self, psn: int, burst: Burst, reason: str, is_reported: bool) -> None:
-        """Ends the QP after a fault in its own memory."""
-        if not is_reported:
-            self.qp.explain(f"{burst.head.name} failed: {reason}")
-        self.qp.set_state(QpState.ERR)
+    def answer_duplicate(self, burst: Burst, behind: int) -> None:
+        if not burst.head.needs_response:
+            self.responses.is_ack_due = True
+            return
+        # A repeated READ must not reach past the PSNs that have been used up.
+        if burst.head.operation is not Operation.RDMA_READ or (
+            self.qp.access & Access.REMOTE_READ and packets_for(burst.dma_length, self.qp.mtu) <= behind
+        ):
+            self.responses.repeat(burst, self.qp.choose_target(burst).pd)
 
-    def flush(self) -> None:
-        """Completes every receive with WR_FLUSH_ERR. Those of an SRQ stay, for the other QPs."""
-        placement: Placement
-        completion: Completion
-        queue = self.qp.queues.receive
-        flushed = self.unwritten
-        self.unwritten = []
-        for placement in self.scatter.placements:
-            if placement.completion is not None:
-                flushed.append(placement.completion)
-        self.scatter.abandon()
-        for _ in range(MAX_FLUSH):
-            if self.wqe is None and not queue.is_shared:
-                self.wqe = queue.fetch()
-            if self.wqe is None:
-                break
-            flushed.append(self.release_receive(Status.WR_FLUSH_ERR))
+    def queue_nak(self, kind: AckKind, code: int, psn: int) -> None:
+        self.has_sent_nak = True
+        self.responses.queue_nak(kind, code, psn)
+
+    def refuse(self, burst: Burst, error: TransportError | ReceiverNotReady) -> None:
+        """A refused burst has changed nothing. Halving it finds the one packet that hardware would refuse."""
+        if burst.count > 1:
+            self.receive(burst.slice(0, burst.count // 2))
+            if self.qp.state is not QpState.ERR:
+                self.receive(burst.slice(burst.count // 2, burst.count))
+        elif isinstance(error, ReceiverNotReady):
+            if self.rules.is_reliable:
+                self.queue_nak(AckKind.RNR_NAK, self.qp.min_rnr_timer, burst.psn)
+            else:
+                self.drop(burst, "no receive is posted")
+        elif not (self.rules.is_reliable or error.error_class.is_local):
+            name = burst.head.name if self.rules.is_connected else f"a datagram of {burst.length} bytes"
+            self.qp.explain(f"dropped {name}: {error}")
+            self.drop(burst, str(error))
+        elif self.write():  # The messages that came before this one are still delivered.
+            has_receive: bool = self.receiver.wqe is not None or (
+                burst.tail.has_immediate and self.receiver.take_receive()
+            )
+            self.fail(burst, burst.psn, error.error_class, str(error), has_receive)
+
+    def drop(self, burst: Burst, reason: str) -> None:
+        self.operation = None
+        self.qp.adapter.drop(burst, reason)
+
+    def on_response_failed(self, failure: ResponseFailed) -> None:
+        if isinstance(failure.cause, AccessError):
+            self.fail(failure.request, failure.psn, failure.cause.error_class, str(failure.cause), False)
         else:
-            self.qp.scheduler.later(self)
-        for completion in flushed:
-            completion.status = Status.WR_FLUSH_ERR
-            self.qp.complete(self.qp.queues.receive_cq, completion)
+            self.on_memory_fault(failure.request, failure.psn, failure.cause)
 
+    def on_memory_fault(self, request: Burst, psn: int, errno: int) -> None:
+        if errno == ESRCH:  # The program is gone, and the QP of a dead program does not answer.
+            self.qp.set_state(QpState.ERR)
+        else:
+            has_receive: bool = request.head.operation is Operation.SEND
+            self.fail(request, psn, LOCAL_PROTECTION_ERROR, describe_fault(errno), has_receive)
 
-class DatagramResponder(Responder):
-    """A datagram's receive begins with room for a GRH, whether the packet has one or not."""
-
-    def receive(self, burst: Burst) -> None:
+    def fail(self, request: Burst, psn: int, error_class: ErrorClass, reason: str, has_receive: bool) -> None:
+        """Ends the QP because of the packet with this PSN. A reliable QP first sends its NAK."""
         qp = self.qp
-        if burst.qkey != qp.qkey and qp.wire_number != SMI_QPN:
-            qp.port.counters.qkey_violations += 1
-            qp.explain(f"dropped a datagram with Q_Key {burst.qkey:#x}: the QP has {qp.qkey:#x}")
-            return
-        if not self.take_receive() or not self.check_room(burst):
-            return
-        before = self.scatter.transfer.size
-        try:
-            if burst.grh is not None:
-                grh = global_header(burst, burst.grh)
-                self.scatter.transfer.source(grh if qp.port.ethernet is None else network_header(grh), 0)
-                self.fill_receive(self.scatter.transfer, 0, Grh.SIZE)
-            self.fill_receive(self.scatter.prepare(burst), Grh.SIZE, burst.length)
-        except WorkError as error:
-            self.scatter.transfer.truncate(before)
-            self.fail_receive(error.status, str(error))
-            return
-        completion = self.end_receive(burst, Grh.SIZE + burst.length)
-        completion.source_qp = burst.source_qp
-        if burst.grh is not None:
-            completion.flags |= CompletionFlags.GRH
-            if qp.port.ethernet is not None:
-                completion.sl = packet_type(burst.grh)
-        self.scatter.commit(burst).completion = completion
-
-    def check_room(self, burst: Burst) -> bool:
-        """Anyone can send a long datagram, so it must not break the QP. The receive waits for the next."""
-        wqe = self.wqe
-        assert wqe is not None
-        if wqe.status is not Status.SUCCESS or Grh.SIZE + burst.length <= wqe.length:
-            return True
-        self.qp.explain(
-            f"dropped a datagram of {burst.length} bytes: the receive holds {wqe.length}, "
-            f"and the first {Grh.SIZE} of a receive are for a GRH"
-        )
-        return False
+        if has_receive:
+            self.receiver.fail_oldest(error_class.status, reason)
+        if self.rules.is_reliable:
+            request.report_loss(f"at QP {qp.number:#x} of {qp.adapter.description}, {reason}")
+            self.queue_nak(AckKind.NAK, error_class.nak, psn)
+            self.is_failing = True
+            self.failure_event = None if has_receive else error_class.event
+        else:
+            if not has_receive:
+                qp.explain(f"{request.head.name} failed: {reason}")
+            qp.set_state(QpState.ERR)

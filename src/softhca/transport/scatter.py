@@ -1,36 +1,31 @@
-"""Writes to memory are batched. This remembers which packets they came from, in case one faults."""
+"""Collects the payloads that must be written to a program's memory, so that one system call writes them all.
+
+It remembers which packets each part came from, so that a fault can be reported for the right packet.
+"""
 
 from __future__ import annotations
 
-from errno import EFAULT, EPERM, ESTALE
 from typing import final
 
 from softhca.native import Fifo, Transfer, short_lived
+from softhca.transport.queues import CompletionQueue
 from softhca.transport.work import Completion
 from softhca.wire.burst import Burst
 
 
-def describe_fault(error: int) -> str:
-    if error == EFAULT:
-        return "registered memory was unmapped or made inaccessible"
-    if error == ESTALE:
-        return "the region's memory was freed or unmapped, or the process that registered it has ended"
-    if error == EPERM:
-        return "the program no longer lets the fabric reach its memory (PR_SET_DUMPABLE, or setuid)"
-    return f"access to the program's memory failed with errno {error}"
-
-
+@final
 @short_lived
 class Placement:
-    """A burst whose payload ends at byte `end` of the batch, and the completion that waits for it."""
+    """A burst whose payload ends at byte `end` of the transfer, and the completion that waits for it."""
 
     def __init__(self, burst: Burst) -> None:
         self.burst = burst
         self.end = 0
         self.completion: Completion | None = None
+        self.cq: CompletionQueue | None = None
 
     def packets_before(self, moved: int) -> int:
-        """How many of the burst's packets were written whole when the batch stopped at byte `moved`."""
+        """How many of the burst's packets were written whole when the transfer stopped at byte `moved`."""
         return max(moved - (self.end - self.burst.length), 0) // max(self.burst.mtu, 1)
 
 

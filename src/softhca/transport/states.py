@@ -1,4 +1,9 @@
-"""The queue pair state machine (IBA 10.3.1 and 11.2.4.2).
+"""The state machine of a queue pair (IBA 10.3.1 and 11.2.4.2).
+
+A new queue pair is in RESET. In INIT it has a port, and receives may be posted. In RTR (ready to receive) it
+knows its peer and executes requests. In RTS (ready to send) it also sends. In SQD (send queue drained) it
+begins no new sends, so that its attributes can change safely. SQE (send queue error) follows a failed send on
+an unreliable service. ERR follows any other failure, and completes all work with a flush error.
 
 Each transition lists, by service, the attributes that it requires and those that it also allows.
 Any state may go to RESET, and any but RESET to ERR, with no attributes.

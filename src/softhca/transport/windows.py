@@ -1,4 +1,9 @@
-"""Memory windows: remote access to a part of a region, granted and revoked by work requests (IBA 10.6.7)."""
+"""Memory windows: remote access to a part of a memory region, granted and revoked quickly (IBA 10.6.7).
+
+Registering memory is slow, because it calls the kernel. A window has a remote key (R_Key) of its own, and
+a work request binds it to a range of a region that is registered already. Each binding gives the key a new
+tag, so a peer that holds an earlier key has lost its access.
+"""
 
 from enum import IntEnum
 

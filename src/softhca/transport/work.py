@@ -1,23 +1,25 @@
-"""Work queue elements and completions, in the form that every adapter translates to and from."""
+"""Work requests and completions, in the one form that every adapter translates to and from.
+
+A program posts a work request, which lies in its queue as a work queue element (WQE). A WQE names its
+buffers by a list of scatter or gather entries (SGEs). When the work is done, the adapter writes a completion,
+which the program matches to its request by the `wr_id` that it chose.
+"""
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
-from softhca.fabric.port import Port
 from softhca.native import U64, Buffer, short_lived
-from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import CompletionOpcode, Status, WorkOpcode
-from softhca.wire.burst import Burst
-from softhca.wire.headers import GRH_IP_VERSION, GRH_NEXT_IS_BTH, Grh, Ieth, ImmDt
+from softhca.transport.path import Path
+from softhca.wire.headers import Ieth, ImmDt
 from softhca.wire.layout import Layout
-from softhca.wire.opcodes import SEQUENCES, Operation, Sequence, Service
-from softhca.wire.roce import show_gid
+from softhca.wire.opcodes import NEED_RESPONSE, SEQUENCES, OpcodeSequence, Operation, Service
 
 MAX_MESSAGE: Final = 1 << 31
 ATOMIC_SIZE: Final = 8
 UNDEFINED_VALUE: Final = 0xDEADDEAD
-MAX_FLUSH: Final = 1024  # work requests in one turn
+MAX_FLUSH: Final = 1024  # One turn flushes at most so many work requests.
 
 
 class WorkError(Exception):
@@ -28,8 +30,9 @@ class WorkError(Exception):
         self.status = status
 
 
+@final
 class WorkKind:
-    """What a work opcode does. One with no operation stays inside the adapter."""
+    """What a work request's opcode means. One that has no operation sends no packet."""
 
     def __init__(
         self,
@@ -42,10 +45,12 @@ class WorkKind:
         self.completion = completion
         self.operation = operation
         self.is_atomic: bool = operation in (Operation.COMPARE_SWAP, Operation.FETCH_ADD)
+        # It brings data back, and its scatter list says where that goes.
         self.fetches: bool = self.is_atomic or operation is Operation.RDMA_READ
-        self.needs_reply: bool = self.fetches or operation is Operation.ATOMIC_WRITE
+        self.needs_response: bool = operation in NEED_RESPONSE
+        # It completes a receive, so it can ask for the receiver to be woken.
         self.may_solicit: bool = operation is Operation.SEND or trailer is ImmDt
-        self.sequences: dict[Service, Sequence] = {
+        self.opcodes: dict[Service, OpcodeSequence] = {
             key[0]: sequence for key, sequence in SEQUENCES.items() if key[1:] == (operation, trailer)
         }
 
@@ -67,53 +72,7 @@ WORK_KINDS: Final[dict[int, WorkKind]] = {kind.opcode.value: kind for kind in _K
 PLAIN_SEND: Final[WorkKind] = WORK_KINDS[WorkOpcode.SEND]
 
 
-class Path:
-    """An address vector, ready to be stamped on packets."""
-
-    def __init__(self, av: AddressVector) -> None:
-        self.av = av
-        self.dlid: int = av.dlid
-        self.sl: int = av.sl
-        self.source_path_bits: int = av.source_path_bits
-        self.sgid_index: int = -1 if av.route is None else av.route.sgid_index
-        self.is_paced = False  # it leaves the fabric
-        self.sgid = b""
-        self.grh: Grh | None = None
-
-    def address(self, burst: Burst, port: Port) -> None:
-        burst.dlid = self.dlid
-        burst.sl = self.sl
-        burst.slid = port.lid | port.path_bits(self.source_path_bits)
-        if self.sgid_index >= 0:
-            if port.gids[self.sgid_index] is not self.sgid:
-                self.build_grh(port.gids[self.sgid_index])
-            burst.grh = self.grh
-
-    def describe(self, port: Port) -> str:
-        route = self.av.route
-        return f"LID {self.dlid}" if port.ethernet is None or route is None else show_gid(route.dgid)
-
-    def leads_to(self, burst: Burst) -> bool:
-        """Whether it goes where a packet comes from. All who are outside share one link address."""
-        if not self.is_paced:
-            return burst.slid == self.dlid
-        return burst.grh is not None and self.av.route is not None and burst.grh.sgid == self.av.route.dgid
-
-    def build_grh(self, sgid: bytes) -> None:
-        route = self.av.route
-        assert route is not None
-        self.sgid = sgid
-        self.grh = Grh(
-            ip_version=GRH_IP_VERSION,
-            traffic_class=route.traffic_class,
-            flow_label=route.flow_label,
-            next_header=GRH_NEXT_IS_BTH,
-            hop_limit=route.hop_limit,
-            sgid=sgid,
-            dgid=route.dgid,
-        )
-
-
+@final
 @short_lived
 class Sge:
     """One entry of a scatter or gather list."""
@@ -149,8 +108,9 @@ class Wqe:
             self.reason = reason
 
 
+@final
 class Binding:
-    """The arguments of BIND_MW."""
+    """The arguments of BIND_MW, which binds a memory window. See windows.py."""
 
     def __init__(self, rkey: int, new_rkey: int, lkey: int, address: U64, length: U64, access: int) -> None:
         self.rkey = rkey
@@ -161,13 +121,14 @@ class Binding:
         self.access = access
 
 
+@final
 @short_lived
 class SendWqe(Wqe):
     def __init__(self) -> None:
         Wqe.__init__(self)
         self.kind: WorkKind = PLAIN_SEND
         self.flags = 0
-        self.inline: Buffer | None = None
+        self.inline: Buffer | None = None  # The payload, if the program has copied it into the WQE.
         self.immediate = 0
         self.invalidate_rkey = 0
         self.remote_address: U64 = 0
@@ -175,17 +136,20 @@ class SendWqe(Wqe):
         self.swap_add: U64 = 0
         self.compare: U64 = 0
         self.binding: Binding | None = None
-        # UD
+        # A request that names its own destination, as each datagram does, has these.
         self.path: Path | None = None
         self.remote_qpn = 0
         self.qkey = 0
-        self.pkey = 0  # QP1 chooses one for each datagram
-        # Set by the requester. These PSNs do not wrap: only the wire cuts them to 24 bits.
-        self.sequence: Sequence | None = None
+        self.pkey = 0  # Only QP1 chooses a P_Key for each datagram.
+        self.is_internal = False  # It is an extension's request, and not the program's. See extension.py.
+        self.is_abandoned = False  # It is internal, and has used up its retries.
+        # The requester sets these. Its PSNs are those from first_psn up to, but not including, end_psn.
+        self.opcodes: OpcodeSequence | None = None
         self.first_psn = 0
         self.end_psn = 0
 
 
+@final
 @short_lived
 class Completion:
     def __init__(self) -> None:
@@ -204,7 +168,7 @@ class Completion:
         self.dlid_path_bits = 0
         self.pkey_index = 0
         self.port = 0
-        # The receipt, which only some adapters need: see `Queues.add_receipt`.
+        # Only some adapters need these, to free queue slots. See `Queues.add_receipt`.
         self.qp_handle = 0
         self.generation = 0
         self.sends_finished = 0
@@ -215,7 +179,7 @@ class Completion:
     def hide_undefined(self) -> None:
         """Call this on a failed completion, in which only wr_id, status and qpn are defined (IBA 11.4.2.1).
 
-        The other fields get values that are plainly wrong, so that a program that reads them is not lucky.
+        The other fields get values that are plainly wrong, so that a program that relies on them fails.
         """
         self.opcode = CompletionOpcode.UNDEFINED
         self.flags = 0

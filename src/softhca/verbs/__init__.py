@@ -24,7 +24,7 @@ appear in the arguments and results of verbs.
 from softhca.fabric.port import MAX_MTU, NO_GID
 from softhca.fabric.port_states import PhysicalState, PortState
 from softhca.fabric.rates import Speed, describe_rate
-from softhca.transport.attributes import ATTRIBUTE_NAMES, AddressVector, AlternatePath, QpAttributes
+from softhca.transport.attributes import AddressVector, AlternatePath, AttributeMask, QpAttributes
 from softhca.transport.codes import (
     Access,
     CompletionFlags,
@@ -38,12 +38,12 @@ from softhca.transport.windows import WindowType
 from softhca.transport.work import Completion
 
 __all__ = [
-    "ATTRIBUTE_NAMES",
     "MAX_MTU",
     "NO_GID",
     "Access",
     "AddressVector",
     "AlternatePath",
+    "AttributeMask",
     "Completion",
     "CompletionFlags",
     "Event",

@@ -1,4 +1,11 @@
-"""The burst: consecutive packets of one message, which cross a link as one object."""
+"""The burst: consecutive packets of one message, which cross a link as one object.
+
+InfiniBand has only packets. An object for each of them would cost most of the bandwidth, so softhca moves
+many at once. A receiver treats a burst of n packets exactly as it would treat those n packets one by one.
+
+A packet sequence number (PSN) has 24 bits, and wraps around. Of two PSNs, the later one is the one that
+lies less than half of the circle ahead of the other.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +19,18 @@ from softhca.wire.headers import (
     PSN_HALF_RANGE,
     PSN_MASK,
     WORD_SIZE,
+    AckKind,
     Bth,
     Grh,
     Lrh,
+    NakCode,
 )
-from softhca.wire.opcodes import SEQUENCES, Opcode, Sequence
+from softhca.wire.opcodes import OPCODES, SEQUENCES, Opcode, OpcodeSequence, Operation
+from softhca.wire.roce import show_gid
 
-MAX_BURST_BYTES: Final = 256 * 1024  # for fairness, and to stay in the processor's cache
+MAX_BURST_BYTES: Final = 256 * 1024  # More would delay other senders, and not fit the processor's cache.
 NO_PAYLOAD: Final[Buffer] = Buffer(0)
+NAK_NAMES: Final[dict[int, str]] = {code.value: code.name for code in NakCode}
 
 
 def psn_distance(psn: int, reference: int) -> int:
@@ -31,8 +42,15 @@ def packets_for(length: int, mtu: int) -> int:
     return 1 if length <= mtu else (length + mtu - 1) // mtu
 
 
-class Witness:
-    """Hears why a sender's packets failed. A real wire has no such thing: it serves explanations only."""
+def describe_psns(first: int, count: int) -> str:
+    if count == 1:
+        return f"PSN {first & PSN_MASK:#x}"
+    return f"PSNs {first & PSN_MASK:#x} to {(first + count - 1) & PSN_MASK:#x}"
+
+
+@final
+class LossReport:
+    """Tells a sender why its packets failed. A real wire has no such thing, so only explanations use it."""
 
     def __init__(self) -> None:
         self.reason = ""
@@ -55,7 +73,8 @@ class Burst:
         self.payload: Buffer = NO_PAYLOAD
         self.offset = 0
         self.length = 0
-        self.witness: Witness | None = None
+        self.loss_report: LossReport | None = None
+        self.ages: dict[object, int] | None = None  # See `after_waiting`.
         self.counted_words = 0
         # LRH and GRH
         self.vl = 0
@@ -63,7 +82,7 @@ class Burst:
         self.dlid = 0
         self.slid = 0
         self.grh: Grh | None = None
-        # BTH; solicited and ack_request belong to the last packet
+        # BTH. Only the last packet has `solicited` and `ack_request`.
         self.solicited = False
         self.migrated = False
         self.pkey = 0
@@ -96,7 +115,7 @@ class Burst:
         return (size + WORD_SIZE - 1) // WORD_SIZE
 
     def words_sent(self) -> int:
-        """The same, worked out once for all the ports on its way."""
+        """The result of `words`, which is computed only once for all the ports on the burst's way."""
         if not self.counted_words:
             self.counted_words = self.words()
         return self.counted_words
@@ -104,28 +123,42 @@ class Burst:
     def is_multicast(self) -> bool:
         return FIRST_MULTICAST_LID <= self.dlid < PERMISSIVE_LID
 
-    def lose(self, reason: str) -> None:
-        if self.witness is not None:
-            self.witness.reason = reason
+    def is_cut_at(self, mtu: int) -> bool:
+        """Whether each packet has the size that its opcode requires at this path MTU."""
+        last = self.length - (self.count - 1) * mtu
+        fits: bool = last == mtu or (self.tail.ends and last < mtu and (last > 0 or self.tail.starts))
+        return fits and (self.count == 1 or self.mtu == mtu)
+
+    def report_loss(self, reason: str) -> None:
+        if self.loss_report is not None:
+            self.loss_report.reason = reason
 
     def opcode_at(self, index: int) -> Opcode:
         if index == 0:
             return self.head
         if index == self.count - 1:
             return self.tail
-        sequence: Sequence = SEQUENCES[self.head.service, self.head.operation, None]
+        sequence: OpcodeSequence = SEQUENCES[self.head.service, self.head.operation, None]
         return sequence.middle
 
+    def copy(self) -> Burst:
+        """A burst with the same fields, which shares this one's payload."""
+        other = Burst(self.head, self.tail)
+        for name in FIELD_NAMES:
+            setattr(other, name, getattr(self, name))
+        return other
+
     def slice(self, start: int, stop: int) -> Burst:
-        """Packets `start` to `stop` - 1, as a burst that shares this one's payload."""
-        part = Burst(self.opcode_at(start), self.opcode_at(stop - 1))
-        for name in _SHARED:
-            setattr(part, name, getattr(self, name))
+        """Packets `start` to `stop` - 1. Only the fields that differ between packets are named here."""
+        part = self.copy()
         is_end = stop == self.count
+        part.head = self.opcode_at(start)
+        part.tail = self.opcode_at(stop - 1)
         part.count = stop - start
         part.psn = (self.psn + start) & PSN_MASK
         part.offset = self.offset + start * self.mtu
         part.length = (self.length if is_end else stop * self.mtu) - start * self.mtu
+        part.counted_words = 0
         part.solicited = self.solicited and is_end
         part.ack_request = self.ack_request and is_end
         return part
@@ -133,9 +166,50 @@ class Burst:
     def packets(self) -> list[Burst]:
         return [self.slice(index, index + 1) for index in range(self.count)]
 
+    def after_waiting(self, node: object, duration: int) -> Burst:
+        """The burst that goes on after a node has held this one for some nanoseconds.
 
-_SHARED: Final[tuple[str, ...]] = (
-    *("mtu", "payload", "witness", "vl", "sl", "dlid", "slid", "grh", "migrated", "pkey", "dest_qp"),
-    *("qkey", "source_qp", "address", "rkey", "dma_length", "ack_kind", "ack_code", "msn"),
-    *("swap_add", "compare", "original", "immediate", "invalidate_rkey", "extended"),
-)
+        Its `ages` say, for each node that has ever held it, how long ago it first came there. A switch that
+        meets the burst again knows from that whether its lifetime is over.
+        """
+        older = self.copy()
+        older.ages = {place: age + duration for place, age in ({node: 0} | (self.ages or {})).items()}
+        return older
+
+    def describe(self) -> str:
+        """How the trace names these packets."""
+        opcodes = self.head.name if self.count == 1 else f"{self.head.name} to {self.tail.name}"
+        size = f", {self.length} bytes" if self.length else ""
+        return f"{opcodes} ({describe_psns(self.psn, self.count)}{size})"
+
+    def describe_destination(self, by_gid: bool) -> str:
+        port = show_gid(self.grh.dgid) if by_gid and self.grh is not None else f"LID {self.dlid}"
+        return f"to QP {self.dest_qp:#x} at {port}"
+
+    def describe_response(self) -> str:
+        if self.head.operation is not Operation.ACKNOWLEDGE:
+            return self.describe()
+        if self.ack_kind == AckKind.ACK:
+            return f"ACK up to PSN {self.psn:#x}"
+        if self.ack_kind == AckKind.RNR_NAK:
+            return f"RNR NAK for PSN {self.psn:#x}"
+        return f"NAK for PSN {self.psn:#x} ({NAK_NAMES.get(self.ack_code, 'a reserved code')})"
+
+
+def new_burst(opcodes: OpcodeSequence, packets: int, length: int, starts: bool, ends: bool) -> Burst:
+    """Packets that start a message, end it, do both, or do neither."""
+    is_single: bool = packets == 1
+    burst = Burst(opcodes.opcode(starts, ends and is_single), opcodes.opcode(starts and is_single, ends))
+    burst.count = packets
+    burst.length = length
+    return burst
+
+
+def find_field_names() -> tuple[str, ...]:
+    """Asks a burst itself, so that a new field needs no entry in a list. A compiled class has no `vars`."""
+    any_opcode = next(iter(OPCODES.values()))
+    sample = Burst(any_opcode, any_opcode)
+    return tuple([name for name in dir(sample) if name[0] != "_" and not callable(getattr(sample, name))])
+
+
+FIELD_NAMES: Final[tuple[str, ...]] = find_field_names()

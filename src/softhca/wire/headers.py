@@ -1,4 +1,11 @@
-"""The packet headers (IBA volume 1, chapter 5), and the addresses and codes that they carry."""
+"""The headers of a packet (IBA chapter 5), and the addresses and codes that they carry.
+
+Each packet begins with a local route header (LRH), by which switches forward it. A global route header (GRH)
+may follow. Then comes the base transport header (BTH), which names the queue pair (QP), the operation and
+the packet sequence number (PSN). The opcode in the BTH says which extended headers follow, as opcodes.py
+lists. After the payload come two checksums: the invariant CRC (ICRC), which stays the same from end to end,
+and the variant CRC (VCRC), which each link computes anew.
+"""
 
 from enum import IntEnum
 from typing import Final
@@ -7,6 +14,7 @@ from softhca.wire.layout import Layout, Octets, bits
 
 ICRC_SIZE: Final = 4
 WORD_SIZE: Final = 4
+TIME_UNIT: Final = 4096  # A timeout or lifetime with the code n lasts so many nanoseconds, times 2 ** n.
 
 PSN_MASK: Final = 0xFFFFFF
 PSN_HALF_RANGE: Final = 0x800000
@@ -14,12 +22,13 @@ QPN_MASK: Final = 0xFFFFFF
 MULTICAST_QPN: Final = 0xFFFFFF
 
 FIRST_MULTICAST_LID: Final = 0xC000
-PERMISSIVE_LID: Final = 0xFFFF
+PERMISSIVE_LID: Final = 0xFFFF  # Any port accepts it, even one that has no LID yet.
 MULTICAST_GID_PREFIX: Final = 0xFF
 DEFAULT_GID_PREFIX: Final[bytes] = bytes.fromhex("fe80000000000000")
 GID_SIZE: Final = 16
 GUID_SIZE: Final = 8
 
+# A partition key (P_Key) names a partition in its low bits. Its top bit marks a full member.
 DEFAULT_PKEY: Final = 0xFFFF
 PKEY_FULL_MEMBER: Final = 0x8000
 PKEY_PARTITION: Final = 0x7FFF
@@ -27,14 +36,14 @@ PKEY_PARTITION: Final = 0x7FFF
 MTU_BY_CODE: Final[dict[int, int]] = {1: 256, 2: 512, 3: 1024, 4: 2048, 5: 4096}
 MTU_CODES: Final[dict[int, int]] = {size: code for code, size in MTU_BY_CODE.items()}
 
-SMI_QPN: Final = 0  # subnet management
-GSI_QPN: Final = 1  # all other management
+SMI_QPN: Final = 0  # The subnet management interface.
+GSI_QPN: Final = 1  # The general services interface, which is for all other management.
 GSI_QKEY: Final = 0x80010000
-MANAGEMENT_VL: Final = 15
+MANAGEMENT_VL: Final = 15  # This virtual lane carries the packets of QP0, and no others.
 
 GRH_IP_VERSION: Final = 6
 GRH_NEXT_IS_BTH: Final = 0x1B
-NO_CREDIT_COUNT: Final = 0x1F
+NO_CREDIT_COUNT: Final = 0x1F  # An ACK with this code does not say how many receives are posted.
 
 
 class NextHeader(IntEnum):
@@ -45,6 +54,8 @@ class NextHeader(IntEnum):
 
 
 class AckKind(IntEnum):
+    """A NAK is a negative acknowledgement, and RNR means "receiver not ready"."""
+
     ACK = 0
     RNR_NAK = 1
     NAK = 3
@@ -58,7 +69,7 @@ class NakCode(IntEnum):
 
 
 class Lrh(Layout, size=8):
-    """Local route header: all that a switch looks at."""
+    """Local route header: the virtual lane, the service level, and the destination and source LIDs."""
 
     vl = bits(0, 28, 4)
     version = bits(0, 24, 4)
@@ -91,7 +102,7 @@ class Bth(Layout, size=12):
     pad_count = bits(0, 20, 2)
     version = bits(0, 16, 4)
     pkey = bits(0, 0, 16)
-    extended = bits(4, 24, 1)  # reserved in InfiniBand; OPFN uses it
+    extended = bits(4, 24, 1)  # InfiniBand reserves this bit, and OPFN uses it.
     dest_qp = bits(4, 0, 24)
     ack_request = bits(8, 31, 1)
     psn = bits(8, 0, 24)
@@ -105,7 +116,7 @@ class Deth(Layout, size=8):
 
 
 class Reth(Layout, size=16):
-    """RDMA extended transport header."""
+    """RDMA extended transport header: the remote memory that a whole READ or WRITE is for."""
 
     address = bits(0, 0, 64)
     rkey = bits(8, 0, 32)
@@ -113,6 +124,8 @@ class Reth(Layout, size=16):
 
 
 class AtomicEth(Layout, size=28):
+    """Atomic extended transport header. `swap_add` is the value to store or to add."""
+
     address = bits(0, 0, 64)
     rkey = bits(8, 0, 32)
     swap_add = bits(12, 0, 64)
@@ -128,10 +141,14 @@ class Aeth(Layout, size=4):
 
 
 class AtomicAckEth(Layout, size=8):
+    """The value that the memory had before an atomic."""
+
     original = bits(0, 0, 64)
 
 
 class ImmDt(Layout, size=4):
+    """Immediate data, which the receiver gets in its completion and not in its memory."""
+
     immediate = bits(0, 0, 32)
 
 

@@ -1,4 +1,8 @@
-"""The opcode table (IBA 9.2.1): what each opcode means, and which headers follow its BTH."""
+"""The opcode table (IBA 9.2.1): what each opcode means, and which headers follow the base transport header.
+
+An opcode gives a packet's service, its operation, and its place in its message. A message that fits one
+packet is sent as ONLY. A longer one is sent as FIRST, any number of MIDDLE, and LAST.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +16,9 @@ from softhca.wire.layout import Layout
 class Service(IntEnum):
     """The transport service, as the top three bits of an opcode."""
 
-    RC = 0x00
-    UC = 0x20
-    UD = 0x60
+    RC = 0x00  # Reliable connection
+    UC = 0x20  # Unreliable connection
+    UD = 0x60  # Unreliable datagram
 
 
 class Operation(Enum):
@@ -29,6 +33,11 @@ class Operation(Enum):
     ATOMIC_ACKNOWLEDGE = auto()
 
 
+NEED_RESPONSE = (Operation.RDMA_READ, Operation.COMPARE_SWAP, Operation.FETCH_ADD, Operation.ATOMIC_WRITE)
+"""Each of these requests gets a response of its own. A plain acknowledgement does not complete it."""
+
+
+@final
 class Opcode:
     def __init__(
         self, service: Service, code: int, name: str, operation: Operation, headers: tuple[type[Layout], ...]
@@ -44,6 +53,7 @@ class Opcode:
         self.has_immediate: bool = ImmDt in headers
         self.has_invalidate: bool = Ieth in headers
         self.is_response: bool = operation is Operation.READ_RESPONSE or Aeth in headers
+        self.needs_response: bool = operation in NEED_RESPONSE
 
     def __repr__(self) -> str:
         return self.name
@@ -87,7 +97,7 @@ OPCODES: Final[dict[int, Opcode]] = {
 
 
 @final
-class Sequence:
+class OpcodeSequence:
     """The opcodes that the packets of one kind of message take. `trailer` is a header of its last packet."""
 
     def __init__(self, service: Service, operation: Operation, trailer: type[Layout] | None = None) -> None:
@@ -113,7 +123,7 @@ def trailer_of(opcode: Opcode) -> type[Layout] | None:
     return ImmDt if opcode.has_immediate else Ieth if opcode.has_invalidate else None
 
 
-SEQUENCES: Final[dict[tuple[Service, Operation, type[Layout] | None], Sequence]] = {
-    key: Sequence(*key)
+SEQUENCES: Final[dict[tuple[Service, Operation, type[Layout] | None], OpcodeSequence]] = {
+    key: OpcodeSequence(*key)
     for key in {(opcode.service, opcode.operation, trailer_of(opcode)) for opcode in OPCODES.values()}
 }

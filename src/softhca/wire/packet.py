@@ -1,4 +1,8 @@
-"""Single packets as bytes, from the LRH to the padded payload. The link adds the CRCs."""
+"""Single packets as bytes, from the local route header (LRH) to the padded payload. frames.py adds the CRCs.
+
+Inside the fabric a packet is only a burst's fields. It becomes bytes where something outside needs them:
+in a capture, in a socket, or in a queue whose driver builds its own headers.
+"""
 
 from softhca.native import Buffer
 from softhca.wire.burst import Burst

@@ -81,7 +81,6 @@ class CardCore(PciFunction):
         self.open_ports: dict[Port, Timer] = {}
         self.training_time = 0
         """How long a link takes to come up after INIT_IB."""
-        self.idle_consumer = adapter.consumer
         self.ddr: BusWindow | None = None
         self.memory = ContextMemory(self.bus)
         self.events = CardEqs(self, self.trace, self.fail)
@@ -139,7 +138,7 @@ class CardCore(PciFunction):
             table.clear()
         self.events = CardEqs(self, self.trace, self.fail)
         self.close_ports(self.open_ports)
-        self.adapter.consumer, self.stage = self.idle_consumer, Stage.FIRMWARE_RUNS
+        self.adapter.inbox, self.stage = None, Stage.FIRMWARE_RUNS
 
     def open_port(self, port: Port) -> None:
         training = self.open_ports[port] = Timer(self.scheduler, partial(port.power, True))

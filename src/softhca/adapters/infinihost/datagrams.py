@@ -12,10 +12,11 @@ from softhca.fabric.port import Port
 from softhca.native import Buffer, Transfer
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Access, Status, WorkOpcode
-from softhca.transport.context import QpContext
+from softhca.transport.context import TransportContext
+from softhca.transport.errors import describe_fault
 from softhca.transport.keys import AccessError
-from softhca.transport.scatter import describe_fault
-from softhca.transport.work import WORK_KINDS, Path, SendWqe, WorkError, Wqe
+from softhca.transport.path import Path
+from softhca.transport.work import WORK_KINDS, SendWqe, WorkError, Wqe
 from softhca.wire.headers import ICRC_SIZE
 from softhca.wire.opcodes import Service
 from softhca.wire.packet import decode
@@ -25,7 +26,7 @@ MAX_CACHED_PATHS = 256
 MAX_HEADERS = 128
 
 
-def gather(qp: QpContext, wqe: Wqe) -> bytes:
+def gather(qp: TransportContext, wqe: Wqe) -> bytes:
     """Reads the bytes that the gather list of a work queue element (WQE) points to."""
     transfer = Transfer()
     try:
@@ -46,7 +47,7 @@ class AddressReader:
         self.checks_port = checks_port
         self.cache: dict[bytes, tuple[int, Path]] = {}
 
-    def read(self, qp: QpContext, page: Buffer, at: int) -> Path:
+    def read(self, qp: TransportContext, page: Buffer, at: int) -> Path:
         if self.is_memfree:
             vector = page.read(at, AddressVectorEntry.SIZE)
         else:
@@ -67,7 +68,7 @@ class AddressReader:
         return path
 
 
-def flatten(qp: QpContext, wqe: SendWqe, inline: bytes) -> None:
+def flatten(qp: TransportContext, wqe: SendWqe, inline: bytes) -> None:
     """Reads the payload so far, appends `inline`, and makes the result the WQE's inline data.
 
     The card allows inline segments and pointers in one WQE, but transport/ takes only one or the other.
@@ -81,7 +82,7 @@ def flatten(qp: QpContext, wqe: SendWqe, inline: bytes) -> None:
     wqe.inline.write(0, data)
 
 
-def read_mlx_packet(qp: QpContext, wqe: SendWqe) -> None:
+def read_mlx_packet(qp: TransportContext, wqe: SendWqe) -> None:
     """Turns an MLX send into a datagram. Its data is a whole packet, with room for the ICRC at the end."""
     flatten(qp, wqe, b"")
     assert wqe.inline is not None

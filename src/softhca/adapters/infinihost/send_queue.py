@@ -27,7 +27,7 @@ from softhca.adapters.infinihost.formats.entries import (
 from softhca.adapters.infinihost.translation import QueueMemory
 from softhca.native import U64, Buffer, Fifo, allocate, order, short_lived
 from softhca.transport.codes import SendFlags, Status
-from softhca.transport.context import QpContext
+from softhca.transport.context import TransportContext
 from softhca.transport.queues import SendQueue
 from softhca.transport.work import WORK_KINDS, SendWqe, WorkError, WorkKind
 from softhca.wire.opcodes import Operation, Service
@@ -65,7 +65,7 @@ class SendChains(SendQueue):
         self.is_counted: bool = addresses.is_memfree
         self.depth = depth
         self.max_size = max_size
-        self.qp: QpContext | None = None
+        self.qp: TransportContext | None = None
         self.is_mlx = False
         self.chains: Fifo[WqeChain] = Fifo()
         self.outstanding = 0
@@ -165,7 +165,7 @@ class SendChains(SendQueue):
             read_mlx_packet(qp, wqe)
 
 
-def read_data(qp: QpContext, wqe: SendWqe, page: Buffer, at: int, end: int) -> None:
+def read_data(qp: TransportContext, wqe: SendWqe, page: Buffer, at: int, end: int) -> None:
     while at < end:
         length = page.get(at, DataSegment.length)
         if not page.get(at, InlineSegment.is_inline):

@@ -13,7 +13,8 @@ from softhca.adapters.infinihost.formats.entries import (
 from softhca.adapters.mthca.ah import MthcaAh
 from softhca.native import Buffer
 from softhca.transport.codes import WorkOpcode
-from softhca.transport.work import WORK_KINDS, Path
+from softhca.transport.path import Path
+from softhca.transport.work import WORK_KINDS
 from softhca.verbs.device import Device
 from softhca.verbs.errors import check_range, invalid
 from softhca.verbs.qp import SpecialQp
@@ -65,7 +66,7 @@ def packet_headers(device: Device, special: SpecialQp, request: SendRequest, len
     """The headers of a send on QP0 or QP1. The card fills in only the port's LID and the ICRC."""
     if request.opcode not in (WorkOpcode.SEND, WorkOpcode.SEND_WITH_IMM) or length % WORD_SIZE:
         raise invalid("QP0 and QP1 can only send, and only whole words")
-    av, opcode = address_handle(request).av, WORK_KINDS[request.opcode].sequences[Service.UD].only
+    av, opcode = address_handle(request).av, WORK_KINDS[request.opcode].opcodes[Service.UD].only
     packet = Burst(opcode, opcode)
     packet.payload, packet.length = Buffer(length), length
     packet.dlid, packet.sl = av.dlid, av.sl

@@ -22,8 +22,9 @@ from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event
 from softhca.transport.context import Resources
 from softhca.transport.hca import Hca, MulticastTable
+from softhca.transport.path import Path
 from softhca.transport.windows import WindowType
-from softhca.transport.work import MAX_MESSAGE, Path
+from softhca.transport.work import MAX_MESSAGE
 from softhca.verbs.attributes import (
     PAGE_SIZE_LIMIT,
     AtomicCap,

@@ -9,8 +9,8 @@ from errno import EBUSY
 
 from softhca.adapters.soft.abi import RxeCreateAhResponse
 from softhca.transport.keys import KEY_TAG_BITS, KeyTable, LinearRegion, Region
+from softhca.transport.path import Path
 from softhca.transport.windows import TAG_MASK, Window, WindowType
-from softhca.transport.work import Path
 from softhca.verbs.device import Device, Memory
 from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool

@@ -24,9 +24,10 @@ from softhca.adapters.soft.abi import (
 from softhca.fabric.port import Port
 from softhca.native import U64, Buffer, allocate, order
 from softhca.transport.codes import CompletionFlags, CompletionOpcode, SendFlags, Status, WorkOpcode
+from softhca.transport.path import Path
 from softhca.transport.qp import QueuePair
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
-from softhca.transport.work import WORK_KINDS, Binding, Completion, Path, SendWqe, WorkKind, Wqe
+from softhca.transport.work import WORK_KINDS, Binding, Completion, SendWqe, WorkKind, Wqe
 from softhca.verbs.doorbell import SEND_POSTED, Doorbell
 from softhca.wire.opcodes import Operation
 

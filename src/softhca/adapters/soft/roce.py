@@ -16,7 +16,7 @@ from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.ethernet import EVERY_GROUP, GATEWAY
 from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
-from softhca.transport.work import Path
+from softhca.transport.path import Path
 from softhca.verbs.attributes import CoreCapability, DeviceFlags, PortAttributes
 from softhca.verbs.errors import VerbError, invalid
 from softhca.wire.mad import PortCapability
@@ -59,7 +59,7 @@ class RoceDevice(SoftDevice):
     def path_to(self, av: AddressVector) -> Path:
         path = Path(av)
         path.dlid = self.link_address(av)
-        path.is_paced = path.dlid == GATEWAY
+        path.leaves_fabric = path.dlid == GATEWAY
         return path
 
     def listen_to_group(self, port: int, lid: int, is_attached: bool) -> None:

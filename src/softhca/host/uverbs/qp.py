@@ -12,7 +12,7 @@ from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address, write_address
 from softhca.host.uverbs.resources import FileResources, UserObject
 from softhca.host.uverbs.table import UverbsCall, command
-from softhca.verbs import ATTRIBUTE_NAMES, AlternatePath, MigrationState, QpAttributes, QpState
+from softhca.verbs import AlternatePath, AttributeMask, MigrationState, QpAttributes, QpState
 from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 from softhca.verbs.errors import check_range, invalid, unsupported
@@ -26,7 +26,7 @@ RAW_PACKET = 8
 SERVICES = {2: Service.RC, 3: Service.UC, 4: Service.UD}
 OTHER_QP_TYPES = {RAW_PACKET: "raw packet", 9: "XRC", 10: "XRC", 0xFF: "a vendor's own"}
 CONTROLLED_QKEY = 1 << 31  # Queue keys with this bit are reserved for privileged software (IBA 10.2.5).
-MASK_BITS = {name: 1 << bit for bit, name in enumerate((*ATTRIBUTE_NAMES[:-1], "cap", "dest_qpn"))}
+MASK_BITS = {name.lower(): flag.value for name, flag in AttributeMask.__members__.items()}
 
 
 def find_qp(call: UverbsCall, handle: int) -> VerbsQp:

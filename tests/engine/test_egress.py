@@ -3,11 +3,9 @@ from collections import Counter
 import pytest
 from rig import Rig, statuses
 
+from softhca.fabric.egress import PACED_WINDOW, PACKETS_PER_TICK, TICK
 from softhca.scheduler import SECOND
-from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Status, WorkOpcode
-from softhca.transport.pacer import PACKETS_PER_TICK, TICK, WINDOW
-from softhca.wire.route import GlobalRoute
 
 SIZE = 1 << 20
 
@@ -16,8 +14,8 @@ def paced():
     rig = Rig("soft")
     ends = rig.end(0, size=SIZE), rig.end(1, size=SIZE)
     for end, peer in (ends, ends[::-1]):
-        end.connect(peer, av=AddressVector(peer.port.lid, route=GlobalRoute(peer.port.gids[0])), timeout=18)
-        end.qp.engine.path.is_paced = True
+        end.connect(peer, timeout=18)
+        end.port.egress.pace(peer.port.lid, rig.scheduler)
     return rig, *ends
 
 
@@ -44,4 +42,4 @@ def test_a_silent_peer_gets_one_window():
     rig.wire.tamper = lambda burst, destination: counts.append(burst.count)
     a.post(WorkOpcode.RDMA_WRITE, SIZE)
     rig.run(100 * TICK)
-    assert sum(counts) == WINDOW
+    assert sum(counts) == PACED_WINDOW

@@ -1,0 +1,213 @@
+"""A port's egress: the one way from a port onto its link.
+
+A sound link here has no speed limit, so the egress hands each burst to the link in a plain call. When it has
+more to do, a burst passes these steps in order:
+
+1. Captures see it.
+2. An impairment, which is a faulty cable, may drop, corrupt, duplicate or reorder its packets.
+3. It waits in a queue for as long as the link's rate and delay require.
+
+An egress can also hold senders back. They ask `grant` before they make packets, so nothing piles up.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final, final
+
+from softhca.fabric.port_states import PortState
+from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Task, Timer
+from softhca.wire.burst import Burst
+from softhca.wire.headers import PERMISSIVE_LID, WORD_SIZE
+
+if TYPE_CHECKING:  # A port owns its egress, and the egress needs the port's link and counters.
+    from softhca.fabric.port import Port
+
+MAX_QUEUED_WORDS: Final = (64 << 20) // WORD_SIZE
+BITS_PER_WORD: Final = 8 * WORD_SIZE
+NO_LID: Final = -1
+# These limits keep a socket's buffer from overflowing. With Linux's default size it holds about 180 packets.
+PACKETS_PER_TICK: Final = 32
+TICK: Final = MILLISECOND
+PACED_WINDOW: Final = 64  # One QP leaves at most so many packets unacknowledged.
+
+Watcher = Callable[[Burst], None]
+
+
+@final
+class Egress:
+    def __init__(self, port: Port) -> None:
+        self.port = port
+        self.link_watchers: tuple[Watcher, ...] = ()
+        # These see only packets that start here, so that watching all ports shows each packet once.
+        self.source_watchers: tuple[Watcher, ...] = ()
+        self.impairment: Watcher | None = None  # It calls `enqueue` with the packets that it lets through.
+        self.queue: EgressQueue | None = None
+        self.paced_lid: int = NO_LID
+        self.allowance: Allowance | None = None
+
+    def send(self, burst: Burst) -> None:
+        if self.source_watchers or self.link_watchers:
+            self.show(burst)
+        if self.impairment is None:
+            self.enqueue(burst)
+        else:
+            self.impairment(burst)
+
+    def enqueue(self, burst: Burst) -> None:
+        if self.queue is None:
+            self.put_on_link(burst)
+        else:
+            self.queue.add(burst)
+
+    def put_on_link(self, burst: Burst) -> None:
+        port = self.port
+        if port.link is None or port.state is PortState.DOWN:
+            port.node.drop(burst, f"{port} is DOWN")
+        else:
+            port.link.carry(burst, port.link.across(port))
+
+    def discard(self, burst: Burst, reason: str) -> None:
+        self.port.counters.xmit_discards += burst.count
+        self.port.node.drop(burst, reason)
+
+    # Captures
+
+    def show(self, burst: Burst) -> None:
+        # A switch is the source of its own packets, and sends a directed route SMP anew at each hop.
+        own: Port | None = self.port.node.ports.get(0)
+        if own is None or burst.slid == PERMISSIVE_LID or own.has_lid(burst.slid):
+            self.show_at_source(burst)
+        for watch in self.link_watchers:
+            watch(burst)
+
+    def show_at_source(self, burst: Burst) -> None:
+        """This is also called for packets that no link of the fabric carries: loopback, or from outside."""
+        for watch in self.source_watchers:
+            watch(burst)
+
+    def watch(self, watcher: Watcher, only_as_source: bool) -> None:
+        if only_as_source:
+            self.source_watchers += (watcher,)
+        else:
+            self.link_watchers += (watcher,)
+
+    def unwatch(self, watcher: Watcher) -> None:
+        self.source_watchers = tuple([one for one in self.source_watchers if one != watcher])
+        self.link_watchers = tuple([one for one in self.link_watchers if one != watcher])
+
+    # A slow link
+
+    def slow_down(self, scheduler: Scheduler) -> EgressQueue:
+        """Returns the queue, so that the caller can set its rate or its delay."""
+        if self.queue is None:
+            self.queue = EgressQueue(self, scheduler)
+        return self.queue
+
+    def restore_speed(self) -> None:
+        """What still waits in the queue arrives at once."""
+        queue = self.queue
+        self.queue = None
+        if queue is not None:
+            queue.send_due(True)
+
+    # Holding senders back
+
+    def pace(self, lid: int, scheduler: Scheduler) -> None:
+        """Limits the packets for one destination, which lies outside the fabric and has no flow control."""
+        self.paced_lid = lid
+        self.allowance = Allowance(scheduler)
+
+    def grant(self, sender: Task, dlid: int, wanted: int) -> int:
+        """How many packets a sender may make now. If none, it gets another turn as soon as it may."""
+        if dlid != self.paced_lid or self.allowance is None:
+            return wanted
+        return self.allowance.take(sender, wanted)
+
+    def limit_window(self, dlid: int, wanted: int) -> int:
+        """How many packets a reliable sender may leave unacknowledged."""
+        return min(wanted, PACED_WINDOW) if dlid == self.paced_lid else wanted
+
+    def forget(self, senders: tuple[Task, ...]) -> None:
+        """These senders no longer want the turn that `grant` has promised."""
+        if self.allowance is not None:
+            self.allowance.waiting = [task for task in self.allowance.waiting if task not in senders]
+
+
+@final
+class EgressQueue:
+    """Holds each burst until the link has had time to send it, and its delay has passed."""
+
+    def __init__(self, egress: Egress, scheduler: Scheduler) -> None:
+        self.egress = egress
+        self.scheduler = scheduler
+        self.delay = 0
+        self.bits_per_second: float | None = None
+        self.entries: deque[tuple[int, int, Burst]] = deque()  # Each has the times of arrival and departure.
+        self.words = 0
+        self.link_free_at = 0
+        self.timer = Timer(scheduler, self.on_timer)
+
+    def add(self, burst: Burst) -> None:
+        now = self.scheduler.now
+        port = self.egress.port
+        if not (self.delay or self.bits_per_second or self.entries):
+            self.egress.put_on_link(burst)
+            return
+        if self.words > MAX_QUEUED_WORDS:
+            self.egress.discard(burst, f"a slow link's queue is full at {port}")
+            return
+        words = burst.words()
+        if self.link_free_at > now:
+            port.counters.xmit_wait += words
+        self.link_free_at = max(self.link_free_at, now)
+        if self.bits_per_second:
+            self.link_free_at += round(words * BITS_PER_WORD * SECOND / self.bits_per_second)
+        self.entries.append((now, self.link_free_at + self.delay, burst))
+        self.words += words
+        if len(self.entries) == 1:
+            self.timer.start(self.link_free_at + self.delay - now)
+
+    def on_timer(self) -> None:
+        self.send_due(False)
+
+    def send_due(self, is_all_due: bool) -> None:
+        burst: Burst
+        now = self.scheduler.now
+        while self.entries and (is_all_due or self.entries[0][1] <= now):
+            arrival, _, burst = self.entries.popleft()
+            self.words -= burst.words()
+            self.egress.put_on_link(burst.after_waiting(self.egress.port.node, now - arrival))
+        if self.entries:
+            self.timer.start(self.entries[0][1] - now)
+
+
+@final
+class Allowance:
+    """The packets that all senders together may still make in this tick.
+
+    Datagrams and READ responses are never acknowledged, so a window alone would not hold them back.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.packets: int = PACKETS_PER_TICK
+        self.waiting: list[Task] = []
+        self.timer = Timer(scheduler, self.renew)
+
+    def take(self, sender: Task, wanted: int) -> int:
+        granted = min(wanted, self.packets)
+        self.packets -= granted
+        if not granted and sender not in self.waiting:
+            self.waiting.append(sender)
+        if not self.timer.is_running():
+            self.timer.start(TICK)
+        return granted
+
+    def renew(self) -> None:
+        self.packets = PACKETS_PER_TICK
+        waiting, self.waiting = self.waiting, []
+        # The sender that began to wait first is the one that used up the last tick, so it goes last now.
+        for task in waiting[1:] + waiting[:1]:
+            self.scheduler.later(task)
