@@ -7,7 +7,7 @@ ring. doorbell_area.py has the layout.
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from softhca.host.doorbell_area import GATES, RING_ENTRIES, DoorbellEntry, DoorbellHeader, Gate
 from softhca.loop import Loop, Source
@@ -20,6 +20,7 @@ GATES_OFFSET: Final = DoorbellHeader.SIZE + RING_ENTRIES * DoorbellEntry.SIZE
 AREA_SIZE: Final = GATES_OFFSET + GATES * Gate.SIZE
 
 
+@final
 class DoorbellRing(Source):
     """The event loop polls the ring at every step while the program keeps ringing.
 

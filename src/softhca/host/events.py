@@ -88,7 +88,7 @@ class EventFile(DeviceFile):
                 self.on_close()
 
 
-class EventSource:
+class ObjectEvents:
     """One object's events on one event file.
 
     When a program destroys the object, the response says how many of its events were read. libibverbs then
@@ -111,6 +111,6 @@ class EventSource:
         return self.posted - self.file.withdraw(lambda record: record.startswith(self.handle))
 
 
-def finish_events(source: EventSource | None) -> int:
-    """Finishes a source that an object may or may not have."""
-    return 0 if source is None else source.finish()
+def finish_events(events: ObjectEvents | None) -> int:
+    """Returns how many events of one kind the program has read, for an object that may have none."""
+    return 0 if events is None else events.finish()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import select
 import socket
-from typing import Final
+from typing import Final, final
 
 from softhca.host.device_file import Caller, DeviceFile
 from softhca.host.protocol import RecordHeader, StepKind
@@ -25,6 +25,7 @@ CHUNK_SIZE: Final = 8192
 MAX_DRAINED_CHUNKS: Final = 64
 
 
+@final
 class RecordSocket(Task):
     """The daemon's end of the socket. As a task, it sends the records that were posted during a turn.
 

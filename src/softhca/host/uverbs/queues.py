@@ -2,7 +2,7 @@
 
 from errno import EBADF
 
-from softhca.host.events import EventFile, EventSource, finish_events
+from softhca.host.events import EventFile, ObjectEvents, finish_events
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.device import COMPLETION_VECTORS
@@ -36,7 +36,7 @@ def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse)
     entry = resources.cqs.add(cq, request.user_handle)
     resources.report_events(entry)
     if channel is not None:
-        entry.completion_events = EventSource(
+        entry.completion_events = ObjectEvents(
             channel, bytes(abi.CompletionEvent(element=request.user_handle))
         )
         cq.on_completion = entry.completion_events.post

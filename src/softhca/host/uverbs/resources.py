@@ -7,7 +7,7 @@ from mmap import PAGESIZE
 from typing import Any, Generic, TypeVar
 
 from softhca.host.doorbells import AREA_SIZE, DoorbellRing
-from softhca.host.events import EventFile, EventSource
+from softhca.host.events import EventFile, ObjectEvents
 from softhca.host.memlock import MemoryLocks
 from softhca.host.memory.pins import Pin
 from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
@@ -46,8 +46,8 @@ class UserObject(Generic[R]):
     resource: R
     handle: int
     user_handle: int
-    async_events: EventSource | None = None
-    completion_events: EventSource | None = None
+    async_events: ObjectEvents | None = None
+    completion_events: ObjectEvents | None = None
 
 
 class HandleTable(Generic[R]):
@@ -124,8 +124,8 @@ class FileResources:
         """Sends an object's asynchronous events to the program."""
         assert self.async_file is not None
         element = bytes(CompletionEvent(element=entry.user_handle))
-        source = entry.async_events = EventSource(self.async_file, element)
-        entry.resource.on_event = lambda event: source.post(bytes(AsyncEvent(event=event))[len(element) :])
+        events = entry.async_events = ObjectEvents(self.async_file, element)
+        entry.resource.on_event = lambda event: events.post(bytes(AsyncEvent(event=event))[len(element) :])
 
     def close(self) -> None:
         """Ends all access to the program's memory at once, and starts to destroy the objects.
