@@ -3,10 +3,11 @@
 import gzip
 import re
 
-from harness import ROOT, SYSTEM_PYTHON
+from harness import PROGRAMS, ROOT, SYSTEM_PYTHON
 
 SOURCE = ROOT / "build/rdma-core/usr/share/doc/rdma-core/tests"  # the Makefile unpacks it
 OTHER_HARDWARE = ("test_mlx5", "test_efa", "test_cuda")
+OUTCOMES = ROOT / "tests/suite_outcomes.txt"
 
 
 def unpack(folder):
@@ -16,14 +17,26 @@ def unpack(folder):
         if not path.name.startswith(OTHER_HARDWARE):
             data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
             (folder / "tests" / path.name.removesuffix(".gz")).write_bytes(data)
-    return ["env", f"PYTHONPATH={folder}", SYSTEM_PYTHON, "-B", str(folder / "tests/run_tests.py"), "-v"]
+    scripts = PROGRAMS / "seeded_suite.py", folder / "tests/run_tests.py"
+    return ["env", f"PYTHONPATH={folder}:{folder}/tests", SYSTEM_PYTHON, "-B", *map(str, scripts), "-v"]
 
 
 def outcomes(log):
-    """The names of the tests, by outcome: ok, skipped, FAIL or ERROR."""
-    found = {"ok": set(), "skipped": set(), "FAIL": set(), "ERROR": set()}
-    pattern = r"^test_\w+ \((tests\.[\w.]+)\).*?(?:\.\.\. |^)(ok|skipped|FAIL|ERROR)\b"
-    for name, outcome in re.findall(pattern, log.partition("\n======")[0], re.MULTILINE | re.DOTALL):
-        found[outcome].add(name)
-    assert sum(map(len, found.values())) == int(re.search(r"^Ran (\d+) tests", log, re.MULTILINE)[1])
+    """Each test's outcome by its name: ok, skipped, FAIL or ERROR."""
+    pattern = r"^test_\w+ \(tests\.([\w.]+)\).*?(?:\.\.\. |^)(ok|skipped|FAIL|ERROR)\b"
+    found = dict(re.findall(pattern, log.partition("\n======")[0], re.MULTILINE | re.DOTALL))
+    assert len(found) == int(re.search(r"^Ran (\d+) tests", log, re.MULTILINE)[1])
     return found
+
+
+def expected_outcomes(column):
+    header, *rows = (line.split() for line in OUTCOMES.read_text().splitlines() if not line.startswith("#"))
+    return {row[-1]: row[header.index(column)] for row in rows}
+
+
+def assert_outcomes(log, column):
+    found, expected = outcomes(log), expected_outcomes(column)
+    for name, outcome in expected.items():
+        if outcome == "either" and found.get(name) in ("ok", "skipped"):
+            found[name] = outcome
+    assert found == expected, log

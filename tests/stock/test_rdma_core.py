@@ -1,39 +1,21 @@
-from functools import cache
+"""rdma-core's own test suite must give exactly the outcomes that suite_outcomes.txt lists."""
 
 import pytest
 import suite
-from harness import SHARED, softhca
+from harness import ADAPTERS, softhca
+
+CONFIGURATIONS = [*((adapter, "ib") for adapter in ADAPTERS), ("soft", "roce")]
 
 
-@pytest.fixture(scope="module")
-def run_suite(tmp_path_factory):
-    command = suite.unpack(tmp_path_factory.mktemp("suite"))
-
-    @cache
-    def outcomes(adapter, link="ib"):
-        return suite.outcomes(
-            softhca(
-                "run", "--adapter", adapter, "--link", link, "--quiet", "--", *command, status=None
-            ).stderr
-        )
-
-    return outcomes
+@pytest.mark.slow
+@pytest.mark.parametrize(("adapter", "link"), CONFIGURATIONS)
+def test_each_test_of_the_suite_has_its_expected_outcome(adapter, link, tmp_path):
+    options = ("--adapter", adapter, "--link", link, "--quiet")
+    log = softhca("run", *options, "--", *suite.unpack(tmp_path), status=None).stderr
+    suite.assert_outcomes(log, f"{adapter}/{link}")
 
 
-def test_the_suite_has_no_failure(run_suite, adapter):
-    outcomes = run_suite(adapter)
-    assert outcomes["FAIL"] | outcomes["ERROR"] == set()
-    assert len(outcomes["ok"]) >= (100 if adapter == "soft" else 56)  # a few skip at random
-
-
-def test_the_suite_has_no_failure_on_roce(run_suite):
-    outcomes = run_suite("soft", "roce")
-    assert outcomes["FAIL"] | outcomes["ERROR"] == set()
-    assert len(outcomes["ok"]) >= 103
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="Soft-RoCE's outcomes are not part of this project")
-def test_on_roce_it_passes_all_that_soft_roce_passes(run_suite):
-    lines = map(str.split, (SHARED / "data/rxe-suite.txt").read_text().splitlines())
-    theirs = {words[1] for words in lines if words[0] == "PASS"}
-    assert theirs - run_suite("soft", "roce")["ok"] == set()
+def test_on_roce_the_soft_adapter_must_pass_all_that_soft_roce_passes():
+    """This keeps the table from being weakened. The test above holds the adapter to the table."""
+    ours, theirs = map(suite.expected_outcomes, ("soft/roce", "rxe/roce"))
+    assert {ours[name] for name, outcome in theirs.items() if outcome == "ok"} == {"ok"}
