@@ -8,7 +8,7 @@ NEWEST_RDMA_CORE = 65
 
 
 def install(prefix, *specs):
-    """The programs in `prefix` find its libraries by themselves."""
+    """Returns `prefix`. The programs there find their libraries without LD_LIBRARY_PATH."""
 
     async def solve_and_install():
         machine = rattler.VirtualPackage.detect()

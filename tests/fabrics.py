@@ -36,8 +36,8 @@ def discovered_counts(text):
     return switches, adapters, ends // 2
 
 
-def essence(status):
-    """All that a topology file says, whatever its order."""
+def topology_facts(status):
+    """The ports, links and switches of a fabric as sets, with all that a topology file says about them."""
     devices = [device for node in status["nodes"] for device in node["devices"]]
     ports = {
         (device["guid"], device["description"], port["port"], port["guid"], port["lid"])

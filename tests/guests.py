@@ -13,6 +13,7 @@ END = b"\nthe command ended with "
 
 
 def joining(fabric):
+    """The environment in which a `softhca` command joins this fabric."""
     return os.environ | {"SOFTHCA_FABRIC": str(fabric.folder)}
 
 
@@ -58,13 +59,20 @@ class Guest:
 
 
 def until(condition):
+    """A shell command that waits for a condition, and fails if it is still false after a minute."""
     return f"for _ in $(seq 600); do if {condition}; then exit 0; fi; sleep 0.1; done; exit 1"
 
 
-def pair(server, client, command, port=18515):
-    """Returns what both printed. Their TCP connection goes over IPoIB."""
+def serve(guest, command, port=18515):
+    """Starts a server in the background, and returns when it listens on its TCP port."""
     wait = until(f"grep -qi ':{port:04X} 0*:0000 0A' /proc/net/tcp /proc/net/tcp6")
-    server.run(f"({command}; echo status $?) >/run/server 2>&1 & {wait}")
+    guest.run(f"({command}; echo status $?) >/run/server 2>&1 & {wait}")
+
+
+def pair(server, client, command):
+    """Runs a server and its client, and returns what both printed. Their TCP connection goes over IPoIB."""
+    command = command if isinstance(command, str) else shlex.join(command)
+    serve(server, command)
     printed = client.run(f"{command} {server.address}")
     printed += server.run(f"({until('grep -q ^status /run/server')}) && cat /run/server")
     assert printed.endswith("status 0\n"), printed

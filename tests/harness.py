@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import subprocess
 import sys
 import time
@@ -17,7 +18,8 @@ PROGRAMS = ROOT / "tests/programs"
 SHARED = ROOT.parent / "shared"
 SOFTHCA = str(Path(sys.executable).with_name("softhca"))
 SYSTEM_PYTHON = "/usr/bin/python3"  # the one that has the distribution's pyverbs
-PATIENCE = 100
+PATIENCE = 100  # the seconds for which a test waits for a program
+NO_TIMEOUT = 0xFFFFFFFF  # -1, as the 32-bit argument of a system call
 ADAPTERS = ["soft", "infinihost", "infinihost-tavor"]
 
 
@@ -36,7 +38,10 @@ def softhca(*arguments, **options):
 
 @contextmanager
 def watched_fabric(**options):
-    """For fixtures: capfd does not follow a daemon from a test's set-up into the test."""
+    """A fabric whose daemon writes to a file, which `fabric.log()` reads. An internal error fails the test.
+
+    Fixtures need this, because pytest's capfd loses a daemon's output between a test's set-up and its body.
+    """
     with TemporaryFile() as log, ExitStack() as stack:
         own = os.dup(2)
         os.dup2(log.fileno(), 2)
@@ -53,24 +58,31 @@ def watched_fabric(**options):
 
 
 def compile_program(name, folder, *flags):
-    """One of the C programs beside the scenarios."""
+    """Compiles one of the C programs in programs/, and returns the path of the result."""
     run(
         "gcc", "-O1", PROGRAMS / f"{name}.c", "-libverbs", "-lrdmacm", "-pthread", *flags, "-o", folder / name
     )
     return folder / name
 
 
+def preloading(library, *command):
+    """A command that runs with a library in front of the shim in LD_PRELOAD."""
+    return ["sh", "-c", 'LD_PRELOAD="$0:$LD_PRELOAD" exec "$@"', str(library), *map(str, command)]
+
+
 def scenario(*arguments):
+    """The command that runs a function of programs/misuse.py or programs/endings.py, with its arguments."""
     return [SYSTEM_PYTHON, "-B", str(PROGRAMS / "scenarios.py"), *map(str, arguments)]
 
 
 def verifier(side, folder, *options):
+    """The command for side "a" or "b" of programs/verify.py, which exchanges data and checks every byte."""
     return [SYSTEM_PYTHON, "-B", str(PROGRAMS / "verify.py"), side, str(folder), *map(str, options)]
 
 
 @contextmanager
 def nuisance(node, *arguments):
-    """Runs one of neighbours.py for the length of a block."""
+    """Runs an ill-behaved program of programs/neighbours.py for the length of a block."""
     with node.popen([SYSTEM_PYTHON, "-B", PROGRAMS / "neighbours.py", *arguments], stdout=PIPE) as program:
         try:
             assert program.stdout.readline() == b"ready\n"
@@ -80,7 +92,7 @@ def nuisance(node, *arguments):
 
 
 def mpirun(node, ranks, program, **variables):
-    """With a rank on each of the first nodes."""
+    """Runs an MPI program with rank 0 on node1, rank 1 on node2, and so on."""
     place = ["sh", "-c", 'exec "$0" exec node$((OMPI_COMM_WORLD_RANK + 1)) -- "$@"', SOFTHCA]
     return run("mpirun", "--oversubscribe", "-n", ranks, *place, program, env=node.environment() | variables)
 
@@ -115,15 +127,46 @@ def verify(one, other, folder, *options):
 
 
 def wait_for(probe, patience=30):
+    """Calls `probe` until its result is true, and returns that. Fails after `patience` seconds."""
     deadline = time.monotonic() + patience
     while not (result := probe()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, f"the condition was still false after {patience} s"
         time.sleep(0.01)
     return result
 
 
+def read_until(descriptor, pattern):
+    """Reads until what has come matches a pattern of bytes, and returns it as text."""
+    seen = b""
+    while not re.search(pattern, seen):
+        assert select.select([descriptor], [], [], PATIENCE)[0], seen.decode(errors="replace")
+        data = os.read(descriptor, 4096)
+        assert data, seen
+        seen += data
+    return seen.decode(errors="replace")
+
+
+def is_idle(fabric):
+    """Whether the daemon waits in epoll_wait with no timeout: it has neither work nor a timer left."""
+    # The file holds "running", or a system call's number and arguments. The timeout is the fourth argument.
+    words = Path(f"/proc/{fabric.pid}/syscall").read_text().split()
+    return len(words) > 4 and int(words[4], 16) & NO_TIMEOUT == NO_TIMEOUT
+
+
+def descriptors(fabric):
+    """How many file descriptors the daemon has open."""
+    return len(os.listdir(f"/proc/{fabric.pid}/fd"))
+
+
+def resident_kilobytes(fabric):
+    return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{fabric.pid}/status").read_text())[1])
+
+
 def serve_and_call(server, client, is_ready=None):
-    """Runs one (node, command) until it listens through rdma_cm, then the other. Both must succeed."""
+    """Runs one (node, command) until it listens, then the other. Both must succeed. Returns their output.
+
+    `is_ready` says whether the server listens. By default it must do so through rdma_cm.
+    """
     node, command = server
     with node.popen(command, stdout=PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:

@@ -3,12 +3,11 @@ They also poll on flags, and unmap memory that is still registered.
 
     soak.py [SECONDS [SEED]]
 
-A pair must succeed unless it was hit, and even then must never see a wrong byte. After each phase all
-programs end, and the daemon's memory and descriptors are measured.
+A pair of programs must succeed unless it was hit by a kill or an outage, and even then it must never see a
+wrong byte. After each phase all programs end, and the daemon's memory and descriptors are measured.
 """
 
 import math
-import os
 import random
 import re
 import sys
@@ -19,13 +18,22 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import NamedTuple
 
-from harness import ADAPTERS, PATIENCE, verifier, wait_for, watched_fabric
+from harness import (
+    ADAPTERS,
+    PATIENCE,
+    descriptors,
+    is_idle,
+    resident_kilobytes,
+    verifier,
+    wait_for,
+    watched_fabric,
+)
 
 PAIRS = 8
 NODES = 6
-TICK = 0.05
-GRACE = 0.5  # for a pair that was hit: the survivor may wait for a message for ever
-COLLECTION_TIME = 1.3  # the daemon collects its garbage a second after a program has left
+TICK = 0.05  # the seconds between two looks at the programs and the plan
+# A pair that was hit is killed after this many seconds, because its survivor may wait for a message for ever.
+GRACE = 0.5
 WRONG_DATA = re.compile(r"differs|fetched|atomics left|received \d+ bytes")
 IMPAIRMENTS = ["drop=0.2%", "corrupt=0.2%", "duplicate=1%", "reorder=0.5%", "delay=500us", "clear", "clear"]
 OUTAGES = ["down", "fatal=device"]
@@ -73,9 +81,9 @@ class Pair:
             program.kill()
         printed = "".join(text for program in self.programs for text in program.communicate())
         verified = re.findall(r"verified (\d+) bytes", printed)
-        story = f"{[node.name for node in self.nodes]} {self.options}: {printed}"
-        assert not WRONG_DATA.search(printed), story
-        assert self.was_hit or len(verified) == len(self.programs), story
+        report = f"{[node.name for node in self.nodes]} {self.options}: {printed}"
+        assert not WRONG_DATA.search(printed), report
+        assert self.was_hit or len(verified) == len(self.programs), report
         return sum(map(int, verified))
 
 
@@ -149,11 +157,10 @@ class Soak:
 
     def measure(self):
         wait_for(lambda: not any(node["processes"] for node in self.fabric.status()["nodes"]))
-        time.sleep(COLLECTION_TIME)
+        wait_for(lambda: is_idle(self.fabric))  # its last timer collects the garbage that the programs left
         assert not any(one["objects"] for node in self.fabric.status()["nodes"] for one in node["devices"])
-        time.sleep(TICK)
-        memory = re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{self.fabric.pid}/status").read_text())
-        return Sample(int(memory[1]), len(os.listdir(f"/proc/{self.fabric.pid}/fd")))
+        wait_for(lambda: is_idle(self.fabric))  # it has closed the connection of that request
+        return Sample(resident_kilobytes(self.fabric), descriptors(self.fabric))
 
 
 def soak(seconds, seed, phases):

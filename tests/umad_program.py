@@ -57,11 +57,18 @@ assert (agent, status, mad[DATA:]) == (client, 0, answer)
 send(asking, client, message(GET, 8, b""), timeout=20, retries=2)
 agent, status, _, mad = receive(asking)
 assert (agent, status, transaction_of(mad) & 0xFFFFFFFF) == (client, errno.ETIMEDOUT, 8)
-assert [receive(serving, timeout=100)[0] for _ in range(4)] == [server] * 3 + [-errno.ETIMEDOUT]
-send(serving, server, message(RESPONSE, transaction_of(mad), b""))
-assert receive(asking, timeout=100)[0] == -errno.ETIMEDOUT
+# MADs arrive in order. A later transaction shows that no fourth try came, and that the response was lost.
+send(asking, client, message(GET, 11, b""), timeout=20000)
+requests = [receive(serving) for _ in range(4)]
+assert [agent for agent, *_ in requests] == [server] * 4
+transactions = [transaction_of(request) for *_, request in requests]
+assert [transaction & 0xFFFFFFFF for transaction in transactions] == [8, 8, 8, 11]
+for transaction in transactions[-2:]:
+    send(serving, server, message(RESPONSE, transaction, b""))
+agent, status, _, mad = receive(asking)
+assert (agent, status, transaction_of(mad) & 0xFFFFFFFF) == (client, 0, 11)
 
-# A mistake comes back, and a request that nobody serves is refused
+# A MAD for an unknown agent comes back with an error, and a request that nobody serves is refused
 send(asking, 9, message(GET, 9, b""))
 assert receive(asking)[1] == errno.EINVAL
 umad.umad_close_port(serving)

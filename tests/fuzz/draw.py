@@ -3,7 +3,7 @@
 from softhca.native import Field
 from softhca.wire.layout import Nested
 
-STRANGE = 240  # a byte from here on makes a field strange
+UNUSUAL = 240  # if the next byte is at least this, a field gets an unusual value in place of a hinted one
 
 
 class Draw:
@@ -26,13 +26,13 @@ class Draw:
     def choice(self, options):
         return list(options)[self.below(len(options))]
 
-    def is_strange(self):
-        return self.below(256) >= STRANGE
+    def is_unusual(self):
+        return self.below(256) >= UNUSUAL
 
     def number(self, name, width):
         limit, sane = 1 << width, self.choice(self.hints.get(name, [0]))
         sane = 0 if isinstance(sane, bytes) else sane
-        if not self.is_strange():
+        if not self.is_unusual():
             return sane % limit
         power = 1 << self.below(width)
         return (
@@ -50,7 +50,7 @@ class Draw:
                 drawn = self.layout(field.layout)
             else:
                 sane = [hint for hint in self.hints.get(name, ()) if isinstance(hint, bytes)] or [b""]
-                drawn = (self.bytes(min(field.size, 24)) if self.is_strange() else self.choice(sane))[
+                drawn = (self.bytes(min(field.size, 24)) if self.is_unusual() else self.choice(sane))[
                     : field.size
                 ]
             if drawn:  # fields may overlap, and a zero would wipe out the other
@@ -60,7 +60,7 @@ class Draw:
     def mangle(self, data):
         """Now and then it cuts the data short, adds to it or changes a byte."""
         data = bytes(data)
-        if not self.is_strange():
+        if not self.is_unusual():
             return data
         at = self.below(len(data) + 1)
         return self.choice([data[:at], data + self.bytes(9), data[:at] + self.bytes(1) + data[at + 1 :]])

@@ -20,8 +20,8 @@ from softhca.loop import Loop
 from softhca.scheduler import MICROSECOND, Scheduler
 
 ARENA_SIZE = 1 << 20
-STEPS = 6  # work may be endless, such as a SEND that waits for a receive
-SLEEPER = f"""
+STEPS = 6  # the scheduler runs for a fixed number of steps, since a SEND may wait for a receive for ever
+DMA_TARGET = f"""
 import ctypes, mmap, sys
 arena = mmap.mmap(-1, {ARENA_SIZE + mmap.PAGESIZE})
 print(ctypes.addressof(ctypes.c_char.from_buffer(arena)), flush=True)
@@ -30,10 +30,10 @@ sys.stdin.read()
 
 
 @cache
-def sleeper():
-    """The pid and memory that DMA reaches. With our own, a fuzzer could aim it at the fuzzer."""
+def dma_target():
+    """The pid and memory of a process for DMA to reach. If that were our own, an input could overwrite us."""
     process = subprocess.Popen(
-        [sys.executable, "-IS", "-c", SLEEPER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [sys.executable, "-IS", "-c", DMA_TARGET], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )
     atexit.register(process.communicate)
     return process.pid, int(process.stdout.readline())
@@ -72,7 +72,7 @@ class Lab:
         return self.programs[-1]
 
     def end_programs(self):
-        """Whatever they did, nothing of theirs may stay."""
+        """Closes every program, and checks that none has left an object behind."""
         while self.programs:
             self.programs.pop().close()
         self.run()
@@ -85,7 +85,7 @@ class Client:
     """One socket of the shim."""
 
     def __init__(self, lab, kind, path):
-        pid, self.arena = sleeper()
+        pid, self.arena = dma_target()
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         self.descriptors = []
         self.connection = lab.server.admit(theirs, pid)

@@ -51,7 +51,7 @@ def mad_hints(lab):
 
 
 def any_mad(draw):
-    """Returns the QP that it is for, too."""
+    """Returns a MAD, together with the number of the QP that it is for."""
     kind, queries = draw.below(5), [mad.Method.GET, mad.Method.SET, mad.Method.SET, *mad.Method]
     if kind == 0:
         draw.hints |= {"mad_class": mad.SMP_CLASSES, "class_version": [1], "method": queries}
@@ -112,7 +112,7 @@ def listen(lab):
 
 
 def answer_events(program, draw):
-    """As a server would, more or less."""
+    """Answers each waiting event of rdma_cm, mostly by accepting the connection as a server would."""
     while event := cm_command(program, cm_abi.UcmOpcode.GET_EVENT, cm_abi.GetEvent()):
         handle = cm_abi.EventResponse.parse(event).handle
         draw.hints |= {"is_valid": [1, 1, 0], "user_handle": [1], "value": [1, 2, 3]}
@@ -129,7 +129,7 @@ def ioctl(program, request, argument):
 
 
 def umad(data):
-    """Also the MADs themselves, at switches, adapters, the administrator and the CM."""
+    """The commands of umad, and the MADs that they send to switches, adapters, the SA and the CM."""
     with Lab(adapter="soft") as lab:
         server, clients = listen(lab), [lab.open(node, "umad0") for node in ("node1", "node2")]
         draw = Draw(data, mad_hints(lab) | {"methods": [b"\x06"]})
@@ -147,7 +147,7 @@ def umad(data):
             client = draw.choice(clients)
             message, qpn = any_mad(draw)
             draw.hints |= {"agent": [qpn], "qpn": [qpn]}
-            if draw.is_strange():
+            if draw.is_unusual():
                 kind = draw.choice([abi.AgentRegistration, abi.AgentRegistration2])
                 ioctl(
                     client,

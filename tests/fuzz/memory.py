@@ -25,7 +25,7 @@ def memory_changes(data):
             made = user.must(UverbsOpcode.REG_MR, start=start, length=length, iova=start, access=ALL_ACCESS)
             regions[abi.MrResponse.parse(made).handle] = start, length
             for _ in range(draw.below(6)):
-                value = draw.below(256) if draw.is_strange() else draw.choice(Change)
+                value = draw.below(256) if draw.is_unusual() else draw.choice(Change)
                 user.program.process.call(
                     draw.choice(REQUESTS), draw.mangle(draw.layout(MemoryRequest)), value
                 )

@@ -9,8 +9,9 @@ import pytest
 from rig import Rig
 
 from fuzz import INPUT_SIZE, targets
-from fuzz.lab import Lab
+from fuzz.lab import Lab, dma_target
 from fuzz.management import PORT, cm_command, listen, new_id
+from fuzz.verbs import lab_for
 from softhca.fabric.topology.plan import TopologyError
 from softhca.fabric.topology.reader import read_topology
 from softhca.host.rdma_cm import abi
@@ -24,6 +25,14 @@ from softhca.wire.opcodes import Service
 from softhca.wire.route import GlobalRoute
 
 RUNS = {"queue_entries": 9, "topology": 300}
+
+
+@pytest.fixture(autouse=True)
+def _own_labs():
+    """The inputs of one test share their labs and the memory that DMA reaches. Each test gets new ones."""
+    yield
+    lab_for.cache_clear()
+    dma_target.cache_clear()
 
 
 @pytest.mark.parametrize("name", targets())

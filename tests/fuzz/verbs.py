@@ -64,14 +64,14 @@ HINTS = {
 
 @cache
 def lab_for(adapter):
-    """A card takes long to boot, so all inputs share it. Each must leave it clean."""
+    """A card takes long to boot, so the inputs of a test or a run share a lab. Each must leave it clean."""
     return Lab(adapter=adapter)
 
 
 class User:
     """A program with a PD, a region, a CQ, an SRQ, and a QP of each service that is connected to itself.
 
-    With a `peer`, they lead to that RoCE address instead.
+    With a `peer`, the QPs are connected to that RoCE address instead.
     """
 
     def __init__(self, lab, draw, peer=None):

@@ -3,17 +3,18 @@
 import os
 import pty
 import re
-import select
 import shlex
 import subprocess
 from contextlib import ExitStack
 
 import pytest
 from guests import joining, until
-from harness import PATIENCE, SOFTHCA, softhca, wait_for
+from harness import PATIENCE, SOFTHCA, read_until, softhca, wait_for
 
 from softhca import Fabric
 from softhca.vm.programs import Kernel, find_qemu
+
+pytestmark = pytest.mark.slow
 
 BROADCAST_GROUP = "ff12:401b:ffff::ffff:ffff"
 
@@ -61,16 +62,6 @@ def test_opensm_in_a_guest_of_chosen_programs_brings_up_the_whole_fabric(tmp_pat
     assert "ib_mthca.msi_x=0" in qemu.with_suffix(".arguments").read_text()
 
 
-def read_until(descriptor, pattern):
-    seen = b""
-    while not re.search(pattern, seen):
-        assert select.select([descriptor], [], [], PATIENCE)[0], seen.decode(errors="replace")
-        data = os.read(descriptor, 4096)
-        assert data, seen
-        seen += data
-    return seen.decode(errors="replace")
-
-
 def test_with_no_command_it_is_a_shell_on_a_terminal():
     ours, theirs = pty.openpty()
     command = ["setsid", "-c", SOFTHCA, "vm", "--emulate", "--adapter", "infinihost-tavor"]
@@ -113,7 +104,7 @@ def test_ipxe_opens_the_card_and_joins_the_broadcast_group(tmp_path):
             "-initrd",
             tmp_path / "script",
         ]
-        for _ in range(2):  # the second guest finds the card as good as new
+        for _ in range(2):  # the second guest must find the card reset
             qemu = start([*find_qemu(None), *card, *boot], stdin=subprocess.DEVNULL)
             assert "using mt25218" in read_until(qemu.stdout.fileno(), rb"Link:up")
             members = (

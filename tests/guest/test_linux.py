@@ -1,20 +1,28 @@
-"""Linux's ib_mthca on our card. One guest has it mem-free and one in Tavor mode; the tests share them."""
+"""Linux's ib_mthca on our card, in two guests: one has the card in mem-free mode and one in Tavor mode.
+
+Booting takes long, so the tests share these guests. A test that changes or breaks them boots its own.
+"""
 
 import errno
 import os
 import re
 import shlex
 import signal
+from contextlib import contextmanager
 
 import answers
 import pytest
 import suite
-from guests import Guest, pair, until
+from guests import Guest, pair, serve, until
 from harness import SOFTHCA, compile_program, verified_bytes, verifier, verify, wait_for, watched_fabric
+from pingpongs import assert_verified
 
 from softhca.cli.processes import process_tree
 
-# The last is IPoIB's own, when a join is answered before Linux has started the interface's queue.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(200)]
+
+# The kernel's lines that are no complaint. IPoIB logs the last one if a join is answered before Linux has
+# started the interface's queue.
 EXPECTED_LOG = re.compile(
     r"InfiniBand HCA driver v|Initializing 0000|enabling connected mode|mtu > 2044"
     r"|ipoib_mcast_join_finish:dev_queue_xmit failed to re-queue"
@@ -24,18 +32,41 @@ VERIFY = ("--mtu", 2048, "--timeout", 20)
 IS_DEVICE_MANAGEMENT_SUPPORTED = 1 << 19
 
 
-@pytest.fixture(scope="module")
-def fabric():
-    with watched_fabric(
-        nodes=5, adapter="infinihost,infinihost-tavor,infinihost,infinihost-tavor,soft"
-    ) as fabric:
-        yield fabric
+@contextmanager
+def booted():
+    """Nodes 1 and 2 are the guests. Nodes 3 and 4 have the same cards under our driver. Node 5 is soft."""
+    adapters = "infinihost,infinihost-tavor,infinihost,infinihost-tavor,soft"
+    with (
+        watched_fabric(nodes=5, adapter=adapters) as fabric,
+        Guest(fabric, 1) as memfree,
+        Guest(fabric, 2) as tavor,
+    ):
+        for guest in (memfree, tavor):
+            guest.await_ipoib()
+        yield fabric, (memfree, tavor)
 
 
 @pytest.fixture(scope="module")
-def guests(fabric):
-    with Guest(fabric, 1) as memfree, Guest(fabric, 2) as tavor:
-        yield memfree, tavor
+def shared():
+    with booted() as fabric_and_guests:
+        yield fabric_and_guests
+
+
+@pytest.fixture
+def fabric(shared):
+    return shared[0]
+
+
+@pytest.fixture
+def guests(shared):
+    return shared[1]
+
+
+@pytest.fixture
+def own():
+    """A fabric and its guests, for one test alone."""
+    with booted() as fabric_and_guests:
+        yield fabric_and_guests
 
 
 @pytest.fixture(params=[0, 1], ids=["memfree", "tavor"])
@@ -49,7 +80,8 @@ def complaints(guest):
     return [line for line in lines if not EXPECTED_LOG.search(line)]
 
 
-def test_it_probes_quietly_and_loads_again_without_msix(guests):
+def test_it_probes_quietly_and_loads_again_without_msix(own, pingpong):
+    _, guests = own
     for option, interrupt in (("msi_x=0", "IO-APIC"), ("", "MSI")):
         for guest in guests:
             assert complaints(guest) == []
@@ -58,7 +90,7 @@ def test_it_probes_quietly_and_loads_again_without_msix(guests):
             guest.finish()
             guest.await_ipoib()
             assert interrupt in guest.run("grep mthca /proc/interrupts")
-        assert pair(*guests, "ibv_rc_pingpong -c -e -n 50").count("50 iters in") == 2
+        assert_verified(pair(*guests, pingpong("rc", "-e", "-n", 50)), 50)
     assert list(map(complaints, guests)) == [[], []]
 
 
@@ -82,23 +114,21 @@ def test_ibv_devinfo_agrees_with_our_own_driver(fabric, guest):
 
 def test_rootless_nodes_give_the_answers_of_linux(fabric, guest, tmp_path):
     program = answers.build(tmp_path)
-    guest.await_ipoib()
     linux = guest.run([program, "mthca0", guest.address])
     answers.compare(linux, program, fabric.node(f"node{int(guest.name[-1]) + 2}"), "mthca0")
     answers.compare(linux, program, fabric.node("node5"), "softhca0", "The soft adapter and ib_mthca")
 
 
 def test_the_srp_target_takes_the_card(guests):
-    """modprobe succeeds even if it cannot listen on the node's GUID. Only if it can does it set this bit."""
+    """modprobe succeeds even if ib_srpt cannot listen on the node's GUID. This bit is set only if it can."""
     printed = guests[0].run("modprobe ib_srpt && cat /sys/class/infiniband/*/ports/1/cap_mask; rmmod ib_srpt")
     assert int(printed, 16) & IS_DEVICE_MANAGEMENT_SUPPORTED
 
 
-@pytest.mark.parametrize("program", ["rc", "uc", "ud", "srq"])
-def test_pingpong(guests, program):
-    for option in ("", "-e"):
-        printed = pair(*guests, f"ibv_{program}_pingpong -c -n 100 {option}")
-        assert (printed.count("100 iters in"), "invalid data" in printed) == (2, False)
+@pytest.mark.parametrize("service", ["rc", "uc", "ud", "srq"])
+def test_pingpong(guests, pingpong, service):
+    for options in ([], ["-e"]):
+        assert_verified(pair(*guests, pingpong(service, "-n", 100, *options)), 100)
 
 
 @pytest.mark.parametrize("program", ["send_bw", "write_lat", "read_bw", "atomic_lat"])
@@ -121,14 +151,14 @@ def test_a_guests_processor_sees_dma_in_order_and_words_whole(guests, tmp_path):
         assert int(guests[0].run(f"taskset 1 {order} {name} 2")) > 0
 
 
-@pytest.mark.timeout(200)
-def test_rootless_softhca_works_under_yama_and_admits_no_other_user(guests, tmp_path):
+@pytest.mark.timeout(300)
+def test_rootless_softhca_works_under_yama_and_admits_no_other_user(own, pingpong, tmp_path):
     """In a guest we are root, so we can set Yama's scope and be two users."""
     user = ["setpriv", f"--reuid={os.getuid()}", f"--regid={os.getgid()}", "--clear-groups"]
     user = shlex.join([*user, "env", "TMPDIR=/dev/shm", "XDG_RUNTIME_DIR=/dev/shm", SOFTHCA])
-    yama, stranger = guests
+    _, (yama, stranger) = own
     yama.start(
-        f"""set -e; {user} up; echo 1 >{PTRACE_SCOPE}; {user} pair -- ibv_rc_pingpong -c -n 50
+        f"""set -e; {user} up; echo 1 >{PTRACE_SCOPE}; {user} pair -- {shlex.join(pingpong("rc", "-n", 50))}
         {user} exec node1 -- {compile_program("processes", tmp_path)} admit_any_tracer
         echo 2 >{PTRACE_SCOPE}; {user} exec node1 -- {tmp_path}/processes use_the_parents_qps"""
     )
@@ -137,7 +167,7 @@ def test_rootless_softhca_works_under_yama_and_admits_no_other_user(guests, tmp_
         f"""set -e; {user} up; eval "$({user} env node1)"; ibv_devinfo && exit 1; {SOFTHCA} status && exit 1
         setpriv --reuid=4321 ls $SOFTHCA_FABRIC || true"""
     )
-    assert yama.finish(180).count("50 iters in") == 2
+    assert_verified(yama.finish(180), 50)
     printed = stranger.finish(180)
     for refusal in (
         "Failed to open device",
@@ -154,10 +184,11 @@ def test_rdma_cores_suite_has_no_failure_of_ours(guests, tmp_path):
         guest.start(["sh", "-c", '"$@" || true', "sh", *command])
     for guest in guests:
         outcomes = suite.outcomes(log := guest.finish(300))
+        failed = {name for name, outcome in outcomes.items() if outcome in ("FAIL", "ERROR")}
         # Linux turns the card's BAD_SIZE into ENOMEM, and this test wants EINVAL.
-        assert outcomes["FAIL"] | outcomes["ERROR"] == {"tests.test_cq.CQTest.test_resize_cq"}, log
+        assert failed == {"test_cq.CQTest.test_resize_cq"}, log
         assert f"AssertionError: {errno.ENOMEM} != {errno.EINVAL}" in log
-        assert len(outcomes["ok"]) >= 48
+        assert list(outcomes.values()).count("ok") >= 48
 
 
 @pytest.mark.parametrize(("mode", "mtu"), [("connected", 65520), ("datagram", 2044)])
@@ -181,26 +212,27 @@ def test_ipoib_carries_50_mb(guests, tmp_path, mode, mtu):
     assert copied.split()[1] == "50000000"
 
 
-def test_linux_recovers_from_a_catastrophic_error(fabric, guests):
+def test_linux_recovers_from_a_catastrophic_error(own, pingpong):
+    fabric, guests = own
     for guest in guests:
         fabric.fault("fatal=device", at=guest.name)
     for guest in guests:
         guest.run(until("dmesg | grep -A99 'Catastrophic error detected' | grep -q Initializing"))
         guest.run(until("test -e /sys/class/net/ib1"))
         guest.await_ipoib()
-    assert pair(*guests, "ibv_rc_pingpong -c -n 50").count("50 iters in") == 2
+    assert_verified(pair(*guests, pingpong("rc", "-n", 50)), 50)
 
 
-def test_killing_qemu_in_mid_transfer_takes_only_its_links_down(fabric, guests, tmp_path):
+def test_killing_qemu_in_mid_transfer_takes_only_its_links_down(own, tmp_path):
     def ports():
         return fabric.status()["nodes"][0]["devices"][0]["ports"]
 
-    victim, peer = guests
+    fabric, (victim, peer) = own
     command, before = "ib_write_bw -F -b -n 10000000", ports()[0]["counters"]["rcv_data"]
-    victim.start(command)
-    peer.start(f"sleep 2; {command} {victim.address} 2>&1 | grep -q 'Failed status 12'")
+    serve(victim, command)
+    peer.start(f"{command} {victim.address} 2>&1 | grep -q 'Failed status 12'")
     wait_for(lambda: ports()[0]["counters"]["rcv_data"] > before + 1_000_000, 60)
-    victim.process.send_signal(signal.SIGSTOP)  # or it would give the card back to the rootless driver
+    victim.process.send_signal(signal.SIGSTOP)  # or `softhca vm` would return the card to our driver
     try:
         os.kill(process_tree(victim.process.pid)[1], signal.SIGKILL)
         wait_for(lambda: [port["state"] for port in ports()] == ["DOWN", "DOWN"])

@@ -6,6 +6,7 @@ from harness import ROOT, run
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_linux_accepts_our_arp_cm_and_roce_packets(tmp_path):
     alone = ["unshare", "--map-current-user", "--keep-caps", "--net"]
     script = [sys.executable, "-B", ROOT / "tests/guest/linux_peer.py", tmp_path]

@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import pytest
 from harness import run, softhca
 
 from softhca.vm.debian import LIBRARIES
 from softhca.vm.programs import find_qemu
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_fetched_qemu_loads_none_of_the_machines_modules():

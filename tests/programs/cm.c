@@ -159,7 +159,7 @@ static void serve(int count)
 	}
 }
 
-/* Reports and waits for a line after each thousand, so that it can be measured while it lives. */
+/* After each thousand connections it prints their count and waits for a line, so that the test can measure it. */
 static void churn(int count)
 {
 	for (int done = 1; done <= count; done++) {

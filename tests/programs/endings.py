@@ -23,20 +23,23 @@ from pyverbs.cq import CQ, CompChannel
 from pyverbs.pd import PD
 
 FIXED_ADDRESS = 0x1234_0000_0000
+LIFETIME = 600  # in seconds: a program that its test fails to kill ends by itself
 SCENARIOS = [sys.executable, "-B", sys.argv[0]]
 
 
-def hold(folder, ending):
-    """Offers memory at a fixed address, then stops being the program that registered it."""
+def register_and_end(folder, ending):
+    """Registers memory at a fixed address. After the first WRITE, it calls exec or becomes a daemon."""
     end = Endpoint(address=map_pages(1, at=FIXED_ADDRESS))
     CQ(end.context, 1, None, CompChannel(end.context))
-    end.meet(f"{folder}/victim", f"{folder}/writer")
+    end.connect_through_files(f"{folder}/victim", f"{folder}/writer")
     wait_for(lambda: ctypes.string_at(FIXED_ADDRESS, 1) != b"\0", "the first write")
     ctypes.memset(FIXED_ADDRESS, 0, PAGE)
     if ending == "daemonise":
+        parent = os.getpid()
         if os.fork():
             os._exit(0)
         os.setsid()
+        wait_for(lambda: os.getppid() != parent, "the parent never ended")
         watch(folder)
     # A child made by the bare system call keeps every descriptor, so nothing tells the fabric of the exec.
     if ending == "hidden exec" and libc._Fork() == 0:
@@ -51,6 +54,7 @@ def successor(folder):
 
 
 def watch(folder):
+    """Reports whether the second WRITE has reached the memory that is at the fixed address by then."""
     publish(f"{folder}/changed", True)
     collect(f"{folder}/written")
     publish(f"{folder}/verdict", "written to" if any(ctypes.string_at(FIXED_ADDRESS, PAGE)) else "untouched")
@@ -59,36 +63,44 @@ def watch(folder):
 
 def write_late(folder, expected):
     end = Endpoint()
-    end.meet(f"{folder}/writer", f"{folder}/victim", timeout=8)
+    end.connect_through_files(f"{folder}/writer", f"{folder}/victim", timeout=8)
     end.memory[:] = b"\xff" * PAGE
     assert end.do(e.IBV_WR_RDMA_WRITE, 1) == e.IBV_WC_SUCCESS
     collect(f"{folder}/changed")
-    time.sleep(0.1)  # a daemonising parent may still be on its way out
     status = end.do(e.IBV_WR_RDMA_WRITE, PAGE)
     publish(f"{folder}/written", True)
     assert status == getattr(e, expected), status
 
 
+def process_state(pid):
+    """S for a process that sleeps, T for one that is stopped."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
 def reuse_a_pid(folder):
-    """The daemon is stopped meanwhile. So it has a WRITE to make when it hears of the death."""
+    """Kills the target of a WRITE, and starts another process with the same pid and the same address mapped.
+
+    The daemon is stopped meanwhile, so it finds the WRITE waiting before it has learnt of the target's end.
+    """
     daemon = int(Path(f"/proc/{os.getppid()}/task/{os.getppid()}/children").read_text().split()[0])
-    victim, end = subprocess.Popen([*SCENARIOS, "stay", folder, str(FIXED_ADDRESS)]), Endpoint()
-    end.meet(f"{folder}/writer", f"{folder}/victim", timeout=8)
+    victim, end = subprocess.Popen([*SCENARIOS, "be_a_target", folder, str(FIXED_ADDRESS)]), Endpoint()
+    end.connect_through_files(f"{folder}/writer", f"{folder}/victim", timeout=8)
     end.memory[:] = b"\xff" * PAGE
     assert end.do(e.IBV_WR_RDMA_WRITE, 1) == e.IBV_WC_SUCCESS
-    time.sleep(0.1)
+    wait_for(lambda: process_state(daemon) == "S", "the daemon never slept")
     os.kill(daemon, signal.SIGSTOP)
+    wait_for(lambda: process_state(daemon) == "T", "the daemon never stopped")
     end.post(e.IBV_WR_RDMA_WRITE, PAGE)
     victim.kill()
     victim.wait()
     Path("/proc/sys/kernel/ns_last_pid").write_text(str(victim.pid - 1))
-    heir = subprocess.Popen([*SCENARIOS, "successor", folder])
-    assert heir.pid == victim.pid
+    replacement = subprocess.Popen([*SCENARIOS, "successor", folder])
+    assert replacement.pid == victim.pid
     collect(f"{folder}/changed")
     os.kill(daemon, signal.SIGCONT)
     assert end.completion().status == e.IBV_WC_RETRY_EXC_ERR
     publish(f"{folder}/written", True)
-    heir.wait()
+    replacement.wait()
 
 
 def fork_and_go_on():
@@ -106,14 +118,14 @@ def fork_and_go_on():
 
 def be_killed(folder):
     end = Endpoint(8 << 20)
-    end.meet(f"{folder}/victim", f"{folder}/writer")
+    end.connect_through_files(f"{folder}/victim", f"{folder}/writer")
     collect(f"{folder}/flowing")
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def stream(folder, opcode):
     end = Endpoint(8 << 20)
-    end.meet(f"{folder}/writer", f"{folder}/victim", timeout=10)
+    end.connect_through_files(f"{folder}/writer", f"{folder}/victim", timeout=10)
     for _ in range(4):
         end.post(getattr(e, opcode), 8 << 20)
     for count in range(20_000):
@@ -125,7 +137,7 @@ def stream(folder, opcode):
     assert status == e.IBV_WC_RETRY_EXC_ERR, status
 
 
-def suffer(softhca, kind):
+def await_a_fatal_event(softhca, kind):
     a, _peer = loopback()
     spec = "fatal=device" if kind == "device" else f"fatal={kind}:{a.qp.qp_num:#x}"
     subprocess.run([softhca, "fault", spec, "--at", "node1"], check=True)
@@ -137,15 +149,15 @@ def suffer(softhca, kind):
     os._exit(0)
 
 
-def stay(folder, address=None):
+def be_a_target(folder, address=None):
     end = Endpoint(address=address and map_pages(1, at=int(address)))
-    end.meet(f"{folder}/victim", f"{folder}/writer")
+    end.connect_through_files(f"{folder}/victim", f"{folder}/writer")
     collect(f"{folder}/written")
 
 
 def lose_the_cable(folder, softhca):
     end = Endpoint()
-    end.meet(f"{folder}/writer", f"{folder}/victim", timeout=13)
+    end.connect_through_files(f"{folder}/writer", f"{folder}/victim", timeout=13)
     assert end.do(e.IBV_WR_RDMA_WRITE, 8) == e.IBV_WC_SUCCESS
     subprocess.run([softhca, "fault", "down", "--at", "node2"], check=True)
     start = time.monotonic()
@@ -158,4 +170,5 @@ def idle(folder):
     a, _ = ends = loopback()
     a.do(e.IBV_WR_RDMA_WRITE, 8)
     publish(f"{folder}/idle", len(ends))
-    time.sleep(60)
+    signal.alarm(LIFETIME)
+    signal.pause()

@@ -1,4 +1,4 @@
-"""An RC endpoint on the stock libibverbs, through rdma-core's own pyverbs. Peers meet through files."""
+"""An RC endpoint on the stock libibverbs, through rdma-core's own pyverbs. Peers find each other by files."""
 
 import ctypes
 import json
@@ -19,7 +19,7 @@ from pyverbs.wr import SGE, RecvWR, SendWR
 
 PATIENCE = 60
 IPV4_GID = 1
-RING_GEOMETRY = 8  # bytes by which the provider itself finds its entries
+RING_GEOMETRY = 8  # a ring's first bytes hold its sizes, which the provider itself needs to find its entries
 REMOTE = e.IBV_ACCESS_REMOTE_READ | e.IBV_ACCESS_REMOTE_WRITE | e.IBV_ACCESS_REMOTE_ATOMIC
 EVERYTHING = e.IBV_ACCESS_LOCAL_WRITE | REMOTE
 MTU_CODES = {
@@ -65,7 +65,7 @@ def address_of(memory):
 
 
 def shared_queues():
-    """The address and size of all that this process shares with its devices, but for each ring's geometry."""
+    """The address and size of each mapping that this process shares with a device, less its first bytes."""
     for line in Path("/proc/self/maps").read_text().splitlines():
         if "softhca-device" in line:
             low, high = (int(limit, 16) for limit in line.split()[0].split("-"))
@@ -88,7 +88,8 @@ class Endpoint:
         self.qp = QP(self.pd, QPInitAttr(e.IBV_QPT_RC, scq=self.cq, rcq=self.cq, cap=capacity, sq_sig_all=0))
         self.peer = None
 
-    def card(self):
+    def connection_info(self):
+        """What a peer must know to connect to this endpoint, and to reach its memory."""
         port = self.context.query_port(1)
         mtu = next(size for size, code in MTU_CODES.items() if code == port.active_mtu)
         return {
@@ -116,9 +117,9 @@ class Endpoint:
         attributes.retry_cnt = attributes.rnr_retry = 7
         self.qp.to_rts(attributes)
 
-    def meet(self, mine, theirs, **options):
-        """Connects, and returns when the peer has too."""
-        publish(mine, self.card())
+    def connect_through_files(self, mine, theirs, **options):
+        """Exchanges connection_info through two files, connects, and waits until the peer has too."""
+        publish(mine, self.connection_info())
         self.connect(collect(theirs), **options)
         publish(f"{mine}.ready", True)
         collect(f"{theirs}.ready")
@@ -151,6 +152,6 @@ class Endpoint:
 
 def loopback(**options):
     one, other = Endpoint(**options), Endpoint(**options)
-    one.connect(other.card())
-    other.connect(one.card())
+    one.connect(other.connection_info())
+    other.connect(one.connection_info())
     return one, other

@@ -122,7 +122,7 @@ static enum ibv_wc_status completion(struct end *end)
 	return wc.status;
 }
 
-/* From the near end. An atomic compares with, or adds, all ones. */
+/* The request is posted at the near end. An atomic compares with, or adds, all ones. */
 static void post(enum ibv_wr_opcode opcode, struct ibv_mr *local, size_t at, struct ibv_mr *remote, size_t to,
 		 size_t size, int flags)
 {

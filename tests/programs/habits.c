@@ -1,4 +1,5 @@
-/* What programs do with their processes and descriptors. `habits NAME` does one, and checks its data path. */
+/* What programs do with their processes and descriptors.
+ * `habits NAME DAEMON_PID` does one such thing, and checks before and after that its data arrives. */
 #define _GNU_SOURCE
 #include "connect.h"
 
@@ -12,11 +13,11 @@
 
 #define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)))
 
-enum { FIRST_FREE = 3, MANY = 600, TIMEOUT_MS = 5000 };
+enum { FIRST_FREE = 3, MANY = 600, TIMEOUT_MS = 5000, LOOK_INTERVAL_US = 1000, MAX_LOOKS = 60000 };
 
 static struct ibv_context *context;
 static struct loop loop;
-static const char *argument;
+static pid_t daemon_pid;
 
 static void connect_anew(void)
 {
@@ -24,12 +25,25 @@ static void connect_anew(void)
 	loop = connect_to_self(context);
 }
 
-/* The pause lets the daemon fall asleep, so that the doorbell must wake it. */
+static void wait_until_daemon_sleeps(void)
+{
+	char path[32], state = 0;
+
+	snprintf(path, sizeof path, "/proc/%d/stat", daemon_pid);
+	for (int looks = 0; state != 'S'; looks++) {
+		FILE *status = fopen(path, "r");
+
+		CHECK(looks < MAX_LOOKS && status && fscanf(status, "%*d %*s %c", &state) == 1);
+		CHECK(!fclose(status) && !usleep(LOOK_INTERVAL_US));
+	}
+}
+
+/* The daemon is asleep before the WRITE is posted, so the doorbell must wake it through the shim's own descriptor. */
 static void check_it_works(void)
 {
 	static int round;
 
-	usleep(2000);
+	wait_until_daemon_sleeps();
 	snprintf(loop.memory, HALF, "%d", ++round);
 	CHECK(write_first_half(&loop) && !strcmp(loop.memory, loop.memory + HALF));
 	CHECK(!ibv_dealloc_pd(ibv_alloc_pd(context)));
@@ -150,7 +164,7 @@ static void *await_cm_event(void *channel)
 	return NULL;
 }
 
-/* Each way of waiting must end. */
+/* When the daemon dies, each kind of wait must end with an error: for an async event, a CQ, or an rdma_cm event. */
 static void kill_the_daemon(void)
 {
 	pthread_t waiters[3];
@@ -160,7 +174,7 @@ static void kill_the_daemon(void)
 	pthread_create(&waiters[1], NULL, await_completion_event, ibv_create_comp_channel(context));
 	pthread_create(&waiters[2], NULL, await_cm_event, rdma_create_event_channel());
 	check_it_works();
-	CHECK(!kill(atoi(argument), SIGKILL));
+	CHECK(!kill(daemon_pid, SIGKILL));
 	for (int polls = 0; ibv_poll_cq(loop.qp->send_cq, 1, &wc) >= 0; polls++)
 		CHECK(polls < MAX_POLLS);
 	for (size_t index = 0; index < sizeof waiters / sizeof *waiters; index++)
@@ -179,7 +193,7 @@ int main(int count, char **words)
 		       HABIT(close_what_is_unknown), HABIT(close_everything), HABIT(fork_and_exec),
 		       HABIT(kill_the_daemon) };
 
-	argument = words[count - 1];
+	daemon_pid = atoi(words[count - 1]);
 	for (size_t index = 0; index < sizeof habits / sizeof *habits; index++) {
 		if (!strcmp(words[1], habits[index].name)) {
 			connect_anew();

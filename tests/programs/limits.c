@@ -82,7 +82,7 @@ static int max_mcast_qp_attach(int number)
 	return attach(number, 0);
 }
 
-/* One more than the last must be refused. */
+/* An attempt to go one past the stated limit must be refused. */
 static int max_total_mcast_qp_attach(int number)
 {
 	const int members = device.max_mcast_qp_attach, is_last = number + 1 == device.max_total_mcast_qp_attach;

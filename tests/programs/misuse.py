@@ -6,7 +6,7 @@ import mmap
 import os
 import random
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pyverbs.enums as e
 from endpoint import (
@@ -50,8 +50,8 @@ def bad_requests():
     ):
         around = mmap.mmap(-1, 3 * PAGE, flags=mmap.MAP_PRIVATE)
         a, b = Endpoint(), Endpoint(address=address_of(around) + PAGE)
-        a.connect(b.card())
-        b.connect(a.card())
+        a.connect(b.connection_info())
+        b.connect(a.connection_info())
         a.memory[:] = b"\xff" * PAGE
         assert a.do(e.IBV_WR_RDMA_WRITE, 8, **options(a)) == status
         assert not any(around[:])
@@ -112,8 +112,8 @@ def shared_receive_queue(resize=""):
     a, b = Endpoint(), Endpoint()
     srq = SRQ(b.pd, SrqInitAttr(SrqAttr(max_wr=4)))
     b.qp = QP(b.pd, QPInitAttr(e.IBV_QPT_RC, scq=b.cq, rcq=b.cq, srq=srq, cap=QPCap()))
-    a.connect(b.card())
-    b.connect(a.card())
+    a.connect(b.connection_info())
+    b.connect(a.connection_info())
     for wr_id in range(4):
         srq.post_recv(RecvWR(wr_id, 1, b.sge(8)))
         if resize and wr_id == 1:
@@ -156,25 +156,22 @@ def long_list():
 
 
 def two_threads():
-    context, failures = open_device(), []
+    context = open_device()
 
     def work(seed):
         a, b = loopback(context=context)
         for step in range(300):
             a.memory[:] = random.Random(seed + step).randbytes(PAGE)
-            if a.do(e.IBV_WR_RDMA_WRITE, PAGE) != e.IBV_WC_SUCCESS or a.memory[:] != b.memory[:]:
-                failures.append(step)
+            assert a.do(e.IBV_WR_RDMA_WRITE, PAGE) == e.IBV_WC_SUCCESS
+            assert a.memory[:] == b.memory[:]
 
-    threads = [threading.Thread(target=work, args=(seed,)) for seed in (1000, 2000)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not failures
+    with ThreadPoolExecutor(2) as threads:
+        for future in [threads.submit(work, seed) for seed in (1000, 2000)]:
+            future.result()  # raises what the thread has raised
 
 
 def scribble(seed):
-    """Fills the memory that it shares with the device with noise, and rings."""
+    """Fills the queues that it shares with the device with random bytes, and then writes random commands."""
     chance = random.Random(int(seed))
     a, b = loopback()
     for start, size in shared_queues():

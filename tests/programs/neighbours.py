@@ -1,4 +1,4 @@
-"""Nuisances. `neighbours.py NAME` prints a line, and then is one until it is killed."""
+"""Ill-behaved programs. `neighbours.py NAME` prints a line, and then misbehaves until it is killed."""
 
 import ctypes
 import os
@@ -13,7 +13,8 @@ from pyverbs.cq import CQ, CompChannel
 from pyverbs.pd import PD
 from pyverbs.qp import QP, QPCap, QPInitAttr
 
-LIFETIME = 600
+LIFETIME = 600  # in seconds: a program that its test fails to kill ends by itself
+SCRIBBLE_INTERVAL = 0.1
 MIB = 1 << 20
 
 
@@ -27,7 +28,7 @@ def looped_qps(end, count, depth):
     qps = []
     for _ in range(count):
         end.qp = QP(end.pd, QPInitAttr(e.IBV_QPT_RC, scq=end.cq, rcq=end.cq, cap=QPCap(depth), sq_sig_all=0))
-        end.connect(end.card())
+        end.connect(end.connection_info())
         qps.append(end.qp)
     return qps
 
@@ -40,7 +41,7 @@ def hold_idle_qps(count):
 
 
 def flood_with_work():
-    """Hours of it, on 500 QPs."""
+    """Posts WRITEs on 500 QPs that would take hours to finish."""
     end = Endpoint(128 * MIB)
     for qp in (qps := looped_qps(end, 500, 100)):
         for _ in range(100):
@@ -70,7 +71,7 @@ def stop_reading():
 
 
 def be_suspended():
-    """With work in flight, and a CQ that overruns."""
+    """Stops itself while it has work in flight, whose completions overrun its CQ."""
     end = Endpoint()
     end.cq = CQ(end.context, 1)
     (qp,) = looped_qps(end, 1, 100)
@@ -81,7 +82,7 @@ def be_suspended():
 
 
 def scribble():
-    """It writes noise over its queues, and rings."""
+    """Writes random bytes over the queues that it shares with its device, about ten times a second."""
     chance = random.Random(1)
     begin()
     while True:
@@ -92,8 +93,8 @@ def scribble():
             a.context.query_port(1)
             os._exit(0)
         os.wait()
-        chance.random()
-        time.sleep(0.1)
+        chance.random()  # so that the next child draws other bytes
+        time.sleep(SCRIBBLE_INTERVAL)
 
 
 globals()[sys.argv[1]](*sys.argv[2:])

@@ -15,7 +15,7 @@ static struct ibv_mr *local, *region;
 static char *mine;
 static const char *library;
 
-/* As a program without libc would make it. */
+/* Makes a system call without libc, so that the shim cannot see it. */
 static long raw(long number, void *a, long b, long c, long d, long e)
 {
 #ifdef __x86_64__

@@ -62,7 +62,7 @@ static void become_undumpable(void)
 	check_a_write();
 }
 
-/* The daemon is stopped, so it reads the command only after we are gone. */
+/* The daemon is stopped, so it reads the command to register memory only after this process has been killed. */
 static void be_killed_while_registering(void)
 {
 	open_ends();
@@ -117,7 +117,7 @@ static void use_a_context_after_a_bare_fork(void)
 	await_success(child);
 }
 
-/* Each has its own QPs, on contexts and doorbells that they share. The parent's are made first. */
+/* Parent and child each have their own QPs, but share contexts and doorbells. The parent's QPs are made first. */
 static void work_side_by_side(void)
 {
 	char *memory = new_pages(2 * PAGE);
@@ -175,7 +175,7 @@ static void close_in_the_parent_first(void)
 	await_success(child);
 }
 
-/* The test reads our output to its end, so it waits for the daemon too. */
+/* The test reads our output to its end, so it also waits for the daemonised child. */
 static void daemonise(void)
 {
 	const pid_t parent = getpid();

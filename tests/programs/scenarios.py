@@ -1,4 +1,4 @@
-"""`scenarios.py NAME ARGUMENT...` runs one."""
+"""`scenarios.py NAME ARGUMENT...` calls the function of that name in endings.py or misuse.py."""
 
 import sys
 

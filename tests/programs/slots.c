@@ -61,7 +61,7 @@ static struct ibv_qp *create_qp(struct ibv_cq *receive_cq, struct ibv_srq *srq)
 	return qp;
 }
 
-/* Returns whether the queue took it. */
+/* Returns whether the queue accepted the request. */
 static int post(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uint64_t wr_id, int flags)
 {
 	struct ibv_sge sge = { (uintptr_t)&memory.source, sizeof memory.source, mr->lkey };
@@ -92,7 +92,7 @@ static int fill_sends(struct ibv_qp *qp, int flags)
 	return count;
 }
 
-/* The same with one list of receives. */
+/* Posts one list of receives, and returns how many of them the queue accepted. */
 static int fill_receives(struct ibv_qp *qp)
 {
 	struct ibv_sge sge = { (uintptr_t)&memory.target, sizeof memory.target, mr->lkey };
@@ -207,7 +207,7 @@ static void flushed(void)
 	}
 }
 
-/* The old completions are gone, and free nothing. Those of another QP stay. */
+/* The QP's old completions are gone, and free no slots. The completions of another QP stay in the CQ. */
 static void start_again(int destroys)
 {
 	struct ibv_qp *qp = create_qp(cq, NULL), *bystander = create_qp(cq, NULL);

@@ -43,7 +43,7 @@ static void finish(ucs_status_ptr_t request)
 	ucp_request_free(request);
 }
 
-/* Publishes our introduction under one name, and waits for the peer's under the other. */
+/* Publishes our address and key under one name, and waits for the peer's under the other. */
 static void exchange(const char *ours, const char *theirs)
 {
 	char draft[64];

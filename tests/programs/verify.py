@@ -1,6 +1,6 @@
 """Moves seeded random bytes by SEND, WRITE and READ, in both directions, and compares every byte.
 
-Run it twice, as `verify.py a FOLDER` and `verify.py b FOLDER`. The two meet through files in FOLDER.
+Run it twice, as `verify.py a FOLDER` and `verify.py b FOLDER`. They exchange addresses through FOLDER.
 It prints how many bytes it has verified, or exits with the first difference.
 """
 
@@ -54,8 +54,8 @@ class Verifier:
         self.end.post(opcode, *arguments, **options)
         self.wait(for_receive=False)
 
-    def exchange(self, size, landing):
-        self.end.receive(size, landing)
+    def exchange(self, size, destination):
+        self.end.receive(size, destination)
         self.complete(e.IBV_WR_SEND, size)
         if (got := self.wait(for_receive=True).byte_len) != size:
             sys.exit(f"received {got} bytes for {size}")
@@ -120,18 +120,18 @@ class Verifier:
         memory, end = self.end.memory, self.end
         memory[:WORD] = (5).to_bytes(WORD, sys.byteorder)
         self.exchange(1, 2 * self.box)
-        landing = self.box + -self.box % WORD
+        destination = self.box + -self.box % WORD
         swap, add = e.IBV_WR_ATOMIC_CMP_AND_SWP, e.IBV_WR_ATOMIC_FETCH_AND_ADD
         for opcode, operands, before in (
             (add, (1 << 40,), 5),
             (swap, (5, 9), 5 + (1 << 40)),
             (swap, (5 + (1 << 40), 7), 5 + (1 << 40)),
         ):
-            request = end.request(opcode, WORD, landing)
+            request = end.request(opcode, WORD, destination)
             request.set_wr_atomic(end.peer["rkey"], end.peer["address"], *operands)
             end.qp.post_send(request)
             self.wait(for_receive=False)
-            if (fetched := int.from_bytes(memory[landing : landing + WORD], sys.byteorder)) != before:
+            if (fetched := int.from_bytes(memory[destination : destination + WORD], sys.byteorder)) != before:
                 sys.exit(f"atomic {opcode} fetched {fetched:#x}, not {before:#x}")
         self.exchange(1, 2 * self.box)
         if (left := int.from_bytes(memory[:WORD], sys.byteorder)) != 7:
@@ -147,15 +147,15 @@ def main():
     parser.add_argument("--mtu", type=int, choices=MTU_CODES, default=1024)
     parser.add_argument("--largest", type=int, default=(1 << 20) + 1)
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--timeout", type=int, default=14, help="the QP's, as an exponent")
-    parser.add_argument("--atomics", action="store_true", help="check these too")
+    parser.add_argument("--timeout", type=int, default=14, help="the QP's ACK timeout, as an exponent")
+    parser.add_argument("--atomics", action="store_true", help="also check atomic operations")
     parser.add_argument("--flags", action="store_true", help="also poll on the last word of WRITEs")
     parser.add_argument("--frees", action="store_true", help="also unmap memory that is still registered")
     options = parser.parse_args()
     sizes = [1, *(n * options.mtu + step for n in (1, 2, 3) for step in (-1, 0, 1)), options.largest]
     verifier = Verifier(options.side, options.seed, max(sizes), options.device)
     mine, theirs = (options.folder / side for side in ("ab" if options.side == "a" else "ba"))
-    verifier.end.meet(mine, theirs, mtu=options.mtu, timeout=options.timeout)
+    verifier.end.connect_through_files(mine, theirs, mtu=options.mtu, timeout=options.timeout)
     opcodes = (e.IBV_WR_SEND, e.IBV_WR_RDMA_WRITE, e.IBV_WR_RDMA_READ)
     for step, move in enumerate([(opcode, size) for size in sizes for opcode in opcodes] * options.rounds):
         verifier.move(step, *move)

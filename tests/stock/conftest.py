@@ -16,12 +16,12 @@ def fabric(adapter):
 
 @pytest.fixture(scope="module", params=ADAPTERS)
 def shared_fabric(request):
-    """For tests that leave it as they found it."""
+    """One fabric for all tests of a file. Each of them must leave it as it found it."""
     with watched_fabric(adapter=request.param) as fabric:
         yield fabric
 
 
 @pytest.fixture(scope="session")
 def newest(tmp_path_factory):
-    """conda-forge's build. Its programs find its libraries by themselves."""
+    """The folder of conda-forge's rdma-core. A test that uses it must be marked `slow`."""
     return conda.install(tmp_path_factory.mktemp("rdma-core"), f"rdma-core {conda.NEWEST_RDMA_CORE}.*")

@@ -1,4 +1,4 @@
-"""Wireshark and scapy judge the captures."""
+"""Checks the captures with two independent decoders, Wireshark and scapy."""
 
 import os
 import signal
@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 from harness import SOFTHCA, run, scenario, serve_and_call, softhca, verify
+from pingpongs import assert_verified
 from scapy.contrib.roce import BTH
 from scapy.layers.l2 import Ether
 
@@ -14,8 +15,6 @@ from softhca.native import Buffer
 from softhca.wire import frames, pcap
 from softhca.wire.burst import Burst
 from softhca.wire.opcodes import OPCODES, Operation
-
-PINGPONG = ("ibv_rc_pingpong", "-c", "-n", 10)
 
 
 def dissect(path, *fields):
@@ -61,8 +60,17 @@ def test_opensms_sweep_and_a_cm_handshake_dissect_and_outlive_a_crash(tmp_path):
 
 
 @pytest.mark.parametrize("options", [(), ("--capture-at", "node1:1", "--capture-headers")])
-def test_each_packet_shows_once_across_many_switches(tmp_path, options):
-    softhca("pair", "--topology", "fat-tree:4", "--capture", tmp_path / "file", *options, "--", *PINGPONG)
+def test_each_packet_shows_once_across_many_switches(pingpong, tmp_path, options):
+    softhca(
+        "pair",
+        "--topology",
+        "fat-tree:4",
+        "--capture",
+        tmp_path / "file",
+        *options,
+        "--",
+        *pingpong("rc", "-n", 10),
+    )
     seen = Counter(dissect(tmp_path / "file", "infiniband.bth.opcode"))
     assert (seen["0"], seen["1"], seen["2"]) == (20, 40, 20)
     assert ((tmp_path / "file").stat().st_size < 20 * 4096) == bool(options)
@@ -76,25 +84,28 @@ def test_loopback_is_captured():
 
 
 @pytest.mark.parametrize("gid", [0, 1], ids=["IPv6", "IPv4"])
-def test_scapy_agrees_on_roce(tmp_path, gid):
-    softhca("pair", "--link", "roce", "--capture", tmp_path / "file", "--", *PINGPONG, "-g", gid)
+def test_scapy_agrees_on_roce(pingpong, tmp_path, gid):
+    softhca(
+        "pair", "--link", "roce", "--capture", tmp_path / "file", "--", *pingpong("rc", "-n", 10, "-g", gid)
+    )
     assert Counter(dissect(tmp_path / "file", "infiniband.bth.opcode"))["1"] == 40
-    for frame in pcap.read_frames((tmp_path / "file").read_bytes()) if gid else ():  # scapy knows only IPv4's
+    # scapy can compute the invariant CRC only for IPv4.
+    for frame in pcap.read_frames((tmp_path / "file").read_bytes()) if gid else ():
         parsed = Ether(frame)
         parsed[BTH].icrc = None
         assert bytes(parsed) == frame
 
 
-def test_a_full_disk_is_reported_and_traffic_goes_on(tmp_path):
+def test_a_full_disk_is_reported_and_traffic_goes_on(pingpong, tmp_path):
     (tmp_path / "disk").mkdir()
     script = 'mount -t tmpfs -o size=1m none disk && "$@" && cp disk/file .'
-    command = (SOFTHCA, "pair", "--capture", "disk/file", "--", "ibv_rc_pingpong", "-c")
+    command = (SOFTHCA, "pair", "--capture", "disk/file", "--", *pingpong("rc"))
     result = run("unshare", "-Umc", "--keep-caps", "sh", "-c", script, "sh", *command, cwd=tmp_path)
     assert (
         result.stderr
         == f"softhca: the capture to '{tmp_path}/disk/file' ends here: No space left on device\n"
     )
-    assert result.stdout.count("1000 iters in") == 2
+    assert_verified(result.stdout)
     assert len(dissect(tmp_path / "file", "frame.number")) > 500
 
 
@@ -105,9 +116,17 @@ def test_a_bad_option_leaves_an_old_capture_alone(tmp_path):
     assert (tmp_path / "file").read_text() == "precious"
 
 
-def test_pingpong_negotiates_opfn_unawares(tmp_path):
-    result = softhca("pair", "--opfn", "--trace", "--capture", tmp_path / "file", "--", *PINGPONG, "-m", 4096)
-    assert (result.stdout.count("10 iters in"), "invalid data" in result.stdout) == (2, False)
+def test_pingpong_negotiates_opfn_unawares(pingpong, tmp_path):
+    result = softhca(
+        "pair",
+        "--opfn",
+        "--trace",
+        "--capture",
+        tmp_path / "file",
+        "--",
+        *pingpong("rc", "-n", 10, "-m", 4096),
+    )
+    assert_verified(result.stdout, 10)
     assert "OPFN reply: code 1, data 0x008007ee00201841" in result.stderr
     atomics = set(
         dissect(

@@ -12,6 +12,7 @@ from harness import SOFTHCA, softhca, wait_for
 
 from softhca import Fabric, FabricError
 
+# A shell with a child that ignores SIGINT and SIGTERM
 STUBBORN = "trap '' INT TERM; sleep 100 & trap - INT TERM; echo $$ $! $SOFTHCA_FABRIC; wait"
 
 

@@ -12,17 +12,22 @@ from pathlib import Path
 import pytest
 from harness import PATIENCE, PROGRAMS, ROOT, run, softhca
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {
     f"{page.stem}-{number}": block
     for page in PAGES
     for number, block in enumerate(re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.M | re.S))
 }
-LEFT_OUT = re.compile(r"^make test\s.*", re.MULTILINE)  # it is what runs this test
+LEFT_OUT = re.compile(r"^make (quick|test)\b.*", re.MULTILINE)  # these commands run the tests themselves
 MAKE = f'make() {{ command make -C "{ROOT}" "$@"; }}\n'
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+def with_marks(name):
+    needs_a_guest = "softhca vm" in BLOCKS[name][1]
+    return pytest.param(name, marks=[pytest.mark.slow] if needs_a_guest else [])
+
+
+@pytest.mark.parametrize("name", list(map(with_marks, BLOCKS)))
 def test_a_block_succeeds(name, tmp_path):
     language, text = BLOCKS[name]
     (tmp_path / "examples").mkdir()

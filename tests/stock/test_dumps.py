@@ -13,13 +13,14 @@ from softhca import Fabric
 XDR = LAB.with_name("xdr.topo")
 
 
-@pytest.fixture(params=["debian", "conda-forge"])
+@pytest.fixture(params=["debian", pytest.param("conda-forge", marks=pytest.mark.slow)])
 def tools(request):
     """The folder of the diagnostic tools."""
     return Path("/usr/sbin") if request.param == "debian" else request.getfixturevalue("newest") / "sbin"
 
 
 @pytest.mark.parametrize("sm", ["builtin", "opensm"])
+@pytest.mark.slow
 def test_an_xdr_link_carries_data_and_shows_as_on_hardware(sm, newest, tmp_path):
     with Fabric(topology=XDR, sm=sm) as fabric:
         gpu, login = fabric.node("gpu1"), fabric.node("login")

@@ -64,7 +64,7 @@ def bare_library(tmp_path):
 
 
 def as_the_systems(folder):
-    """An ordinary user cannot remove a package, but can reach a folder by way of /usr/lib."""
+    """Makes the folder's library look like the system's, by a path that starts with /usr/lib."""
     return os.environ | {"LD_LIBRARY_PATH": f"/usr/lib/../..{folder}"}
 
 

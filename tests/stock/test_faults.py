@@ -69,7 +69,7 @@ def test_a_roce_cable_comes_back(tmp_path):
 def test_a_cut_link_ends_in_a_retry_error_and_no_sooner_than_it_should(fabric, tmp_path):
     first, second = fabric.nodes
     results = together(
-        (first, scenario("lose_the_cable", tmp_path, SOFTHCA)), (second, scenario("stay", tmp_path))
+        (first, scenario("lose_the_cable", tmp_path, SOFTHCA)), (second, scenario("be_a_target", tmp_path))
     )
     assert [result.returncode for result in results] == [0, 0], results
     assert fabric.counters("node1")["retries"] == 7
@@ -78,7 +78,7 @@ def test_a_cut_link_ends_in_a_retry_error_and_no_sooner_than_it_should(fabric, t
 @pytest.mark.parametrize("kind", ["qp", "cq", "device"])
 def test_a_fatal_error_reaches_the_program_as_an_event(fabric, tmp_path, kind):
     first, second = fabric.nodes
-    assert first.run(scenario("suffer", SOFTHCA, kind), timeout=60).returncode == 0
+    assert first.run(scenario("await_a_fatal_event", SOFTHCA, kind), timeout=60).returncode == 0
     wait_for(lambda: "PORT_ACTIVE" in shown(fabric, "ibv_devinfo", "-i", 1))
     verify(first, second, tmp_path, "--largest", 9000)
 

@@ -1,4 +1,4 @@
-"""Programs that fork, juggle descriptors, use many threads, load the library late or outlive the daemon."""
+"""Programs that fork, move descriptors, use many threads, load the library late or outlive the daemon."""
 
 import sys
 
@@ -29,7 +29,7 @@ def built(tmp_path_factory):
     ],
 )
 def test_its_data_still_arrives_and_it_leaves_nothing(shared_fabric, built, habit):
-    run(built / "habits", habit, env=shared_fabric.node("node1").environment())
+    run(built / "habits", habit, shared_fabric.pid, env=shared_fabric.node("node1").environment())
     wait_for(lambda: not shared_fabric.status()["nodes"][0]["devices"][0]["objects"])
 
 

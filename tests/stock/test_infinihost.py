@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from harness import ROOT, run, softhca, verify
+from pingpongs import assert_verified
 
 from softhca import Fabric
 
@@ -36,14 +37,13 @@ def test_the_driver_names_the_card_in_sysfs(card, name):
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_a_card_talks_to_a_soft_adapter(card, tmp_path):
+def test_a_card_talks_to_a_soft_adapter(card, pingpong, tmp_path):
     with Fabric(adapter=f"{card},soft") as fabric:
         first, second = fabric.nodes
         assert [node["devices"][0]["name"] for node in fabric.status()["nodes"]] == ["mthca0", "softhca0"]
         verify(first, second, tmp_path, "--mtu", 2048)
-    for program in ("rc", "uc", "ud", "srq"):
-        shown = softhca("pair", "--adapter", f"{card},soft", "--", f"ibv_{program}_pingpong", "-c").stdout
-        assert (shown.count("1000 iters in"), "invalid data" in shown) == (2, False)
+    for service in ("rc", "uc", "ud", "srq"):
+        assert_verified(softhca("pair", "--adapter", f"{card},soft", "--", *pingpong(service)).stdout)
     for program in ("send_bw", "write_lat", "read_bw", "atomic_lat"):
         shown = softhca("pair", "--adapter", f"soft,{card}", "--", f"ib_{program}", "-F", "-n", 100).stdout
         assert re.search(r"^ \d+ +100 ", shown, re.MULTILINE)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, run
+from pingpongs import assert_verified
 
 import softhca
 
@@ -14,8 +15,8 @@ IS_COMPILED = "import softhca.transport.requester as module; print(module.__file
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_stock_programs_on_the_compiled_engine(tmp_path, source):
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_an_installed_copy_runs_stock_programs_on_the_compiled_engine(pingpong, tmp_path, source):
     (package,) = (ROOT / "build/wheel").glob("softhca-*.whl") if source == "wheel" else [f"git+file://{ROOT}"]
     programs = tmp_path / "a venv/bin"
     run(sys.executable, "-m", "venv", programs.parent)
@@ -23,23 +24,16 @@ def test_an_installed_copy_runs_stock_programs_on_the_compiled_engine(tmp_path, 
     assert run(programs / "python", "-c", IS_COMPILED, cwd=tmp_path).stdout == "True\n"
     assert "PORT_ACTIVE" in run(programs / "softhca", "run", "--", "ibv_devinfo", "-v", cwd=tmp_path).stdout
     for command in ("rc -e", "rc -N", "uc", "ud", "srq"):
-        service, *options = command.split()
-        result = run(
-            programs / "softhca", "pair", "--", f"ibv_{service}_pingpong", "-c", *options, cwd=tmp_path
-        )
-        assert result.stdout.count("1000 iters in") == 2
+        result = run(programs / "softhca", "pair", "--", *pingpong(*command.split()), cwd=tmp_path)
+        assert_verified(result.stdout)
 
 
-@pytest.mark.timeout(300)
-def test_the_hot_modules_behave_the_same_when_interpreted(tmp_path):
+def test_stock_programs_run_on_the_interpreted_hot_modules(pingpong, tmp_path):
+    """`make quick` runs the engine's tests on them."""
     package = shutil.copytree(Path(softhca.__file__).parent, tmp_path / "softhca")
     for compiled in package.rglob("*.so"):
         if compiled.with_name(compiled.name.partition(".")[0] + ".py").exists():
             compiled.unlink()
-    interpreted = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "timeout": 280}
+    interpreted = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}}
     assert run(sys.executable, "-c", IS_COMPILED, **interpreted).stdout == "False\n"
-    options = ("-qx", "-p", "no:cacheprovider", "-k", "not random and not reader")
-    run(sys.executable, "-m", "pytest", *options, ROOT / "tests/engine", **interpreted)
-    assert (
-        "iters" in run(sys.executable, "-m", "softhca", "pair", "--", "ibv_rc_pingpong", **interpreted).stdout
-    )
+    assert_verified(run(sys.executable, "-m", "softhca", "pair", "--", *pingpong("rc"), **interpreted).stdout)

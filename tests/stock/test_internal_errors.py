@@ -124,7 +124,7 @@ def test_a_fabric_that_is_up_shows_it_in_its_log_and_to_pair_status_and_down(pla
     try:
         assert command("status").returncode == 0
         results = [command("pair", "--", "ibv_rc_pingpong", "-n", "10"), command("status")]
-        with Fabric.current():  # Whoever joins later is not blamed for it.
+        with Fabric.current():  # A client that joins after the error does not raise it.
             pass
     finally:
         ended = command("down")
@@ -184,7 +184,7 @@ def test_is_expected_to_fail(fabric):
 def test_meets_no_bug(fabric):
     assert fabric.nodes
 """)
-    terminal, its_device = os.openpty()  # With one, `run` waits for pytest however slow this machine is.
+    terminal, its_device = os.openpty()  # On a terminal, `run` does not end pytest after an error.
     with open(terminal), open(its_device) as stdin:
         result = subprocess.run(
             [*launcher, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--show-capture=no"],

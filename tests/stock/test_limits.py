@@ -1,6 +1,7 @@
 """One process reaches the limits that ibv_devinfo -v states.
 
-All of them take several minutes, so the slow ones that no other resource bounds run only with ALL_LIMITS=1.
+Reaching all of them takes several minutes. So `make test-slow` reaches a selection of the slow ones,
+and all of them only if ALL_LIMITS=1 is set.
 """
 
 import os
@@ -11,14 +12,12 @@ from harness import ADAPTERS, PROGRAMS, run, softhca
 
 QUICK = ["sizes", "max_mcast_qp_attach"]
 SLOW = ["qp", "cq", "pd", "mr", "mw", "ah", "srq", "mcast_grp", "total_mcast_qp_attach"]
-CASES = list(product(ADAPTERS, QUICK))
 if os.environ.get("ALL_LIMITS"):
-    CASES += product(ADAPTERS, [f"max_{name}" for name in SLOW])
+    SLOW_CASES = [*product(ADAPTERS, [f"max_{name}" for name in SLOW])]
 else:
-    CASES += product(
-        ["soft", "infinihost"], ["max_qp", "max_cq", "max_mcast_grp", "max_total_mcast_qp_attach"]
-    )
-    CASES += [("infinihost", "max_pd")]
+    SELECTED = ["max_qp", "max_cq", "max_mcast_grp", "max_total_mcast_qp_attach"]
+    SLOW_CASES = [*product(["soft", "infinihost"], SELECTED), ("infinihost", "max_pd")]
+CASES = [*product(ADAPTERS, QUICK), *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW_CASES)]
 PATIENCE = 600
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
-from harness import ADAPTERS, SOFTHCA, compile_program, counter, run, wait_for, watched_fabric
+from harness import ADAPTERS, SOFTHCA, compile_program, counter, descriptors, run, wait_for, watched_fabric
 
 KEPT = [
     "unmap_all",
@@ -61,13 +61,9 @@ def node(request):
         yield fabric.node("node1")
 
 
-def descriptors(fabric):
-    return len(os.listdir(f"/proc/{fabric.pid}/fd"))
-
-
 @contextmanager
 def explaining(node, *expected):
-    """The block must cause just these explanations, send data through a port, and leave nothing."""
+    """The block must cause exactly these explanations, send data through a port, and leave no objects."""
     fabric, sent = node.fabric, counter(node, "port_xmit_data")
     start, before = fabric.explanations_so_far(), descriptors(fabric)
     yield

@@ -1,4 +1,4 @@
-"""One program's mistakes and greed never stop another. scripts/bench/crowds.py measures the cost."""
+"""One program's mistakes or heavy use never stop another. scripts/bench/crowds.py measures the cost."""
 
 import json
 

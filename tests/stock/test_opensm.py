@@ -2,7 +2,8 @@ import re
 
 import pytest
 from fabrics import TWIN, OpenSm, field, lid_of, port_of, tool, wait_until_active
-from harness import ADAPTERS, SOFTHCA, run, together, verifier, verify, wait_for
+from harness import ADAPTERS, SOFTHCA, run, serve_and_call, together, verifier, verify, wait_for
+from pingpongs import assert_verified, is_server_listening
 
 from softhca import Fabric
 
@@ -28,7 +29,7 @@ def traced_exits(node, source, target):
 
 @pytest.mark.parametrize("adapter", ADAPTERS[:2])
 @pytest.mark.parametrize("engine", ["minhop", "updn", "ftree"])
-def test_traffic_takes_the_route_that_opensm_chose(engine, adapter, tmp_path):
+def test_traffic_takes_the_route_that_opensm_chose(engine, adapter, pingpong, tmp_path):
     with Fabric(topology="fat-tree:4", sm="none", adapter=adapter) as fabric:
         near, far = fabric.node("node1"), fabric.node("node16")
         assert "Initializing" in tool(near, "ibstat")
@@ -42,17 +43,9 @@ def test_traffic_takes_the_route_that_opensm_chose(engine, adapter, tmp_path):
             lids = lid_of(fabric, "node1"), lid_of(fabric, "node16")
             route = traced_exits(near, *lids) | traced_exits(near, *reversed(lids))
             before = sent_words(fabric)
-            server = near.popen(["ibv_rc_pingpong", "-c", "-n", "50"], stdout=-1)
-            try:
-                wait_for(
-                    lambda: (
-                        "iters in" in tool(far, "ibv_rc_pingpong", "-c", "-n", 50, near.address, status=None)
-                    )
-                )
-                assert server.wait(30) == 0
-            finally:
-                server.kill()
-                server.communicate()
+            command = pingpong("rc", "-n", 50)
+            printed = serve_and_call((near, command), (far, [*command, near.address]), is_server_listening)
+            assert_verified("".join(printed), 50)
             assert {end for end, words in sent_words(fabric).items() if words != before[end]} == route
             assert len(route) == 12
             verify(near, far, tmp_path)
@@ -143,6 +136,7 @@ def test_lmc_keys_and_service_levels_take_effect(tmp_path):
                 )
 
 
+@pytest.mark.slow
 def test_opensms_own_test_passes(tmp_path):
     with Fabric(topology=TWIN, sm="opensm") as fabric:
         bob = fabric.node("bob")

@@ -9,12 +9,13 @@ import sysconfig
 import conda
 import pytest
 from harness import PROGRAMS, ROOT, SOFTHCA, compile_program, run, serve_and_call, softhca, watched_fabric
+from pingpongs import BUILD_ARGUMENTS, assert_verified
 
 from softhca.api.environment import SHIM
 
 OLDEST_GLIBC = "2.28"
 PACKAGE = SHIM.parent
-PINGPONG = ("ibv_rc_pingpong", "-c", "-e", "-n", "100")
+PINGPONG_OPTIONS = ("-e", "-n", 100)
 SHIM_SOURCES = sorted(ROOT.glob("shim/*.c"))
 SHIM_OPTIONS = [
     "-std=gnu11",
@@ -40,18 +41,16 @@ socket.socket.getsockopt = getsockopt
 
 
 def assert_pingpong(result):
-    assert (result.stdout.count("100 iters in"), "invalid data" in result.stdout, result.stderr) == (
-        2,
-        False,
-        "",
-    )
+    assert_verified(result.stdout, 100)
+    assert result.stderr == ""
 
 
-def test_as_root_without_cap_sys_ptrace(adapter):
+def test_as_root_without_cap_sys_ptrace(adapter, pingpong):
     root = ["unshare", "--map-root-user", "setpriv", "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"]
     assert "ptrace" not in run(*root, "setpriv", "--dump", "--dump").stdout
-    result = run(*root, SOFTHCA, "pair", "--adapter", adapter, "--", "ibv_rc_pingpong", "-c")
-    assert (result.stdout.count("1000 iters in"), result.stderr) == (2, "")
+    result = run(*root, SOFTHCA, "pair", "--adapter", adapter, "--", *pingpong("rc"))
+    assert_verified(result.stdout)
+    assert result.stderr == ""
 
 
 def with_tmpdir(folder, length):
@@ -71,7 +70,7 @@ def test_a_tmpdir_that_leaves_no_room_gets_one_line(tmp_path):
     assert "TMPDIR has" in line
 
 
-def test_with_tmpdir_on_an_overlay_of_two_file_systems(tmp_path):
+def test_with_tmpdir_on_an_overlay_of_two_file_systems(pingpong, tmp_path):
     script = """
         mkdir lower upper merged && mount -t tmpfs none upper && mkdir upper/files upper/work
         mount -t overlay -o lowerdir=lower,upperdir=upper/files,workdir=upper/work,userxattr overlay merged
@@ -79,7 +78,7 @@ def test_with_tmpdir_on_an_overlay_of_two_file_systems(tmp_path):
         TMPDIR=$PWD/merged exec "$@"
     """
     namespace = ("unshare", "--map-root-user", "--mount", "sh", "-ec", script, "sh")
-    assert_pingpong(run(*namespace, SOFTHCA, "pair", "--", *PINGPONG, cwd=tmp_path))
+    assert_pingpong(run(*namespace, SOFTHCA, "pair", "--", *pingpong("rc", *PINGPONG_OPTIONS), cwd=tmp_path))
 
 
 def test_in_a_sandbox_that_names_the_wrong_peer_of_a_socket(tmp_path):
@@ -106,15 +105,15 @@ def conda_tools(tmp_path_factory):
     return conda.install(tmp_path_factory.mktemp("conda"), python, f"sysroot_linux-64 {OLDEST_GLIBC}.*")
 
 
-def test_with_the_newest_rdma_core(shared_fabric, newest, tmp_path):
+@pytest.mark.slow
+def test_with_the_newest_rdma_core(shared_fabric, newest, pingpong, tmp_path):
     first, second = shared_fabric.nodes
     loaded = run(newest / "bin/ibv_devinfo", env=first.environment() | {"LD_DEBUG": "files"})
     assert "PORT_ACTIVE" in loaded.stdout
     assert re.search(rf"calling init: .*lib(rxe|mthca)-rdmav{conda.NEWEST_RDMA_CORE}", loaded.stderr)
     for service in ("rc", "uc", "ud", "srq"):
-        program = newest / f"bin/ibv_{service}_pingpong"
-        printed = softhca("pair", "--", program, "-c", "-e", "-n", 100, env=first.environment()).stdout
-        assert (printed.count("100 iters in"), "invalid data" in printed) == (2, False)
+        command = pingpong(service, *PINGPONG_OPTIONS, folder=newest / "bin")
+        assert_verified(softhca("pair", "--", *command, env=first.environment()).stdout, 100)
     rping = [str(newest / "bin/rping"), "-V", "-C", "3"]
     _, called = serve_and_call((first, [*rping, "-s"]), (second, [*rping, "-c", "-v", "-a", first.address]))
     assert called.count("ping data") == 3
@@ -125,16 +124,28 @@ def test_with_the_newest_rdma_core(shared_fabric, newest, tmp_path):
     assert checked.stdout == "10000 writes arrived\n"
 
 
-def test_under_condas_python(conda_tools):
+@pytest.mark.slow
+def test_under_condas_python(conda_tools, pingpong):
     folders = [PACKAGE.parent, sysconfig.get_path("purelib")]
     environment = os.environ | {"PYTHONPATH": ":".join(map(str, folders))}
     command = (conda_tools / "bin/python", "-m", "softhca")
-    assert_pingpong(run(*command, "pair", "--adapter", "soft,infinihost", "--", *PINGPONG, env=environment))
+    assert_pingpong(
+        run(
+            *command,
+            "pair",
+            "--adapter",
+            "soft,infinihost",
+            "--",
+            *pingpong("rc", *PINGPONG_OPTIONS),
+            env=environment,
+        )
+    )
     assert "MISSING" not in run(*command, "doctor", env=environment).stdout
 
 
+@pytest.mark.slow
 def test_condas_python_has_every_system_call_that_we_make(conda_tools):
-    """It is built for an old glibc, so it lacks the newer ones, such as os.pidfd_open."""
+    """conda's Python is built for an old glibc, so it lacks newer calls such as os.pidfd_open."""
     used = set()
     for node in (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))):
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
@@ -162,9 +173,9 @@ class OldGlibc:
         self.gcc(*arguments, "-o", self.folder / name)
         return self.folder / name
 
-    def command(self, *words):
+    def command(self, *words, preload=""):
         loader = (self.root / f"lib64/ld-{OLDEST_GLIBC}.so", "--library-path", self.root / "lib64")
-        return list(map(str, ["env", f"LD_PRELOAD={self.shim}", *loader, *words]))
+        return list(map(str, ["env", f"LD_PRELOAD={preload}:{self.shim}", *loader, *words]))
 
 
 @pytest.fixture(scope="module")
@@ -172,6 +183,7 @@ def old_glibc(conda_tools, tmp_path_factory):
     return OldGlibc(conda_tools, tmp_path_factory.mktemp("glibc"))
 
 
+@pytest.mark.slow
 def test_the_oldest_glibc_has_each_function_that_the_shim_looks_up(old_glibc):
     """The linker cannot check these, and a call of a missing one would jump to address 0."""
     looked_up = set(re.findall(r'\bdlsym\([^"]*"(\w+)"\)', old_glibc.gcc("-E", "-P", *SHIM_SOURCES).stdout))
@@ -179,11 +191,13 @@ def test_the_oldest_glibc_has_each_function_that_the_shim_looks_up(old_glibc):
         old_glibc.root / f"lib64/{name}-{OLDEST_GLIBC}.so" for name in ("libc", "libdl", "libpthread")
     ]
     defined = set(re.findall(r" (\w+)@", run("nm", "-D", "--defined-only", *libraries).stdout))
-    called_by_the_next_test = set(re.findall(r'"(\w+)"', (PROGRAMS / "old_glibc.c").read_text()))
+    # The shim does without these, which programs/old_glibc.c checks.
+    optional = set(re.findall(r'"(\w+)"', (PROGRAMS / "old_glibc.c").read_text()))
     assert {"open", "stat"} <= looked_up
-    assert looked_up - defined - called_by_the_next_test == set()
+    assert looked_up - defined - optional == set()
 
 
+@pytest.mark.slow
 def test_under_the_oldest_glibc_the_shim_does_without_newer_functions(old_glibc):
     program = old_glibc.build("old_glibc", PROGRAMS / "old_glibc.c", "-ldl")
     assert softhca("run", "--", *old_glibc.command(program)).stdout == f"glibc {OLDEST_GLIBC}\n"
@@ -191,9 +205,11 @@ def test_under_the_oldest_glibc_the_shim_does_without_newer_functions(old_glibc)
     assert softhca("run", "--", *old_glibc.command(program, "calls")).stdout == "all calls agree\n"
 
 
+@pytest.mark.slow
 def test_stock_programs_under_the_oldest_glibc(shared_fabric, old_glibc, newest):
     first, second = shared_fabric.nodes
-    pingpong = old_glibc.command(newest / "bin" / PINGPONG[0], *PINGPONG[1:])
+    check = old_glibc.build("check_pingpong.so", *BUILD_ARGUMENTS)
+    pingpong = old_glibc.command(newest / "bin/ibv_rc_pingpong", *PINGPONG_OPTIONS, preload=check)
     assert_pingpong(softhca("pair", "--", *pingpong, env=first.environment()))
     rping = old_glibc.command(newest / "bin/rping", "-V", "-C", "3")
     _, called = serve_and_call((first, [*rping, "-s"]), (second, [*rping, "-c", "-v", "-a", first.address]))
@@ -201,8 +217,9 @@ def test_stock_programs_under_the_oldest_glibc(shared_fabric, old_glibc, newest)
     assert "node2" in run(*old_glibc.command(newest / "sbin/ibnetdiscover"), env=first.environment()).stdout
 
 
+@pytest.mark.slow
 def test_under_the_oldest_glibc_a_region_keeps_its_pages(old_glibc, newest, tmp_path):
-    """Without userfaultfd that rests on the shim's seeing the calls that libc makes inside itself."""
+    """Without userfaultfd, this works only if the shim sees the memory calls made inside libc."""
     newer_header = "-DUFFD_USER_MODE_ONLY=1"  # It came with Linux 5.11.
     verbs = (f"-I{newest}/include", f"-L{newest}/lib", f"-Wl,-rpath,{newest}/lib", "-libverbs")
     program = old_glibc.build(

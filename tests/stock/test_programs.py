@@ -1,13 +1,11 @@
 """What programs do with the verbs, rightly and wrongly."""
 
 import json
-import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
-from harness import scenario, softhca, together, verify, wait_for
+from harness import descriptors, is_idle, resident_kilobytes, scenario, softhca, together, verify, wait_for
 
 
 @pytest.mark.parametrize(
@@ -38,10 +36,6 @@ def objects(fabric):
     return [device["objects"] for node in fabric.status()["nodes"] for device in node["devices"]]
 
 
-def descriptors(fabric):
-    return len(os.listdir(f"/proc/{fabric.pid}/fd"))
-
-
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
@@ -54,7 +48,8 @@ def test_no_dma_reaches_what_comes_after_the_program(fabric, tmp_path, ending, s
     """As on hardware, the QPs of a daemonised program live on, and acknowledge."""
     first, second = fabric.nodes
     results = together(
-        (first, scenario("write_late", tmp_path, status)), (second, scenario("hold", tmp_path, ending))
+        (first, scenario("write_late", tmp_path, status)),
+        (second, scenario("register_and_end", tmp_path, ending)),
     )
     assert [result.returncode for result in results] == [0, 0], results
     assert json.loads((tmp_path / "verdict").read_text()) == "untouched"
@@ -83,19 +78,11 @@ def test_a_program_that_scribbles_on_its_queues_harms_nobody(fabric, tmp_path):
 
 
 def test_an_idle_fabric_sleeps_and_is_small(fabric, tmp_path):
-    def status():
-        return dict(line.split(":\t") for line in Path(f"/proc/{fabric.pid}/status").read_text().splitlines())
-
     with fabric.node("node1").popen(scenario("idle", tmp_path)) as program:
         try:
             wait_for((tmp_path / "idle").exists)
             assert objects(fabric)[0]["QP"] == 2
-            time.sleep(0.5)  # the last timers run out
-            before = status()
-            time.sleep(1)
-            for field in ("voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"):
-                assert status()[field] == before[field]
-            assert status()["State"].startswith("S")
-            assert int(status()["VmRSS"].split()[0]) < 80_000
+            wait_for(lambda: is_idle(fabric))
+            assert resident_kilobytes(fabric) < 80_000
         finally:
             program.kill()

@@ -3,7 +3,6 @@ import os
 import re
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 from subprocess import PIPE
 
 import pytest
@@ -11,6 +10,7 @@ from harness import (
     PROGRAMS,
     SOFTHCA,
     counter,
+    resident_kilobytes,
     run,
     serve_and_call,
     softhca,
@@ -72,7 +72,7 @@ def test_stock_programs_connect(nodes, server, client, proof):
 
 
 def test_mckey_receives_what_is_sent_to_its_group():
-    """All fabrics at once, since mckey sleeps for three seconds."""
+    """mckey itself waits for three seconds before it sends, so all four fabrics run at once."""
     with ExitStack() as stack:
         fabrics = [stack.enter_context(Fabric(**options, nodes=3)) for options in FABRICS.values()]
         jobs = [
@@ -126,7 +126,7 @@ def test_a_killed_client_is_disconnected(nodes, cm):
 
 def test_a_node_is_found_again_after_its_link_and_then_its_card_were_away(cm):
     def call(node):
-        """From a node that has yet to ask for the address."""
+        """Each call comes from another node, which has not resolved the address before."""
         assert run(cm, "connect", one.address, env=node.environment()).stdout == "ESTABLISHED 0\n"
 
     def is_active():
@@ -178,9 +178,6 @@ def test_thousands_of_connections_leave_nothing_behind(cm):
         descriptors = [len(os.listdir(f"/proc/{pid}/fd")) for pid in (fabric.pid, server.pid, client.pid)]
         return nodes, descriptors
 
-    def resident():
-        return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{fabric.pid}/status").read_text())[1])
-
     with Fabric() as fabric:
         one, other = fabric.nodes
         with one.popen([cm, "serve", one.address, "2001"]) as server:
@@ -188,11 +185,11 @@ def test_thousands_of_connections_leave_nothing_behind(cm):
                 wait_for(one.listeners)
                 with other.popen([cm, "churn", one.address, "2000"], stdin=PIPE, stdout=PIPE) as client:
                     assert client.stdout.readline() == b"1000\n"
-                    first, memory = footprint(), resident()
+                    first, memory = footprint(), resident_kilobytes(fabric)
                     os.write(client.stdin.fileno(), b"\n")
                     assert client.stdout.readline() == b"2000\n"
                     assert footprint() == first
-                    assert resident() - memory < 2048  # KiB
+                    assert resident_kilobytes(fabric) - memory < 2048  # KiB
                     os.write(client.stdin.fileno(), b"\n")
             finally:
                 server.kill()

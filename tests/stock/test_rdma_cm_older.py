@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import PROGRAMS, counter, run, serve_and_call, together, watched_fabric
+from harness import PROGRAMS, counter, preloading, run, serve_and_call, together, watched_fabric
 
 
 @pytest.fixture(scope="module", params=["ib", "roce"])
@@ -16,7 +16,7 @@ def nodes(request):
 def older(tmp_path_factory):
     library = tmp_path_factory.mktemp("older") / "older.so"
     run("gcc", "-Wall", "-Werror", "-shared", "-fPIC", "-o", library, PROGRAMS / "older_cm_commands.c")
-    return lambda command: ["sh", "-c", f'LD_PRELOAD="$0:$LD_PRELOAD" exec {command}', str(library)]
+    return lambda command: preloading(library, *command.split())
 
 
 def test_rping_validates_its_data(nodes, older):

@@ -14,6 +14,7 @@ from harness import (
     wait_for,
     watched_fabric,
 )
+from pingpongs import assert_verified
 
 from softhca import Fabric
 
@@ -50,11 +51,11 @@ def test_data_and_atomics_arrive(nodes, tmp_path):
     verify(*nodes, tmp_path, "--atomics")
 
 
-@pytest.mark.parametrize("program", ["ibv_rc_pingpong", "ibv_uc_pingpong", "ibv_ud_pingpong"])
+@pytest.mark.parametrize("service", ["rc", "uc", "ud"])
 @pytest.mark.parametrize("gid", [0, 1])
-def test_pingpongs_over_either_gid(nodes, program, gid):
-    result = softhca("pair", "--", program, "-g", gid, "-n", 20, env=nodes[0].environment())
-    assert result.stdout.count("20 iters") == 2
+def test_pingpongs_over_either_gid(nodes, pingpong, service, gid):
+    result = softhca("pair", "--", *pingpong(service, "-g", gid, "-n", 20), env=nodes[0].environment())
+    assert_verified(result.stdout, 20)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ end, _ = loopback()
 pd = end.pd
 to = lambda gid: AHAttr(is_global=1, gr=GlobalRoute(GID(gid), sgid_index=1))
 alternate = QPAttr(qp_state=e.IBV_QPS_RTS)
-alternate.alt_ah_attr, alternate.alt_port_num = to(end.card()["gid"]), 1
+alternate.alt_ah_attr, alternate.alt_port_num = to(end.connection_info()["gid"]), 1
 {statement}
 """
     result = softhca("run", "--link", "roce", "--", SYSTEM_PYTHON, "-B", "-c", script, cwd=PROGRAMS, status=1)
@@ -110,9 +111,10 @@ def test_nothing_listens_unless_asked(nodes, distant_nodes):
 
 
 def test_two_fabrics_move_data_and_overflow_no_socket(distant_nodes, tmp_path):
+    before = [counter(node, "port_rcv_data") for node in distant_nodes]
     verified = verify(*distant_nodes, tmp_path, "--atomics", "--largest", 2 << 20, "--timeout", 18)
-    for node in distant_nodes:
-        assert counter(node, "port_rcv_data") * 4 > verified
+    for node, earlier in zip(distant_nodes, before, strict=True):
+        assert (counter(node, "port_rcv_data") - earlier) * 4 > verified
         assert [row[-1] for row in udp_sockets(node.fabric.pid)] == ["0"]  # drops
 
 

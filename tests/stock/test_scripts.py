@@ -1,10 +1,12 @@
 """A script with no #! line runs as it would from a shell."""
 
 import os
+import shlex
 from subprocess import PIPE
 
 import pytest
 from harness import SOFTHCA, softhca, watched_fabric
+from pingpongs import assert_verified
 
 SHOW = 'echo "$SOFTHCA_NODE: $1"\n'
 
@@ -24,9 +26,9 @@ def test_under_run_and_exec(tmp_path, prefix, node, name):
     assert (result.stdout, result.stderr) == (f"{node}: two words\n", "")
 
 
-def test_under_pair(tmp_path):
-    script = write_program(tmp_path / "script", 'exec ibv_rc_pingpong -c -n 10 "$@"\n')
-    assert softhca("pair", "--", script).stdout.count("10 iters in") == 2
+def test_under_pair(pingpong, tmp_path):
+    script = write_program(tmp_path / "script", f'exec {shlex.join(pingpong("rc", "-n", 10))} "$@"\n')
+    assert_verified(softhca("pair", "--", script).stdout, 10)
 
 
 def test_from_python(tmp_path):

@@ -1,9 +1,11 @@
 """A full TMPDIR and low ulimits get one line that names them."""
 
+import shlex
 import sys
 
 import pytest
 from harness import SOFTHCA, run, softhca
+from pingpongs import assert_verified
 
 # Opens a device after it has used up all the address space that it may have.
 GREEDY = """
@@ -42,18 +44,19 @@ def test_a_full_tmpdir_at_the_start(tmp_path, options):
 
 
 @pytest.mark.parametrize("options", ["size=4m", "size=4m,nr_inodes=2000"])
-def test_a_node_boots_once_there_is_room_again(tmp_path, options):
-    script = """
+def test_a_node_boots_once_there_is_room_again(pingpong, tmp_path, options):
+    script = f"""
         "$0" up --quiet --adapter soft,infinihost
         fill
         "$0" exec node2 -- echo ran; echo $?
         rm "$TMPDIR"/filler*
-        "$0" pair -- ibv_rc_pingpong -c -n 10
+        "$0" pair -- {shlex.join(pingpong("rc", "-n", 10))}
         "$0" down
     """
     result = in_small_tmpdir(tmp_path, options, script)
     assert result.stderr == f"softhca: the files of node2 cannot be written: {tmp_path}/{FULL}\n"
-    assert (result.stdout.split()[0], result.stdout.count("10 iters in")) == ("125", 2)
+    assert result.stdout.split()[0] == "125"
+    assert_verified(result.stdout, 10)
 
 
 def limited(option, value, *command, **options):

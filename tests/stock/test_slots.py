@@ -1,4 +1,4 @@
-"""A program's queues behave as on Mellanox's adapters. The InfiniHost's provider library is the judge."""
+"""A program's queues behave as on Mellanox's adapters. The InfiniHost's stock provider is the reference."""
 
 import re
 
@@ -49,6 +49,7 @@ def test_a_forked_child_shares_the_count(soft, program):
 
 
 @pytest.mark.parametrize(("calls", "more"), [("classic", []), ("extended", ["inside_a_batch"])])
+@pytest.mark.slow
 def test_with_the_newest_rdma_core(soft, program, newest, calls, more):
     environment = soft | {"LD_LIBRARY_PATH": str(newest / "lib"), "LD_DEBUG": "files"}
     for case in CASES + more:

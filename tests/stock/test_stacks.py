@@ -1,4 +1,4 @@
-"""The recipes of docs/stacks.md. Port counters show that the data took no short cut."""
+"""The recipes of docs/stacks.md. Port counters show that the data went through the fabric."""
 
 import os
 
@@ -47,6 +47,7 @@ def newest_ucx_program(tmp_path_factory):
     ("link", "adapter", "devices"),
     [("roce", "soft", 1), ("ib", "soft", 2), ("ib", "infinihost,infinihost-tavor", 1)],
 )
+@pytest.mark.slow
 def test_the_newest_ucx_puts_fences_and_gets(newest_ucx_program, link, adapter, devices, tmp_path):
     size = (2 << 20) - 1
     with watched_fabric(link=link, adapter=adapter, devices=devices) as fabric:

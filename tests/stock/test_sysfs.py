@@ -84,7 +84,7 @@ def test_random_paths_lead_where_they_would_if_the_nodes_folders_were_mounted(no
     def real(path):
         return root + path if path.startswith(MOUNTED) else path
 
-    def wander(place, steps):
+    def random_walk(place, steps):
         words = []
         for _ in range(steps):
             names = [name for name in NAMES.split() if os.path.isdir(real(os.path.join(place, name)))]
@@ -96,8 +96,8 @@ def test_random_paths_lead_where_they_would_if_the_nodes_folders_were_mounted(no
 
     lines, expected = [], []
     for _ in range(1000):
-        way_there, folder = wander("/", draw.randint(1, 10))
-        path, place = wander(folder, draw.randint(1, 10))
+        way_there, folder = random_walk("/", draw.randint(1, 10))
+        path, place = random_walk(folder, draw.randint(1, 10))
         lines.append(f"/{way_there} {path}")
         expected.append("{0} {0}".format(os.stat(real(place)).st_ino))
     found = run(sys.executable, "-c", INODES, input="\n".join(lines), env=node.environment()).stdout

@@ -2,11 +2,12 @@ import os
 import pty
 import re
 import subprocess
+from contextlib import ExitStack
 from xml.etree import ElementTree
 
 import pytest
-from fabrics import LAB, TWIN, counts, discovered_counts, essence, lid_of, tool
-from harness import SHARED, SOFTHCA, run, softhca, verify
+from fabrics import LAB, TWIN, counts, discovered_counts, lid_of, tool, topology_facts
+from harness import PATIENCE, SHARED, SOFTHCA, read_until, run, softhca, verify
 
 from softhca import Fabric
 
@@ -44,7 +45,9 @@ def check_round_trip(topology, sm, tmp_path, whole, reached):
     with Fabric(topology=tmp_path / "saved") as fabric:
         again = fabric.status()
     assert counts(again) == reached
-    assert all(part <= original for part, original in zip(essence(again), essence(status), strict=True))
+    assert all(
+        part <= original for part, original in zip(topology_facts(again), topology_facts(status), strict=True)
+    )
 
 
 @pytest.mark.parametrize("sm", ["builtin", "opensm"])
@@ -84,7 +87,7 @@ def test_a_file_gives_its_names_lids_and_rates(tmp_path):
             "4xHDR",
             "4xEDR",
         }
-        assert field_count(tool(fabric.node("beta"), "saquery", "--src-to-dst", "30:11"), "dlid") == ["11"]
+        assert field_values(tool(fabric.node("beta"), "saquery", "--src-to-dst", "30:11"), "dlid") == ["11"]
         verify(alpha, fabric.node("beta"), tmp_path)
         for form in ("-p", "-g", "-f"):
             (tmp_path / form).write_text(tool(alpha, "ibnetdiscover", form))
@@ -96,7 +99,7 @@ def test_a_file_gives_its_names_lids_and_rates(tmp_path):
                 assert (counts(again.status()), rates[0]) == ((2, 4, 6), rates[1])
 
 
-def field_count(text, name):
+def field_values(text, name):
     return re.findall(rf"\b{name}\.+(\w+)", text)
 
 
@@ -105,7 +108,7 @@ def test_two_adapters_on_one_cable_need_no_switch(sm, tmp_path):
     (tmp_path / "pair").write_text('Hca 1 "a"\n[1] "b"[1]\nHca 1 "b"\n')
     with Fabric(topology=tmp_path / "pair", sm=sm) as fabric:
         for node in fabric.nodes:
-            assert sorted(field_count(tool(node, "saquery"), "NodeDescription")) == ["a", "b"]
+            assert sorted(field_values(tool(node, "saquery"), "NodeDescription")) == ["a", "b"]
         verify(*fabric.nodes, tmp_path)
 
 
@@ -172,15 +175,22 @@ def test_a_picture_names_every_node_and_keeps_names_as_text(tmp_path):
     run("dot", "-Tsvg", tmp_path / "net.dot")
 
 
-def test_a_slow_start_shows_progress_on_a_terminal_only():
-    command = ["bash", "-c", '"$0" run --topology <(sleep 2; cat "$1") -- true', SOFTHCA, TWIN]
+def test_a_slow_start_shows_progress_on_a_terminal_only(tmp_path):
+    """Two fabrics wait for their topologies. The one without a terminal starts first, and waits longer."""
     ours, theirs = pty.openpty()
-    with subprocess.Popen(command, stderr=theirs) as on_terminal:
-        assert run(*command).stderr == ""
-    os.set_blocking(ours, False)
-    shown = os.read(ours, 4096)
-    os.close(ours)
-    os.close(theirs)
-    assert on_terminal.returncode == 0
-    assert b"reading the topology" in shown
-    assert shown.endswith(b"\r\x1b[K")
+    with open(ours, "rb", buffering=0) as screen, open(theirs), ExitStack() as stack:
+
+        def start(name, stderr):
+            os.mkfifo(tmp_path / name)
+            command = [SOFTHCA, "run", "--topology", tmp_path / name, "--", "true"]
+            process = stack.enter_context(subprocess.Popen(command, stderr=stderr))
+            return process, stack.enter_context(open(tmp_path / name, "w"))  # returns once softhca reads
+
+        (piped, first), (on_terminal, second) = start("first", subprocess.PIPE), start("second", theirs)
+        read_until(screen.fileno(), rb"reading the topology")
+        for fifo in (first, second):
+            fifo.write(TWIN.read_text())
+            fifo.close()
+        assert (piped.stderr.read(), piped.wait(PATIENCE), on_terminal.wait(PATIENCE)) == (b"", 0, 0)
+        os.write(theirs, b"end")
+        assert read_until(screen.fileno(), rb"end$").endswith("\r\x1b[Kend")

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from harness import softhca, together, verifier, verify
+from pingpongs import assert_verified
 
 from softhca import Fabric
 
@@ -19,27 +20,23 @@ def test_ibv_devinfo_shows_an_active_infiniband_port(adapter):
         assert re.search(line, shown), line
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "ibv_rc_pingpong -c",
-        "ibv_rc_pingpong -c -e",
-        "ibv_rc_pingpong -c -g 0",
-        "ibv_uc_pingpong -c",
-        "ibv_ud_pingpong -c",
-        "ibv_ud_pingpong -c -e -g 0",
-        "ibv_srq_pingpong -c",
-        "ibv_srq_pingpong -c -e",
-    ],
-)
-def test_pingpong(adapter, command):
-    result = softhca("pair", "--adapter", adapter, "--", *command.split())
-    assert result.stdout.count("1000 iters in") == 2
-    assert ("invalid data" not in result.stdout, result.stderr) == (True, "")
+@pytest.mark.parametrize("command", ["rc", "rc -e", "rc -g 0", "uc", "ud", "ud -e -g 0", "srq", "srq -e"])
+def test_pingpong(adapter, pingpong, command):
+    result = softhca("pair", "--adapter", adapter, "--", *pingpong(*command.split()))
+    assert_verified(result.stdout)
+    assert result.stderr == ""
 
 
-def test_pingpong_with_the_extended_qp_verbs():
-    assert softhca("pair", "--", "ibv_rc_pingpong", "-c", "-N").stdout.count("1000 iters in") == 2
+def test_pingpong_with_the_extended_qp_verbs(pingpong):
+    assert_verified(softhca("pair", "--", *pingpong("rc", "-N")).stdout)
+
+
+@pytest.mark.parametrize("service", ["rc", "ud"])
+def test_the_check_of_a_pingpong_notices_one_wrong_byte(pingpong, service):
+    """With -c, the client sets the first byte of its message to 0 after the check has written its pattern."""
+    result = softhca("pair", "--", *pingpong(service, "-c", "-n", 5), status=1)
+    assert "byte 0 of the message differs" in result.stderr
+    assert "verified" not in result.stdout
 
 
 def measured_sizes(adapter, *command):
@@ -52,7 +49,7 @@ def measured_sizes(adapter, *command):
 @pytest.mark.parametrize("operation", ["send", "write", "read"])
 def test_perftest_from_one_byte_to_8_mib(adapter, operation, kind):
     program = f"ib_{operation}_{kind}"
-    # -a is slow, as perftest measures the clock for each size.
+    # -a tries every size. Only two cases use it, because perftest calibrates its clock anew for each size.
     if adapter == "soft" and program in ("ib_send_bw", "ib_write_bw"):
         assert measured_sizes(adapter, program, "-a", "-n", "20") == {1 << power for power in range(1, 24)}
     for size in (1, 8 << 20):

@@ -227,7 +227,7 @@ static void ask_about_groups(void)
 	ASK("attach with a unicast LID", ibv_attach_mcast(qp, &group, 1) ?: ibv_detach_mcast(qp, &group, 1));
 }
 
-/* It spoils the PD and the CQ, so it comes last. */
+/* These questions leave the PD and the CQ unusable, so they come last. */
 static void ask_about_handles(void)
 {
 	struct ibv_mr *region = ibv_reg_mr(pd, map(PROT_READ), 1, 0);
