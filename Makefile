@@ -1,53 +1,84 @@
 # Each target installs what it needs: Debian packages (through sudo, if any is missing) and a virtual environment.
+# CONTRIBUTING.md describes the targets that run tests.
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 RESULTS := build/results
 WHEEL := $$(echo build/wheel/softhca-*.whl)
-SOURCES := $(shell find src native shim tools -type f ! -name '*.pyc' ! -path '*.egg-info/*') setup.py pyproject.toml
+SOURCES := $(shell find src native shim tools -type f ! -name '*.pyc' ! -name '*.so' ! -path '*.egg-info/*') setup.py
+PYTEST := PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider
+SIDE_BY_SIDE := --no-print-directory --jobs=3 --keep-going --output-sync
 
-RUN_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs1 ibverbs-providers ibverbs-utils perftest
+BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv
+RUN_PACKAGES := $(BUILD_PACKAGES) libibverbs1 ibverbs-providers ibverbs-utils perftest
 BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iproute2 opensm python3-pyverbs qperf
-TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping ipxe \
+TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping \
 	libfabric-bin libopenmpi-dev librdmacm-dev openmpi-bin rdmacm-utils ucx-utils \
-	libibverbs-dev prometheus-node-exporter qemu-system-common strace tshark valgrind
+	libibverbs-dev prometheus-node-exporter strace tshark valgrind
+SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 
-.PHONY: demo test bench soak fuzz lint check check-stock check-others measure run-soak run-fuzz clean
+.PHONY: demo quick test test-slow bench soak fuzz lint clean
+.PHONY: in-place quick-engine quick-others check check-ports check-portless measure run-soak run-fuzz
 
 demo:
 	scripts/install-packages $(RUN_PACKAGES)
 	$(MAKE) $(BIN)/softhca
 	$(BIN)/softhca pair -- ib_write_bw
 
+quick:
+	scripts/install-packages $(BUILD_PACKAGES)
+	$(MAKE) $(SIDE_BY_SIDE) lint quick-engine quick-others
+
 test:
 	scripts/install-packages $(TEST_PACKAGES)
-	scripts/as-ordinary-user $(MAKE) check
+	$(MAKE) .venv/test-tools
+	$(MAKE) $(SIDE_BY_SIDE) lint $(BIN)/softhca
+	scripts/as-ordinary-user $(MAKE) check MARKS="not slow"
+
+test-slow:
+	scripts/install-packages $(SLOW_PACKAGES)
+	$(MAKE) .venv/test-tools $(BIN)/softhca build/rdma-core
+	scripts/as-ordinary-user sh -c '$(BIN)/softhca vm --fetch && $(MAKE) check MARKS=slow'
 
 bench:
 	scripts/install-packages $(BENCH_PACKAGES)
+	$(MAKE) $(BIN)/softhca
 	scripts/as-ordinary-user $(MAKE) measure
 
 soak fuzz:
 	scripts/install-packages $(RUN_PACKAGES) python3-pyverbs
+	$(MAKE) $(BIN)/softhca
 	scripts/as-ordinary-user $(MAKE) run-$@
 
-lint: $(BIN)/pytest
+lint: .venv/test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=src $(BIN)/lint-imports
 
-check: $(BIN)/pytest build/rdma-core
-	$(MAKE) -j3 -k --output-sync lint check-stock check-others
+# `make quick` runs the modules in src/ as they are. Only the native extension and the shim are built, beside them.
+in-place: .venv/build-tools
+	SOFTHCA_INTERPRETED=1 $(BIN)/python setup.py --quiet build_ext --inplace
 
-# Only the first half uses this machine's TCP ports, so the two can run side by side.
-PORTLESS := $(patsubst %,tests/stock/test_%.py,habits neighbours programs rdma_core sysfs)
+quick-engine: in-place .venv/test-tools
+	PYTHONPATH=src $(PYTEST) -q -m "not slow" tests/engine
 
-check-stock:
-	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/stock $(PORTLESS:%=--ignore=%)
+quick-others: in-place .venv/test-tools
+	PYTHONPATH=src $(PYTEST) -q -m "not slow and not compiles" tests/fuzz tests/translation
 
-check-others:
-	$(BIN)/softhca vm --fetch
-	PATH="$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider tests/engine tests/fuzz tests/guest $(PORTLESS)
+# Two pytest processes share the tests. The first has the files that listen on fixed TCP ports, such as pingpong's.
+# The second has everything else in tests/, so no file can be left out.
+PORTLESS := $(patsubst %,tests/stock/test_%.py,explanations habits limits memory neighbours overwriting programs \
+	rdma_cm rdma_cm_older rdma_core shutdown sysfs)
+WITH_PORTS := $(filter-out $(PORTLESS),$(wildcard tests/stock/test_*.py))
+
+check:
+	$(MAKE) $(SIDE_BY_SIDE) check-ports check-portless
+
+check-ports:
+	$(PYTEST) --durations=10 -m "$(MARKS)" $(WITH_PORTS)
+
+check-portless:
+	$(PYTEST) --durations=10 -m "$(MARKS)" tests $(WITH_PORTS:%=--ignore=%)
 
 BENCHMARKS := data_path crowds guest start management
 
@@ -68,9 +99,8 @@ SANITIZED := PYTHONPATH=build/sanitized:tests PYTHONMALLOC=malloc ASAN_OPTIONS=d
 
 run-fuzz: $(BIN)/softhca
 	$(BIN)/pip install -q "$(WHEEL)[fuzz]"
-	rm -rf build/interpreted build/sanitized build/lib.*
+	rm -rf build/interpreted build/sanitized
 	SOFTHCA_INTERPRETED=1 $(BIN)/pip install -q --no-deps --target build/interpreted .
-	rm -rf build/lib.*
 	CFLAGS="-fsanitize=address" $(BIN)/pip install -q --no-deps --target build/sanitized .
 	set -e; for name in $(FUZZ_TARGETS); do \
 		PYTHONPATH=build/interpreted:tests $(BIN)/python -m fuzz.explore $$name $(RESULTS)/corpus/$$name \
@@ -81,15 +111,23 @@ run-fuzz: $(BIN)/softhca
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-$(BIN)/softhca: $(SOURCES) | $(BIN)/pip
-	@echo Compiling the hot modules. This takes a minute or two.
-	rm -rf build/wheel build/lib.*
-	$(BIN)/pip wheel -q --no-deps --wheel-dir build/wheel .
-	$(BIN)/pip install -q --force-reinstall build/wheel/softhca-*.whl
-
-$(BIN)/pytest: $(BIN)/softhca
-	$(BIN)/pip install -q "$(WHEEL)[test]"
+.venv/build-tools: pyproject.toml | $(BIN)/pip
+	$(BIN)/python scripts/requirements.py build run >$@.txt
+	$(BIN)/pip install -q -r $@.txt
 	touch $@
+
+.venv/test-tools: .venv/build-tools
+	$(BIN)/python scripts/requirements.py test >$@.txt
+	$(BIN)/pip install -q -r $@.txt
+	touch $@
+
+# An isolated build would install Cython anew each time. Its files would then look changed, and every module would be
+# compiled again.
+$(BIN)/softhca: $(SOURCES) .venv/build-tools
+	@echo Compiling the hot modules that have changed. All of them take a minute or two.
+	rm -rf build/wheel
+	$(BIN)/pip wheel -q --no-build-isolation --no-deps --wheel-dir build/wheel .
+	$(BIN)/pip install -q --force-reinstall --no-deps $(WHEEL)
 
 # rdma-core's test suite is installed as documentation, which container images leave out.
 build/rdma-core:
@@ -101,3 +139,4 @@ build/rdma-core:
 
 clean:
 	rm -rf build .venv src/*.egg-info
+	find src -name '*.so' -delete

@@ -34,6 +34,12 @@ class BuildExtensions(build_ext):
         super().finalize_options()
         self.parallel = os.cpu_count()
 
+    def run(self) -> None:
+        if self.inplace:  # a compiled module from an earlier build would hide its source
+            for path in list(Path("src").rglob("*.so")):
+                path.unlink()
+        super().run()
+
     def get_ext_filename(self, fullname: str) -> str:
         if SHIM.endswith(fullname):
             return fullname.replace(".", os.sep) + ".so"

@@ -26,7 +26,7 @@ def beside(fabric: Fabric, name: str) -> float:
 
 
 def then_settle(measure: Measure) -> float:
-    """A second after its programs have left, a daemon collects its garbage. That must hit no other run."""
+    """A daemon collects its garbage a second after its programs have left. The next run waits for that."""
     figure = measure()
     time.sleep(SETTLING_TIME)
     return figure

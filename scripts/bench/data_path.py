@@ -34,7 +34,7 @@ class Iovec(ctypes.Structure):
 
 
 def two_copies() -> float:
-    """From another process and back to it, which is the least that a daemon between two programs must do."""
+    """GB/s of copying from another process and back. A daemon between two programs must do at least this."""
     libc, memory = ctypes.CDLL(None), mmap.mmap(-1, 3 * MIB, flags=mmap.MAP_PRIVATE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     ours, source, target = (ctypes.byref(Iovec(start + part * MIB, MIB)) for part in range(3))

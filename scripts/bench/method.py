@@ -67,7 +67,7 @@ def latency(ends: Ends, iterations: int = 40_000, size: int = 64) -> Measure:
 
 
 def message_rate(ends: Ends, iterations: int = 600_000) -> Measure:
-    """In millions a second."""
+    """Millions of 64-byte WRITEs a second."""
     return lambda: perftest(ends, "ib_write_bw", 64, iterations, MESSAGE_RATE)
 
 
@@ -88,7 +88,7 @@ def qperf_server() -> Iterator[int]:
 
 
 def qperf(port: int, test: str, size: int, scale: float) -> Measure:
-    """qperf gives nanoseconds, or bytes a second."""
+    """One of qperf's tests. Its result, in nanoseconds or in bytes a second, is divided by `scale`."""
     command = ("qperf", "127.0.0.1", "--listen_port", port, "-t", 1, "-uu", "-m", size, test)
     return lambda: float(re.findall(r"= +([\d.]+)", output(*command))[0]) / scale
 
@@ -101,7 +101,7 @@ def take_turns(contenders: Mapping[str, Measure], rounds: int = ROUNDS) -> dict[
 def compare(
     title: str, unit: str, peers: Mapping[str, Measure], ours: Mapping[str, Measure], rounds: int = ROUNDS
 ) -> None:
-    """Shows each of ours as a ratio to each peer."""
+    """Measures all contenders in turns, and prints each figure of softhca as a ratio to that of each peer."""
     figures = take_turns({**peers, **ours}, rounds)
     print(title)
     for name, values in figures.items():
