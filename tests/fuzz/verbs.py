@@ -257,10 +257,10 @@ def post_on_a_card(user, draw):
     ]
     wqe = b"".join(bytes(draw.layout(kind)) for kind in kinds)
     draw.hints |= dict.fromkeys(("wqe_size", "next_size"), (-(-len(wqe) // entries.Control.SIZE),))
-    memory = device.mrs[qp.context.wqe_lkey].shared
+    memory = device.regions.mrs[qp.context.wqe_lkey].shared
     memory.write(qp.context.sq_base, wqe)
     memory.write(8 << entries.WQE_SHIFT if not device.hardware.is_memfree else 0, receive_wqe(draw))
-    device.mrs[user.buffers[1]].shared.write(0, receive_wqe(draw))
+    device.regions.mrs[user.buffers[1]].shared.write(0, receive_wqe(draw))
     for page in user.file.context.uar.pages.values():
         record = registers.DoorbellRecord.at(page, draw.below(8) * registers.DoorbellRecord.SIZE)
         draw.hints["records"] = [record.counter + 1]
