@@ -10,7 +10,7 @@ of the work queue element (WQE), and the driver looks the wr_id up.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final
+from typing import Final, final
 
 from softhca.adapters.bus import PAGE_MASK, BusError
 from softhca.adapters.infinihost.formats.entries import (
@@ -34,6 +34,7 @@ from softhca.transport.work import Completion
 IMPLIED: Final[U64] = 1 << 32
 
 
+@final
 class CardCq(CompletionQueue):
     """On an Arbel the indexes count up to 32 bits, and the driver keeps the consumer index in `record`. On a
     Tavor they wrap at the queue's size, and the consumer index comes by doorbell.

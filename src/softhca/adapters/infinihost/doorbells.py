@@ -77,6 +77,7 @@ class UarRegister(Doorbell):
         return qp
 
 
+@final
 class SendRegister(UarRegister):
     def ring(self, value: U64) -> None:
         word = self.word
@@ -105,6 +106,7 @@ class SendRegister(UarRegister):
             qp.engine.explain("ignored a send: there are more doorbells than the queue has WQEs")
 
 
+@final
 class ReceiveRegister(UarRegister):
     """Tavor only. A doorbell with no WQE size is for a shared receive queue."""
 
@@ -132,6 +134,7 @@ class ReceiveRegister(UarRegister):
             )
 
 
+@final
 class CqRegister(UarRegister):
     def ring(self, value: U64) -> None:
         word = self.word

@@ -8,7 +8,7 @@ doorbell record. A Tavor is told of each chain of new WQEs by a doorbell.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final
+from typing import Final, final
 
 from softhca.adapters.bus import PAGE_MASK, BusError
 from softhca.adapters.infinihost.formats.contexts import STRIDE_SHIFT
@@ -62,6 +62,7 @@ class CardReceiveQueue(ReceiveQueue):
         return wqe
 
 
+@final
 class CountedReceives(CardReceiveQueue):
     """An Arbel's queue. A QP's WQEs lie in ring order. An SRQ's are linked, as they complete in any order."""
 
@@ -97,6 +98,7 @@ class CountedReceives(CardReceiveQueue):
         return self.read(self.next_address if self.is_shared else in_ring, self.stride)
 
 
+@final
 class ChainedReceives(CardReceiveQueue):
     """A Tavor's queue. An SRQ's WQEs all have `fixed_size`. A QP's get their size from the link to them."""
 

@@ -51,6 +51,7 @@ class WqeChain:
         self.is_begun = False
 
 
+@final
 class SendChains(SendQueue):
     """The chains that doorbells have announced, oldest first. An Arbel's doorbell gives the length of its
     chain. A Tavor's chain ends before the next WQE that has a doorbell of its own.

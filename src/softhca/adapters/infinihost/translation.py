@@ -23,6 +23,7 @@ UNTRANSLATED: Final = -1  # in place of a key: the addresses are those of the bu
 MTT_ALIGNED: Final[U64] = (1 << 64) - Mtt.SIZE
 
 
+@final
 class CardRegion(Region):
     def __init__(self, memory: ContextMemory) -> None:
         Region.__init__(self, 0, 0, 0, 0, 0)
@@ -58,6 +59,7 @@ class CardRegion(Region):
             left -= part
 
 
+@final
 class MptTable(KeyTable):
     """`owned` has the indexes of the entries that SW2HW_MPT has handed to the card."""
 

@@ -1,4 +1,4 @@
-"""Address handles (AHs) of users in this process. A program's provider makes its own, without the driver."""
+"""Address handles (AHs) of kernel users. A program's provider makes its own, without the driver."""
 
 from softhca.adapters.infinihost.formats.addresses import write_address
 from softhca.adapters.infinihost.formats.entries import AddressVectorEntry, DatagramSegment

@@ -3,7 +3,7 @@
 A CQ is a ring of completion queue entries (CQEs), each with an ownership bit. The driver sets every bit to
 "hardware" at first. To poll, it reads entries until it meets one that the card still owns, gives them back by
 setting their bits again, and tells the card its new consumer index. A program's provider does this by itself,
-so `poll` serves only users inside this process.
+so `poll` serves only kernel users.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """A user access region (UAR), as the driver uses it.
 
 A UAR is one user's page of doorbell registers. In mem-free mode it also has a context: pages of host memory
-that hold the doorbell records of that user's queues. The driver has one UAR for all users inside this
-process, and gives one to each program.
+that hold the doorbell records of that user's queues. The driver has one UAR for all kernel users, and gives
+one to each program.
 """
 
 from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE

@@ -1,4 +1,4 @@
-"""Posting to the work queues of users inside this process, as the provider does it for a program.
+"""Posting to the work queues of kernel users, as the provider does it for a program.
 
 To post a send, the driver writes a work queue element (WQE) into the ring, links the previous WQE to it, and
 rings the send doorbell. To post a receive on a Tavor, it rings a doorbell too. On an Arbel it only raises a

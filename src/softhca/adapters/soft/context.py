@@ -49,8 +49,8 @@ class SoftContext(UserContext, QueueOwner):
         self.spare[ring_size(ring.mask, 1 << ring.shift)].append(SharedMemory(ring.memory, ring.offset))
 
 
-class InProcessOwner(QueueOwner):
-    """Stands for all users inside this process. Their rings are ordinary memory."""
+class KernelOwner(QueueOwner):
+    """Stands for all kernel users. Their rings are ordinary memory."""
 
     def __init__(self) -> None:
         self.slots = SlotTable(None)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from mmap import PAGESIZE
 
 from softhca.adapters.soft.abi import ABI_VERSION
-from softhca.adapters.soft.context import InProcessOwner, QueueOwner, SoftContext
+from softhca.adapters.soft.context import KernelOwner, QueueOwner, SoftContext
 from softhca.adapters.soft.memory import NUMBER_LIMIT, KeyAllocator, SoftAh, SoftMr, SoftMw, SoftPd
 from softhca.adapters.soft.qp import SoftQp
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
@@ -155,7 +155,7 @@ class SoftDevice(Device):
         skip = adapter.guid % DISTINCT_GUIDS * NUMBERS_PER_GUID
         self.keys = KeyAllocator(skip)
         self.hca = Hca(Resources(adapter, self.keys.table, scheduler, explain), MulticastTable())
-        self.in_process = InProcessOwner()
+        self.kernel_owner = KernelOwner()
         self.qp_numbers = NumberPool(FIRST_QPN, MULTICAST_QPN, skip)
         self.pd_numbers = NumberPool(1, NUMBER_LIMIT)
         self.ah_numbers = NumberPool(1, NUMBER_LIMIT)
@@ -169,7 +169,7 @@ class SoftDevice(Device):
 
     def owner_of(self, user: UserCall | None) -> QueueOwner:
         if user is None:
-            return self.in_process
+            return self.kernel_owner
         assert isinstance(user.context, SoftContext)
         return user.context
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from softhca.adapters.soft import in_process
+from softhca.adapters.soft import kernel_users
 from softhca.adapters.soft.abi import RxeCreateQpResponse, SendEntry, SgeEntry
-from softhca.adapters.soft.context import InProcessOwner, map_info
+from softhca.adapters.soft.context import KernelOwner, map_info
 from softhca.adapters.soft.memory import SoftAh, SoftPd
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
 from softhca.adapters.soft.rings import QpDoorbell, ReceiveRing, SendRing
@@ -72,7 +72,7 @@ class SoftQp(VerbsQp):
         self.engine.on_state = self.state_changed
         self.doorbell = QpDoorbell(self.engine)
         if user is None:
-            self.set_handle(device.in_process.add_qp(self.queues))
+            self.set_handle(device.kernel_owner.add_qp(self.queues))
         else:
             user.response = bytes(self.describe_rings())
 
@@ -115,7 +115,9 @@ class SoftQp(VerbsQp):
             raise invalid(f"sends need the RTS state, and the QP is in {self.engine.state.name}")
         self.engine.ring_send_doorbell()
         for request in requests:
-            in_process.post_send(ring, request, 0 if ring.paths is None else self.check_destination(request))
+            kernel_users.post_send(
+                ring, request, 0 if ring.paths is None else self.check_destination(request)
+            )
 
     def check_destination(self, request: SendRequest) -> int:
         """Returns the number of a datagram's address handle."""
@@ -130,7 +132,7 @@ class SoftQp(VerbsQp):
             raise invalid("a QP in RESET, or with an SRQ, takes no receives")
         self.engine.ring_receive_doorbell()
         for request in requests:
-            in_process.post_receive(self.queues.receive_ring, self.queues.receive_slots, request)
+            kernel_users.post_receive(self.queues.receive_ring, self.queues.receive_slots, request)
 
     def _modify(self, change: QpAttributes, current: QpState) -> None:
         for av in (change.av, None if change.alt_path is None else change.alt_path.av):
@@ -157,5 +159,5 @@ class SoftQp(VerbsQp):
         self.owner.free_ring(self.queues.send_ring.ring)
         if self.srq is None:
             self.owner.free_ring(self.queues.receive_ring.ring)
-        if isinstance(self.owner, InProcessOwner):
+        if isinstance(self.owner, KernelOwner):
             self.owner.remove_qp(self.queues.handle)

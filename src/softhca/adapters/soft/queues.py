@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from softhca.adapters.soft import in_process
+from softhca.adapters.soft import kernel_users
 from softhca.adapters.soft.abi import CompletionEntry, ModifySrqCommand, RxeCreateSrqResponse
-from softhca.adapters.soft.context import InProcessOwner, QueueOwner, map_info
+from softhca.adapters.soft.context import KernelOwner, QueueOwner, map_info
 from softhca.adapters.soft.rings import CompletionRing, ReceiveRing, Ring
 from softhca.adapters.soft.slots import allow_more_receives, free_all_receives
 from softhca.transport.codes import Event
@@ -49,8 +49,8 @@ class SoftCq(VerbsCq):
         self.raise_event(event)
 
     def poll(self, count: int) -> list[Completion]:
-        assert isinstance(self.owner, InProcessOwner), "a program polls its ring itself"
-        return in_process.poll(self.queue.ring, self.owner.qps, count)
+        assert isinstance(self.owner, KernelOwner), "a program polls its ring itself"
+        return kernel_users.poll(self.queue.ring, self.owner.qps, count)
 
     def request_notification(self, solicited_only: bool = False) -> None:
         self.queue.arm(solicited_only)
@@ -81,7 +81,7 @@ class SoftSrq(VerbsSrq):
         self.queue = ReceiveRing(pd, True, ring, self.max_wr, self.max_sge)
         self.queue.on_event = self.raise_event
         if user is None:
-            self.set_handle(0)  # nothing in this process looks an SRQ up by its handle
+            self.set_handle(0)  # a kernel user never looks an SRQ up by its handle
         else:
             user.response = bytes(RxeCreateSrqResponse(ring=map_info(ring)))
 
@@ -95,7 +95,7 @@ class SoftSrq(VerbsSrq):
 
     def post_receive(self, *requests: ReceiveRequest) -> None:
         for request in requests:
-            in_process.post_receive(self.queue, self.slots, request)
+            kernel_users.post_receive(self.queue, self.slots, request)
 
     def _arm(self, limit: int) -> None:
         self.queue.limit = limit

@@ -103,6 +103,7 @@ def read_sges(wqe: Wqe, memory: Buffer, at: int, count: int, limit: int) -> None
         at += SgeEntry.SIZE
 
 
+@final
 class SendRing(SendQueue):
     """`paths` has the address handles of the QP's protection domain, by number. A connected QP has None.
 
@@ -217,6 +218,7 @@ class SendRing(SendQueue):
         self.ring.memory.put(0, RingHeader.send_limit, limit.get64(0, SendLimit.whole))
 
 
+@final
 class ReceiveRing(ReceiveQueue):
     def __init__(self, pd: int, is_shared: bool, ring: Ring, depth: int, max_sge: int) -> None:
         ReceiveQueue.__init__(self, pd, is_shared)
@@ -242,6 +244,7 @@ class ReceiveRing(ReceiveQueue):
         self.ring.consume(self.ring.posted())
 
 
+@final
 class CompletionRing(CompletionQueue):
     def __init__(self, ring: Ring) -> None:
         CompletionQueue.__init__(self)
@@ -291,6 +294,7 @@ def write_arrival(memory: Buffer, at: int, completion: Completion) -> None:
     memory.put(at, CompletionEntry.port, completion.port)
 
 
+@final
 class QpDoorbell(Doorbell):
     def __init__(self, qp: QueuePair) -> None:
         self.qp = qp

@@ -13,8 +13,8 @@ the adapter learns too late what has been polled. So the shim counts, inside the
   generation, just as Mellanox's providers remove them from the completion queue, and the adapter frees their
   slots at once.
 
-in_process.py does the shim's part for users inside this process. The counts do not protect the daemon, which
-trusts only its own indexes of the rings.
+kernel_users.py does the shim's part for kernel users. The counts do not protect the daemon, which trusts only
+its own indexes of the rings.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def table_size() -> int:
 class SlotTable:
     """The counts of one user. A program's counts lie in `shared`, where its shim finds them by handle.
 
-    A user inside this process has no such table: each of its queues gets a few bytes of its own.
+    A kernel user has no such table: each of its queues gets a few bytes of its own.
     """
 
     def __init__(self, shared: Buffer | None) -> None:
@@ -73,6 +73,7 @@ def allow_more_receives(slots: Buffer, count: int) -> None:
     slots.put(0, ReceiveSlots.allowed, (slots.get(0, ReceiveSlots.allowed) + count) & COUNT_MASK)
 
 
+@final
 class CountedQueues(Queues):
     """The queues of one QP, with the counts of their slots."""
 

@@ -1,4 +1,4 @@
-"""Posting and polling for users inside this process, such as the layer that sends management datagrams.
+"""Posting and polling for kernel users: code inside the daemon that uses verbs, as a kernel module would.
 
 For a program, the rxe provider writes each request into a ring and reads each completion from one, and the
 shim counts the free slots. These functions do the same steps in the same formats. So the adapter has one kind
