@@ -26,6 +26,9 @@ class Field:
     @overload
     def __get__(self, instance: Buffer, owner: type) -> int: ...
     def __set__(self, instance: Buffer, value: int) -> None: ...
+    def read(self, layout: Buffer) -> int:
+        """What the descriptor reads, for a field of up to 63 bits that is chosen at run time."""
+    def write(self, layout: Buffer, value: U64) -> None: ...
 
 class Buffer:
     """Bytes of a fixed size, zero at first."""

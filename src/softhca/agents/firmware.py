@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Final
+from typing import Final, final
 
 from softhca.agents.answers import answer_in_place
 from softhca.agents.port_info import COMMON_CAPABILITIES
@@ -54,6 +54,7 @@ UD_SEND_ONLY: Final[Opcode] = SEQUENCES[Service.UD, Operation.SEND, None].opcode
 SWITCH_PKEYS: Final = 8
 
 
+@final
 class FirmwareInbox(Inbox):
     """All nodes share one, because most of them never get a MAD."""
 
@@ -61,6 +62,7 @@ class FirmwareInbox(Inbox):
         firmware_of(port.node).receive(burst, port)
 
 
+@final
 class RetrainLink(Task):
     def __init__(self, port: Port) -> None:
         Task.__init__(self)
@@ -71,6 +73,7 @@ class RetrainLink(Task):
             self.port.link.retrain()
 
 
+@final
 class NodeFirmware(Firmware):
     def __init__(self, node: FabricNode, inbox: Inbox) -> None:
         self.node = node

@@ -91,8 +91,9 @@ def get_port_info(arrival: Port, modifier: int) -> bytes:
     info.vl_cap = port.vl_cap
     info.vl_arbitration_high_cap = ARBITRATION_ENTRIES
     info.vl_arbitration_low_cap = ARBITRATION_ENTRIES
-    for field, value in zip(QUEUE_SETTINGS, port.tuning, strict=False):  # It is empty until the first Set.
-        info.put(0, field, value)
+    for index in range(len(port.tuning)):  # It is empty until the first Set.
+        field: Field = QUEUE_SETTINGS[index]
+        field.write(info, port.tuning[index])
     if info.operational_vls == NO_CHANGE:
         info.operational_vls = port.vl_cap
     return info.read(0, PortInfo.SIZE)
@@ -149,7 +150,7 @@ def set_port_info(arrival: Port, modifier: int, data: bytes) -> None:
     check_port_info(port, info)
     if port.end_port() is port:
         configure_end_port(port, info)
-    port.tuning = tuple([info.get(0, field) for field in QUEUE_SETTINGS])
+    port.tuning = tuple([field.read(info) for field in QUEUE_SETTINGS])
     if info.neighbor_mtu != NO_CHANGE:
         port.mtu = MTU_BY_CODE[info.neighbor_mtu]
     enable_rates(port, info)

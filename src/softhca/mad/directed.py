@@ -13,9 +13,9 @@ from __future__ import annotations
 
 from typing import Final
 
-from softhca.native import Buffer
+from softhca.native import Field
 from softhca.wire.headers import PERMISSIVE_LID
-from softhca.wire.mad import INITIAL_PATH, MAX_HOPS, RETURN_PATH, Hop, Smp
+from softhca.wire.mad import INITIAL_PATH, MAX_HOPS, RETURN_PATH, Smp
 
 # `advance` returns one of these if the SMP leaves through no port of the path.
 ARRIVED: Final = -1
@@ -38,6 +38,7 @@ def advance(smp: Smp, entry: int) -> int:
 
     `entry` is the number of the port of arrival, or 0 at the sender. Returns the number of the exit port.
     """
+    hop: Field
     pointer: int = smp.hop_pointer
     count: int = smp.hop_count
     if count > MAX_HOPS or pointer > count + 1:
@@ -47,21 +48,16 @@ def advance(smp: Smp, entry: int) -> int:
             return ARRIVED
         smp.hop_pointer = pointer - 1
         if pointer > 1:
-            return read_hop(smp, RETURN_PATH, pointer - 1)
+            hop = RETURN_PATH[pointer - 1]
+            return hop.read(smp)
     else:
         if pointer > count:
             return ARRIVED
         if pointer > 0:
-            write_hop(smp, RETURN_PATH, pointer, entry)
+            hop = RETURN_PATH[pointer]
+            hop.write(smp, entry)
         smp.hop_pointer = pointer + 1
         if pointer < count:
-            return read_hop(smp, INITIAL_PATH, pointer + 1)
+            hop = INITIAL_PATH[pointer + 1]
+            return hop.read(smp)
     return ARRIVED if final_lid(smp) == PERMISSIVE_LID else CONTINUES_BY_LID
-
-
-def read_hop(smp: Buffer, path: int, index: int) -> int:
-    return smp.get(path + index, Hop.port)
-
-
-def write_hop(smp: Buffer, path: int, index: int, port: int) -> None:
-    smp.put(path + index, Hop.port, port)

@@ -58,6 +58,7 @@ class Agent:
         """Hears that a request got no response, or that the transfer of a long message failed."""
 
 
+@final
 class Transaction:
     """A message that an agent has sent. It lasts until the response, or until the last RMPP ACK."""
 

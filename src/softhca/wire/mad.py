@@ -14,6 +14,7 @@ of all other classes are general management packets (GMPs), and go to QP1.
 from enum import IntEnum, IntFlag
 from typing import Final
 
+from softhca.native import Field
 from softhca.wire.layout import Layout, Octets, bits, u8
 
 MAD_SIZE: Final = 256
@@ -26,9 +27,11 @@ GUIDS_PER_BLOCK: Final = 8
 MAD_HEADER_SIZE: Final = 24
 RESPONSE_BIT: Final = 0x80
 MAX_HOPS: Final = 63
-# The offsets in an SMP of a directed route's two lists of ports.
-INITIAL_PATH: Final = 128
-RETURN_PATH: Final = 192
+INITIAL_PATH_OFFSET: Final = 128
+RETURN_PATH_OFFSET: Final = 192
+# The two lists of ports in a directed-route SMP, with one field for each hop.
+INITIAL_PATH: Final[tuple[Field, ...]] = tuple(u8(INITIAL_PATH_OFFSET + hop) for hop in range(MAX_HOPS + 1))
+RETURN_PATH: Final[tuple[Field, ...]] = tuple(u8(RETURN_PATH_OFFSET + hop) for hop in range(MAX_HOPS + 1))
 # A MAD of these vendor classes names its vendor by an organizationally unique identifier (OUI).
 FIRST_OUI_CLASS: Final = 0x30
 LAST_OUI_CLASS: Final = 0x4F
@@ -150,7 +153,7 @@ class Smp(Mad, size=MAD_SIZE):
     dr_slid = bits(32, 16, 16)
     dr_dlid = bits(32, 0, 16)
     payload = Octets(SMP_DATA_OFFSET, SMP_DATA_SIZE)
-    initial_path = Octets(INITIAL_PATH, MAX_HOPS + 1)
+    initial_path = Octets(INITIAL_PATH_OFFSET, MAX_HOPS + 1)
 
 
 def new_smp(method: Method, attribute: SmpAttribute, payload: bytes = b"") -> Smp:
@@ -162,12 +165,6 @@ def new_smp(method: Method, attribute: SmpAttribute, payload: bytes = b"") -> Sm
         attribute=attribute,
         payload=payload,
     )
-
-
-class Hop(Layout, size=1):
-    """An entry of a directed route's initial path or return path."""
-
-    port = u8(0)
 
 
 class RmppType(IntEnum):

@@ -50,6 +50,7 @@ class Destination:
         self.sends_in_flight = 0
 
 
+@final
 class MadQp(DatagramQp):
     def __init__(
         self,

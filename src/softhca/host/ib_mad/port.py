@@ -10,6 +10,8 @@ driver sees what a subnet manager changes. Every other MAD goes to the dispatche
 
 from __future__ import annotations
 
+from typing import final
+
 from softhca.host.ib_mad.mad_qp import MadQp, address_vector
 from softhca.mad.directed import ARRIVED, advance, starts_by_lid
 from softhca.mad.dispatch import Dispatcher
@@ -24,6 +26,7 @@ from softhca.wire.headers import GSI_QPN, PERMISSIVE_LID, SMI_QPN
 from softhca.wire.mad import MAD_SIZE, Mad, Smp
 
 
+@final
 class MadPort(Task):
     """As a task, it handles the SMPs that the port has sent to itself, by a directed route of no hops."""
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from errno import EINVAL, ENOMEM, EPROTONOSUPPORT, ETIMEDOUT
+from typing import final
 
 from softhca.host.device_file import Caller
 from softhca.host.ib_mad.port import MadPort
@@ -35,6 +36,7 @@ from softhca.wire.mad import MAD_HEADER_SIZE, RESPONSE_BIT, SMP_CLASSES
 from softhca.wire.route import GlobalRoute
 
 
+@final
 class UserAgent(Agent):
     """An agent of a program, which knows it by `handle`."""
 
@@ -53,6 +55,7 @@ class UserAgent(Agent):
         )
 
 
+@final
 class UmadFile(StreamFile):
     def __init__(self, opener: Caller, port: MadPort, explain: Callable[[str], None]) -> None:
         StreamFile.__init__(self, opener)
@@ -99,6 +102,7 @@ class UmadFile(StreamFile):
         uses_rmpp = registration.rmpp_version != 0 and not flags & USER_RMPP
         agent = UserAgent(self, min(free), registration.qpn, uses_rmpp)
         mask = int.from_bytes(registration.methods, sys.byteorder) if registration.mad_class else 0
+        # The mask has 128 bits. Taken from a list, `method` stays a Python integer in compiled code too.
         methods = [method for method in list(range(RESPONSE_BIT)) if mask >> method & 1]
         try:
             self.port.dispatcher.serve(
