@@ -1,4 +1,8 @@
-"""The daemon's event loop: the scheduler on the real clock, asleep in epoll whenever it has no work."""
+"""The daemon's event loop: it runs the scheduler on the real clock, and sleeps in epoll when it has no work.
+
+Falling asleep and being woken takes longer than a small message does. So after some work the loop first
+busy-waits for a short time, during which it looks at shared memory and yields the processor.
+"""
 
 from __future__ import annotations
 
@@ -8,44 +12,46 @@ from collections.abc import Callable
 from typing import Final, final
 
 from softhca.native import await_descriptors, monotonic_ns, yield_processor
-from softhca.scheduler import MICROSECOND, MILLISECOND, NEVER, SECOND, Balance, Scheduler, Timer
+from softhca.scheduler import MICROSECOND, MILLISECOND, NEVER, SECOND, Scheduler, Timer, TimeShare
 
 FOR_EVER: Final = -1
 LONGEST_SLEEP: Final = 3600 * SECOND
-# These count in beats. A beat is a microsecond, or the time of a few system calls if that is longer.
-BUSY_POLL_INTERVAL: Final = 100  # a system call at each step would show
+# The next six are in time units. A unit is a microsecond or, if longer, the time of a few system calls.
+BUSY_POLL_INTERVAL: Final = 100  # A call of epoll at every step would slow a busy fabric down.
 IDLE_POLL_INTERVAL: Final = 10
-LINGER: Final = 200  # an answer often comes sooner than falling asleep and waking would pay
-LONG_TURN: Final = 20  # a small message takes less
-ANSWER_TIME: Final = 40  # what a polling program needs to answer one
-LONG_ABSENCE: Final = 500  # whoever keeps the processor this long never gives way, except to a sleeper
-SHYNESS: Final = 20  # times such an absence: how long the loop then does not linger
-CALLS_IN_A_BEAT: Final = 3
+BUSY_WAIT_TIME: Final = 200
+LONG_TURN: Final = 20  # A small message takes less than this.
+ANSWER_TIME: Final = 40  # A polling program needs about this long to answer a message.
+# If a yield takes this long, another process is spinning on our core. The loop then sleeps instead, because
+# the kernel prefers a process that has just woken. It does so for BACKOFF_FACTOR times the yield's length.
+LONG_YIELD: Final = 500
+BACKOFF_FACTOR: Final = 20
+CALLS_IN_A_UNIT: Final = 3
 CALIBRATIONS: Final = 20
 
 
-def measure_beat(epoll: int) -> int:
-    """Under emulation everything takes many times as long."""
+def measure_time_unit(epoll: int) -> int:
+    """The unit is measured, because on an emulated processor everything takes many times as long."""
     shortest: int = NEVER
     for _ in range(CALIBRATIONS):
         start = monotonic_ns()
         await_descriptors(epoll, 0)
         shortest = min(shortest, monotonic_ns() - start)
-    return max(shortest * CALLS_IN_A_BEAT, MICROSECOND)
+    return max(shortest * CALLS_IN_A_UNIT, MICROSECOND)
 
 
-class Source:
-    """Work that a program announces in shared memory, which is cheaper to look at than to be woken for."""
+class PolledSource:
+    """Shared memory in which a program announces work. Looking at it is cheaper than being woken."""
 
     def __init__(self) -> None:
-        self.is_attended = False
-        self.heard_at = 0
+        self.is_polled = False
+        self.active_at = 0
 
     def fetch(self) -> bool:
-        """Returns whether there was any."""
+        """Takes the work that has been announced. Returns whether there was any."""
         raise NotImplementedError
 
-    def rest(self) -> bool:
+    def request_wakeup(self) -> bool:
         """Asks to be woken from now on. Returns False if work came meanwhile."""
         raise NotImplementedError
 
@@ -56,15 +62,16 @@ class Loop:
         self.scheduler = scheduler
         self.epoll = select.epoll()
         self.epoll_number: int = self.epoll.fileno()
-        self.beat: int = measure_beat(self.epoll_number)
+        self.time_unit: int = measure_time_unit(self.epoll_number)
         self.handlers: dict[int, Callable[[], None]] = {}
-        self.sources: list[Source] = []
+        self.sources: list[PolledSource] = []
         self.is_running = False
         self.polled_at = 0
         self.idle_since = 0
-        self.alert_until = 0
-        self.shy_until = 0
-        self.after_work: Timer | None = None  # started by any work, so it never keeps an idle loop awake
+        self.expects_requests_until = 0
+        self.backoff_until = 0
+        # Any work starts this timer. Unlike a periodic one, it does not keep an idle loop awake.
+        self.after_work: Timer | None = None
         self.after_work_delay = 0
         scheduler.now = monotonic_ns()
 
@@ -76,37 +83,41 @@ class Loop:
         self.handlers[descriptor] = handler
 
     def unwatch(self, descriptor: int) -> None:
-        """Call it before closing the descriptor."""
+        """This must be called before the descriptor is closed."""
         if self.handlers.pop(descriptor, None) is not None:
             self.epoll.unregister(descriptor)
 
-    def attend(self, source: Source) -> None:
+    def start_polling(self, source: PolledSource) -> None:
         """Looks at a source at every step, until it has been quiet for a while."""
-        source.heard_at = self.scheduler.now
-        if not source.is_attended:
-            source.is_attended = True
+        source.active_at = self.scheduler.now
+        if not source.is_polled:
+            source.is_polled = True
             self.sources.append(source)
 
     def expect_requests(self) -> None:
         """A program that has asked through a descriptor is likely to ask again at once."""
-        self.alert_until = self.scheduler.now + LINGER * self.beat
+        self.expects_requests_until = self.scheduler.now + BUSY_WAIT_TIME * self.time_unit
 
     def stop(self) -> None:
         self.is_running = False
 
     def run(self) -> None:
         scheduler = self.scheduler
-        # The same clock as ours, which compiled code can call but cannot pass on.
-        scheduler.balance = Balance(time.monotonic_ns, LONG_TURN * self.beat, ANSWER_TIME * self.beat)
+        # This is the same clock as native.monotonic_ns, which compiled code cannot pass as a value.
+        scheduler.time_share = TimeShare(
+            time.monotonic_ns, LONG_TURN * self.time_unit, ANSWER_TIME * self.time_unit
+        )
         self.is_running = True
         while self.is_running:
             now = monotonic_ns()
-            self.look_at_sources(now)
+            self.poll_sources(now)
             if scheduler.is_ready(now):
-                if now - self.polled_at > BUSY_POLL_INTERVAL * self.beat:
+                if now - self.polled_at > BUSY_POLL_INTERVAL * self.time_unit:
                     self.poll(0)
-            elif self.sources or scheduler.is_busy() or self.shy_until <= now < self.alert_until:
-                self.linger(now)
+            elif (
+                self.sources or scheduler.is_busy() or self.backoff_until <= now < self.expects_requests_until
+            ):
+                self.busy_wait(now)
             else:
                 self.poll(self.time_to_alarm(now))
             if scheduler.is_busy():
@@ -115,33 +126,33 @@ class Loop:
                     self.after_work.start(self.after_work_delay)
             scheduler.step(max(now, self.polled_at))
 
-    def look_at_sources(self, now: int) -> None:
-        patience: int = 0 if now < self.shy_until else LINGER * self.beat
+    def poll_sources(self, now: int) -> None:
+        quiet_time: int = 0 if now < self.backoff_until else BUSY_WAIT_TIME * self.time_unit
         for index in range(len(self.sources) - 1, -1, -1):
-            source: Source = self.sources[index]
+            source: PolledSource = self.sources[index]
             try:
                 if source.fetch():
-                    source.heard_at = now
-                elif now - source.heard_at >= patience and source.rest():
-                    source.is_attended = False
+                    source.active_at = now
+                elif now - source.active_at >= quiet_time and source.request_wakeup():
+                    source.is_polled = False
                     del self.sources[index]
             except Exception as error:
-                self.scheduler.on_bug(error)
+                self.scheduler.on_internal_error(error)
 
-    def linger(self, now: int) -> None:
-        """The program whose answer we wait for may need this very processor."""
+    def busy_wait(self, now: int) -> None:
+        """One step of waiting. It yields, since the program that must answer may need this very core."""
         self.idle_since = min(self.idle_since, now)
-        is_due: bool = now - max(self.idle_since, self.polled_at) > IDLE_POLL_INTERVAL * self.beat
-        if (is_due or now < self.alert_until) and self.poll(0):
+        is_due: bool = now - max(self.idle_since, self.polled_at) > IDLE_POLL_INTERVAL * self.time_unit
+        if (is_due or now < self.expects_requests_until) and self.poll(0):
             return
-        if now >= self.shy_until:
+        if now >= self.backoff_until:
             yield_processor()
-            absence = monotonic_ns() - now
-            if absence > LONG_ABSENCE * self.beat:
-                self.shy_until = now + min(absence * SHYNESS, SECOND)
+            yield_time = monotonic_ns() - now
+            if yield_time > LONG_YIELD * self.time_unit:
+                self.backoff_until = now + min(yield_time * BACKOFF_FACTOR, SECOND)
 
     def time_to_alarm(self, now: int) -> int:
-        """In milliseconds, rounded up."""
+        """The time until the next alarm in milliseconds, rounded up."""
         alarm = self.scheduler.next_alarm()
         return FOR_EVER if alarm == NEVER else -(-min(max(alarm - now, 0), LONGEST_SLEEP) // MILLISECOND)
 
@@ -155,5 +166,5 @@ class Loop:
                 try:
                     handler()
                 except Exception as error:
-                    self.scheduler.on_bug(error)
+                    self.scheduler.on_internal_error(error)
         return len(descriptors) > 0

@@ -1,4 +1,12 @@
-"""Tasks and timers. Time is handed in, so a fabric runs the same on a real and on a virtual clock."""
+"""Tasks and timers: how one thread does the work of a whole fabric.
+
+A task does a bounded amount of work, and may ask for other tasks to run. A turn is one task and all that it
+causes at once, such as a request, its execution at the peer and its acknowledgement. `soon` adds a task to
+the current turn, and `later` gives it a turn of its own.
+
+The scheduler reads no clock. Its caller hands the time in, in nanoseconds, so a fabric runs the same on the
+real clock (loop.py) and on the virtual clock of a test (`run_for`).
+"""
 
 from __future__ import annotations
 
@@ -12,14 +20,14 @@ NEVER: Final = (1 << 63) - 1
 MICROSECOND: Final = 1_000
 MILLISECOND: Final = 1_000_000
 SECOND: Final = 1_000_000_000
-SMALL_HEAP: Final = 64
+SMALL_HEAP: Final = 64  # It does not pay to clear so few abandoned alarms out of the heap.
 
 
 def reraise(error: Exception) -> None:
     raise error
 
 
-def stand_still() -> int:
+def stopped_clock() -> int:
     return 0
 
 
@@ -35,7 +43,7 @@ class Task:
 
 
 class Alarm:
-    """A place in the scheduler's heap. It may ring early, or for nobody."""
+    """A timer's entry in the scheduler's heap. The timer may since have been restarted or cancelled."""
 
     def __init__(self, time: int, timer: Timer) -> None:
         self.time = time
@@ -43,63 +51,66 @@ class Alarm:
 
 
 @final
-class Lane:
-    """The tasks that wait because of one program."""
+class TaskQueue:
+    """The tasks that wait for a turn because of one program."""
 
     def __init__(self) -> None:
         self.tasks: Fifo[Task] = Fifo()
-        self.owed = 0  # how many of them have waited since the round began
-        self.is_listed = False
-        self.is_heavy = False  # its last turn was long
+        self.left_in_round = 0  # So many of them have waited since the round began.
+        self.is_listed = False  # It is among the scheduler's busy or fresh queues.
+        self.has_long_turns = False  # Its last turn was a long one.
 
 
 @final
-class Balance:
-    """Shares time, not turns, between heavy lanes and the others.
+class TimeShare:
+    """Shares the processor's time evenly between queues with long turns and queues with short ones.
 
-    Strict turns would put a long one between each message and its answer. So after a short turn the heavy
-    lanes wait for its answer, until they have waited for as long as their own last turn took.
+    If they simply alternated, a program that floods the fabric would get a long turn between each message of
+    a ping-pong and its answer. So after a short turn, the queues with long turns wait briefly for the answer.
+    In all they wait no longer than their own last turn took.
     """
 
     def __init__(self, clock: Callable[[], int], long_turn: int, answer_time: int) -> None:
         self.clock = clock
         self.long_turn = long_turn
         self.answer_time = answer_time
-        self.even_at = 0
+        self.fair_at = 0
         self.held_until = 0
 
-    def charge(self, lane: Lane, began: int) -> None:
+    def charge(self, queue: TaskQueue, began: int) -> None:
         now: int = self.clock()
-        lane.is_heavy = now - began > self.long_turn
-        if lane.is_heavy:
-            self.even_at = now + (now - began)
+        queue.has_long_turns = now - began > self.long_turn
+        if queue.has_long_turns:
+            self.fair_at = now + (now - began)
         else:
-            self.held_until = min(now + self.answer_time, self.even_at)
+            self.held_until = min(now + self.answer_time, self.fair_at)
 
 
 @final
 class Scheduler:
-    """Runs tasks in turns. A turn is one task and all that follows from it, such as a request and its ACK.
+    """The task queues take turns, so a program gets no more turns for having a thousand busy queue pairs.
 
-    Lanes take turns, so a program with a thousand busy QPs gets no more of them than one with a single QP.
     A round ends when all tasks that waited at its beginning have had a turn. Only then do the timers fire
-    that were due at that beginning, so a slow or suspended host never looks like packet loss.
+    that were due at that beginning. So a slow or suspended host never looks like a loss of packets.
     """
 
     def __init__(self) -> None:
         self.now = 0
         self.this_turn: Fifo[Task] = Fifo()
-        self.common_lane = Lane()
-        self.lane: Lane = self.common_lane  # where new tasks go: the lane of whatever causes them
-        self.busy_lanes: Fifo[Lane] = Fifo()
-        self.fresh_lanes: Fifo[Lane] = Fifo()  # idle until now, and not heavy: they go first
-        self.balance: Balance = Balance(stand_still, 0, 0)  # on a virtual clock, turns take no time
+        self.common_queue = TaskQueue()
+        self.current_queue: TaskQueue = (
+            self.common_queue
+        )  # New tasks join the queue of the task that causes them.
+        self.busy_queues: Fifo[TaskQueue] = Fifo()
+        self.fresh_queues: Fifo[TaskQueue] = Fifo()  # These were idle and have short turns, so they go first.
+        self.time_share: TimeShare = TimeShare(stopped_clock, 0, 0)  # On a virtual clock, turns take no time.
         self.round_began = 0
-        self.owed = 0
+        self.left_in_round = 0
         self.alarms: list[tuple[int, int, Alarm]] = []
         self.alarms_set = 0
         self.alarms_abandoned = 0
-        self.on_bug: Callable[[Exception], None] = reraise  # a daemon reports it, and serves the others on
+        # A daemon replaces this, so that it reports the error and goes on serving the other programs.
+        self.on_internal_error: Callable[[Exception], None] = reraise
 
     def soon(self, task: Task) -> None:
         """Runs a task before the current turn ends."""
@@ -108,16 +119,16 @@ class Scheduler:
             self.this_turn.push(task)
 
     def later(self, task: Task) -> None:
-        """Gives a task a turn of its own, after those that already wait in the lane."""
-        self.queue(task, self.lane)
+        """Gives a task a turn of its own, after those that already wait in the task queue."""
+        self.enqueue(task, self.current_queue)
 
-    def queue(self, task: Task, lane: Lane) -> None:
+    def enqueue(self, task: Task, queue: TaskQueue) -> None:
         if not task.runs_later:
             task.runs_later = True
-            lane.tasks.push(task)
-            if not lane.is_listed:
-                lane.is_listed = True
-                (self.busy_lanes if lane.is_heavy else self.fresh_lanes).push(lane)
+            queue.tasks.push(task)
+            if not queue.is_listed:
+                queue.is_listed = True
+                (self.busy_queues if queue.has_long_turns else self.fresh_queues).push(queue)
 
     def forget(self, tasks: tuple[Task, ...]) -> None:
         """Takes back the turns that these tasks wait for."""
@@ -126,13 +137,13 @@ class Scheduler:
             task.runs_soon = task.runs_later = False
 
     def is_busy(self) -> bool:
-        return self.fresh_lanes.count > 0 or self.busy_lanes.count > 0 or self.this_turn.count > 0
+        return self.fresh_queues.count > 0 or self.busy_queues.count > 0 or self.this_turn.count > 0
 
     def is_ready(self, now: int) -> bool:
-        """Whether it is busy with more than lanes that may be held back."""
-        if self.fresh_lanes.count > 0 or self.this_turn.count > 0:
+        """Whether a task can run now. Queues that the time share holds back do not count."""
+        if self.fresh_queues.count > 0 or self.this_turn.count > 0:
             return True
-        return self.busy_lanes.count > 0 and now >= self.balance.held_until
+        return self.busy_queues.count > 0 and now >= self.time_share.held_until
 
     def next_alarm(self) -> int:
         if not self.alarms:
@@ -141,48 +152,48 @@ class Scheduler:
         return first.time
 
     def step(self, now: int) -> None:
-        """Gives each lane that has tasks one turn."""
+        """Gives each task queue that has tasks one turn."""
         self.now = now
         self.finish_turn()
-        if not self.owed:
+        if not self.left_in_round:
             self.round_began = now
-            self.count_debts(self.fresh_lanes)
-            self.count_debts(self.busy_lanes)
-        busy = self.busy_lanes.count
-        for _ in range(self.fresh_lanes.count):
-            self.take_turn(self.fresh_lanes.take())
+            self.add_to_round(self.fresh_queues)
+            self.add_to_round(self.busy_queues)
+        busy = self.busy_queues.count
+        for _ in range(self.fresh_queues.count):
+            self.take_turn(self.fresh_queues.take())
         for _ in range(busy):
-            self.take_turn(self.busy_lanes.take())
-        self.lane = self.common_lane
-        while not self.owed and self.next_alarm() <= self.round_began:
-            self.ring(heappop(self.alarms)[2])
+            self.take_turn(self.busy_queues.take())
+        self.current_queue = self.common_queue
+        while not self.left_in_round and self.next_alarm() <= self.round_began:
+            self.fire(heappop(self.alarms)[2])
             self.finish_turn()
 
-    def count_debts(self, lanes: Fifo[Lane]) -> None:
-        for index in range(lanes.count):
-            lane: Lane = lanes.peek(index)
-            lane.owed = lane.tasks.count
-            self.owed += lane.owed
+    def add_to_round(self, queues: Fifo[TaskQueue]) -> None:
+        for index in range(queues.count):
+            queue: TaskQueue = queues.peek(index)
+            queue.left_in_round = queue.tasks.count
+            self.left_in_round += queue.left_in_round
 
-    def take_turn(self, lane: Lane) -> None:
-        if lane.is_heavy and self.now < self.balance.held_until:
-            self.busy_lanes.push(lane)
+    def take_turn(self, queue: TaskQueue) -> None:
+        if queue.has_long_turns and self.now < self.time_share.held_until:
+            self.busy_queues.push(queue)
             return
-        task: Task = lane.tasks.take()
-        if lane.owed:
-            lane.owed -= 1
-            self.owed -= 1
+        task: Task = queue.tasks.take()
+        if queue.left_in_round:
+            queue.left_in_round -= 1
+            self.left_in_round -= 1
         if task.runs_later:
             task.runs_later = False
-            self.lane = lane
-            began: int = self.balance.clock()
+            self.current_queue = queue
+            began: int = self.time_share.clock()
             self.perform(task)
             self.finish_turn()
-            self.balance.charge(lane, began)
-        if lane.tasks.count:
-            self.busy_lanes.push(lane)
+            self.time_share.charge(queue, began)
+        if queue.tasks.count:
+            self.busy_queues.push(queue)
         else:
-            lane.is_listed = False
+            queue.is_listed = False
 
     def finish_turn(self) -> None:
         while self.this_turn.count:
@@ -195,7 +206,7 @@ class Scheduler:
         try:
             task.run()
         except Exception as error:
-            self.on_bug(error)
+            self.on_internal_error(error)
 
     def run_for(self, duration: int) -> None:
         """On a virtual clock: does all the work of the next `duration` nanoseconds."""
@@ -221,7 +232,7 @@ class Scheduler:
             self.alarms_abandoned = 0
             heapify(self.alarms)
 
-    def ring(self, alarm: Alarm) -> None:
+    def fire(self, alarm: Alarm) -> None:
         timer = alarm.timer
         if timer is None:
             self.alarms_abandoned -= 1
@@ -232,14 +243,14 @@ class Scheduler:
             try:
                 timer.expire()
             except Exception as error:
-                self.on_bug(error)
+                self.on_internal_error(error)
         elif timer.deadline != NEVER:
             self.set_alarm(timer)
 
 
 @final
 class Timer:
-    """Restarting and stopping only move the deadline: an ACK timer does both for every message."""
+    """Restarting and stopping only change the deadline, because an ACK timer does both for every message."""
 
     def __init__(self, scheduler: Scheduler, expire: Callable[[], None]) -> None:
         self.scheduler = scheduler
@@ -259,6 +270,6 @@ class Timer:
         self.deadline = NEVER
 
     def cancel(self) -> None:
-        """Stops the timer, and makes the scheduler let go of it."""
+        """Stops the timer, and removes the scheduler's reference to it."""
         self.stop()
         self.scheduler.abandon_alarm(self)

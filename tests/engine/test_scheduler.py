@@ -6,41 +6,41 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from softhca.native import Fifo
-from softhca.scheduler import Balance, Lane, Scheduler, Task, Timer
+from softhca.scheduler import Scheduler, Task, TaskQueue, Timer, TimeShare
 
 
 class Busy(Task):
     """Always has more to do."""
 
-    def __init__(self, scheduler, lane, diary):
+    def __init__(self, scheduler, task_queue, log):
         super().__init__()
-        self.scheduler, self.diary = scheduler, diary
-        scheduler.queue(self, lane)
+        self.scheduler, self.log = scheduler, log
+        scheduler.enqueue(self, task_queue)
 
     def run(self):
-        self.diary.append(self)
+        self.log.append(self)
         self.scheduler.later(self)
 
 
 def test_a_program_with_one_busy_qp_gets_as_many_turns_as_one_with_a_thousand():
-    scheduler, greedy, diary = Scheduler(), Lane(), []
+    scheduler, crowded, log = Scheduler(), TaskQueue(), []
     for _ in range(1000):
-        Busy(scheduler, greedy, diary)
-    modest = Busy(scheduler, Lane(), diary)
+        Busy(scheduler, crowded, log)
+    single = Busy(scheduler, TaskQueue(), log)
     for now in range(50):
         scheduler.step(now)
-    assert (diary.count(modest), len(set(diary))) == (50, 51)
+    assert (log.count(single), len(set(log))) == (50, 51)
 
 
 def test_a_timer_fires_only_after_all_that_waited_have_had_a_turn():
-    scheduler, lane, diary = Scheduler(), Lane(), []
-    tasks = {Busy(scheduler, lane, diary) for _ in range(10)}
+    scheduler, task_queue, log = Scheduler(), TaskQueue(), []
+    tasks = {Busy(scheduler, task_queue, log) for _ in range(10)}
     scheduler.step(0)
-    Timer(scheduler, lambda: diary.append("timer")).start(1)
-    diary.clear()
+    Timer(scheduler, lambda: log.append("timer")).start(1)
+    log.clear()
     for now in range(1000, 1030):
         scheduler.step(now)
-    assert set(diary[: diary.index("timer")]) == tasks
+    assert set(log[: log.index("timer")]) == tasks
 
 
 class Costly(Task):
@@ -49,7 +49,7 @@ class Costly(Task):
     def __init__(self, world, cost, pause):
         super().__init__()
         self.world, self.cost, self.pause = world, cost, pause
-        self.lane, self.due, self.turns = Lane(), 0, 0
+        self.task_queue, self.due, self.turns = TaskQueue(), 0, 0
 
     def run(self):
         self.world.now += self.cost
@@ -59,12 +59,12 @@ class Costly(Task):
 
 def count_turns(*costs_and_pauses):
     world, scheduler = SimpleNamespace(now=0), Scheduler()
-    scheduler.balance = Balance(lambda: world.now, long_turn=20, answer_time=40)
+    scheduler.time_share = TimeShare(lambda: world.now, long_turn=20, answer_time=40)
     tasks = [Costly(world, *one) for one in costs_and_pauses]
     while world.now < 100_000:
         for task in tasks:
             if task.due <= world.now:
-                scheduler.queue(task, task.lane)
+                scheduler.enqueue(task, task.task_queue)
         scheduler.step(world.now)
         world.now += 1
     return [task.turns for task in tasks]

@@ -4,7 +4,7 @@ import pytest
 from rig import statuses
 
 from softhca.scheduler import SECOND
-from softhca.transport.attributes import AddressVector
+from softhca.transport.attributes import AddressVector, AttributeMask, QpAttributes
 from softhca.transport.codes import Event, QpState, Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.verbs.errors import VerbError
@@ -152,3 +152,7 @@ def test_a_port_that_loses_its_link_tells_its_device(rig):
     rig.manager.sweep()
     rig.run()
     assert events == [(Event.PORT_ERR, 1), (Event.PORT_ACTIVE, 1)]
+
+
+def test_each_attribute_has_a_flag_of_the_mask():
+    assert {flag.name.lower() for flag in AttributeMask} == {*QpAttributes.__slots__, "cap"}

@@ -83,3 +83,14 @@ def test_garbage_is_a_packet_or_is_refused_with_a_cause(body, next_header):
 @given(st.integers(0, 0xFFFFFF), st.integers(-(1 << 23), (1 << 23) - 1))
 def test_psns_compare_across_the_wrap(psn, step):
     assert psn_distance((psn + step) & 0xFFFFFF, psn) == step
+
+
+def test_a_part_of_a_burst_keeps_every_header_field():
+    burst = Burst(OPCODES[0x06], OPCODES[0x09])
+    burst.count, burst.mtu, burst.length = 3, 256, 768
+    headers = {header for opcode in OPCODES.values() for header in opcode.headers}
+    names = {name for header in headers for name in header.FIELDS} | {"vl", "sl", "dlid", "slid", "pkey"}
+    values = {name: number for number, name in enumerate(sorted(names), 1)} | {"extended": True}
+    for name, value in values.items():
+        setattr(burst, name, value)
+    assert [{name: getattr(part, name) for name in values} for part in burst.packets()] == [values] * 3

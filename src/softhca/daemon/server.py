@@ -46,7 +46,7 @@ class Server:
         self.is_stopped = False
         self.loop = loop
         scheduler = loop.scheduler
-        scheduler.on_bug = errors.report
+        scheduler.on_internal_error = errors.report
         self.explainer = Explainer(scheduler, options.quiet)
         EXPLANATIONS.addFilter(self.explainer)
         self.cluster = Cluster(options, folder, scheduler, topology, report_progress)

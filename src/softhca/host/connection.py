@@ -17,15 +17,15 @@ from softhca.host.protocol import (
     ShimRequest,
 )
 from softhca.loop import Loop
-from softhca.scheduler import Lane, Task
+from softhca.scheduler import Task, TaskQueue
 from softhca.verbs.errors import VerbError
 
 
 class Session(ABC):
     """What a connection serves: a process as a whole, or its use of one device file."""
 
-    def lane(self) -> Lane | None:
-        """The scheduler's lane in which a new request waits for its turn. With None it is served at once."""
+    def task_queue(self) -> TaskQueue | None:
+        """The task queue in which a new request waits for its turn. With None it is served at once."""
         return None
 
     @abstractmethod
@@ -71,11 +71,11 @@ class ShimConnection(Task):
         return bool(probe.poll(0))
 
     def wake(self) -> None:
-        lane = None if self.session is None else self.session.lane()
-        if lane is None:
+        task_queue = None if self.session is None else self.session.task_queue()
+        if task_queue is None:
             self.run()
         else:
-            self.loop.scheduler.queue(self, lane)
+            self.loop.scheduler.enqueue(self, task_queue)
         self.loop.expect_requests()
 
     def run(self) -> None:
@@ -112,20 +112,20 @@ class ShimConnection(Task):
         except VerbError as failure:
             self.send(reply, failure.errno)
         except Exception as bug:
-            self.loop.scheduler.on_bug(bug)
+            self.loop.scheduler.on_internal_error(bug)
             self.send(reply, EIO)
         else:
             if request.kind != RequestKind.INSTALLED:  # That is the only request without a reply.
                 self.send_when_due(reply)
 
     def send_when_due(self, reply: ShimReply) -> None:
-        """Sends the reply, or queues this task again while the reply has to wait for a lane."""
-        lane = None if reply.awaited_lane is None else reply.awaited_lane()
-        self.held_reply = None if lane is None else reply
-        if lane is None:
+        """Sends the reply, or queues this task again while the reply has to wait for other tasks."""
+        task_queue = None if reply.awaited_queue is None else reply.awaited_queue()
+        self.held_reply = None if task_queue is None else reply
+        if task_queue is None:
             self.send(reply, 0)
         else:
-            self.loop.scheduler.queue(self, lane)
+            self.loop.scheduler.enqueue(self, task_queue)
 
     def send(self, reply: ShimReply, error: int) -> None:
         steps = b"" if self.session is None else self.session.take_steps()

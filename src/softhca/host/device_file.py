@@ -23,7 +23,7 @@ from typing import final
 from softhca.host.process import Process
 from softhca.host.protocol import Populated, ShimReply
 from softhca.native import Buffer
-from softhca.scheduler import Lane
+from softhca.scheduler import TaskQueue
 from softhca.verbs.errors import VerbError
 
 
@@ -42,8 +42,8 @@ class DeviceFile:
         """The last process has closed the file, or its adapter is being removed."""
         raise NotImplementedError
 
-    def lane(self) -> Lane | None:
-        """The scheduler's lane in which a new call waits for its turn. With None it is served at once."""
+    def task_queue(self) -> TaskQueue | None:
+        """The task queue in which a new call waits for its turn. With None it is served at once."""
         return None
 
     def drain(self) -> None:

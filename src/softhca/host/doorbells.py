@@ -10,9 +10,9 @@ from __future__ import annotations
 from typing import Final, final
 
 from softhca.host.doorbell_area import GATES, RING_ENTRIES, DoorbellEntry, DoorbellHeader, Gate
-from softhca.loop import Loop, Source
+from softhca.loop import Loop, PolledSource
 from softhca.native import Buffer, fence, order
-from softhca.scheduler import Lane
+from softhca.scheduler import TaskQueue
 from softhca.verbs.doorbell import Doorbell
 
 INDEX_MASK: Final = (1 << DoorbellHeader.produced.width) - 1
@@ -21,7 +21,7 @@ AREA_SIZE: Final = GATES_OFFSET + GATES * Gate.SIZE
 
 
 @final
-class DoorbellRing(Source):
+class DoorbellRing(PolledSource):
     """The event loop polls the ring at every step while the program keeps ringing.
 
     Once the ring has been quiet for a while, the daemon asks for a kick instead: a write to an eventfd, which
@@ -29,10 +29,10 @@ class DoorbellRing(Source):
     """
 
     def __init__(self, area: Buffer, loop: Loop) -> None:
-        Source.__init__(self)
+        PolledSource.__init__(self)
         self.area = area
         self.loop = loop
-        self.lane = Lane()
+        self.task_queue = TaskQueue()
         self.targets: dict[int, Doorbell] = {}
         self.consumed = 0
         area.put(0, DoorbellHeader.wants_kick, 1)
@@ -43,10 +43,10 @@ class DoorbellRing(Source):
 
     def wake(self) -> None:
         """The shim has kicked."""
-        if self.fetch() or not self.rest():
-            self.loop.attend(self)
+        if self.fetch() or not self.request_wakeup():
+            self.loop.start_polling(self)
 
-    def rest(self) -> bool:
+    def request_wakeup(self) -> bool:
         self.area.put(0, DoorbellHeader.wants_kick, 1)
         fence()
         if self.fetch():  # The shim may have rung just before it could see the flag.
@@ -61,15 +61,15 @@ class DoorbellRing(Source):
             return False
         order()
         scheduler = self.loop.scheduler
-        # The tasks that these doorbells start belong to this program's lane, whichever lane is running.
-        interrupted = scheduler.lane
-        scheduler.lane = self.lane
+        # The tasks that these doorbells start belong to this program's task queue, whichever one is running.
+        interrupted = scheduler.current_queue
+        scheduler.current_queue = self.task_queue
         rang: bool = False
         try:
             for _ in range(count):
                 rang |= self.ring_next()
         finally:
-            scheduler.lane = interrupted
+            scheduler.current_queue = interrupted
         order()
         area.put(0, DoorbellHeader.consumed, self.consumed)
         return rang

@@ -14,7 +14,7 @@ from softhca.host.device_file import Caller, DeviceFile
 from softhca.host.process import Process
 from softhca.host.protocol import IoctlRequest, RequestKind, ShimReply, ShimRequest, StepKind, wrong_version
 from softhca.native import Buffer
-from softhca.scheduler import Lane
+from softhca.scheduler import TaskQueue
 from softhca.verbs.device import Device
 from softhca.verbs.errors import VerbError
 
@@ -71,8 +71,8 @@ class DeviceSession(Session):
         device.connections.add(connection)
         process.device_connections.add(connection)
 
-    def lane(self) -> Lane | None:
-        return self.file.lane()
+    def task_queue(self) -> TaskQueue | None:
+        return self.file.task_queue()
 
     def serve(self, request: ShimRequest, reply: ShimReply) -> None:
         self.device.pid = self.process.pid
@@ -88,7 +88,7 @@ class DeviceSession(Session):
             case RequestKind.INSTALLED:
                 self.caller.on_installed(request.value)
             case RequestKind.DRAIN:
-                pass  # The shim waits for room in the doorbell ring, which `lane` has emptied already.
+                pass  # The shim waits for room in the doorbell ring, which `task_queue` has emptied already.
             case _:
                 raise wrong_version()
 

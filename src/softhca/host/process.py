@@ -28,7 +28,7 @@ from softhca.host.protocol import (
     wrong_version,
 )
 from softhca.native import open_pidfd
-from softhca.scheduler import SECOND, Lane, Timer
+from softhca.scheduler import SECOND, TaskQueue, Timer
 from softhca.wire.layout import U64_LIMIT
 
 MEMORY_FILE = r"/proc/\d+(/task/\d+)?/mem"
@@ -129,31 +129,33 @@ class Process(Session):
             case RequestKind.STOP_WATCHING:
                 self.stop_watching_raw_calls()
             case RequestKind.AWAIT_CLOSED:
-                reply.awaited_lane = self.lane_of_closed_device
+                reply.awaited_queue = self.queue_of_closed_device
             case RequestKind.AWAIT_SENT:
                 deadline = self.loop.scheduler.now + LONGEST_EXIT
-                reply.awaited_lane = lambda: self.busy_lane() if self.loop.scheduler.now < deadline else None
+                reply.awaited_queue = lambda: (
+                    self.busy_queue() if self.loop.scheduler.now < deadline else None
+                )
             case _:
                 raise wrong_version()
 
-    def lane_of_closed_device(self) -> Lane | None:
-        """The lane of a device that the process has closed, and that the daemon has not closed yet.
+    def queue_of_closed_device(self) -> TaskQueue | None:
+        """The task queue of a device that the process has closed, and that the daemon has not closed yet.
 
-        A device is closed in its own lane, behind the work that was posted to it before.
+        A device is closed in its own task queue, behind the work that was posted to it before.
         """
         for connection in list(self.device_connections):
             if connection.is_open and connection.has_hung_up():
                 connection.wake()
                 if connection.is_open and connection.session is not None:
-                    return connection.session.lane()
+                    return connection.session.task_queue()
         return None
 
-    def busy_lane(self) -> Lane | None:
-        """The lane of a device that has work ready to run. Work that waits for a timer does not count."""
-        lanes = (one.session.lane() for one in self.device_connections if one.session is not None)
-        for lane in filter(None, lanes):
-            if not all(isinstance(task, ShimConnection) for task in lane.tasks):
-                return lane
+    def busy_queue(self) -> TaskQueue | None:
+        """The task queue of a device that has work ready. Work that waits for a timer does not count."""
+        task_queues = (one.session.task_queue() for one in self.device_connections if one.session is not None)
+        for task_queue in filter(None, task_queues):
+            if not all(isinstance(task, ShimConnection) for task in task_queue.tasks):
+                return task_queue
         return None
 
     def take_steps(self) -> bytes:

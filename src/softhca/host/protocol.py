@@ -12,7 +12,7 @@ from enum import IntEnum
 from errno import EPROTO
 from typing import Final, NamedTuple, TypeVar
 
-from softhca.scheduler import Lane
+from softhca.scheduler import TaskQueue
 from softhca.verbs.errors import VerbError
 from softhca.wire.layout import Layout, Octets, u32, u64
 
@@ -165,8 +165,8 @@ class ShimReply:
     steps: bytearray = field(default_factory=bytearray)
     descriptors: list[int] = field(default_factory=list)
     close_after_sending: list[int] = field(default_factory=list)
-    awaited_lane: Callable[[], Lane | None] | None = None
-    """As long as this returns a lane, the reply is held back, and waits behind the tasks of that lane."""
+    awaited_queue: Callable[[], TaskQueue | None] | None = None
+    """As long as this returns a task queue, the reply is held back, and waits behind its tasks."""
 
     def add(self, kind: StepKind, address: int, data: bytes = b"") -> None:
         self.steps += bytes(StepHeader(kind=kind, length=len(data), address=address))

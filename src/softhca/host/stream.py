@@ -110,7 +110,7 @@ class RecordSocket(Task):
                 record = incoming.part(start + RecordHeader.SIZE, needed - RecordHeader.SIZE)
                 self.file.write(self.opener, record)
             except Exception as bug:
-                self.loop.scheduler.on_bug(bug)
+                self.loop.scheduler.on_internal_error(bug)
             start += needed
             needed = 0
         if max(needed, CHUNK_SIZE) != incoming.size:

@@ -10,7 +10,7 @@ from softhca.host.protocol import StepKind
 from softhca.host.uverbs.dispatch import execute
 from softhca.host.uverbs.resources import FileResources
 from softhca.native import Buffer
-from softhca.scheduler import Lane
+from softhca.scheduler import TaskQueue
 from softhca.verbs.device import Device
 
 
@@ -34,11 +34,11 @@ class VerbsFile(DeviceFile):
         opener.reply.add(StepKind.DOORBELLS, self.resources.doorbell_offset)
         opener.reply.descriptors += [self.resources.shared.memfd, self.kick]
 
-    def lane(self) -> Lane:
+    def task_queue(self) -> TaskQueue:
         """Hardware would have seen the earlier doorbells first, so a command waits behind their work."""
-        self.loop.look_at_sources(self.loop.scheduler.now)
+        self.loop.poll_sources(self.loop.scheduler.now)
         self.doorbells.fetch()
-        return self.doorbells.lane
+        return self.doorbells.task_queue
 
     def write(self, caller: Caller, data: Buffer) -> None:
         execute(self.resources, caller, data.read(0, data.size))

@@ -13,7 +13,7 @@ from softhca.host.memory.pins import Pin
 from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
 from softhca.host.uverbs.shared_file import SharedFile
 from softhca.loop import Loop
-from softhca.scheduler import Lane, Scheduler, Task
+from softhca.scheduler import Scheduler, Task, TaskQueue
 from softhca.verbs import Event
 from softhca.verbs.device import Device
 from softhca.verbs.errors import VerbError
@@ -156,7 +156,7 @@ class FileResources:
         resources = [entry.resource for table in tables for entry in table.entries.values()]
         resources += [] if self.context is None else [self.context]
         self.device.objects.abandon(resources)
-        Teardown(self.device, self.loop.scheduler, self.doorbells.lane).run()
+        Teardown(self.device, self.loop.scheduler, self.doorbells.task_queue).run()
 
 
 class Teardown(Task):
@@ -165,13 +165,13 @@ class Teardown(Task):
     Ten thousand queue pairs take a second to destroy, and other programs must be served meanwhile.
     """
 
-    def __init__(self, device: Device, scheduler: Scheduler, lane: Lane) -> None:
+    def __init__(self, device: Device, scheduler: Scheduler, task_queue: TaskQueue) -> None:
         super().__init__()
         self.device = device
         self.scheduler = scheduler
-        self.lane = lane
+        self.task_queue = task_queue
 
     def run(self) -> None:
         self.device.objects.destroy_abandoned(DESTROYED_IN_A_TURN)
         if self.device.objects.abandoned:
-            self.scheduler.queue(self, self.lane)
+            self.scheduler.enqueue(self, self.task_queue)
