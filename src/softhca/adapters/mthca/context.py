@@ -3,14 +3,8 @@ region (UAR), so that it can ring doorbells without the driver.
 """
 
 from softhca.adapters.bus import PAGE_SIZE
-from softhca.adapters.infinihost.formats.registers import (
-    CQ_DOORBELL,
-    RECEIVE_DOORBELL,
-    SEND_DOORBELL,
-)
-from softhca.adapters.mthca.abi import (
-    MthcaContextResponse,
-)
+from softhca.adapters.infinihost.formats.registers import CQ_DOORBELL, RECEIVE_DOORBELL, SEND_DOORBELL
+from softhca.adapters.mthca.abi import MthcaContextResponse
 from softhca.adapters.mthca.hardware import Hardware
 from softhca.adapters.mthca.memory import MthcaMr
 from softhca.adapters.mthca.tables import UARC_SIZE

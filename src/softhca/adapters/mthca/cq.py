@@ -29,11 +29,7 @@ from softhca.adapters.infinihost.formats.registers import (
     RecordKind,
     TavorCqCommand,
 )
-from softhca.adapters.mthca.abi import (
-    MthcaCreateCq,
-    MthcaNumberResponse,
-    MthcaResizeCq,
-)
+from softhca.adapters.mthca.abi import MthcaCreateCq, MthcaNumberResponse, MthcaResizeCq
 from softhca.adapters.mthca.context import context_of
 from softhca.adapters.mthca.hcr import CommandFailed
 from softhca.adapters.mthca.memory import QueueBuffer

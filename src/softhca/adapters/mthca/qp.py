@@ -24,9 +24,7 @@ from softhca.adapters.infinihost.formats.contexts import (
 from softhca.adapters.infinihost.formats.entries import WQE_OPCODES, Control, MlxControl
 from softhca.adapters.infinihost.formats.registers import DoorbellRecord, RecordKind, TavorCqCommand
 from softhca.adapters.mthca import wqes
-from softhca.adapters.mthca.abi import (
-    MthcaCreateQp,
-)
+from softhca.adapters.mthca.abi import MthcaCreateQp
 from softhca.adapters.mthca.context import context_of
 from softhca.adapters.mthca.cq import MthcaCq, is_send
 from softhca.adapters.mthca.geometry import WqeRing, size_qp

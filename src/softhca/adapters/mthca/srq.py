@@ -8,10 +8,7 @@ from softhca.adapters.infinihost.formats.commands import NO_OUTPUT, HcrOpcode
 from softhca.adapters.infinihost.formats.contexts import STRIDE_SHIFT, ArbelSrqContext, TavorSrqContext
 from softhca.adapters.infinihost.formats.entries import Control, DataSegment
 from softhca.adapters.infinihost.formats.registers import RecordKind
-from softhca.adapters.mthca.abi import (
-    MthcaCreateSrq,
-    MthcaNumberResponse,
-)
+from softhca.adapters.mthca.abi import MthcaCreateSrq, MthcaNumberResponse
 from softhca.adapters.mthca.context import context_of
 from softhca.adapters.mthca.geometry import WqeRing, round_count, stride_for
 from softhca.adapters.mthca.memory import QueueBuffer

@@ -6,11 +6,7 @@ one to each program.
 """
 
 from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE
-from softhca.adapters.infinihost.formats.registers import (
-    UAR_BAR,
-    DoorbellRecord,
-    RecordKind,
-)
+from softhca.adapters.infinihost.formats.registers import UAR_BAR, DoorbellRecord, RecordKind
 from softhca.adapters.mthca.hardware import Hardware
 from softhca.adapters.mthca.tables import UARC_SIZE, Icm
 from softhca.native import Buffer
