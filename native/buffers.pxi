@@ -51,15 +51,15 @@ cdef class Field:
     # tools/layout_access.py makes hot modules call these three in place of the descriptor.
 
     cpdef longlong read(self, Buffer layout) except? -1:
-        return Buffer.get(layout, 0, self)
+        return read_field(word_at(layout, 0, self), self)
 
     cpdef ulonglong read64(self, Buffer layout) except? 0xBAD:
-        return Buffer.get64(layout, 0, self)
+        return read_field(word_at(layout, 0, self), self)
 
     cpdef write(self, Buffer layout, ulonglong value):
         if value > self.mask:
             raise OverflowError(f"{value:#x} does not fit {self.width} bits")
-        Buffer.put(layout, 0, self, value)
+        write_field(word_at(layout, 0, self), self, value)
 
 
 cdef int out_of_bounds(Buffer buffer, longlong offset, longlong length) except -1:
@@ -71,6 +71,17 @@ cdef inline unsigned char *word_at(Buffer buffer, longlong base, Field field) ex
     if offset < 0 or offset > buffer.size - field.size:
         out_of_bounds(buffer, offset, field.size)
     return buffer.data + offset
+
+
+cdef inline ulonglong read_field(unsigned char *at, Field field) noexcept:
+    return load(at, field) >> field.shift & field.mask
+
+
+cdef inline void write_field(unsigned char *at, Field field, ulonglong value) noexcept:
+    cdef ulonglong others = 0
+    if field.width < field.size * 8:
+        others = load(at, field) & ~(field.mask << field.shift)
+    store(at, field, others | (value & field.mask) << field.shift)
 
 
 @cython.freelist(256)
@@ -97,17 +108,13 @@ cdef class Buffer:
         return self.data + offset
 
     cpdef longlong get(self, longlong base, Field field) except? -1:
-        return load(word_at(self, base, field), field) >> field.shift & field.mask
+        return read_field(word_at(self, base, field), field)
 
     cpdef ulonglong get64(self, longlong base, Field field) except? 0xBAD:
-        return load(word_at(self, base, field), field) >> field.shift & field.mask
+        return read_field(word_at(self, base, field), field)
 
     cpdef put(self, longlong base, Field field, ulonglong value):
-        cdef unsigned char *at = word_at(self, base, field)
-        cdef ulonglong others = 0
-        if field.width < field.size * 8:
-            others = load(at, field) & ~(field.mask << field.shift)
-        store(at, field, others | (value & field.mask) << field.shift)
+        write_field(word_at(self, base, field), field, value)
 
     cpdef copy(self, longlong offset, Buffer source, longlong start, longlong length):
         memmove(self.at(offset, length), source.at(start, length), length)

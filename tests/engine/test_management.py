@@ -246,7 +246,7 @@ def test_the_trace_shows_retransmissions_and_the_timeout(lab, trace):
         "port 1 sends",
         "gets no response and retransmits",
         "port 1 sends",
-        "gets no response and gives up",
+        "gets no response and gives up on",
     )
     assert mad_lines(trace) == [f"node0: {action} {unnamed}" for action in actions]
     assert client.heard == [None]

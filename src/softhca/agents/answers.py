@@ -5,7 +5,7 @@ from __future__ import annotations
 from softhca.agents.pma import answer_pma
 from softhca.agents.sma import answer_smp
 from softhca.fabric.port import Port
-from softhca.mad.messages import first_packet, is_for_firmware, is_smp, message_of
+from softhca.mad.messages import is_for_firmware, is_smp, message_of
 from softhca.mad.tracing import trace_handled
 from softhca.trace import TRACE_MAD
 from softhca.wire.mad import MAD_SIZE, Mad, Smp
@@ -30,7 +30,7 @@ def answer_in_place(port: Port, mad: Mad, is_local: bool) -> bool:
 
 def answer_mad(port: Port, request: bytes, slid: int | None) -> bytes | None:
     """Answers a MAD that a driver hands over, if it can. `slid` is the sender's, or None for a local MAD."""
-    mad = first_packet(message_of(request))
+    mad = Mad.at(message_of(request))
     if is_for_firmware(mad) and answer_in_place(port, mad, slid is None):
         return mad.read(0, MAD_SIZE)
     return None

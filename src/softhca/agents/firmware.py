@@ -28,6 +28,7 @@ from softhca.mad.dispatch import Dispatcher
 from softhca.mad.messages import (
     MadAddress,
     copy_packet,
+    copy_smp,
     is_directed,
     is_for_firmware,
     is_get_or_set,
@@ -52,6 +53,7 @@ from softhca.wire.opcodes import SEQUENCES, Opcode, Operation, Service
 
 UD_SEND_ONLY: Final[Opcode] = SEQUENCES[Service.UD, Operation.SEND, None].opcode(True, True)
 SWITCH_PKEYS: Final = 8
+WRONG_QP_OR_LANE: Final[str] = "SMPs, QP0 and VL15 go together"
 
 
 @final
@@ -106,14 +108,32 @@ class NodeFirmware(Firmware):
         return not is_for_firmware(mad) and dispatcher.has_agent_for(mad)
 
     def receive(self, burst: Burst, port: Port) -> None:
+        if burst.dest_qp == SMI_QPN:
+            self.receive_on_qp0(burst, port)
+        else:
+            self.receive_on_qp1(burst, port)
+
+    def receive_on_qp0(self, burst: Burst, port: Port) -> None:
+        smp = copy_smp(burst.payload, burst.offset)
+        if burst.vl != MANAGEMENT_VL or not is_smp(smp):
+            port.node.drop(burst, WRONG_QP_OR_LANE)
+        elif not is_directed(smp) or self.follow_route(smp, port):
+            self.handle(smp, sender_of(burst, port.end_port()), port)
+
+    def receive_on_qp1(self, burst: Burst, port: Port) -> None:
+        """Unlike QP0, QP1 checks a packet's partition key (P_Key) and queue key (Q_Key)."""
         mad = copy_packet(burst.payload, burst.offset, MAD_SIZE)
-        is_for_qp0: bool = burst.dest_qp == SMI_QPN
-        if is_for_qp0 != is_smp(mad) or is_for_qp0 != (burst.vl == MANAGEMENT_VL):
-            port.node.drop(burst, "SMPs, QP0 and VL15 go together")
-        elif not is_directed(mad) or self.follow_route(Smp.at(mad), port):
-            peer = accept_sender(burst, port.end_port())
-            if peer is not None:
-                self.handle(mad, peer, port)
+        end_port = port.end_port()
+        peer = sender_of(burst, end_port)
+        peer.pkey_index = end_port.find_pkey(burst.pkey)
+        if burst.vl == MANAGEMENT_VL or is_smp(mad):
+            port.node.drop(burst, WRONG_QP_OR_LANE)
+        elif peer.pkey_index < 0:
+            end_port.counters.pkey_violations += 1
+        elif burst.qkey != GSI_QKEY:
+            end_port.counters.qkey_violations += 1
+        else:
+            self.handle(mad, peer, port)
 
     def follow_route(self, smp: Smp, entry: Port) -> bool:
         """Returns whether a directed route ends here. If it does not, a switch passes the SMP on."""
@@ -233,19 +253,10 @@ def firmware_of(node: FabricNode) -> NodeFirmware:
     return firmware
 
 
-def accept_sender(burst: Burst, port: Port) -> MadAddress | None:
-    """The address of a MAD's sender. A MAD for QP1 with a wrong P_Key or Q_Key is counted, and gives None."""
+def sender_of(burst: Burst, end_port: Port) -> MadAddress:
     peer = MadAddress(burst.slid, burst.source_qp)
     peer.sl = burst.sl
-    peer.path_bits = port.path_bits(burst.dlid)
-    if burst.dest_qp == GSI_QPN:
-        peer.pkey_index = port.find_pkey(burst.pkey)
-        if peer.pkey_index < 0:
-            port.counters.pkey_violations += 1
-            return None
-        if burst.qkey != GSI_QKEY:
-            port.counters.qkey_violations += 1
-            return None
+    peer.path_bits = end_port.path_bits(burst.dlid)
     return peer
 
 

@@ -99,7 +99,7 @@ class Transaction:
     def expire(self) -> None:
         self.retries -= 1
         if TRACE_MAD.is_on:
-            action = "gets no response and " + ("gives up" if self.retries < 0 else "retransmits")
+            action = "gets no response and " + ("gives up on" if self.retries < 0 else "retransmits")
             trace_sent(self.dispatcher.place, action, self.head, self.peer)
         if self.retries < 0:
             self.give_up()

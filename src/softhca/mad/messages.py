@@ -20,6 +20,7 @@ from softhca.wire.mad import (
     MadStatus,
     Method,
     RmppMad,
+    Smp,
     SmpAttribute,
 )
 from softhca.wire.route import GlobalRoute
@@ -62,9 +63,15 @@ def message_of(data: bytes) -> Buffer:
 
 def copy_packet(source: Buffer, offset: int, length: int) -> Mad:
     """Copies `length` bytes, and pads them with zeros to one MAD."""
-    packet = Buffer(MAD_SIZE)
-    packet.copy(0, source, offset, length)
-    return Mad.at(packet)
+    packet = Mad()
+    Buffer.copy(packet, 0, source, offset, length)  # Compiled, naming the class makes this a direct call.
+    return packet
+
+
+def copy_smp(source: Buffer, offset: int) -> Smp:
+    smp = Smp()
+    Buffer.copy(smp, 0, source, offset, MAD_SIZE)
+    return smp
 
 
 def first_packet(message: Buffer) -> Mad:

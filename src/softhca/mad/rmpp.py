@@ -144,7 +144,7 @@ class RmppSender:
     def time_out(self) -> None:
         self.retries -= 1
         if TRACE_MAD.is_on:
-            action = "gets no RMPP ACK and " + ("gives up" if self.retries < 0 else "retransmits")
+            action = "gets no RMPP ACK and " + ("gives up on" if self.retries < 0 else "retransmits")
             trace_sent(self.rmpp.place, action, self.segment(self.last_acknowledged + 1), self.peer)
         if self.retries < 0:
             self.abort(RmppStatus.TOO_MANY_RETRIES)
