@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -60,3 +61,35 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+
+
+TOUR = re.findall(r"^```sh\n(.*?)^```(.*?)(?=^```sh|\Z)", (ROOT / "docs/tour.md").read_text(), re.M | re.S)
+
+
+def without_random_numbers(line):
+    return re.sub(r"0x[\da-f]{4,}|(?<=port )\d{5}", "N", line)
+
+
+@pytest.mark.parametrize(("command", "text"), TOUR, ids=range(len(TOUR)))
+def test_the_tour_shows_lines_that_its_commands_print(command, text):
+    printed = softhca(*shlex.split(command)[1:]).stderr
+    real = re.sub(r"softhca: |(?<=: )softhca0: ", "", printed).splitlines()
+    shown = "".join(re.findall(r"^```text\n(.*?)^```", text, re.M | re.S)).splitlines()
+    assert shown
+    assert set(map(without_random_numbers, shown)) - set(map(without_random_numbers, real)) == set()
+
+
+@pytest.mark.parametrize("page", ["tour", "architecture"])
+def test_the_files_and_methods_that_a_guide_to_the_code_names_exist(page):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    files = [path for top in ("src", "shim", "native", "tests", "tools") for path in (ROOT / top).rglob("*")]
+    files.append(ROOT / "setup.py")
+    named = re.findall(r"`([\w/]+\.(?:py|c|pxi))`", text)
+    assert named
+    assert [name for name in named if not any(path.match(name) for path in files)] == []
+    code = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    for owner, method in re.findall(r"`([A-Z]\w+)\.(\w+)`", text):
+        assert re.search(rf"^class {owner}\b.*\n(?:(?: .*)?\n)*?    def {method}\(", code, re.M), (
+            owner,
+            method,
+        )
