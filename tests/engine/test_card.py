@@ -8,13 +8,14 @@ from harness import SHARED
 from rig import Rig, join
 
 from softhca.adapters.infinihost.formats import registers
-from softhca.adapters.infinihost.formats.commands import CommandStatus, HcrOpcode
+from softhca.adapters.infinihost.formats.commands import CommandStatus, HcrOpcode, InitIb
 from softhca.adapters.infinihost.formats.contexts import EqContext, EqState
 from softhca.adapters.infinihost.formats.entries import CommandEqe, Cqe, EventType
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, HCR, UAR_BAR, Hcr
 from softhca.adapters.mthca.hcr import CommandFailed
 from softhca.adapters.pci import ConfigSpace, MsixControl, bar_register
+from softhca.fabric.port_states import PortState
 from softhca.native import Buffer, LocalSpace
 from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import Status
@@ -80,6 +81,17 @@ def test_query_dev_lim_has_every_field_of_the_manual():
 def test_a_bad_command_gets_a_status_and_a_reason(rig, hardware, opcode, modifier, status, reason):
     assert status_of(hardware, opcode, modifier, bytes(512)) is status
     assert rig.explained(opcode.name, status.name, reason)
+
+
+def test_a_link_stays_down_for_the_training_time_after_its_port_is_opened(rig, hardware):
+    port, limits = rig.subnet.adapters[0].ports[1], hardware.limits
+    hardware.commands.run(HcrOpcode.CLOSE_IB, 1)
+    hardware.pci.training_time = 10 * MILLISECOND
+    hardware.commands.run(HcrOpcode.INIT_IB, 1, InitIb(mtu_cap=limits.max_mtu, vl_cap=limits.max_vl))
+    rig.run(9 * MILLISECOND)
+    assert port.state is PortState.DOWN
+    rig.run(2 * MILLISECOND)
+    assert port.state is PortState.INIT
 
 
 def test_a_reset_forgets_the_firmware(hardware):
