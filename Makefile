@@ -17,7 +17,7 @@ TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping 
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 
 .PHONY: demo quick test test-slow bench soak fuzz lint clean
-.PHONY: in-place quick-engine quick-others check check-ports check-portless measure run-soak run-fuzz
+.PHONY: in-place quick-engine quick-loss quick-others check check-ports check-portless measure run-soak run-fuzz
 
 demo:
 	scripts/install-packages $(RUN_PACKAGES)
@@ -26,7 +26,7 @@ demo:
 
 quick:
 	scripts/install-packages $(BUILD_PACKAGES)
-	$(MAKE) $(SIDE_BY_SIDE) lint quick-engine quick-others
+	$(MAKE) $(SIDE_BY_SIDE) quick-engine quick-loss quick-others lint
 
 test:
 	scripts/install-packages $(TEST_PACKAGES)
@@ -60,7 +60,11 @@ in-place: .venv/build-tools
 	SOFTHCA_INTERPRETED=1 $(BIN)/python setup.py --quiet build_ext --inplace
 
 quick-engine: in-place .venv/test-tools
-	PYTHONPATH=src $(PYTEST) -q -m "not slow" tests/engine
+	PYTHONPATH=src $(PYTEST) -q -m "not slow" tests/engine --ignore=tests/engine/test_loss.py
+
+# This file takes about as long as all the others in its folder.
+quick-loss: in-place .venv/test-tools
+	PYTHONPATH=src $(PYTEST) -q -m "not slow" tests/engine/test_loss.py
 
 quick-others: in-place .venv/test-tools
 	PYTHONPATH=src $(PYTEST) -q -m "not slow and not compiles" tests/fuzz tests/translation
@@ -68,7 +72,7 @@ quick-others: in-place .venv/test-tools
 # Two pytest processes share the tests. The first has the files that listen on fixed TCP ports, such as pingpong's.
 # The second has everything else in tests/, so no file can be left out.
 PORTLESS := $(patsubst %,tests/stock/test_%.py,explanations habits limits memory neighbours overwriting programs \
-	rdma_cm rdma_cm_older rdma_core shutdown sysfs)
+	rdma_cm rdma_cm_older rdma_core shutdown sysfs tools)
 WITH_PORTS := $(filter-out $(PORTLESS),$(wildcard tests/stock/test_*.py))
 
 check:

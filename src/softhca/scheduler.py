@@ -42,6 +42,7 @@ class Task:
         raise NotImplementedError
 
 
+@final
 class Alarm:
     """A timer's entry in the scheduler's heap. The timer may since have been restarted or cancelled."""
 
