@@ -93,6 +93,24 @@ def is_field(module: Module, value: ast.expr) -> bool:
     return result is not None and ast.unparse(result) == "Field"
 
 
+def mentions(module: Module, name: str) -> bool:
+    """Whether a module defines, imports or uses a name."""
+    return name in module.statements or any(
+        (isinstance(node, ast.Name) and node.id == name)
+        or (isinstance(node, ast.alias) and (node.asname or node.name) == name)
+        for node in module.parents
+    )
+
+
+def class_to_import(module: Module, constant: str) -> CompiledClass | None:
+    """The compiled class of an imported constant, if the module leaves its name free for the .pxd file."""
+    if (definition := final_definition(module, constant)) is None:
+        return None
+    home, statement = definition
+    kind = home.compiled_class(annotation_type(home, statement.annotation))
+    return None if kind is None or mentions(module, kind.name) else kind
+
+
 def constant_type(module: Module, node: ast.AST) -> str | None:
     """The type of a Final name, of an enumeration's member, or of a layout's field or size. Else None."""
     if isinstance(node, ast.Name) and (definition := final_definition(module, node.id)):
@@ -102,7 +120,8 @@ def constant_type(module: Module, node: ast.AST) -> str | None:
         # The annotation's names are those of the defining module. This one may not have imported them.
         c_type = annotation_type(definition[0], annotation)
         is_same_class = module.define(c_type) == definition[0].define(c_type)
-        return c_type if c_type in {*NUMBERS.values(), *BUILTINS, "Field"} or is_same_class else OBJECT
+        is_known = c_type in {*NUMBERS.values(), *BUILTINS, "Field"} or is_same_class
+        return c_type if is_known or class_to_import(module, node.id) else OBJECT
     if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
         ancestors = module.ancestors(node.value.id)
         if "Layout" in ancestors:

@@ -7,7 +7,14 @@ Each type is therefore written once, in the Python source, where mypy checks it.
 import ast
 from collections.abc import Iterator
 
-from tools.c_types import NUMBERS, attribute_type, constant_uses, local_types, signature_types
+from tools.c_types import (
+    NUMBERS,
+    attribute_type,
+    class_to_import,
+    constant_uses,
+    local_types,
+    signature_types,
+)
 from tools.layout_access import NATIVE_FUNCTIONS
 from tools.project import NATIVE, CompiledClass, Module
 
@@ -61,5 +68,8 @@ def declarations(module: Module) -> str:
             lines += function_lines(module, node)
         else:
             lines += class_lines(module.compiled_class(name))
-    lines += sorted({f"cdef {c_type} {constant_variable(use)}" for use, c_type in constant_uses(module)})
+    uses = constant_uses(module)
+    classes = filter(None, (class_to_import(module, ast.unparse(use)) for use, _ in uses))
+    lines += sorted({f"from {kind.module.name} cimport {kind.name}" for kind in classes})
+    lines += sorted({f"cdef {c_type} {constant_variable(use)}" for use, c_type in uses})
     return "\n".join(lines) + "\n"

@@ -224,3 +224,14 @@ def test_an_edit_inside_a_function_restages_that_file_alone(stage, tmp_path):
         os.utime(path, ns=(0, 0))
     stage(base=BASE, hot="def one() -> int:\n    return 2 - 1\n")
     assert [name for name, time in times().items() if time] == ["hot.py"]
+
+
+@pytest.mark.parametrize(
+    ("other_use", "c_type"), [("", "Base"), ("from decimal import Context as Base", "object")]
+)
+def test_an_imported_constant_keeps_its_class_unless_that_name_is_taken(stage, other_use, c_type):
+    base = f"from typing import Final\n{dedent(BASE)}\nSHARED: Final[Base] = Base()\n"
+    hot = f"from softhca.base import SHARED\n{other_use}\ndef count() -> int:\n    return SHARED.count\n"
+    pxd = stage(base=base, hot=hot)[1].splitlines()
+    assert f"cdef {c_type} _c_SHARED" in pxd
+    assert ("from softhca.base cimport Base" in pxd) == (c_type == "Base")
