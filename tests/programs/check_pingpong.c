@@ -38,6 +38,16 @@ void *ibv_reg_mr(void *pd, void *address, size_t length, int access)
 	return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, access);
 }
 
+/* Newer versions of ibv_rc_pingpong register their buffer with this call. */
+void *ibv_reg_buf_mr(void *pd, void *handle, void *address, size_t length, int access)
+{
+	typeof(ibv_reg_buf_mr) *real = dlsym(RTLD_NEXT, "ibv_reg_buf_mr");
+
+	buffer = address;
+	buffer_size = length;
+	return real(pd, handle, address, length, access);
+}
+
 /* Only ibv_ud_pingpong makes an address handle. */
 void *ibv_create_ah(void *pd, void *attributes)
 {
