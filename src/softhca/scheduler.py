@@ -99,9 +99,8 @@ class Scheduler:
         self.now = 0
         self.this_turn: Fifo[Task] = Fifo()
         self.common_queue = TaskQueue()
-        self.current_queue: TaskQueue = (
-            self.common_queue
-        )  # New tasks join the queue of the task that causes them.
+        # A new task joins the queue of the task that causes it.
+        self.current_queue: TaskQueue = self.common_queue
         self.busy_queues: Fifo[TaskQueue] = Fifo()
         self.fresh_queues: Fifo[TaskQueue] = Fifo()  # These were idle and have short turns, so they go first.
         self.time_share: TimeShare = TimeShare(stopped_clock, 0, 0)  # On a virtual clock, turns take no time.

@@ -21,7 +21,7 @@ from softhca.support.errors import FabricError
 from softhca.trace import explain
 from softhca.transport.hca import Hca
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The capture formats are imported on first use, so that a fabric starts sooner.
     from softhca.daemon.capture import Capture
 
 SEEDS = 1_000_000

@@ -47,9 +47,8 @@ class Agent:
     def __init__(self, uses_rmpp: bool) -> None:
         self.uses_rmpp = uses_rmpp
         self.number = 0
-        self.transactions: dict[
-            int, Transaction
-        ] = {}  # Those that wait for a response, by `transaction_key`.
+        # These wait for a response. The key is their `transaction_key`.
+        self.transactions: dict[int, Transaction] = {}
 
     def receive(self, message: Buffer, peer: MadAddress) -> None:
         """Gets a request of a method that the agent serves, or the response to a request of its own."""
@@ -239,9 +238,8 @@ class Dispatcher:
         elif transaction is not None:
             transaction.finish()
             agent.receive(mad, peer)
-        elif is_rmpp(
-            mad
-        ):  # The first segment has ended the transaction, and the agent joins the rest itself.
+        elif is_rmpp(mad):
+            # The first segment has ended the transaction, and the agent joins the rest itself.
             agent.receive(mad, peer)
 
     def deliver_response_segment(

@@ -73,9 +73,7 @@ class SaQuery(Generic[R]):
             return self.accepts(name, value)
         if name == "pkey":  # Full and limited members of a partition match alike.
             return not (value ^ asked) & PKEY_PARTITION
-        if name in (
-            "info.capabilities",
-            "join_state",
-        ):  # The record must have all the bits that are asked for.
+        if name in ("info.capabilities", "join_state"):
+            # The record must have all the bits that are asked for.
             return bool(value & asked == asked)
         return name.endswith("_selector") or value == asked

@@ -42,9 +42,8 @@ class MadPort(Task):
             self.qp0 = MadQp(device, SpecialQp(SMI_QPN, number), scheduler, self.receive_on_qp0)
         self.qp1 = MadQp(device, SpecialQp(GSI_QPN, number), scheduler, self.receive_on_qp1)
         self.qps: list[MadQp] = [self.qp1] if self.qp0 is None else [self.qp0, self.qp1]
-        self.next_hop = MadAddress(
-            PERMISSIVE_LID, SMI_QPN
-        )  # Whichever port is at the other end of the cable.
+        # This address reaches whichever port is at the other end of the cable.
+        self.next_hop = MadAddress(PERMISSIVE_LID, SMI_QPN)
         self.local_smps: list[Smp] = []
         self.has_manager = False  # A program holds the issm device open.
 
