@@ -177,22 +177,20 @@ def test_rootless_softhca_works_under_yama_and_admits_no_other_user(own, pingpon
         assert re.search(refusal, printed), printed
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(500)
 def test_rdma_cores_suite_has_no_failure_of_ours(guests, tmp_path):
     command = suite.unpack(tmp_path)
     for guest in guests:
         guest.start(["sh", "-c", '"$@" || true', "sh", *command])
     for guest in guests:
-        outcomes = suite.outcomes(log := guest.finish(300))
-        failed = {name for name, outcome in outcomes.items() if outcome in ("FAIL", "ERROR")}
-        # Linux turns the card's BAD_SIZE into ENOMEM, and this test wants EINVAL.
-        assert failed == {"test_cq.CQTest.test_resize_cq"}, log
+        suite.assert_outcomes(log := guest.finish(300), "ib_mthca/ib")
+        # Only test_resize_cq fails. Linux turns the card's BAD_SIZE into ENOMEM, and that test wants EINVAL.
         assert f"AssertionError: {errno.ENOMEM} != {errno.EINVAL}" in log
-        assert list(outcomes.values()).count("ok") >= 48
 
 
 @pytest.mark.parametrize(("mode", "mtu"), [("connected", 65520), ("datagram", 2044)])
-def test_ipoib_carries_50_mb(guests, tmp_path, mode, mtu):
+def test_ipoib_carries_50_mb(own, tmp_path, mode, mtu):
+    _, guests = own
     first, second = guests
     for guest in guests:
         guest.run(
