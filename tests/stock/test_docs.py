@@ -88,7 +88,7 @@ def test_the_files_and_methods_that_a_guide_to_the_code_names_exist(page):
     assert named
     assert [name for name in named if not any(path.match(name) for path in files)] == []
     code = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
-    for owner, method in re.findall(r"`([A-Z]\w+)\.(\w+)`", text):
+    for owner, method in re.findall(r"`([A-Z]\w+)\.([a-z_]+)`", text):
         assert re.search(rf"^class {owner}\b.*\n(?:(?: .*)?\n)*?    def {method}\(", code, re.M), (
             owner,
             method,

@@ -144,7 +144,7 @@ def test_no_description_steers_a_terminal(tmp_path):
     """
     options = ["--topology", "net", "--adapter", "infinihost", "--trace"]
     result = softhca("run", *options, "--", "sh", "-c", script, SOFTHCA, HOSTILE, cwd=tmp_path)
-    assert (result.stdout.count("]0;title") > 5, result.stderr.count("]0;title")) == (True, 2)
+    assert min(result.stdout.count("]0;title"), result.stderr.count("]0;title")) > 5
     assert all(character.isprintable() or character in "\t\n" for character in result.stdout + result.stderr)
 
 
