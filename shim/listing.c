@@ -10,7 +10,7 @@ enum { MAX_LISTINGS = 32 };
 static struct listing {
 	DIR *_Atomic host;
 	DIR *node;
-	const struct mount *mount;
+	const char *path; /* As the program sees it. */
 	long node_entries; /* How many of the node's entries the program has read. */
 } listings[MAX_LISTINGS];
 static atomic_int listings_open;
@@ -23,24 +23,24 @@ static struct listing *find(DIR *host)
 	return NULL;
 }
 
-static bool join(char *path, const char *top, const struct mount *mount)
+static bool join(char *path, const char *top, const char *parent)
 {
-	return snprintf(path, PATH_MAX, "%s%s", top, mount->parent) < PATH_MAX;
+	return snprintf(path, PATH_MAX, "%s%s", top, parent) < PATH_MAX;
 }
 
-static void append_node_listing(DIR *host, const struct mount *mount)
+static void append_node_listing(DIR *host, const char *parent)
 {
 	char path[PATH_MAX];
 	DIR *node;
 
-	if (!join(path, node_root(), mount) || !(node = LIBC(opendir)(path)))
+	if (!join(path, node_root(), parent) || !(node = LIBC(opendir)(path)))
 		return;
 	for (size_t i = 0; i < COUNT(listings); i++) {
 		DIR *vacant = NULL;
 
 		if (atomic_compare_exchange_strong(&listings[i].host, &vacant, host)) {
 			listings[i].node = node;
-			listings[i].mount = mount;
+			listings[i].path = parent;
 			listings[i].node_entries = 0;
 			listings_open++;
 			return;
@@ -49,16 +49,18 @@ static void append_node_listing(DIR *host, const struct mount *mount)
 	LIBC(closedir)(node);
 }
 
-/* Finds the mount whose parent, below `top`, is this folder. `known` keeps the parents for the next call. */
-static const struct mount *mount_in(const struct stat *folder, const char *top, struct stat *known)
+/* If this folder is a mount's parent below `top`, returns its path there. `known` keeps the parents for the next call. */
+static const char *as_parent(const struct stat *folder, const char *top, struct stat *known)
 {
 	char path[PATH_MAX];
 
 	for (size_t i = 0; i < COUNT(mounts); i++) {
-		if (!known[i].st_ino && join(path, top, &mounts[i]))
+		if (!is_active(&mounts[i]))
+			continue;
+		if (!known[i].st_ino && join(path, top, mounts[i].parent))
 			real_fstatat(AT_FDCWD, path, &known[i], 0);
 		if (is_same_file(folder, &known[i]))
-			return &mounts[i];
+			return mounts[i].parent;
 	}
 	return NULL;
 }
@@ -66,16 +68,16 @@ static const struct mount *mount_in(const struct stat *folder, const char *top, 
 static DIR *watch(DIR *folder)
 {
 	static struct stat host_parents[COUNT(mounts)], node_parents[COUNT(mounts)];
-	const struct mount *mount;
+	const char *parent;
 	struct stat status;
 	int saved = errno;
 
 	if (!folder || !node_root() || real_fstat(dirfd(folder), &status))
 		return folder;
-	if ((mount = mount_in(&status, "", host_parents))) {
-		append_node_listing(folder, mount);
+	if ((parent = as_parent(&status, "", host_parents))) {
+		append_node_listing(folder, parent);
 		is_walking_real_folder = false;
-	} else if (mount_in(&status, node_root(), node_parents)) {
+	} else if (as_parent(&status, node_root(), node_parents)) {
 		is_walking_real_folder = true;
 	}
 	errno = saved;
@@ -99,11 +101,11 @@ static struct dirent *next_entry(DIR *host, struct dirent *(*read_next)(DIR *))
 	struct listing *listing = find(host);
 	struct dirent *entry;
 
-	while ((entry = read_next(host)) && listing && starts_with(entry->d_name, listing->mount->prefix))
+	while ((entry = read_next(host)) && listing && is_node_entry(listing->path, entry->d_name))
 		continue;
 	if (entry || !listing)
 		return entry;
-	while ((entry = read_next(listing->node)) && !starts_with(entry->d_name, listing->mount->prefix))
+	while ((entry = read_next(listing->node)) && !is_node_entry(listing->path, entry->d_name))
 		continue;
 	listing->node_entries += entry != NULL;
 	return entry;

@@ -1,14 +1,19 @@
-/* Maps the kernel's InfiniBand paths into the node's own folder, and back.
+/* Maps the paths of a node's devices and of its identity into the node's own folder, and back.
  *
  * The daemon writes each node's sysfs and device files into an ordinary folder. Without privilege we cannot mount that,
  * so our wrappers rewrite every path that enters one of the mount points below. "The host" is the real machine. */
 #include "paths.h"
 
 const struct mount mounts[] = {
-	{ "/sys/class", "infiniband" },
-	{ "/sys/class/misc", "rdma_cm" },
-	{ "/sys/devices", "softhca" },
-	{ "/dev", "infiniband" },
+	{ "/sys/class", "infiniband", PREFIX, NULL },
+	{ "/sys/class/misc", "rdma_cm", WHOLE_NAME, NULL },
+	{ "/sys/devices", "softhca", WHOLE_NAME, NULL },
+	{ "/dev", "infiniband", WHOLE_NAME, NULL },
+	{ "/sys/class", "net", WHOLE_NAME, has_own_host },
+	{ "/sys/devices/virtual", "net", WHOLE_NAME, has_own_host },
+	{ "/etc", "hostname", WHOLE_NAME, has_own_host },
+	{ "/proc/sys/kernel", "hostname", WHOLE_NAME, has_own_host },
+	{ "/proc/sys/kernel/random", "boot_id", WHOLE_NAME, has_own_host },
 };
 
 /* A program such as find climbs back through "..", and checks that it arrives where it came from. That is the
@@ -16,6 +21,7 @@ const struct mount mounts[] = {
 _Thread_local bool is_walking_real_folder;
 
 static char fabric[PATH_MAX], node[NAME_MAX + 1], root[PATH_MAX];
+static char hostname_file[PATH_MAX + sizeof "/etc/hostname"];
 
 static void read_environment(void)
 {
@@ -27,6 +33,7 @@ static void read_environment(void)
 	strcpy(fabric, folder);
 	strcpy(node, name);
 	stpcpy(stpcpy(stpcpy(root, folder), "/nodes/"), name);
+	stpcpy(stpcpy(hostname_file, root), "/etc/hostname");
 }
 
 /* We read the environment early, since a program may clear it. */
@@ -57,11 +64,71 @@ bool starts_with(const char *text, const char *prefix)
 	return !strncmp(text, prefix, strlen(prefix));
 }
 
-static bool may_enter(const char *path)
+enum existence { NOT_ASKED, PRESENT, ABSENT };
+
+/* Asks the kernel only once, and keeps its answer in `known`. */
+static bool exists(const char *real_path, _Atomic enum existence *known)
+{
+	if (*known == NOT_ASKED) {
+		struct stat status;
+		int saved = errno;
+
+		*known = real_fstatat(AT_FDCWD, real_path, &status, 0) ? ABSENT : PRESENT;
+		errno = saved;
+	}
+	return *known == PRESENT;
+}
+
+bool has_own_host(void)
+{
+	static _Atomic enum existence known;
+
+	return node_root() && exists(hostname_file, &known);
+}
+
+bool is_active(const struct mount *mount)
+{
+	return !mount->condition || mount->condition();
+}
+
+/* The name ends at a slash, or at the end of the string. */
+static bool is_named(const char *name, const char *expected)
+{
+	return starts_with(name, expected) && (name[strlen(expected)] == '/' || !name[strlen(expected)]);
+}
+
+static bool matches(const struct mount *mount, const char *name)
+{
+	return *name == *mount->name && (mount->match == PREFIX ? starts_with : is_named)(name, mount->name);
+}
+
+bool is_node_entry(const char *parent, const char *name)
 {
 	for (size_t i = 0; i < COUNT(mounts); i++)
-		if (strstr(path, mounts[i].prefix))
+		if (matches(&mounts[i], name) && !strcmp(parent, mounts[i].parent) && is_active(&mounts[i]))
 			return true;
+	return false;
+}
+
+/* `previous` is the name that comes before a mount's name in a path. At the start of the path, and after "." or "..",
+ * the path does not show which folder that is. */
+static bool may_be_parent(const struct mount *mount, const char *previous)
+{
+	return !previous || is_named(previous, ".") || is_named(previous, "..") ||
+	       is_named(previous, strrchr(mount->parent, '/') + 1);
+}
+
+/* Many paths have a name such as "net", so a mount's name counts only where it may follow the mount's parent. */
+static bool may_enter(const char *path)
+{
+	for (const char *name = path, *previous = NULL; *name; previous = name, name = strchrnul(name, '/')) {
+		while (*name == '/')
+			name++;
+#pragma GCC unroll MOUNT_COUNT /* The table's first letters then become constants, which rule out most names. */
+		for (size_t i = 0; i < COUNT(mounts); i++)
+			if (*name == *mounts[i].name && matches(&mounts[i], name) && may_be_parent(&mounts[i], previous))
+				return true;
+	}
 	return false;
 }
 
@@ -82,7 +149,7 @@ static const char *below_mount_point(const char *path)
 	for (size_t i = 0; i < COUNT(mounts); i++) {
 		const char *slash = starts_with(path, mounts[i].parent) ? path + strlen(mounts[i].parent) : "";
 
-		if (*slash == '/' && starts_with(slash + 1, mounts[i].prefix))
+		if (*slash == '/' && matches(&mounts[i], slash + 1) && is_active(&mounts[i]))
 			return strchrnul(slash + 1, '/');
 	}
 	return NULL;
@@ -203,11 +270,8 @@ bool leads_to_node(const char *path)
 		return true;
 	is_known = *path && resolve(strcpy(real, path));
 	errno = saved;
-	for (size_t i = 0; is_known && i < COUNT(mounts); i++) {
-		const char *parent = mounts[i].parent;
-
-		if (starts_with(parent, real) && (parent[strlen(real)] == '/' || !parent[strlen(real)]))
+	for (size_t i = 0; is_known && i < COUNT(mounts); i++)
+		if (is_named(mounts[i].parent, real) && is_active(&mounts[i]))
 			return true;
-	}
 	return false;
 }

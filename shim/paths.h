@@ -8,16 +8,20 @@
 _Static_assert(sizeof(struct stat) == sizeof(struct stat64), "softhca needs a 64-bit system");
 #define TWINS(DEFINE, name) DEFINE(name) DEFINE(name##64)
 
-/* In the host's folder `parent`, the names that begin with `prefix` are the node's. They behave as if the
- * node's folders of the same paths were mounted there. */
+/* In the host's folder `parent`, the entries that match `name` are the node's. They behave as if the node's files or
+ * folders of the same paths were mounted there. */
 struct mount {
-	const char *parent, *prefix;
+	const char *parent, *name;
+	enum { WHOLE_NAME, PREFIX } match;
+	bool (*condition)(void); /* If there is one, the mount exists only where it holds. */
 };
-enum { MOUNT_COUNT = 4 };
+enum { MOUNT_COUNT = 9 };
 
 /* paths.c */
 extern const struct mount mounts[MOUNT_COUNT];
 extern _Thread_local bool is_walking_real_folder;
+bool is_active(const struct mount *mount);
+bool is_node_entry(const char *parent, const char *name);
 bool starts_with(const char *text, const char *prefix);
 bool leads_to_node(const char *path);
 

@@ -59,6 +59,7 @@
 const char *fabric_folder(void);
 const char *node_name(void);
 const char *node_root(void); /* Returns the node's real folder, or NULL if the process is on no node. */
+bool has_own_host(void); /* Whether the node has a host name and interfaces of its own, and not the machine's. */
 bool may_be_ours(const char *path);
 const char *redirect(int folder, const char *path, char *buffer);
 char *hide_root(char *path);
