@@ -48,6 +48,7 @@ class Host:
         self.locks = MemoryLocks()
         self.devices: dict[str, Device] = {}
         """The registered devices, by the name of their verbs file in /dev/infiniband."""
+        self.device_indexes = count()
         self.device_nodes = {CM_FILE: DeviceNode(None, self.open_cm)}
         """The entries of /dev/infiniband, by name."""
         self.mad_ports: dict[Device, list[MadPort]] = {}
@@ -90,6 +91,7 @@ class Host:
         """Makes a device available to programs, as a driver's `ib_register_device` does."""
         names = {known.name for known in self.devices.values()}
         device.name = name or next(free for n in count() if (free := device.name_pattern % n) not in names)
+        device.index = next(self.device_indexes)
         self.files.add_adapter(device)
         self.add_verbs_file(device)
         numbers = range(1, device.attributes.phys_port_cnt + 1)

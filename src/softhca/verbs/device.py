@@ -111,6 +111,8 @@ class Device(ABC):
     name_pattern: str
     """Such as "mthca%d". When a host registers the device, it turns this into `name`."""
     name: str
+    index: int
+    """The host also gives it this number, which it never uses again for another device."""
     description: str
     attributes: DeviceAttributes
     user_interface: UserInterface

@@ -22,6 +22,9 @@ class Resource(ABC):
 
     KIND: ClassVar[str]
     """The name under which objects of this class are counted, and appear in messages."""
+    serial: int
+    """How many objects of its kind the device had created before it."""
+    is_destroyed = False
 
     def __init__(self, device: Device) -> None:
         self.device = device

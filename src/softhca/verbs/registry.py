@@ -21,6 +21,8 @@ class ObjectRegistry:
         self.enforces_limits = enforces_limits
         self.counts: Counter[str] = Counter()
         """How many objects there are of each kind, those of kernel users included."""
+        self.created: Counter[str] = Counter()
+        """How many there have been in all."""
         self.kernel_objects: defaultdict[str, set[Resource]] = defaultdict(set)
         self.abandoned: deque[Resource] = deque()
         """The objects of closed contexts, in an order in which they can be destroyed."""
@@ -46,6 +48,8 @@ class ObjectRegistry:
         if self.enforces_limits and not for_kernel and self.is_at_limit(kind, limit):
             raise VerbError(ENOMEM, f"the device's limit of {limit} {kind}s is reached")
         resource = make()
+        resource.serial = self.created[kind]
+        self.created[kind] += 1
         self.counts[kind] += 1
         if for_kernel:
             self.kernel_objects[kind].add(resource)
@@ -55,6 +59,7 @@ class ObjectRegistry:
         return resource
 
     def remove(self, resource: Resource) -> None:
+        resource.is_destroyed = True
         self.counts[resource.KIND] -= 1
         self.kernel_objects[resource.KIND].discard(resource)
         for used in resource.uses:

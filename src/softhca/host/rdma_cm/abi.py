@@ -157,7 +157,7 @@ class ResolveAddress(IdCommand, size=272):
     destination = Octets(144, ADDRESS_ROOM)
 
 
-class AddressResponse(Layout, size=272):
+class AddressResponse(Layout, size=280):
     guid = bits(0, 0, 64)
     port = u8(8)
     pkey = bits(8, 0, 16)
@@ -165,6 +165,7 @@ class AddressResponse(Layout, size=272):
     destination_size = u16(14)
     source = Octets(16, ADDRESS_ROOM)
     destination = Octets(144, ADDRESS_ROOM)
+    device_index = u32(272)
 
 
 class PathData(Layout, size=72):
@@ -201,13 +202,14 @@ class UserPathRecord(Layout, size=64):
     preference = u8(63)
 
 
-class RouteResponse(Layout, size=200):
+class RouteResponse(Layout, size=208):
     guid = bits(0, 0, 64)
     path = Nested(8, UserPathRecord)
     source = Octets(136, IP_ADDRESS_ROOM)
     destination = Octets(164, IP_ADDRESS_ROOM)
     path_count = u32(192)
     port = u8(196)
+    device_index = u32(200)
 
 
 class ConnectionParameters(Layout, size=272):

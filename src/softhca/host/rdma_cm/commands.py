@@ -161,6 +161,7 @@ def query_route(call: UcmCall, request: abi.CommandWithResponse) -> Layout:
     if (interface := cm_id.interface) is None:
         return response
     response.guid, response.port = interface.device.attributes.node_guid, interface.number
+    response.device_index = interface.device.index
     if cm_id.path is None:
         response.path = abi.UserPathRecord(sgid=cm_id.sgid, dgid=cm_id.dgid, pkey=interface.pkey)
     else:
@@ -191,7 +192,7 @@ def query(call: UcmCall, request: abi.CommandWithResponse) -> Layout:
     response.source_size, response.destination_size = len(source), len(destination)
     if (interface := cm_id.interface) is not None:
         response.guid, response.port = interface.device.attributes.node_guid, interface.number
-        response.pkey = interface.pkey
+        response.pkey, response.device_index = interface.pkey, interface.device.index
     return response
 
 
