@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rig import Rig, statuses
 
+from softhca.host.hw_counters import hw_counters
 from softhca.scheduler import MICROSECOND, SECOND, Timer
 from softhca.transport.codes import QpState, SendFlags, Status
 from softhca.transport.codes import WorkOpcode as Op
@@ -165,6 +166,7 @@ def test_any_split_of_bursts_gives_the_same_memory_completions_and_counters(
             b.read(),
             completions,
             [getattr(port.counters, name) for port in ports for name in names],
+            [hw_counters(end.device, 1) for end in (a, b)],
         )
 
     assert outcome(is_split=True) == outcome(is_split=False)

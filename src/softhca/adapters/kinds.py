@@ -8,6 +8,7 @@ from softhca.adapters.infinihost.profile import ARBEL, TAVOR, Profile
 from softhca.adapters.soft import device as soft
 from softhca.adapters.soft.roce import RoceDevice
 from softhca.fabric.channel_adapter import ChannelAdapter
+from softhca.fabric.counters import HwCounters
 from softhca.scheduler import Scheduler
 from softhca.verbs.device import Device
 
@@ -27,6 +28,9 @@ class AdapterKind:
         """Loads the driver of an adapter, and returns its device."""
         device = self.make_device(adapter, scheduler, explain)
         device.port_counters = {number: port.counters for number, port in adapter.ports.items()}
+        for port in adapter.ports.values():  # In Linux these counters begin at 0 when the driver is loaded.
+            port.hw_counters = HwCounters()
+        device.hw_counters = {number: port.hw_counters for number, port in adapter.ports.items()}
         device.on_multicast = lambda port, lid, on: adapter.listen_to_multicast(adapter.ports[port], lid, on)
         return device
 

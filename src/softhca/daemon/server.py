@@ -23,12 +23,12 @@ from softhca.daemon.listener import Listener
 from softhca.daemon.status import Json, describe, describe_node
 from softhca.host.node import Host
 from softhca.host.programs import Programs
+from softhca.host.sysfs import COUNTER_INTERVAL
 from softhca.loop import Loop
 from softhca.native import trim_heap
 from softhca.scheduler import MILLISECOND, Timer
 from softhca.trace import EXPLANATIONS
 
-COUNTER_INTERVAL = 100 * MILLISECOND
 POLL_INTERVAL = 20 * MILLISECOND
 COLLECTION_DELAY = 1000 * MILLISECOND
 

@@ -8,6 +8,7 @@ from softhca.daemon.processes import describe_processes
 from softhca.fabric.counters import Counters
 from softhca.fabric.link import Link
 from softhca.fabric.port import Port
+from softhca.host import hw_counters
 
 Json = dict[str, Any]
 COUNTER_NAMES = [name for name in dir(Counters()) if not name.startswith("_")]
@@ -29,6 +30,7 @@ def describe_port(port: Port) -> Json:
         "link": "ib" if port.ethernet is None else "roce",
         "lid": port.lid if port.ethernet is None else 0,
         "counters": describe_counters(port),
+        "hw_counters": hw_counters.by_name(port.hw_counters),
     }
 
 

@@ -1,4 +1,4 @@
-"""What a port counts. Tools such as perfquery read these through the performance management agent."""
+"""What a port counts: the traffic and errors of its link, and those of the QPs that use it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import final
 
 @final
 class Counters:
-    """Data is counted in 32-bit words, as the performance manager reports it."""
+    """What tools such as perfquery read from the performance management agent. Data is in 32-bit words."""
 
     def __init__(self) -> None:
         self.xmit_data = 0
@@ -42,3 +42,35 @@ class Counters:
     @property
     def rcv_packets(self) -> int:
         return self.unicast_rcv_packets + self.multicast_rcv_packets
+
+
+@final
+class HwCounters:
+    """What the transport layer counts for all QPs of a port, under the names of Linux's mlx5 driver.
+
+    The specification has no such counters. In the names, `req` is the requester and `resp` the responder.
+    docs/faults.md says what each one counts.
+    """
+
+    def __init__(self) -> None:
+        self.rx_write_requests = 0
+        self.rx_read_requests = 0
+        self.rx_atomic_requests = 0
+        self.out_of_buffer = 0
+        self.out_of_sequence = 0
+        self.duplicate_request = 0
+        # These four leave out the event at which the retries run out. The last two below count that one.
+        self.rnr_nak_retry_err = 0
+        self.packet_seq_err = 0
+        self.implied_nak_seq_err = 0
+        self.local_ack_timeout_err = 0
+        self.resp_local_length_error = 0
+        self.resp_cqe_error = 0
+        self.req_cqe_error = 0
+        self.req_remote_invalid_request = 0
+        self.req_remote_access_errors = 0
+        self.resp_remote_access_errors = 0
+        self.resp_cqe_flush_error = 0
+        self.req_cqe_flush_error = 0
+        self.req_transport_retries_exceeded = 0
+        self.req_rnr_retries_exceeded = 0

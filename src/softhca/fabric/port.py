@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final, final
 
-from softhca.fabric.counters import Counters
+from softhca.fabric.counters import Counters, HwCounters
 from softhca.fabric.egress import Egress
 from softhca.fabric.ethernet import Ethernet
 from softhca.fabric.port_states import PhysicalState, PortState
@@ -72,6 +72,7 @@ class Port:
         self.pkeys: list[int] = [DEFAULT_PKEY]
         self.gids: list[bytes] = [DEFAULT_GID_PREFIX + guid.to_bytes(GUID_SIZE)]
         self.counters = Counters()
+        self.hw_counters = HwCounters()
         self.is_disabled = False
         self.widths_enabled: int = EVERY_RATE
         self.speeds_enabled: int = EVERY_RATE

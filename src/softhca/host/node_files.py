@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from softhca.host.hw_counters import read_hw_counters
 from softhca.host.sysfs import adapter_files, adapter_folder, counter_files, device_files, read_counters
 from softhca.host.tree import Tree
 from softhca.host.umad import abi as umad_abi
@@ -139,6 +140,7 @@ class NodeFiles(Task):
     def publish_counters(self, device: Device) -> None:
         entries = self.adapters[device]
         values = [read_counters(counters) for counters in device.port_counters.values()]
+        values += map(read_hw_counters, device.hw_counters.values())
         if values != entries.published_counters:
             entries.published_counters = values
             self.tree.update(self.interface_folder(device, DEVICE_CLASS, device.name), counter_files(device))

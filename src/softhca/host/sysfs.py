@@ -7,7 +7,9 @@ and a link called `device` that leads back to its adapter.
 
 from operator import attrgetter
 
+from softhca.host.hw_counters import hw_counters
 from softhca.host.tree import Files
+from softhca.scheduler import MILLISECOND
 from softhca.verbs import NO_GID, PhysicalState, describe_rate
 from softhca.verbs.device import Device
 from softhca.wire.headers import GUID_SIZE
@@ -19,6 +21,7 @@ PHYSICAL_STATES = {
     PhysicalState.DISABLED: "Disabled",
     PhysicalState.LINK_UP: "LinkUp",
 }
+COUNTER_INTERVAL = 100 * MILLISECOND  # While a fabric is busy, its counter files are written this often.
 # The name of each counter's file, and the attribute that holds its value.
 COUNTERS = {
     "port_xmit_data": "xmit_data",
@@ -100,3 +103,6 @@ def counter_files(device: Device) -> Files:
     for port, counters in device.port_counters.items():
         for name, counter in COUNTERS.items():
             yield f"ports/{port}/counters/{name}", getattr(counters, counter)
+        for name, value in hw_counters(device, port).items():
+            yield f"ports/{port}/hw_counters/{name}", value
+        yield f"ports/{port}/hw_counters/lifespan", COUNTER_INTERVAL // MILLISECOND  # how old a value may be

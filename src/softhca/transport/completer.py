@@ -14,6 +14,7 @@ from __future__ import annotations
 from sys import byteorder
 from typing import final
 
+from softhca.fabric.counters import HwCounters
 from softhca.native import Buffer
 from softhca.scheduler import Task
 from softhca.trace import TRACE_ACK, TRACE_COMPLETION
@@ -67,7 +68,7 @@ class Completer(Task):
             if wqe is None or wqe.status is not Status.SUCCESS:
                 return False
             if wqe.kind.needs_response:  # The specification calls this an implied NAK.
-                self.retries.on_sign_of_loss()
+                self.retries.on_implied_nak()
                 return False
             self.advance(min(wqe.end_psn, psn))
         return True
@@ -81,7 +82,7 @@ class Completer(Task):
         if burst.ack_kind == AckKind.RNR_NAK:
             self.retries.on_rnr_nak(burst.ack_code)
         elif burst.ack_code == NakCode.PSN_SEQUENCE_ERROR:
-            self.retries.on_sign_of_loss()
+            self.retries.on_sequence_nak()
         else:
             reason = self.outstanding.loss_report.reason or "the peer refused it"
             self.outstanding.fail_oldest(REQUESTER_STATUS.get(burst.ack_code, Status.BAD_RESP_ERR), reason)
@@ -166,8 +167,10 @@ class Completer(Task):
                 if TRACE_COMPLETION.is_on:
                     qp.trace(TRACE_COMPLETION, f"finishes {self.name(wqe)}, which is not signaled")
                 return
-        elif wqe.status is not Status.WR_FLUSH_ERR:
-            qp.explain(f"{self.name(wqe)}: {wqe.status.name}: {wqe.reason}")
+        else:
+            count_failed_send(qp.port.hw_counters, wqe.status)
+            if wqe.status is not Status.WR_FLUSH_ERR:
+                qp.explain(f"{self.name(wqe)}: {wqe.status.name}: {wqe.reason}")
         completion = Completion()
         completion.wr_id = wqe.wr_id
         completion.status = wqe.status
@@ -199,6 +202,20 @@ class Completer(Task):
     def stop(self) -> None:
         self.retries.cancel()
         self.scatter.abandon()
+
+
+def count_failed_send(counters: HwCounters, status: Status) -> None:
+    counters.req_cqe_error += 1
+    if status is Status.WR_FLUSH_ERR:
+        counters.req_cqe_flush_error += 1
+    elif status is Status.REM_INV_REQ_ERR:
+        counters.req_remote_invalid_request += 1
+    elif status is Status.REM_ACCESS_ERR:
+        counters.req_remote_access_errors += 1
+    elif status is Status.RETRY_EXC_ERR:
+        counters.req_transport_retries_exceeded += 1
+    elif status is Status.RNR_RETRY_EXC_ERR:
+        counters.req_rnr_retries_exceeded += 1
 
 
 def with_original_as_payload(burst: Burst) -> Burst:

@@ -132,10 +132,17 @@ class Receiver:
             if placement.completion is None or placement.cq is None:
                 continue
             if failed is None:
-                self.qp.complete(placement.cq, placement.completion)
+                self.complete(placement.cq, placement.completion)
             else:
                 self.unwritten.append((placement.cq, placement.completion))
         return failed
+
+    def complete(self, cq: CompletionQueue, completion: Completion) -> None:
+        if completion.status is not Status.SUCCESS:
+            self.qp.port.hw_counters.resp_cqe_error += 1
+            if completion.status is Status.WR_FLUSH_ERR:
+                self.qp.port.hw_counters.resp_cqe_flush_error += 1
+        self.qp.complete(cq, completion)
 
     def mark_failed(self, cq: CompletionQueue, completion: Completion, status: Status, reason: str) -> None:
         completion.status = status
@@ -145,7 +152,7 @@ class Receiver:
         """Completes the oldest receive that has been taken, with an error."""
         cq, completion = self.unwritten.pop(0) if self.unwritten else (self.target.cq, self.release())
         self.mark_failed(cq, completion, status, reason)
-        self.qp.complete(cq, completion)
+        self.complete(cq, completion)
 
     def flush(self) -> None:
         """Completes every receive with WR_FLUSH_ERR. Those that still wait in an SRQ stay for other QPs."""
@@ -169,4 +176,4 @@ class Receiver:
             self.qp.scheduler.later(self.responder)
         for cq, completion in flushed:
             completion.status = Status.WR_FLUSH_ERR
-            self.qp.complete(cq, completion)
+            self.complete(cq, completion)

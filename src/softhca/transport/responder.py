@@ -24,6 +24,7 @@ from softhca.transport.atomics import apply_atomic
 from softhca.transport.codes import Access, Event, QpState, Status, describe_access
 from softhca.transport.context import TransportContext
 from softhca.transport.errors import (
+    ACCESS_VIOLATION,
     INVALID_REQUEST,
     LOCAL_PROTECTION_ERROR,
     ErrorClass,
@@ -70,6 +71,7 @@ class Responder(Task):
         self.responses = Responses(qp, self)
         self.expected_psn = 0
         self.has_sent_nak = False  # The peer has been asked for expected_psn, and one NAK is enough.
+        self.was_not_ready = False  # The latest NAK was for want of a receive, and not for a lost packet.
         self.is_failing = False  # The QP goes to the error state as soon as its last response is sent.
         self.failure_event: Event | None = None
         # These describe the message in progress. Only its first packet has the address, key and length.
@@ -206,6 +208,9 @@ class Responder(Task):
             response = Response(burst, self.receiver.target.pd)
             if region is not None and burst.head.operation is not Operation.RDMA_READ:
                 response.original = self.execute_atomic(burst, region)
+                self.qp.port.hw_counters.rx_atomic_requests += 1
+            else:
+                self.qp.port.hw_counters.rx_read_requests += 1
             self.queue_response(response)
             return None
         if burst.head.operation is Operation.SEND:
@@ -215,6 +220,8 @@ class Responder(Task):
                 self.take_receive()
             if region is not None:
                 region.map(scatter.prepare(burst), self.address - region.start + self.received, burst.length)
+            if burst.tail.ends:
+                self.qp.port.hw_counters.rx_write_requests += 1
         self.received += burst.length
         self.operation = burst.head.operation
         self.advance(burst.count, burst.tail.ends)
@@ -339,9 +346,13 @@ class Responder(Task):
             got = describe_psns(burst.psn, burst.count)
             self.qp.trace(TRACE_ACK, f"expects PSN {self.expected_psn:#x} and gets {got}: {finding}")
         if ahead < 0:
+            self.qp.port.hw_counters.duplicate_request += burst.count
             self.answer_duplicate(burst, -ahead)
-        elif not self.has_sent_nak:
-            self.queue_nak(AckKind.NAK, NakCode.PSN_SEQUENCE_ERROR, self.expected_psn)
+        else:
+            if not self.has_sent_nak:
+                self.queue_nak(AckKind.NAK, NakCode.PSN_SEQUENCE_ERROR, self.expected_psn)
+            if not self.was_not_ready:
+                self.qp.port.hw_counters.out_of_sequence += burst.count
         if burst.loss_report is not None and not burst.loss_report.reason:
             burst.report_loss(f"it expects PSN {self.expected_psn:#x} and got {burst.psn:#x}")
 
@@ -357,6 +368,7 @@ class Responder(Task):
 
     def queue_nak(self, kind: AckKind, code: int, psn: int) -> None:
         self.has_sent_nak = True
+        self.was_not_ready = kind == AckKind.RNR_NAK
         self.responses.queue_nak(kind, code, psn)
 
     def refuse(self, burst: Burst, error: TransportError | ReceiverNotReady) -> None:
@@ -366,6 +378,7 @@ class Responder(Task):
             if self.qp.state is not QpState.ERR:
                 self.receive(burst.slice(burst.count // 2, burst.count))
         elif isinstance(error, ReceiverNotReady):
+            self.qp.port.hw_counters.out_of_buffer += 1
             if self.rules.is_reliable:
                 self.queue_nak(AckKind.RNR_NAK, self.qp.min_rnr_timer, burst.psn)
             else:
@@ -373,12 +386,19 @@ class Responder(Task):
         elif not (self.rules.is_reliable or error.error_class.is_local):
             name = burst.head.name if self.rules.is_connected else f"a datagram of {burst.length} bytes"
             self.qp.explain(f"dropped {name}: {error}")
+            self.count_error(error.error_class)
             self.drop(burst, str(error))
         elif self.write():  # The messages that came before this one are still delivered.
             has_receive: bool = self.receiver.wqe is not None or (
                 burst.tail.has_immediate and self.receiver.take_receive()
             )
             self.fail(burst, burst.psn, error.error_class, str(error), has_receive)
+
+    def count_error(self, error_class: ErrorClass) -> None:
+        if error_class is ACCESS_VIOLATION:
+            self.qp.port.hw_counters.resp_remote_access_errors += 1
+        elif error_class.status is Status.LOC_LEN_ERR:
+            self.qp.port.hw_counters.resp_local_length_error += 1
 
     def drop(self, burst: Burst, reason: str) -> None:
         self.operation = None
@@ -400,6 +420,7 @@ class Responder(Task):
     def fail(self, request: Burst, psn: int, error_class: ErrorClass, reason: str, has_receive: bool) -> None:
         """Ends the QP because of the packet with this PSN. A reliable QP first sends its NAK."""
         qp = self.qp
+        self.count_error(error_class)
         if has_receive:
             self.receiver.fail_oldest(error_class.status, reason)
         if self.rules.is_reliable:

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from typing import Final, final
 
+from softhca.fabric.counters import HwCounters
 from softhca.scheduler import MICROSECOND, MILLISECOND, Task, Timer
 from softhca.trace import TRACE_RETRY, TRACE_TIMER
 from softhca.transport.codes import MigrationState, Status
@@ -68,18 +69,28 @@ class Retries:
     def on_ack_timeout(self) -> None:
         if TRACE_TIMER.is_on:
             self.qp.trace(TRACE_TIMER, "its ACK timer expires")
-        self.retry()
+        counters: HwCounters = self.qp.port.hw_counters
+        if self.retry():
+            counters.local_ack_timeout_err += 1
 
-    def on_sign_of_loss(self) -> None:
-        if not self.is_retrying and not self.is_paused:
-            self.retry()
+    def on_sequence_nak(self) -> None:
+        counters: HwCounters = self.qp.port.hw_counters
+        if self.is_retrying or self.is_paused or self.retry():
+            counters.packet_seq_err += 1
 
-    def retry(self) -> None:
+    def on_implied_nak(self) -> None:
+        """Every response after a lost one implies the same NAK, so it is counted once."""
+        counters: HwCounters = self.qp.port.hw_counters
+        if not self.is_retrying and not self.is_paused and self.retry():
+            counters.implied_nak_seq_err += 1
+
+    def retry(self) -> bool:
+        """Returns whether the packets are sent again. That may be through another port, after a migration."""
         qp = self.qp
         if self.count >= qp.retry_count and qp.migration is not MigrationState.ARMED:
             self.abandon_internal_request()
         if self.is_dormant():
-            return
+            return False
         if self.count < qp.retry_count:
             self.count += 1
         elif qp.migration is MigrationState.ARMED:
@@ -89,7 +100,7 @@ class Retries:
             cause = self.outstanding.loss_report.reason or "packets were lost"
             reason = f"no ACK from {qp.describe_peer()} after {self.count} retries: {cause}"
             self.give_up(Status.RETRY_EXC_ERR, reason)
-            return
+            return False
         qp.port.counters.retries += 1
         self.is_retrying = True
         self.ack_timer.stop()
@@ -97,10 +108,12 @@ class Retries:
         if TRACE_RETRY.is_on:
             self.trace_retry(f"retry {self.count} of {qp.retry_count}" if self.count else "on the new path")
         self.retransmit()
+        return True
 
     def on_rnr_nak(self, timer_code: int) -> None:
         qp = self.qp
         if self.is_paused:
+            qp.port.hw_counters.rnr_nak_retry_err += 1
             return
         delay: int = RNR_DELAYS[timer_code] * RNR_DELAY_UNIT
         if qp.rnr_retry == RETRY_FOR_EVER:
@@ -110,6 +123,7 @@ class Retries:
             reason = f"{qp.describe_peer()} has no receive posted (rnr_retry is {qp.rnr_retry})"
             self.give_up(Status.RNR_RETRY_EXC_ERR, reason)
             return
+        qp.port.hw_counters.rnr_nak_retry_err += 1
         self.rnr_count += 1
         self.rnr_waited += delay
         self.count = 0

@@ -21,6 +21,7 @@ This package is all that host/ knows of a device. So it also offers the types of
 appear in the arguments and results of verbs.
 """
 
+from softhca.fabric.counters import HwCounters
 from softhca.fabric.port import MAX_MTU, NO_GID
 from softhca.fabric.port_states import PhysicalState, PortState
 from softhca.fabric.rates import Speed, describe_rate
@@ -47,6 +48,7 @@ __all__ = [
     "Completion",
     "CompletionFlags",
     "Event",
+    "HwCounters",
     "MigrationState",
     "PhysicalState",
     "PortState",

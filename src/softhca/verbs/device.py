@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from errno import EBUSY, ENODATA
 from mmap import PAGESIZE
 
-from softhca.fabric.counters import Counters
+from softhca.fabric.counters import Counters, HwCounters
 from softhca.fabric.port import NO_GID
 from softhca.native import AddressSpace, Buffer, LocalSpace
 from softhca.transport.attributes import AddressVector
@@ -132,9 +132,11 @@ class Device(ABC):
         self.special_qps: set[SpecialQp | None] = set()
         self.gid_counts: dict[int, int] = {}
         """The length of each port's GID table. It never changes, and querying a port is slow."""
-        # Whoever connects the adapter to a fabric sets the next two, because no driver can provide them.
+        # Whoever connects the adapter to a fabric sets the next three, because no driver can provide them.
         self.port_counters: Mapping[int, Counters] = {}
         """Each port's traffic and error counters, for sysfs. They are always current, and only to be read."""
+        self.hw_counters: Mapping[int, HwCounters] = {}
+        """The same for each port's counters of the transport layer."""
         self.on_multicast: Callable[[int, int, bool], None] = lambda port, lid, is_attached: None
         """Tells the fabric that a QP has attached to, or detached from, the group with this LID."""
 
