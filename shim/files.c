@@ -125,7 +125,9 @@ WRAP(char *, realpath, const char *path, char *resolved)
 	const char *ours = REDIRECT(AT_FDCWD, path);
 	char *result = NEXT(realpath)(ours, resolved ? resolved : buffer);
 
-	if (path && (ours != path || path[0] != '/'))
+	if (ours != path)
+		strip_root(result);
+	else if (path && path[0] != '/')
 		hide_root(result);
 	return result && !resolved ? strdup(result) : result;
 }

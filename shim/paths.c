@@ -4,11 +4,22 @@
  * so our wrappers rewrite every path that enters one of the mount points below. "The host" is the real machine. */
 #include "paths.h"
 
+#define PCI_DOMAIN "1b00" /* host/pci_bus.py puts the node's adapters there. */
+
+static bool lacks_pci(void);
+
+/* Where one mount lies inside another, the outer one comes first. */
 const struct mount mounts[] = {
 	{ "/sys/class", "infiniband", PREFIX, NULL },
 	{ "/sys/class/misc", "rdma_cm", WHOLE_NAME, NULL },
-	{ "/sys/devices", "softhca", WHOLE_NAME, NULL },
 	{ "/dev", "infiniband", WHOLE_NAME, NULL },
+	{ "/sys/bus", "pci", WHOLE_NAME, lacks_pci },
+	{ "/sys/class", "pci_bus", WHOLE_NAME, lacks_pci },
+	{ "/sys/devices", "pci" PCI_DOMAIN ":", PREFIX, NULL },
+	{ "/sys/class/pci_bus", PCI_DOMAIN ":", PREFIX, NULL },
+	{ "/sys/bus/pci/devices", PCI_DOMAIN ":", PREFIX, NULL },
+	{ "/sys/bus/pci/drivers", "softhca", WHOLE_NAME, NULL },
+	{ "/sys/bus/pci/drivers", "ib_mthca", WHOLE_NAME, NULL },
 	{ "/sys/class", "net", WHOLE_NAME, has_own_host },
 	{ "/sys/devices/virtual", "net", WHOLE_NAME, has_own_host },
 	{ "/etc", "hostname", WHOLE_NAME, has_own_host },
@@ -84,6 +95,14 @@ bool has_own_host(void)
 	static _Atomic enum existence known;
 
 	return node_root() && exists(hostname_file, &known);
+}
+
+/* Some virtual machines and sandboxes have no PCI bus, and so no folders in which our adapters could be listed. */
+static bool lacks_pci(void)
+{
+	static _Atomic enum existence known;
+
+	return !exists("/sys/bus/pci/devices", &known);
 }
 
 bool is_active(const struct mount *mount)
@@ -167,11 +186,16 @@ static bool is_mounted(const char *real_path)
 	return starts_with(real_path, root) && below_mount_point(real_path + strlen(root));
 }
 
-char *hide_root(char *path)
+char *strip_root(char *path)
 {
-	if (path && node_root() && is_mounted(path))
+	if (path && starts_with(path, root) && path[strlen(root)] == '/')
 		memmove(path, path + strlen(root), strlen(path) - strlen(root) + 1);
 	return path;
+}
+
+char *hide_root(char *path)
+{
+	return path && node_root() && is_mounted(path) ? strip_root(path) : path;
 }
 
 /* Finds the real path of an open folder. The top folder is the empty string, so that "/name" can follow any.
@@ -220,8 +244,9 @@ static bool walk(const char *rest, char *real)
 		if (size == strlen("..") && starts_with(name, "..")) {
 			if (!resolve(real))
 				break;
-			if (is_inside && is_mounted(real) && is_mount_point(real + root_length)) {
-				hide_root(real);
+			/* A link such as `subsystem` may have led out of the mounts already. */
+			if (is_inside && (!is_mounted(real) || is_mount_point(real + root_length))) {
+				strip_root(real);
 				is_inside = false;
 				has_crossed = true;
 			}

@@ -15,7 +15,7 @@ struct mount {
 	enum { WHOLE_NAME, PREFIX } match;
 	bool (*condition)(void); /* If there is one, the mount exists only where it holds. */
 };
-enum { MOUNT_COUNT = 9 };
+enum { MOUNT_COUNT = 15 };
 
 /* paths.c */
 extern const struct mount mounts[MOUNT_COUNT];
@@ -23,6 +23,7 @@ extern _Thread_local bool is_walking_real_folder;
 bool is_active(const struct mount *mount);
 bool is_node_entry(const char *parent, const char *name);
 bool starts_with(const char *text, const char *prefix);
+char *strip_root(char *path); /* Unlike hide_root, it also does so for the node's folders above the mount points. */
 bool leads_to_node(const char *path);
 
 /* status.c */

@@ -14,12 +14,13 @@ from softhca.adapters.infinihost.formats.entries import CommandEqe, Cqe, EventTy
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, HCR, UAR_BAR, Hcr
 from softhca.adapters.mthca.hcr import CommandFailed
-from softhca.adapters.pci import ConfigSpace, MsixControl, bar_register
+from softhca.adapters.pci import MsixControl
 from softhca.fabric.port_states import PortState
 from softhca.native import Buffer, LocalSpace
 from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import Status
 from softhca.transport.codes import WorkOpcode as Op
+from softhca.verbs.pci import ConfigSpace, bar_register
 from softhca.wire.opcodes import Service
 
 PAGE = 4096

@@ -6,8 +6,10 @@ import pytest
 from harness import PROGRAMS, run, softhca, verify, wait_for, watched_fabric
 
 PORT = "/sys/class/infiniband/softhca0/ports/1"
-DEVICE = "/sys/devices/softhca/adapter0/infiniband/softhca0"
-UVERBS = "/sys/devices/softhca/adapter0/infiniband_verbs/uverbs0"
+ROOT_BUS = "devices/pci1b00:00"
+FIRST, SECOND = f"{ROOT_BUS}/1b00:00:00.0/1b00:01:00.0", f"{ROOT_BUS}/1b00:00:01.0/1b00:02:00.0"
+DEVICE = f"/sys/{FIRST}/infiniband/softhca0"
+UVERBS = f"/sys/{FIRST}/infiniband_verbs/uverbs0"
 GLOB = """
 import ctypes
 found = (ctypes.c_size_t * 9)()
@@ -26,9 +28,13 @@ for folder, path in map(str.split, sys.stdin):
     print(os.stat(path).st_ino, os.stat(path, dir_fd=(fd := os.open(".", os.O_PATH))).st_ino)
     os.close(fd)
 """
-MOUNTED = ("/sys/class/infiniband", "/sys/class/misc/rdma_cm", "/sys/devices/softhca", "/dev/infiniband")
+MOUNTED = (
+    *("/sys/class/infiniband", "/sys/class/misc/rdma_cm", "/dev/infiniband", f"/sys/{ROOT_BUS}"),
+    *("/sys/class/pci_bus/1b00:", "/sys/bus/pci/devices/1b00:", "/sys/bus/pci/drivers/softhca"),
+)
 NAMES = (
-    "sys class devices dev misc rdma_cm softhca adapter0 infiniband infiniband_verbs softhca0 uverbs0 device"
+    "sys class devices dev misc rdma_cm infiniband infiniband_verbs softhca0 uverbs0 device bus pci pci_bus "
+    "pci1b00:00 1b00:01 1b00:00:00.0 1b00:01:00.0 driver softhca"
 )
 
 
@@ -48,17 +54,21 @@ def node():
         ("find /sys/class/infiniband/softhca0/ -name lid", f"{PORT}/lid"),
         (f"cd {PORT} && /bin/pwd && cat state link_layer", f"{DEVICE}/ports/1 4: ACTIVE InfiniBand"),
         ("cd /sys/class && cat ./infiniband//softhca1/node_desc", "node2 softhca1"),
-        ("realpath /sys/class/infiniband_verbs/uverbs1/device", "/sys/devices/softhca/adapter1"),
-        ("readlink /sys/class/infiniband/softhca0", "../../devices/softhca/adapter0/infiniband/softhca0"),
-        ("readlink /sys/class/infiniband/softhca1/device", "../../../adapter1"),
+        ("realpath /sys/class/infiniband_verbs/uverbs1/device", f"/sys/{SECOND}"),
+        ("readlink /sys/class/infiniband/softhca0", f"../../{FIRST}/infiniband/softhca0"),
+        ("readlink /sys/class/infiniband/softhca1/device", "../../../1b00:02:00.0"),
+        ("realpath /sys/class/pci_bus/1b00:02/../../1b00:02:00.0", f"/sys/{SECOND}"),  # as NCCL does
+        ("realpath /sys/class/infiniband/softhca1/device/driver", "/sys/bus/pci/drivers/softhca"),
+        ("ls /sys/bus/pci/drivers/softhca", "1b00:01:00.0 1b00:02:00.0"),
+        (f"realpath /sys/{FIRST}/subsystem && ls -d /sys/{FIRST}/subsystem/../cpu | wc -l", "/sys/bus/pci 1"),
         ("ls /sys/class/infiniband/softhca1/device/infiniband_verbs", "uverbs1"),
         ("ls /sys/class/misc | grep rdma", "rdma_cm"),
         ("find /sys/class /sys/devices/ -name 'uverbs0'", f"/sys/class/infiniband_verbs/uverbs0 {UVERBS}"),
         ("cd /sys && find . -name lid -execdir cat {} + -o -type d ! -readable -prune | sort", "0x3 0x4"),
         ("cat /sys/class/infiniband/../net/lo/type", "772"),
-        ("cat /sys/class/net/lo/../../../softhca/adapter0/numa_node", "-1"),
+        (f"cat /sys/class/net/lo/../../../../{FIRST}/class", "0x020700"),
         ("cd /sys/class/infiniband && cat ../net/lo/type ../infiniband_mad/umad1/ibdev", "772 softhca1"),
-        (f"cd {PORT} && cd -P ../../../../../.. && /bin/pwd && ls -d system", "/sys/devices system"),
+        (f"cd {PORT} && cd -P ../../../../../../.. && /bin/pwd && ls -d system", "/sys/devices system"),
         ("ls /sys/class/infiniband/softhca0/..", "softhca0"),
         ("test /dev/infiniband/.. -ef /dev && test /dev/infiniband/../.. -ef / && echo same", "same"),
         ("test -e /dev/infiniband/missing/../uverbs0 -o -e /dev/infiniband/uverbs0/.. || echo no", "no"),
@@ -122,7 +132,7 @@ def test_libcs_other_calls_reach_the_nodes_files(node, files_program):
 
 @pytest.mark.parametrize("walker", ["nftw", "fts"])
 def test_a_walk_of_the_nodes_files_is_what_glibc_makes_of_the_real_folder(node, files_program, walker):
-    tops = ["devices/softhca", "class/infiniband/", "class/infiniband/softhca1", "class/infiniband/missing"]
+    tops = [ROOT_BUS, "class/infiniband/", "class/infiniband/softhca1", "class/infiniband/missing"]
     ours = run(files_program, walker, *(f"/sys/{top}" for top in tops), env=node.environment()).stdout
     glibcs = run(files_program, walker, *(f"{node.sysfs}/{top}" for top in tops)).stdout
     assert ours.splitlines() == glibcs.replace(str(node.sysfs), "/sys").splitlines()

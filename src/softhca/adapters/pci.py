@@ -1,8 +1,7 @@
 """A PCI Express function, which is all that a driver sees of its card.
 
-Every PCI function has a configuration space. It holds the ids by which a driver recognises the card, and the
-base address registers (BARs), which place the card's own registers in the host's address space. Software
-learns a BAR's size by writing all ones to it and reading back which bits stayed zero.
+A driver recognises the card by the ids in its configuration space (see verbs/pci.py). Software learns the
+size of a base address register (BAR) there by writing all ones to it and seeing which bits stay zero.
 
 A card interrupts in one of two ways. INTx is a line that stays raised until the driver clears its cause.
 MSI-X has numbered vectors, each of which sends one message. A masked vector remembers the interrupt in a
@@ -11,75 +10,31 @@ pending bit, and sends it when it is unmasked.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import IntEnum, IntFlag
+from enum import IntFlag
 
 from softhca.adapters.bus import Bus
 from softhca.native import Buffer, Field
 from softhca.verbs.doorbell import Doorbell
-from softhca.wire.layout import Layout, u8, u16, u32, u64
+from softhca.verbs.pci import (
+    BAR_64_BIT,
+    BAR_PREFETCHABLE,
+    HAS_CAPABILITIES,
+    Bar,
+    CapabilityId,
+    ConfigSpace,
+    PciCommand,
+    bar_register,
+)
+from softhca.wire.layout import Layout, u32, u64
 
-FIRST_BAR = 0x10
-BAR_SIZE, BAR_PAIR_SIZE = 4, 8  # a 64-bit address takes two registers
-BAR_64_BIT = 0x4
-BAR_PREFETCHABLE = 0x8
-BAR_FLAGS = 0xF
 ALL_ONES = (1 << 64) - 1
-HAS_CAPABILITIES = 0x10
 INTA = 1
 VECTOR_MASKED = 1
-
-
-class PciCommand(IntFlag):
-    MEMORY = 0x2
-    BUS_MASTER = 0x4
-    PARITY_ERRORS = 0x40
-    SYSTEM_ERRORS = 0x100
-    INTX_DISABLED = 0x400
 
 
 class MsixControl(IntFlag):
     MASKED = 0x4000
     ENABLED = 0x8000
-
-
-class CapabilityId(IntEnum):
-    POWER_MANAGEMENT = 0x01
-    MSIX = 0x11
-    EXPRESS = 0x10
-
-
-class ConfigSpace(Layout, size=0x100):
-    """The header, and the capabilities at the offsets where the InfiniHost has them."""
-
-    vendor = u16(0x00)
-    device = u16(0x02)
-    command = u16(0x04)
-    status = u16(0x06)
-    revision = u8(0x08)
-    class_code = u16(0x0A)
-    cache_line = u8(0x0C)
-    subsystem_vendor = u16(0x2C)
-    subsystem = u16(0x2E)
-    first_capability = u8(0x34)
-    interrupt_line = u8(0x3C)
-    interrupt_pin = u8(0x3D)
-    power_id = u8(0x40)
-    power_next = u8(0x41)
-    power_version = u16(0x42)
-    power_state = u16(0x44)
-    express_id = u8(0x60)
-    express_version = u16(0x62)
-    device_capabilities = u32(0x64)
-    device_control = u16(0x68)
-    link_capabilities = u32(0x6C)
-    link_control = u16(0x70)
-    link_status = u16(0x72)
-    msix_id = u8(0x84)
-    msix_next = u8(0x85)
-    msix_control = u16(0x86)
-    msix_table = u32(0x88)
-    msix_pending = u32(0x8C)
 
 
 WRITABLE_BITS = ConfigSpace(
@@ -97,16 +52,6 @@ class MsixEntry(Layout, size=16):
     message_address = u64(0)
     message_data = u32(8)
     control = u32(12)
-
-
-@dataclass(frozen=True)
-class Bar:
-    size: int
-    is_prefetchable: bool
-
-
-def bar_register(bar: int) -> int:
-    return FIRST_BAR + bar * BAR_SIZE
 
 
 class PciFunction(ABC):
@@ -148,7 +93,7 @@ class PciFunction(ABC):
         self.write_config(field.offset, value.to_bytes(field.size, "little"))
 
     def bar_address(self, bar: int) -> int:
-        return self.config.get64(bar_register(bar), u64(0)) & ~BAR_FLAGS
+        return self.config.bar_address(bar)
 
     def mask_vector(self, vector: int, is_masked: bool) -> None:
         MsixEntry.at(self.msix_table, vector * MsixEntry.SIZE).control = VECTOR_MASKED * is_masked

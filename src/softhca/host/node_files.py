@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from softhca.host.hw_counters import read_hw_counters
-from softhca.host.sysfs import adapter_files, adapter_folder, counter_files, device_files, read_counters
+from softhca.host.pci_bus import PciSlot, add_root_bus
+from softhca.host.sysfs import NETDEV, counter_files, device_files, read_counters
 from softhca.host.tree import Tree
 from softhca.host.umad import abi as umad_abi
 from softhca.host.uverbs import abi as uverbs_abi
@@ -46,11 +47,15 @@ UVERBS_FILES = FileSeries("uverbs", VERBS_CLASS, 192)
 
 @dataclass
 class AdapterEntries:
-    folder: str
-    """The adapter's folder under /sys/devices."""
+    slot: PciSlot
     device_files: dict[str, FileSeries] = field(default_factory=dict)
     """The adapter's files in /dev/infiniband, by name."""
     published_counters: object = None
+
+    @property
+    def folder(self) -> str:
+        """The adapter's folder under /sys/devices."""
+        return self.slot.folder
 
 
 class NodeFiles(Task):
@@ -74,14 +79,16 @@ class NodeFiles(Task):
         files = {"abi_version": CM_ABI_VERSION, "dev": f"{CM_MAJOR}:{CM_MINOR}"}
         self.tree.update(f"sys/class/misc/{CM_FILE}", files)
         self.tree.add_device_node(CM_FILE, os.makedev(CM_MAJOR, CM_MINOR))
+        add_root_bus(self.tree)
         if address.is_loopback:
             self.tree.write("address", str(address))  # shim/interfaces.c reads it.
 
     def add_adapter(self, device: Device) -> None:
-        taken = {known.folder for known in self.adapters.values()}
-        folder = next(free for n in count() if (free := adapter_folder(n)) not in taken)
-        self.adapters[device] = AdapterEntries(folder)
-        self.tree.update(folder, adapter_files(device))
+        taken = {known.slot.number for known in self.adapters.values()}
+        slot = PciSlot(self.tree, next(n for n in count() if n not in taken), device.pci_identity)
+        self.adapters[device] = AdapterEntries(slot)
+        slot.add(device.user_interface.modalias)
+        self.tree.update(slot.folder, {f"net/{NETDEV}/dev_port": 0})
         self.tree.update(f"sys/class/{VERBS_CLASS}", {"abi_version": uverbs_abi.ABI_VERSION})
         self.tree.update(f"sys/class/{MAD_CLASS}", {"abi_version": umad_abi.ABI_VERSION})
         providers = {known.user_interface.provider for known in self.adapters}
@@ -112,7 +119,7 @@ class NodeFiles(Task):
         for name, series in entries.device_files.items():
             self.tree.remove(f"sys/class/{series.sysfs_class}/{name}")
             self.tree.remove(f"dev/infiniband/{name}")
-        self.tree.remove(entries.folder)
+        entries.slot.remove()
 
     def interface_folder(self, device: Device, sysfs_class: str, name: str) -> str:
         return f"{self.adapters[device].folder}/{sysfs_class}/{name}"

@@ -1,8 +1,8 @@
 """What a node shows in /sys, where libibverbs and the management tools look for devices.
 
-As in Linux, an adapter has a folder under /sys/devices. Each of its interfaces is a folder below that, sorted
-by class, such as `infiniband/softhca0` and `infiniband_verbs/uverbs0`. An interface has a link in /sys/class,
-and a link called `device` that leads back to its adapter.
+As in Linux, an adapter has a folder under /sys/devices (see pci_bus.py). Each of its interfaces is a folder
+below that, sorted by class, such as `infiniband/softhca0` and `infiniband_verbs/uverbs0`. An interface has a
+link in /sys/class, and a link called `device` that leads back to its adapter.
 """
 
 from operator import attrgetter
@@ -51,18 +51,6 @@ read_counters = attrgetter(*COUNTERS.values())
 
 def format_guid(guid: int) -> str:
     return guid.to_bytes(GUID_SIZE).hex(":", 2)
-
-
-def adapter_folder(index: int) -> str:
-    """The shim shows a folder of /sys/devices only if the table in shim/paths.c lists it."""
-    return f"sys/devices/softhca/adapter{index}"
-
-
-def adapter_files(device: Device) -> Files:
-    yield "modalias", device.user_interface.modalias
-    yield "numa_node", -1
-    yield f"net/{NETDEV}/dev_port", 0
-    yield from device.user_interface.bus_sysfs.items()
 
 
 def device_files(device: Device) -> Files:

@@ -23,7 +23,7 @@ class Tree:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.texts: dict[str, str] = {}
+        self.texts: dict[str, str | bytes] = {}
         """What each file should hold."""
         self.existing: set[str] = set()
         self.folders: set[str] = set()
@@ -31,13 +31,14 @@ class Tree:
         """By a file's name, the function that makes it at a given path."""
 
     def update(self, folder: str, files: Files | Mapping[str, object]) -> None:
+        """Each value becomes a line of text, unless it is bytes."""
         for name, value in files.items() if isinstance(files, Mapping) else files:
-            self.write(f"{folder}/{name}", f"{value}\n")
+            self.write(f"{folder}/{name}", value if isinstance(value, bytes) else f"{value}\n")
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str | bytes) -> None:
         if self.texts.get(name) != text:
             self.texts[name] = text
-            self.change(name, partial(self.write_text, text))
+            self.change(name, partial(self.write_file, text.encode() if isinstance(text, str) else text))
 
     def link(self, name: str, target: str) -> None:
         """Both paths are relative to the root. The link's text is relative too, as it is in Linux."""
@@ -58,7 +59,7 @@ class Tree:
             path.unlink(missing_ok=True)
         self.texts = {known: text for known, text in self.texts.items() if remains(known)}
         self.backlog = {known: make for known, make in self.backlog.items() if remains(known)}
-        self.existing = {known for known in self.existing if remains(os.path.relpath(known, self.root))}
+        self.existing = {known for known in self.existing if remains(known.removeprefix(f"{self.root}/"))}
         self.folders.clear()
 
     def catch_up(self) -> None:
@@ -83,12 +84,12 @@ class Tree:
             self.folders.add(folder)
         return path
 
-    def write_text(self, text: str, path: str) -> None:
+    def write_file(self, contents: bytes, path: str) -> None:
         if path in self.existing:
             os.chmod(path, WRITABLE)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, READ_ONLY), "wb", 0) as file:
             self.existing.add(path)
-            file.truncate(file.write(text.encode()))
+            file.truncate(file.write(contents))
             os.chmod(file.fileno(), READ_ONLY)
 
 

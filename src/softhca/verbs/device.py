@@ -25,6 +25,7 @@ from softhca.verbs.objects import (
     ProtectionDomain,
     UserContext,
 )
+from softhca.verbs.pci import PciIdentity
 from softhca.verbs.qp import QpInit, SpecialQp, VerbsQp
 from softhca.verbs.queues import VerbsCq, VerbsSrq
 from softhca.verbs.registry import ObjectRegistry
@@ -53,16 +54,15 @@ class UserInterface:
     provider: str
     """The name of the library in rdma-core that is the driver's user-space half."""
     abi_version: int
-    modalias: str
-    """The text in sysfs by which libibverbs finds the provider."""
     command_mask: int
     """A bit for each command of commands.py that the device supports."""
     has_extended_cqs: bool = False
     """Whether the provider can make an `ibv_cq_ex`, whose polling the shim must then hook too."""
     sysfs: dict[str, str] = field(default_factory=dict)
     """The files that the driver adds to the device's folder in sysfs."""
-    bus_sysfs: dict[str, str] = field(default_factory=dict)
-    """The files that the adapter has as a device on a bus, such as its PCI ids."""
+    modalias: str | None = None
+    """libibverbs finds the provider by the PCI ids in the file `modalias`. For a provider that knows no PCI
+    ids, this text takes their place."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,7 @@ class Device(ABC):
     description: str
     attributes: DeviceAttributes
     user_interface: UserInterface
+    pci_identity: PciIdentity
     has_fixed_tables = False
     """Whether the driver itself refuses objects when a table is full, which may be past the stated limit."""
     reports_sm_change = False

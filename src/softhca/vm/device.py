@@ -4,8 +4,9 @@ import json
 from errno import EINVAL, ENOTSUP
 from typing import TypeVar
 
-from softhca.adapters.pci import ConfigSpace, PciFunction
+from softhca.adapters.pci import PciFunction
 from softhca.loop import Loop
+from softhca.verbs.pci import ConfigSpace
 from softhca.vm import protocol
 from softhca.vm.interrupts import Interrupts
 from softhca.vm.memory import GuestMemory

@@ -5,8 +5,9 @@ from contextlib import suppress
 from errno import EINVAL
 from functools import partial
 
-from softhca.adapters.pci import ConfigSpace, MsixControl, PciFunction
+from softhca.adapters.pci import MsixControl, PciFunction
 from softhca.loop import Loop
+from softhca.verbs.pci import ConfigSpace
 from softhca.vm.protocol import InterruptKind, SetFlags, SetInterrupts, VfioError
 
 EVENTFD_NAME = "anon_inode:[eventfd]"

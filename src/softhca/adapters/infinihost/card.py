@@ -13,10 +13,10 @@ from softhca.adapters.infinihost.core import CardCore
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, DDR_BAR, DOORBELL_SIZE, UAR_BAR
 from softhca.adapters.infinihost.profile import Profile
 from softhca.adapters.infinihost.uar import doorbell_at
-from softhca.adapters.pci import PciCommand
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.scheduler import Scheduler
 from softhca.verbs.doorbell import Doorbell
+from softhca.verbs.pci import PciCommand
 from softhca.wire.headers import WORD_SIZE
 
 CACHED_DOORBELLS = 1024

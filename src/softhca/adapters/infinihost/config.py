@@ -3,16 +3,15 @@
 from softhca.adapters.infinihost.formats import registers
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, DDR_BAR, UAR_BAR
 from softhca.adapters.infinihost.profile import REVISION, Profile
-from softhca.adapters.pci import Bar, ConfigSpace
+from softhca.verbs.pci import Bar, ConfigSpace, PciClass, encode_link
 
 MIB = 1 << 20
 DDR_SIZE = 128 * MIB
 MSIX_VECTORS = 32
-INFINIBAND_CLASS = 0x0C06
 # In the PCI Express capability
 EXTENDED_TAGS = 0x20
 READS_OF_512_BYTES = 0x2000
-FIRST_GENERATION_X8 = 0x81
+LINK = encode_link(generation=1, lanes=8)
 HAS_L0S = 0x400
 
 
@@ -21,15 +20,15 @@ def config_space(profile: Profile) -> ConfigSpace:
         vendor=registers.MELLANOX_PCI_VENDOR,
         device=profile.device_id,
         revision=REVISION,
-        class_code=INFINIBAND_CLASS,
+        class_code=PciClass.INFINIBAND_BUS,
         subsystem_vendor=registers.MELLANOX_PCI_VENDOR,
         subsystem=profile.device_id,
         power_version=2,
         express_version=1,
         device_capabilities=EXTENDED_TAGS,
         device_control=READS_OF_512_BYTES,
-        link_capabilities=FIRST_GENERATION_X8 | HAS_L0S,
-        link_status=FIRST_GENERATION_X8,
+        link_capabilities=LINK | HAS_L0S,
+        link_status=LINK,
         msix_table=registers.MSIX_TABLE,
         msix_pending=registers.MSIX_PENDING,
     )

@@ -27,7 +27,7 @@ from softhca.adapters.mthca.cq import MthcaCq
 from softhca.adapters.mthca.events import MthcaEq
 from softhca.adapters.mthca.hardware import Hardware, IndexAllocator
 from softhca.adapters.mthca.hcr import CommandFailed
-from softhca.adapters.mthca.identity import PDS, describe_device, describe_interface
+from softhca.adapters.mthca.identity import PDS, describe_device, describe_interface, describe_pci
 from softhca.adapters.mthca.memory import DmaMr, Fmr, MthcaMr, RegionAllocator
 from softhca.adapters.mthca.multicast import MthcaMulticast
 from softhca.adapters.mthca.pd import MthcaPd
@@ -96,6 +96,7 @@ class MthcaDevice(Device):
             describe_device(hardware, node),
             describe_interface(hardware, node),
         )
+        self.pci_identity = describe_pci(hardware)
 
     def close(self) -> None:
         self.hardware.cleanup.close()

@@ -22,8 +22,9 @@ from softhca.adapters.infinihost.formats.registers import (
 from softhca.adapters.mthca.hardware import Hardware
 from softhca.adapters.mthca.memory import QueueBuffer, RegionAllocator
 from softhca.adapters.mthca.uar import Uar
-from softhca.adapters.pci import ConfigSpace, MsixControl, MsixEntry
+from softhca.adapters.pci import MsixControl, MsixEntry
 from softhca.scheduler import Scheduler, Task
+from softhca.verbs.pci import ConfigSpace
 
 LOG_ENTRIES = 12
 ENTRIES = 1 << LOG_ENTRIES

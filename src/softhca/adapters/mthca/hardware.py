@@ -22,9 +22,10 @@ from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, DDR_BAR, UAR_BAR
 from softhca.adapters.mthca.hcr import CommandFailed, HcrCommands
 from softhca.adapters.mthca.tables import CardMemory, ContextTable, Icm, TableLayout
-from softhca.adapters.pci import BAR_PAIR_SIZE, ConfigSpace, PciCommand, PciFunction, bar_register
+from softhca.adapters.pci import PciFunction
 from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
+from softhca.verbs.pci import BAR_PAIR_SIZE, ConfigSpace, PciCommand, bar_register
 from softhca.wire.headers import WORD_SIZE
 
 BAR_ADDRESSES = {CONTROL_BAR: 0xD000_0000, UAR_BAR: 0xD080_0000, DDR_BAR: 0xE000_0000}

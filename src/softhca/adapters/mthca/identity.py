@@ -19,6 +19,7 @@ from softhca.verbs.attributes import (
 )
 from softhca.verbs.commands import UverbsOpcode, mask_without
 from softhca.verbs.device import UserInterface
+from softhca.verbs.pci import ConfigSpace, PciIdentity
 from softhca.wire.mad import NodeInfo
 
 PDS = 1 << 15
@@ -103,19 +104,19 @@ def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
 
 
 def describe_interface(hardware: Hardware, node: NodeInfo) -> UserInterface:
-    config = hardware.config
-    identity = (
-        f"v{config.vendor:08X}d{config.device:08X}sv{config.subsystem_vendor:08X}sd{config.subsystem:08X}"
-    )
     return UserInterface(
         provider="mthca",
         abi_version=ABI_VERSION,
-        modalias=f"pci:{identity}bc0Csc06i00",
         command_mask=mask_without(*NO_COMMANDS, *(() if hardware.limits.srq else SRQ_COMMANDS)),
         sysfs={
             "hw_rev": f"{node.revision:x}",
             "hca_type": "MT25208" if hardware.is_memfree else "MT25208 (MT23108 compat mode)",
             "board_id": swap_words(hardware.adapter_info.board_id).rstrip(b"\0").decode(),
         },
-        bus_sysfs={"vendor": f"{config.vendor:#06x}", "device": f"{config.device:#06x}"},
     )
+
+
+def describe_pci(hardware: Hardware) -> PciIdentity:
+    """The configuration space is read again, because it holds the BARs' addresses once the card runs."""
+    config = ConfigSpace.parse(hardware.pci.read_config(0, ConfigSpace.SIZE))
+    return PciIdentity(config, "ib_mthca", hardware.pci.bars)

@@ -37,6 +37,7 @@ from softhca.verbs.commands import mask_without
 from softhca.verbs.device import Device, Memory, UserInterface
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain
+from softhca.verbs.pci import PciClass, PciIdentity, SofthcaProduct, encode_link, plain_config
 from softhca.verbs.qp import QpInit
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import MULTICAST_QPN
@@ -48,6 +49,7 @@ GIDS = 8
 FIRST_QPN = 0x10
 DISTINCT_GUIDS, NUMBERS_PER_GUID = 0x1000, 0x10
 NO_VENDOR = 0xFFFFFF
+PCI_LINK = encode_link(generation=4, lanes=16)  # This is enough for a port of 200 Gb/s.
 # The provider maps each ring by itself, and Linux allows a process 65,530 mappings by default. A QP has two.
 MAX_RINGS = 64000
 MAX_QPS = MAX_RINGS // 2
@@ -132,6 +134,13 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
     )
 
 
+def describe_pci(is_roce: bool) -> PciIdentity:
+    class_code = PciClass.ETHERNET_CONTROLLER if is_roce else PciClass.INFINIBAND_CONTROLLER
+    config = plain_config(SofthcaProduct.SOFT_ADAPTER, class_code, PCI_LINK)
+    config.subsystem_vendor, config.subsystem = config.vendor, config.device
+    return PciIdentity(config, "softhca")
+
+
 class SoftDevice(Device):
     name_pattern = "softhca%d"
     reports_sm_change = True
@@ -149,6 +158,7 @@ class SoftDevice(Device):
         self.adapter = adapter
         self.description = adapter.description
         self.attributes = describe(adapter)
+        self.pci_identity = describe_pci(self.protocol(1).is_roce)
         self.explain = explain
         # Each adapter starts its QP numbers and keys at another value. So a program that uses its own number
         # in place of its peer's fails here, as it would on hardware.

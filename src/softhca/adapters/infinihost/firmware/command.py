@@ -8,9 +8,9 @@ from softhca.adapters.bus import BusError
 from softhca.adapters.infinihost.core import CardCore, Stage
 from softhca.adapters.infinihost.formats.commands import HcrOpcode
 from softhca.adapters.infinihost.formats.registers import Hcr
-from softhca.adapters.pci import PciCommand
 from softhca.native import Buffer
 from softhca.support.command_table import CommandTable
+from softhca.verbs.pci import PciCommand
 from softhca.wire.layout import Layout
 
 L = TypeVar("L", bound=Layout)
