@@ -3,7 +3,33 @@
 
 #include <linux/netlink.h>
 #include <stdarg.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
+
+static bool ends_in_number(const char *path)
+{
+	const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+
+	return *name && !name[strspn(name, "0123456789")];
+}
+
+/* Linux lets a program open the file for an empty entry of a table, such as gid_attrs/types/7, and then fails its read
+ * with EINVAL. The daemon leaves such a file empty. We put an epoll descriptor in its place, because the kernel refuses
+ * to read from one with that same error, even where stdio reads without our wrappers. */
+static int refuse_reads_if_empty(int fd, const char *path)
+{
+	struct stat status;
+	int saved = errno, unreadable;
+
+	if (fd >= 0 && path && ends_in_number(path) && node_root() && !real_fstat(fd, &status) &&
+	    S_ISREG(status.st_mode) && !status.st_size && is_node_file(fd) &&
+	    (unreadable = epoll_create1(EPOLL_CLOEXEC)) >= 0) {
+		LIBC(dup3)(unreadable, fd, LIBC(fcntl)(fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+		LIBC(close)(unreadable);
+	}
+	errno = saved;
+	return fd;
+}
 
 static int open_ours(const char *path, int flags, mode_t mode)
 {
@@ -25,7 +51,8 @@ static int open_ours(const char *path, int flags, mode_t mode)
 })
 #define OPEN_OR(folder, mode, otherwise) \
 	const char *ours = REDIRECT(folder, path); \
-	return ours != path ? open_ours(ours, flags, mode) : otherwise
+	const int fd = ours != path ? open_ours(ours, flags, mode) : otherwise; \
+	return flags & (O_PATH | O_DIRECTORY | O_CREAT) ? fd : refuse_reads_if_empty(fd, path)
 
 #define OPENS(suffix) \
 	WRAP(int, open##suffix, const char *path, int flags, ...) \
@@ -62,8 +89,6 @@ OPENS(64)
 	}
 
 BY_PATH(int, chdir, (), ())
-BY_PATH(FILE *, fopen, (, const char *mode), (, mode))
-BY_PATH(FILE *, fopen64, (, const char *mode), (, mode))
 BY_PATH(int, access, (, int mode), (, mode))
 BY_PATH(int, eaccess, (, int mode), (, mode))
 BY_PATH(int, euidaccess, (, int mode), (, mode))
@@ -77,12 +102,24 @@ BY_PATH(ssize_t, getxattr, (, const char *key, void *value, size_t size), (, key
 BY_PATH(ssize_t, lgetxattr, (, const char *key, void *value, size_t size), (, key, value, size))
 BY_PATH(ssize_t, listxattr, (, char *keys, size_t size), (, keys, size))
 BY_PATH(ssize_t, llistxattr, (, char *keys, size_t size), (, keys, size))
-BY_PATH(FILE *, freopen, (, const char *mode, FILE *stream), (, mode, stream))
-BY_PATH(FILE *, freopen64, (, const char *mode, FILE *stream), (, mode, stream))
 BY_PATH(long, pathconf, (, int name), (, name))
 BY_FOLDER(int, faccessat, (, int mode, int flags), (, mode, flags))
 BY_FOLDER(ssize_t, readlinkat, (, char *text, size_t size), (, text, size))
 BY_FOLDER(ssize_t, __readlinkat_chk, (, char *text, size_t size, size_t room), (, text, size, room))
+
+#define STREAM(name, parameters, arguments) \
+	WRAP(FILE *, name, const char *path, const char *mode LIST parameters) \
+	{ \
+		FILE *opened = NEXT(name)(REDIRECT(AT_FDCWD, path), mode LIST arguments); \
+\
+		if (opened) \
+			refuse_reads_if_empty(fileno(opened), path); \
+		return opened; \
+	}
+STREAM(fopen, (), ())
+STREAM(fopen64, (), ())
+STREAM(freopen, (, FILE *stream), (, stream))
+STREAM(freopen64, (, FILE *stream), (, stream))
 
 WRAP(int, inotify_add_watch, int watcher, const char *path, uint32_t events)
 {

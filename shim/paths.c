@@ -217,6 +217,14 @@ static bool locate(int folder, char *buffer)
 	return true;
 }
 
+/* It is never inlined, so that only the rare call takes this much of the stack. */
+__attribute__((noinline)) bool is_node_file(int fd)
+{
+	char real[PATH_MAX];
+
+	return locate(fd, real) && is_mounted(real);
+}
+
 /* Follows the links in a folder's path. We cannot use realpath, because a signal handler may call open. */
 static bool resolve(char *path)
 {

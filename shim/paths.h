@@ -24,6 +24,7 @@ bool is_active(const struct mount *mount);
 bool is_node_entry(const char *parent, const char *name);
 bool starts_with(const char *text, const char *prefix);
 char *strip_root(char *path); /* Unlike hide_root, it also does so for the node's folders above the mount points. */
+bool is_node_file(int fd);
 bool leads_to_node(const char *path);
 
 /* status.c */

@@ -147,6 +147,7 @@ static void check_single_files(void)
 	pid_t child;
 
 	assert(freopen(DEVICE "/node_type", "r", stdin) && !strcmp(fgets(text, sizeof text, stdin), "1: CA\n"));
+	assert(freopen(DEVICE "/ports/1/gid_attrs/ndevs/0", "r", stdin) && getchar() == EOF && errno == EINVAL);
 	assert(readlinkat(AT_FDCWD, DEVICE "/device", text, unknown_size) == strlen("../../../1b00:01:00.0"));
 	assert(inotify_add_watch(inotify_init(), "/dev/infiniband", IN_CREATE) >= 0);
 	assert(pathconf(DEVICE, _PC_NAME_MAX) > 0);

@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ ROOT_BUS = "devices/pci1b00:00"
 FIRST, SECOND = f"{ROOT_BUS}/1b00:00:00.0/1b00:01:00.0", f"{ROOT_BUS}/1b00:00:01.0/1b00:02:00.0"
 DEVICE = f"/sys/{FIRST}/infiniband/softhca0"
 UVERBS = f"/sys/{FIRST}/infiniband_verbs/uverbs0"
+EINVAL = "Invalid argument"
 GLOB = """
 import ctypes
 found = (ctypes.c_size_t * 9)()
@@ -41,6 +43,12 @@ NAMES = (
 @pytest.fixture(scope="module")
 def node():
     with watched_fabric(devices=2) as fabric:
+        yield fabric.node("node2")
+
+
+@pytest.fixture(scope="module")
+def roce_node():
+    with watched_fabric(link="roce") as fabric:
         yield fabric.node("node2")
 
 
@@ -137,6 +145,23 @@ def test_a_walk_of_the_nodes_files_is_what_glibc_makes_of_the_real_folder(node, 
     glibcs = run(files_program, walker, *(f"{node.sysfs}/{top}" for top in tops)).stdout
     assert ours.splitlines() == glibcs.replace(str(node.sysfs), "/sys").splitlines()
     assert f"{DEVICE}/ports/1/lid" in ours
+
+
+@pytest.mark.parametrize(
+    "reader", ["cat $0/$1", "cd $0 && cat $1", "sed -n p $0/$1", "cd $0/${1%/*} && head <${1#*/}"]
+)
+def test_the_attributes_of_an_empty_gid_open_but_cannot_be_read(node, roce_node, reader):
+    def read(on, name):
+        result = run("bash", "-c", reader, f"{PORT}/gid_attrs", name, env=on.environment(), status=None)
+        return result.stdout.strip() or re.fullmatch(r"\w+: .*: (.*)\n", result.stderr)[1]
+
+    assert [read(roce_node, name) for name in ("types/0", "types/7", "ndevs/7")] == ["RoCE v2", *[EINVAL] * 2]
+    assert [read(node, name) for name in ("types/0", "types/7", "ndevs/0")] == [*["IB/RoCE v1"] * 2, EINVAL]
+
+
+def test_a_programs_own_empty_file_can_be_read(node, tmp_path):
+    (tmp_path / "7").touch(0o444)
+    assert run("cat", tmp_path / "7", env=node.environment()).stdout == ""
 
 
 def test_other_paths_with_the_same_words_are_left_alone(tmp_path):

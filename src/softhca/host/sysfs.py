@@ -8,7 +8,7 @@ link in /sys/class, and a link called `device` that leads back to its adapter.
 from operator import attrgetter
 
 from softhca.host.hw_counters import hw_counters
-from softhca.host.tree import Files
+from softhca.host.tree import NO_VALUE, Files
 from softhca.scheduler import MILLISECOND
 from softhca.verbs import NO_GID, PhysicalState, describe_rate
 from softhca.verbs.device import Device
@@ -80,11 +80,10 @@ def port_files(device: Device, number: int) -> Files:
         yield f"pkeys/{index}", f"{device.query_pkey(number, index):#06x}"
     for index in range(port.gid_tbl_len):
         gid = device.query_gid(number, index)
-        is_address = is_roce and gid != NO_GID
+        gid_type = "RoCE v2" if is_roce else "IB/RoCE v1"
         yield f"gids/{index}", gid.hex(":", 2)
-        yield f"gid_attrs/types/{index}", "RoCE v2" if is_address else "IB/RoCE v1"
-        if is_address:
-            yield f"gid_attrs/ndevs/{index}", NETDEV
+        yield f"gid_attrs/types/{index}", NO_VALUE if gid == NO_GID else gid_type
+        yield f"gid_attrs/ndevs/{index}", NETDEV if is_roce and gid != NO_GID else NO_VALUE
 
 
 def counter_files(device: Device) -> Files:

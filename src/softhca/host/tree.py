@@ -10,12 +10,13 @@ from pathlib import Path
 READ_ONLY = 0o444
 WRITABLE = 0o644
 DEVICE_STAND_IN = stat.S_ISVTX | 0o666
+NO_VALUE = b""  # shim/files.c makes reading such a file fail with EINVAL, if its name is a number.
 
 Files = Iterator[tuple[str, object]]
 
 
 class Tree:
-    """Writes only what has changed, and in place, so that a reader never finds a file missing or empty.
+    """Writes only what has changed, and in place, so that a reader never finds a file missing or cut short.
 
     A change that fails, as on a full disk, raises nothing, but waits in the backlog for `catch_up`. So the
     operation that caused the change, such as bringing a port up, is never left half done.
