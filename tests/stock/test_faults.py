@@ -3,13 +3,18 @@
 import json
 import re
 import sys
+from contextlib import ExitStack
+from subprocess import PIPE
 
 import pytest
+from fabrics import port_of
 from harness import (
+    ADAPTERS,
     PROGRAMS,
     ROOT,
     SOFTHCA,
     mpirun,
+    read_until,
     run,
     scenario,
     serve_and_call,
@@ -72,7 +77,12 @@ def test_a_cut_link_ends_in_a_retry_error_and_no_sooner_than_it_should(fabric, t
         (first, scenario("lose_the_cable", tmp_path, SOFTHCA)), (second, scenario("be_a_target", tmp_path))
     )
     assert [result.returncode for result in results] == [0, 0], results
-    assert fabric.counters("node1")["retries"] == 7
+    counters = fabric.counters("node1")
+    assert counters["retries"] == counters["local_ack_timeout_err"] == 7
+    (folder,) = first.sysfs.glob("class/infiniband/*/ports/1/hw_counters")
+    expected = port_of(fabric, "node1")["hw_counters"] | {"lifespan": 100}
+    assert {path.name: int(path.read_text()) for path in folder.iterdir()} == expected
+    assert expected["req_transport_retries_exceeded"] == 1
 
 
 @pytest.mark.parametrize("kind", ["qp", "cq", "device"])
@@ -81,6 +91,55 @@ def test_a_fatal_error_reaches_the_program_as_an_event(fabric, tmp_path, kind):
     assert first.run(scenario("await_a_fatal_event", SOFTHCA, kind), timeout=60).returncode == 0
     wait_for(lambda: "PORT_ACTIVE" in shown(fabric, "ibv_devinfo", "-i", 1))
     verify(first, second, tmp_path, "--largest", 9000)
+
+
+@pytest.fixture(params=[*((adapter, "ib") for adapter in ADAPTERS), ("soft", "roce")], ids="-".join)
+def two_rails(request):
+    """A fabric whose nodes have two devices each, and the names of those."""
+    with Fabric(adapter=request.param[0], link=request.param[1], devices=2) as fabric:
+        yield fabric, *(device["name"] for device in fabric.status()["nodes"][0]["devices"])
+
+
+def test_a_fault_at_one_adapter_spares_the_other(two_rails):
+    fabric, first, second = two_rails
+    shown(fabric, SOFTHCA, "fault", "down,symbol_errors=7", "--at", f"node1:{second}:1")
+    states = re.findall(r"hca_id:\s+(\w+).*?state:\s+(\w+)", shown(fabric, "ibv_devinfo"), re.DOTALL)
+    assert dict(states) == {first: "PORT_ACTIVE", second: "PORT_DOWN"}
+    assert [fabric.counters("node1", device=one)["symbol_errors"] for one in (None, first, second)] == [
+        0,
+        0,
+        7,
+    ]
+    with pytest.raises(FabricError, match=f"node1 has no device 'mlx5_0': it has {first}, {second}"):
+        fabric.counters("node1", device="mlx5_0")
+
+
+def test_a_fatal_error_of_one_adapter_spares_the_other(two_rails):
+    fabric, first, second = two_rails
+    node = fabric.node("node1")
+    address = (node.sysfs / f"class/infiniband/{first}").resolve()
+    with ExitStack() as stack:
+        watchers = {}
+        for name in (first, second):
+            watchers[name] = stack.enter_context(node.popen(["ibv_asyncwatch", "-d", name], stdout=PIPE))
+            stack.callback(watchers[name].kill)
+            read_until(watchers[name].stdout.fileno(), b"async event FD")
+        fabric.fault(f"fatal=device@node1:{first}")
+        read_until(watchers[first].stdout.fileno(), b"DEVICE_FATAL")
+        fabric.fault("down", at=f"node1:{second}")
+        assert "FATAL" not in read_until(watchers[second].stdout.fileno(), b"PORT_ERR")
+    wait_for(lambda: "PORT_ACTIVE" in shown(fabric, "ibv_devinfo", "-d", first, "-i", 1))
+    assert (node.sysfs / f"class/infiniband/{first}").resolve() == address
+
+
+def test_a_capture_at_one_adapter_has_only_its_packets():
+    with Fabric(devices=2, fault="drop=RC_SEND_ONLY:1@node2:softhca1") as fabric:
+        with fabric.packets("node2:softhca0") as spared, fabric.packets("node2:softhca1:1") as captured:
+            shown(fabric, SOFTHCA, "pair", "--", "ibv_rc_pingpong", "-d", "softhca1", "-n", 1, "-s", 64)
+        timeouts = [fabric.counters("node2", device=f"softhca{n}")["local_ack_timeout_err"] for n in (0, 1)]
+    assert spared == []
+    assert [packet.head.name for packet in captured].count("RC_SEND_ONLY") == 2 + 2  # each is lost once
+    assert timeouts == [0, 1]
 
 
 def test_a_bad_fault_changes_nothing():
@@ -155,9 +214,9 @@ def test_first(fabric):
 def test_second(fabric):
     assert "DOWN" not in [link["state"] for link in fabric.status()["links"]]
 
-@pytest.mark.fabric(nodes=3)
+@pytest.mark.fabric(nodes=3, devices=2, fault="down@node3:softhca1")
 def test_third(fabric):
-    assert len(fabric.nodes) == 3
+    assert [link["state"] for link in fabric.status()["links"]] == ["ACTIVE"] * 5 + ["DOWN"]
 """)
     report = softhca("run", "--quiet", "--", *PYTEST, cwd=tmp_path, status=1).stdout
     assert "1 failed, 2 passed" in report

@@ -268,16 +268,18 @@ class Fabric:
         return loan
 
     def fault(self, spec: str, at: str | None = None) -> None:
-        """Injects a fault, as `softhca fault SPEC --at NODE[:PORT]` does."""
+        """Injects a fault, as `softhca fault SPEC --at NODE[:DEVICE][:PORT]` does."""
         self._request("fault", spec=spec, at=at)
 
-    def counters(self, node: str, port: int = 1) -> dict[str, int]:
-        """Returns the counters of a port of the node's first adapter."""
-        ports = self._request("boot", node=node)["devices"][0]["ports"]
+    def counters(self, node: str, port: int = 1, device: str | None = None) -> dict[str, int]:
+        """Returns a port's `counters` and `hw_counters`. By default the device is the node's first."""
+        devices = {one["name"]: one["ports"] for one in self._request("boot", node=node)["devices"]}
+        if device is not None and device not in devices:
+            raise FabricError(f"{node} has no device {device!r}: it has {', '.join(devices)}")
+        ports = devices[device or next(iter(devices))]
         if not 1 <= port <= len(ports):
             raise FabricError(f"{node} has no port {port}")
-        counters: dict[str, int] = ports[port - 1]["counters"]
-        return counters
+        return {**ports[port - 1]["counters"], **ports[port - 1]["hw_counters"]}
 
     @contextmanager
     def packets(self, at: str | None = None) -> Iterator[list[Burst]]:

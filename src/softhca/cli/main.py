@@ -204,7 +204,11 @@ def top(interval: float, count: int | None) -> None:
 
 @softhca.command()
 @click.argument("spec", nargs=-1, required=True)
-@click.option("--at", metavar="NODE[:PORT]", help="Only on the links of a node or switch, or of one port.")
+@click.option(
+    "--at",
+    metavar="NODE[:DEVICE][:PORT]",
+    help="Only at a node or switch, or at one of its adapters or ports.",
+)
 def fault(spec: tuple[str, ...], at: str | None) -> None:
     """Break the current fabric.
 

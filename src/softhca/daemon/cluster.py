@@ -1,7 +1,7 @@
 """Builds a cluster: the subnet, its manager, and the nodes with their adapters."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from ipaddress import IPv4Address
@@ -141,17 +141,20 @@ class Cluster:
         if (machine := self.by_address.get(from_wire(address))) is not None:
             self.boot(machine).start_cm()
 
-    def load_drivers(self, machine: Machine, host: Host) -> None:
-        for name, adapter in machine.adapters.items():
+    def load_drivers(self, machine: Machine, host: Host, names: Sequence[str] = ()) -> None:
+        """Without `names`, this and `unload_drivers` apply to all of the machine's devices."""
+        for name in names or machine.adapters:
+            adapter = machine.adapters[name]
             device = KINDS[machine.kind].boot(adapter, self.scheduler, explain_for_device(machine, name))
             if machine in self.opfn_machines:
                 self.enable_opfn(adapter)
             host.register(device, name)
 
-    def unload_drivers(self, machine: Machine) -> None:
+    def unload_drivers(self, machine: Machine, names: Sequence[str] = ()) -> None:
         if machine.host is not None:
             for device in list(machine.host.devices.values()):
-                machine.host.unregister(device)
+                if not names or device.name in names:
+                    machine.host.unregister(device)
 
     def enable_opfn(self, adapter: ChannelAdapter) -> None:
         from softhca.transport import opfn

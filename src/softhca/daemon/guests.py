@@ -6,6 +6,7 @@ Linux driver can run it.
 
 import os
 import socket
+from collections.abc import Container
 from functools import partial
 
 from softhca.adapters.kinds import KINDS, PROFILES
@@ -97,6 +98,7 @@ class Guests:
         if machine.host is not None:
             self.cluster.load_drivers(machine, machine.host)
 
-    def fail(self, machine: Machine) -> None:
-        for server in self.loans[machine].servers:
-            server.card.fail("a fault says so")
+    def fail(self, machine: Machine, names: Container[str]) -> None:
+        for name, server in zip(machine.adapters, self.loans[machine].servers, strict=True):
+            if name in names:
+                server.card.fail("a fault says so")

@@ -1,7 +1,7 @@
 """Puts faults and captures on the places of a fabric that users name."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from softhca.daemon.cluster import Cluster
 from softhca.daemon.guests import Guests
 from softhca.daemon.machines import Machine
+from softhca.daemon.places import Place, find_place
 from softhca.fabric import faults
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.faults import CableAction, CounterValue, Fatal, Fault
@@ -41,34 +42,24 @@ class Injector:
     def link_of(self, port: Port) -> Link | None:
         return self.pulled.get(port, port.link)
 
-    def find_ports(self, place: str | None) -> list[Port]:
-        """The cabled ports of the fabric, of a node or switch, or of NODE:PORT."""
-        if place is None:
-            nodes, number = self.cluster.subnet.nodes, ""
-        else:
-            name, colon, number = place.rpartition(":")
-            name, number = (name, number) if colon and number.isdecimal() else (place, "")
-            switches = [
-                one for one in self.cluster.subnet.switches if name in (one.description, f"{one.guid:#018x}")
-            ]
-            if len(switches) > 1:
-                raise FabricError(f"{len(switches)} switches are called {name!r}: use a GUID")
-            nodes = [*(switches or self.cluster.find(name).adapters.values())]
-        ports = [port for node in nodes for port in node.ports.values() if self.link_of(port) is not None]
-        ports = [port for port in ports if number in ("", str(port.number))]
-        if place is not None and not ports:
-            raise FabricError(f"{place!r} has no cable")
-        return ports
+    def cabled_ports(self, place: Place) -> list[Port]:
+        return [port for port in place.ports if self.link_of(port) is not None]
 
-    def links_at(self, ports: list[Port]) -> list[Link]:
-        return list(dict.fromkeys(link for port in ports if (link := self.link_of(port)) is not None))
+    def find(self, at: str | None) -> Place:
+        place = find_place(self.cluster, at)
+        if at is not None and not self.cabled_ports(place):
+            raise FabricError(f"{at!r} has no cable")
+        return place
+
+    def links_at(self, place: Place) -> list[Link]:
+        return list(dict.fromkeys(link for port in place.ports if (link := self.link_of(port)) is not None))
 
     def start_capture(self, path: str, at: str | None, has_payload: bool) -> None:
         from softhca.daemon.capture import Capture
 
         if path in self.captures:
             raise FabricError(f"a capture to {path!r} runs already")
-        ends = [end for link in self.links_at(self.find_ports(at)) for end in (link.near, link.far)]
+        ends = [end for link in self.links_at(self.find(at)) for end in (link.near, link.far)]
         self.captures[path] = Capture(Path(path), self.cluster.is_roce, has_payload)
         self.captures[path].watch(ends, at is None)
 
@@ -78,24 +69,27 @@ class Injector:
 
     def inject(self, spec: str, at: str | None = None) -> None:
         """Each part is checked before any takes effect."""
-        spec, sign, place = spec.partition("@")
+        spec, sign, suffix = spec.partition("@")
         if sign and at is not None:
             raise FabricError("the fault has two places: use either @ or --at")
         try:
             parsed = faults.parse(spec)
         except ValueError as error:
             raise FabricError(str(error)) from None
-        at = place.strip() if sign else at
-        ports = self.find_ports(at)
-        for step in [step for fault in parsed for step in self.plan(fault, ports, at)]:
+        at = suffix.strip() if sign else at
+        place = self.find(at)
+        for step in [step for fault in parsed for step in self.plan(fault, place, at)]:
             step()
 
-    def plan(self, fault: Fault, ports: list[Port], at: str | None) -> list[Callable[[], None]]:
+    def plan(self, fault: Fault, place: Place, at: str | None) -> list[Callable[[], None]]:
         if isinstance(fault, Fatal):
-            return self.plan_fatal(fault, ports, at)
+            return self.plan_fatal(fault, place, at)
         if isinstance(fault, CounterValue):
-            return [partial(setattr, port.counters, fault.counter, fault.value) for port in ports]
-        links = self.links_at(ports)
+            return [
+                partial(setattr, port.counters, fault.counter, fault.value)
+                for port in self.cabled_ports(place)
+            ]
+        links = self.links_at(place)
         if isinstance(fault, Width | Speed):
             for link in links:
                 self.check_rate(link, fault)
@@ -108,15 +102,15 @@ class Injector:
         if not rate & (widths_up_to(width) if isinstance(rate, Width) else speeds_up_to(speed)):
             raise FabricError(f"the cable at {link.near} is {width.lanes}X {speed.name}, and cannot run so")
 
-    def plan_fatal(self, fault: Fatal, ports: list[Port], at: str | None) -> list[Callable[[], None]]:
-        adapters = [
-            node for node in dict.fromkeys(port.node for port in ports) if isinstance(node, ChannelAdapter)
-        ]
-        hcas = [adapter.inbox for adapter in adapters if isinstance(adapter.inbox, Hca)]
-        if at is None or not adapters:
+    def plan_fatal(self, fault: Fatal, place: Place, at: str | None) -> list[Callable[[], None]]:
+        if place.machine is None:
             raise FabricError("a fatal error needs a node: name it with --at")
         if fault.kind == "device":
-            return [partial(self.fail_devices, self.cluster.find(hex(adapters[0].guid)))]
+            return [partial(self.fail_devices, place.machine, place.devices)]
+        adapters = dict.fromkeys(port.node for port in self.cabled_ports(place))
+        hcas = [
+            one.inbox for one in adapters if isinstance(one, ChannelAdapter) and isinstance(one.inbox, Hca)
+        ]
         qps = [qp for hca in hcas for qp in hca.qps.values()]
         named = [qp for qp in qps if qp.number == fault.qpn]
         if len(named) != 1:
@@ -127,13 +121,13 @@ class Injector:
         users = [qp for qp in qps if cq in (qp.queues.send_cq, qp.queues.receive_cq)]
         return [cq.overrun, *(partial(qp.fail, "its CQ has failed") for qp in users)]
 
-    def fail_devices(self, machine: Machine) -> None:
+    def fail_devices(self, machine: Machine, names: Sequence[str]) -> None:
         """As Linux does after a catastrophic error, the driver removes the device and probes it again."""
         if machine.is_guest:
-            self.guests.fail(machine)
+            self.guests.fail(machine, names)
         elif machine.host is not None:
-            self.cluster.unload_drivers(machine)
-            self.cluster.load_drivers(machine, machine.host)
+            self.cluster.unload_drivers(machine, names)
+            self.cluster.load_drivers(machine, machine.host, names)
 
     def change(self, link: Link, fault: Fault) -> None:
         ends = (link.near, link.far)
