@@ -13,6 +13,7 @@ RUN_PACKAGES := $(BUILD_PACKAGES) libibverbs1 ibverbs-providers ibverbs-utils pe
 BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iproute2 opensm python3-pyverbs qperf
 TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping \
 	libfabric-bin libopenmpi-dev librdmacm-dev openmpi-bin rdmacm-utils ucx-utils \
+	hwloc-nox libhwloc-plugins pciutils \
 	libibverbs-dev prometheus-node-exporter strace tshark valgrind
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 
@@ -71,7 +72,7 @@ quick-others: in-place .venv/test-tools
 
 # Two pytest processes share the tests. The first has the files that listen on fixed TCP ports, such as pingpong's.
 # The second has everything else in tests/, so no file can be left out.
-PORTLESS := $(patsubst %,tests/stock/test_%.py,explanations habits limits memory neighbours overwriting programs \
+PORTLESS := $(patsubst %,tests/stock/test_%.py,explanations habits limits memory neighbours overwriting pci programs \
 	rdma_cm rdma_cm_older rdma_core shutdown sysfs tools)
 WITH_PORTS := $(filter-out $(PORTLESS),$(wildcard tests/stock/test_*.py))
 
