@@ -79,19 +79,25 @@ class Tree:
     def prepare(self, name: str) -> str:
         """Makes the folder of a file, and returns the file's full path."""
         path = f"{self.root}/{name}"
-        folder = os.path.dirname(path)
+        folder = path.rpartition("/")[0]
         if folder not in self.folders:
             os.makedirs(folder, exist_ok=True)
             self.folders.add(folder)
         return path
 
     def write_file(self, contents: bytes, path: str) -> None:
-        if path in self.existing:
+        """Most of a node's boot is spent here, so a new file gets no system call that it does not need."""
+        if is_old := path in self.existing:
             os.chmod(path, WRITABLE)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, READ_ONLY), "wb", 0) as file:
+        file = os.open(path, os.O_WRONLY | os.O_CREAT, READ_ONLY)
+        try:
             self.existing.add(path)
-            file.truncate(file.write(contents))
-            os.chmod(file.fileno(), READ_ONLY)
+            size = os.write(file, contents)
+            if is_old:
+                os.ftruncate(file, size)
+            os.fchmod(file, READ_ONLY)
+        finally:
+            os.close(file)
 
 
 def make_stand_in(number: int, path: str) -> None:
