@@ -175,6 +175,21 @@ int greet(struct device *device, uint32_t kind, const struct greeting *greeting,
 	return error ? error : take_reply(device, fds);
 }
 
+/* Returns a socket from the daemon, with close-on-exec set, or -1 with errno set. */
+int ask_for_socket(int family, int type, int protocol)
+{
+	struct socket_request request = { family, type, protocol, getpid(), "" };
+	struct device connection = UNCONNECTED_DEVICE;
+	int fds[MAX_DESCRIPTORS] = { -1, -1 }, error;
+
+	if ((connection.socket = connect_to_daemon()) < 0)
+		return -1;
+	snprintf(request.node, sizeof request.node, "%s", node_name());
+	error = exchange(&connection, (struct request){ REQUEST_SOCKET, PROTOCOL_VERSION }, &request, sizeof request, fds);
+	LIBC(close)(connection.socket);
+	return to_result(error, fds[0]);
+}
+
 bool is_connected(struct device *device)
 {
 	return device->socket >= 0 && inode_of(device->socket) == device->socket_inode;

@@ -1,10 +1,8 @@
 /* The libc calls that take a path, apart from stat and those that list folders. */
 #include "paths.h"
 
-#include <linux/netlink.h>
 #include <stdarg.h>
 #include <sys/epoll.h>
-#include <sys/socket.h>
 
 static bool ends_in_number(const char *path)
 {
@@ -177,14 +175,4 @@ WRAP(char *, __realpath_chk, const char *path, char *resolved, size_t room)
 WRAP(char *, canonicalize_file_name, const char *path)
 {
 	return shim_realpath(path, NULL);
-}
-
-/* Without netlink, rdma-core reads sysfs, and so finds our devices and none of the host's. */
-WRAP(int, socket, int domain, int type, int protocol)
-{
-	if (domain == AF_NETLINK && protocol == NETLINK_RDMA && node_root()) {
-		errno = EPROTONOSUPPORT;
-		return -1;
-	}
-	return NEXT(socket)(domain, type, protocol);
 }

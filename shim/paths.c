@@ -31,45 +31,6 @@ const struct mount mounts[] = {
  * host's folder, unless the program is walking the node's real folder, as `du /tmp` does. See listing.c. */
 _Thread_local bool is_walking_real_folder;
 
-static char fabric[PATH_MAX], node[NAME_MAX + 1], root[PATH_MAX];
-static char hostname_file[PATH_MAX + sizeof "/etc/hostname"];
-
-static void read_environment(void)
-{
-	const char *folder = getenv("SOFTHCA_FABRIC"), *name = getenv("SOFTHCA_NODE");
-
-	if (!folder || !name || strlen(folder) + strlen(name) + sizeof "/nodes/" > PATH_MAX ||
-	    strlen(name) > NAME_MAX)
-		return;
-	strcpy(fabric, folder);
-	strcpy(node, name);
-	stpcpy(stpcpy(stpcpy(root, folder), "/nodes/"), name);
-	stpcpy(stpcpy(hostname_file, root), "/etc/hostname");
-}
-
-/* We read the environment early, since a program may clear it. */
-__attribute__((constructor)) static void remember_node(void)
-{
-	node_root();
-}
-
-const char *node_root(void)
-{
-	if (!root[0])
-		read_environment();
-	return root[0] ? root : NULL;
-}
-
-const char *fabric_folder(void)
-{
-	return fabric;
-}
-
-const char *node_name(void)
-{
-	return node;
-}
-
 bool starts_with(const char *text, const char *prefix)
 {
 	return !strncmp(text, prefix, strlen(prefix));

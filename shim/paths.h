@@ -17,6 +17,9 @@ struct mount {
 };
 enum { MOUNT_COUNT = 15 };
 
+/* node.c. Both paths are empty until node_root has been called. */
+extern char root[PATH_MAX], hostname_file[PATH_MAX];
+
 /* paths.c */
 extern const struct mount mounts[MOUNT_COUNT];
 extern _Thread_local bool is_walking_real_folder;

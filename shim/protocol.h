@@ -15,7 +15,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-enum { PROTOCOL_VERSION = 2, MAX_MESSAGE = 4096, MAX_DESCRIPTORS = 2 };
+enum { PROTOCOL_VERSION = 3, MAX_MESSAGE = 4096, MAX_DESCRIPTORS = 2 };
 
 /* Each comment says what the request's `value` is, and then what data follows. */
 enum request_kind {
@@ -37,6 +37,8 @@ enum request_kind {
 	REQUEST_STOP_WATCHING, /* the daemon is to close the userfaultfd */
 	REQUEST_AWAIT_CLOSED,  /* the reply comes once the devices that the process has closed are gone */
 	REQUEST_AWAIT_SENT,    /* the reply comes once the work that it has posted is sent */
+
+	REQUEST_SOCKET, /* the only request on its connection; value: the version; then a struct socket_request */
 };
 
 /* What a memory call is about to do to a range. */
@@ -64,6 +66,12 @@ struct greeting {
 	uint64_t token;		/* It names a device that the process has inherited, or is 0 to open one. */
 	uint64_t pid;		/* The daemon needs it where the kernel cannot name a socket's peer. */
 	char path[512];		/* "node/device" */
+};
+
+/* Asks the daemon for a socket that the process cannot make itself. See softhca/host/sockets.py. */
+struct socket_request {
+	uint32_t family, type, protocol, pid;
+	char node[72];
 };
 
 struct page_range {

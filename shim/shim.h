@@ -1,6 +1,7 @@
 /* The shim is a library that is preloaded into every program on a node. It stands in for the kernel, and knows as
- * little of InfiniBand as it can. It has four jobs:
+ * little of InfiniBand as it can. It has five jobs:
  * - It shows the node's files in /sys and /dev (paths.c).
+ * - It gives the node its own host name, addresses and TCP and UDP ports (names.c, interfaces.c, sockets.c).
  * - It forwards what the program does with a device to the fabric's daemon (device.c, protocol.h).
  * - It tells the daemon when the program has posted work (doorbell.c, hooks.c).
  * - It keeps registered memory reachable when the program unmaps it (memory.c).
@@ -55,10 +56,12 @@
 	last; \
 })
 
-/* paths.c */
+/* node.c */
 const char *fabric_folder(void);
 const char *node_name(void);
 const char *node_root(void); /* Returns the node's real folder, or NULL if the process is on no node. */
+
+/* paths.c */
 bool has_own_host(void); /* Whether the node has a host name and interfaces of its own, and not the machine's. */
 bool may_be_ours(const char *path);
 const char *redirect(int folder, const char *path, char *buffer);
@@ -132,6 +135,7 @@ ino_t inode_of(int fd);
 int greet(struct device *device, uint32_t kind, const struct greeting *greeting, const int *offered, int *fds);
 int exchange(struct device *device, struct request request, const void *data, size_t size, int *fds);
 int call_daemon(struct device *device, uint32_t kind, const void *data, size_t size);
+int ask_for_socket(int family, int type, int protocol);
 bool is_connected(struct device *device);
 bool is_lost(struct device *device);
 void disconnect(struct device *device);
@@ -153,6 +157,10 @@ void ring_for_receive(struct device *device, uint32_t qp_handle);
 
 /* hooks.c */
 void hook_context(struct device *device, void *object);
+
+/* interfaces.c */
+bool is_interface_request(unsigned long request);
+int answer_interface_request(unsigned long request, void *argument);
 
 /* polling.c */
 void hook_extended_cq(struct device *device, void *cq);

@@ -145,6 +145,8 @@ WRAP(int, ioctl, int fd, unsigned long request, ...)
 
 	if (request == UFFDIO_REGISTER)
 		return libc_outcome(intercept_syscall(CALL(SYS_ioctl, fd, request, (uintptr_t)argument)));
+	if (is_interface_request(request))
+		return to_result(answer_interface_request(request, argument), 0);
 	/* FIONBIO, FIOCLEX and similar requests apply to any descriptor. */
 	if (!device || _IOC_TYPE(request) == _IOC_TYPE(FIONBIO))
 		return NEXT(ioctl)(fd, request, argument);

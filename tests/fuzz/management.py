@@ -28,7 +28,7 @@ SMP_PAYLOADS = {mad.SmpAttribute.PORT_INFO: mad.PortInfo, mad.SmpAttribute.SWITC
 
 def mad_hints(lab):
     gids = [port.gids[0] for adapter in lab.cluster.subnet.adapters for port in adapter.ports.values()]
-    addresses = [bytes(12) + one.wire_address.packed for one in lab.cluster.machines.values()]
+    addresses = [bytes(12) + lab.cluster.addresses.port_address(node, 0).packed for node in (1, 2)]
     header = bytes(cm.IpCmHeader(ip_version=4, source=addresses[1], destination=addresses[0]))
     return {
         **dict.fromkeys(("lid", "slid", "dlid", "sm_lid", "from_lid", "local_lid", "remote_lid"), LIDS),
@@ -205,7 +205,7 @@ class Void:
 def roce(data):
     with Lab(link="roce", listen=LISTEN) as lab:
         machine = lab.cluster.find("node1")
-        gateway = Gateway(lab.loop, machine.first_port, machine.address, lambda text: None)
+        gateway = Gateway(lab.loop, machine.first_port, lab.cluster.address_of(machine), lambda text: None)
         gateway.socket.close()
         gateway.socket = Void()  # the fuzzer chooses where answers go
         server, user = listen(lab), User(lab, draw := Draw(data), IPv4Address(OUTSIDE))

@@ -42,7 +42,7 @@ class Node:
     fabric: Fabric
     name: str
     address: str
-    """An IP address in the loopback range. Peers use it for rdma_cm and for their TCP side channel."""
+    """The IP address of the node's name. It serves rdma_cm, and TCP and UDP even from outside the fabric."""
     sysfs: Path
     """The folder that programs on this node see as /sys."""
 
@@ -254,6 +254,12 @@ class Fabric:
         """Finds a node by its name or by a GUID. With no name, it is the default node."""
         found = self._request("boot", node=name)
         return Node(self, found["name"], found["address"], Path(found["sysfs"]))
+
+    def _login(self, host: str, variables: Mapping[str, str]) -> dict[str, str] | None:
+        """Returns the environment for `ssh HOST` with these variables, or None if the host is no node."""
+        if (login := self._request("login", host=host)) is None:
+            return None
+        return self.node(login["node"]).environment({**login["environment"], **variables})
 
     def default_pair(self) -> tuple[Node, Node]:
         """Returns the nodes on which `softhca pair` runs its server and its client."""

@@ -1,7 +1,8 @@
 """The environment variables that put a process on a node.
 
-LD_PRELOAD loads the shim into the process, and two variables tell the shim its fabric and its node. The
-others make UCX and Open MPI use the fabric, unless the user has set them.
+LD_PRELOAD loads the shim into the process, and three variables tell the shim to enter a node of a fabric (see
+shim/node.c). PATH leads to our `ssh`. The others make UCX and Open MPI use the fabric, unless the user has
+set them.
 """
 
 import os
@@ -14,6 +15,8 @@ from softhca.support.errors import FabricError
 
 FABRIC_VARIABLE = "SOFTHCA_FABRIC"
 NODE_VARIABLE = "SOFTHCA_NODE"
+ENTER_VARIABLE = "SOFTHCA_ENTER"
+COMMANDS = Path(__file__).parent.with_name("bin")
 SHIM = Path(__file__).parent.with_name("libsofthca_shim.so")
 # Management tools are here, and an ordinary user's PATH may not lead to them.
 SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
@@ -43,15 +46,15 @@ def other_preloads(base: Mapping[str, str]) -> list[str]:
     return [library for library in libraries if library and not library.endswith(SHIM.name)]
 
 
-def preloadable_shim(folder: Path) -> str:
-    """LD_PRELOAD has no way to quote a space or a colon, so such a path is reached through a link."""
-    if not PRELOAD_SEPARATOR.search(str(SHIM)):
-        return str(SHIM)
-    link = folder / SHIM.name
+def without_separators(path: Path, folder: Path) -> str:
+    """LD_PRELOAD and PATH have no way to quote a separator, so such a path is reached through a link."""
+    if not PRELOAD_SEPARATOR.search(str(path)):
+        return str(path)
+    link = folder / path.name
     if PRELOAD_SEPARATOR.search(str(link)):
         raise FabricError("LD_PRELOAD cannot name a path with a space or colon: set TMPDIR to one without")
     with suppress(FileExistsError):
-        link.symlink_to(SHIM)
+        link.symlink_to(path)
     return str(link)
 
 
@@ -60,18 +63,27 @@ def tools_path(base: Mapping[str, str]) -> str:
     return ":".join(folders + [folder for folder in SYSTEM_FOLDERS if folder not in folders])
 
 
+def has_own_host(folder: Path, node: str) -> bool:
+    """A node that `--listen` has put on the real network has the machine's name and interfaces."""
+    return (folder / "nodes" / node / "etc/hostname").exists()
+
+
 def node_variables(folder: Path, node: str, base: Mapping[str, str]) -> dict[str, str]:
+    commands = without_separators(COMMANDS, folder)
     asan = base.get("ASAN_OPTIONS", "")
     return {
         **{name: value for name, value in STACK_DEFAULTS.items() if name not in base},
         FABRIC_VARIABLE: str(folder),
         NODE_VARIABLE: node,
-        "PATH": tools_path(base),
-        "LD_PRELOAD": ":".join([*other_preloads(base), preloadable_shim(folder)]),
+        ENTER_VARIABLE: "1",
+        **({"HOSTNAME": node} if "HOSTNAME" in base and has_own_host(folder, node) else {}),
+        "PATH": ":".join([commands, *(one for one in tools_path(base).split(":") if one != commands)]),
+        "LD_PRELOAD": ":".join([*other_preloads(base), without_separators(SHIM, folder)]),
         "ASAN_OPTIONS": asan if ASAN_OPTION in asan else f"{ASAN_OPTION}:{asan}".rstrip(":"),
     }
 
 
 def without_node(base: Mapping[str, str]) -> dict[str, str]:
-    """Returns an environment for the daemon, which is on no node and must not get the user's preloads."""
-    return {name: value for name, value in base.items() if name not in ("LD_PRELOAD", NODE_VARIABLE)}
+    """Returns an environment for a process that is on no node, and must not get the user's preloads."""
+    dropped = ("LD_PRELOAD", NODE_VARIABLE, ENTER_VARIABLE)
+    return {name: value for name, value in base.items() if name not in dropped}

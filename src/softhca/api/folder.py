@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+ADDRESS_BOOK = "addresses"
 CONTROL_SOCKET = "control"
 DEVICE_SOCKET = "devices"
+INTERPRETER = "python"  # This file tells softhca/bin/ssh which Python has softhca installed.
 INTERNAL_ERROR_FLAG = "had-internal-error"  # A client can look for this file without waking the daemon.
 
 

@@ -16,7 +16,7 @@ from softhca.api.client import Fabric
 from softhca.api.scripts import launch
 from softhca.cli.options import FabricCommand, fabric_options, given_options
 from softhca.cli.processes import is_listening
-from softhca.cli.programs import CannotRun, print_message, replace_process, warn_if_static
+from softhca.cli.programs import CannotRun, print_message, replace_process, restore_signals, warn_if_static
 from softhca.cli.supervisor import KILLED_BY_SIGNAL, POLL_INTERVAL, Supervisor
 from softhca.support.errors import FabricError
 from softhca.support.shortages import cause_of, is_shortage
@@ -161,9 +161,7 @@ def execute(node: str, command: tuple[str, ...]) -> NoReturn:
         raise click.UsageError("Missing the command after '--'.")
     environment = current_fabric().node(node).environment()
     warn_if_static(arguments[0])
-    # Python ignores these, and the program would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    restore_signals()
     try:
         launch(replace_process, arguments, env=environment)
     except OSError as error:

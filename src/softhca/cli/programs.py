@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import struct
 import sys
 from collections.abc import Mapping
@@ -36,6 +37,12 @@ def what_is_missing(name: str) -> str:
             interpreter = line.removeprefix(b"#!").lstrip(b" \t").partition(b" ")[0].removesuffix(b"\n")
             return f"its interpreter {os.fsdecode(interpreter)!r} was not found"
     return "command not found"
+
+
+def restore_signals() -> None:
+    """Python ignores these two, and a program that replaces this process would inherit that."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def replace_process(command: list[str], env: Mapping[str, str]) -> NoReturn:

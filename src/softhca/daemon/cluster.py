@@ -12,6 +12,7 @@ from typing import BinaryIO
 from softhca import trace
 from softhca.adapters.kinds import KINDS, Log
 from softhca.agents.firmware import install_firmware
+from softhca.api.folder import ADDRESS_BOOK
 from softhca.api.options import Options
 from softhca.daemon.machines import Machine, plan_cluster
 from softhca.fabric.channel_adapter import ChannelAdapter
@@ -20,7 +21,9 @@ from softhca.fabric.port import NO_GID, Port
 from softhca.fabric.subnet import Subnet
 from softhca.fabric.topology.builder import build
 from softhca.fabric.topology.plan import NodePlan, TopologyError
-from softhca.host.addresses import IpAddress, from_wire
+from softhca.host.addresses import FIRST_PORTS, IpAddress, RdmaPeer
+from softhca.host.network.address_book import AddressBook, ClaimRange, NodeListing, first_range
+from softhca.host.network.interfaces import NodeInterfaces
 from softhca.host.node import Host
 from softhca.management.builtin import BuiltinManager
 from softhca.management.manager import SubnetManager
@@ -30,6 +33,7 @@ from softhca.transport.hca import Hca
 from softhca.wire.roce import IPV4_GID_INDEX, gid_of
 
 NUMBERED = re.compile(r"node([1-9][0-9]{0,5})")
+INTERFACE_NAME = re.compile(r"(eth|ib|roce)[0-9]+(\.[0-9a-f]{4})?")
 USUAL_DEFAULTS = ("node1", "node2")
 
 
@@ -41,6 +45,7 @@ class Cluster:
         scheduler: Scheduler,
         topology: BinaryIO | None = None,
         report_progress: Callable[[str], None] = lambda progress: None,
+        claim_range: ClaimRange = first_range,
     ) -> None:
         self.folder = folder
         self.scheduler = scheduler
@@ -61,17 +66,16 @@ class Cluster:
             self.origin = machine.adapters[device].ports[plan.origin[1]]
             origins.append(machine)
         self.default_machines = self.choose_defaults(origins)
-        if options.listen is not None:
-            self.find(None).address = IPv4Address(options.listen)
+        self.in_order = machines
+        self.addresses = self.assign_addresses(options, claim_range)
         install_firmware(self.subnet.nodes, scheduler)
-        self.by_address: dict[IpAddress, Machine] = {machine.address: machine for machine in machines}
         self.options = options
         self.opfn_machines = self.find_opfn_machines()
         self.is_roce = options.is_roce
         has_manager = options.sm == "builtin" and not self.is_roce
         self.manager = BuiltinManager(self.subnet, scheduler) if has_manager else None
         if self.is_roce:
-            make_ethernet(self.subnet, machines)
+            make_ethernet(self.subnet, machines, self.addresses)
         if self.manager is not None:
             report_progress(f"routing {len(plan.switches)} switches")
             self.manager.sweep()
@@ -81,6 +85,18 @@ class Cluster:
         usual = [self.find(name) for name in USUAL_DEFAULTS[: len(self.machines)]]
         candidates = dict.fromkeys([*origins, *usual, *self.machines.values()])
         return list(islice((one for one in candidates if not one.is_aggregation_node), len(USUAL_DEFAULTS)))
+
+    def assign_addresses(self, options: Options, claim_range: ClaimRange) -> AddressBook:
+        real = {} if options.listen is None else {self.find(None): IPv4Address(options.listen)}
+        nodes = [NodeListing(one.name, len(one.cabled_ports), real.get(one)) for one in self.in_order]
+        return AddressBook(self.folder / ADDRESS_BOOK, nodes, options.link, claim_range)
+
+    def address_of(self, machine: Machine) -> IPv4Address:
+        return self.addresses.node_address(machine.number)
+
+    def find_owner(self, address: IpAddress) -> Machine | None:
+        owner = self.addresses.owner(address)
+        return None if owner is None else self.in_order[owner.node - 1]
 
     def find(self, name: str | None) -> Machine:
         """Finds a node by its name, as `nodeN` by its place, or by the GUID of an adapter or port.
@@ -94,7 +110,7 @@ class Cluster:
         if name in self.machines:
             return self.machines[name]
         if (numbered := NUMBERED.fullmatch(name)) and int(numbered[1]) <= len(self.machines):
-            return list(self.machines.values())[int(numbered[1]) - 1]
+            return self.in_order[int(numbered[1]) - 1]
         with suppress(ValueError):
             guid = int(name.replace(":", ""), 16)
             for machine in self.machines.values():
@@ -105,6 +121,17 @@ class Cluster:
                     return machine
         first, *others = self.machines or ["only switches"]
         raise FabricError(f"there is no node {name!r}: this fabric has {' to '.join([first, *others[-1:]])}")
+
+    def find_by_host_name(self, host: str) -> Machine | None:
+        """Finds a node by one of its addresses, or by a name that resolves to one (see shim/addresses.c)."""
+        with suppress(ValueError):
+            return self.find_owner(IPv4Address(host))
+        by_name = {machine.name.lower(): machine for machine in reversed(self.in_order)} | self.machines
+        by_name = {f"node{machine.number}": machine for machine in self.in_order} | by_name
+        by_name.pop("localhost", None)
+        name, _, interface = host.rpartition("-")
+        names = (host, name) if INTERFACE_NAME.fullmatch(interface) else (host,)
+        return next((by_name[key] for one in names for key in (one, one.lower()) if key in by_name), None)
 
     def find_opfn_machines(self) -> set[Machine]:
         """Returns the nodes on which `--opfn` turns on Omni-Path feature negotiation."""
@@ -122,24 +149,28 @@ class Cluster:
         """Gives a machine its host, with drivers and sysfs files, the first time that something needs it."""
         if machine.host is None:
             explain = partial(trace.explain, machine.name)
+            interfaces = NodeInterfaces(self.addresses, machine.number, list(machine.cabled_ports))
             machine.host = Host(
-                machine.name, machine.address, self.root(machine), self.scheduler, explain, self.start_cm_at
+                machine.name, interfaces, self.root(machine), self.scheduler, explain, self.start_cm_at
             )
             machine.host.locks.limit = self.options.memlock_bytes
             self.hosts.append(machine.host)
             for adapter in machine.adapters.values():
-                adapter.port_listeners.append(lambda port: self.boot(machine).files.publish_soon())
+                adapter.port_listeners.append(lambda port: self.boot(machine).on_port_change())
             if not machine.is_guest:
                 self.load_drivers(machine, machine.host)
         return machine.host
 
-    def start_cm_at(self, address: IpAddress) -> None:
-        """Boots the node that has this address, and starts its connection manager (CM).
+    def start_cm_at(self, address: IpAddress) -> RdmaPeer:
+        """Boots the node that has this address, starts its connection manager (CM), and says where it is.
 
         Even a node on which no program has run must answer ARP requests, and reject connections.
         """
-        if (machine := self.by_address.get(from_wire(address))) is not None:
-            self.boot(machine).start_cm()
+        if (machine := self.find_owner(address)) is not None and not machine.is_guest:
+            network = self.boot(machine).start_cm().network
+            return RdmaPeer(network.port_address(address), knows_node_addresses=True)
+        node = self.addresses.node_number(address)
+        return RdmaPeer(address if node is None else FIRST_PORTS[node], knows_node_addresses=False)
 
     def load_drivers(self, machine: Machine, host: Host, names: Sequence[str] = ()) -> None:
         """Without `names`, this and `unload_drivers` apply to all of the machine's devices."""
@@ -173,7 +204,7 @@ def equip(places: dict[NodePlan, tuple[Machine, str]], plan: NodePlan, adapter: 
     KINDS[machine.kind].equip(adapter)
 
 
-def make_ethernet(subnet: Subnet, machines: list[Machine]) -> None:
+def make_ethernet(subnet: Subnet, machines: list[Machine], addresses: AddressBook) -> None:
     """Makes the subnet behave as an Ethernet network, for RoCE.
 
     Each port keeps a hidden local identifier (LID) in place of its MAC address. One sweep of the subnet
@@ -183,8 +214,8 @@ def make_ethernet(subnet: Subnet, machines: list[Machine]) -> None:
     ethernet = Ethernet()
     SubnetManager(subnet).sweep()
     for machine in machines:
-        if (first := machine.first_port) is not None:
-            first.gids[IPV4_GID_INDEX] = gid_of(machine.wire_address)
+        for rail, port in enumerate(machine.cabled_ports.values()):
+            port.gids[IPV4_GID_INDEX] = gid_of(addresses.port_address(machine.number, rail))
         for port in (port for adapter in machine.adapters.values() for port in adapter.ports.values()):
             port.ethernet, port.lmc = ethernet, 0
             ethernet.neighbours |= {gid: port.lid for gid in port.gids if port.lid and gid != NO_GID}

@@ -37,8 +37,8 @@ def open_gateway(loop: Loop, cluster: Cluster) -> None:
     machine = cluster.find(None)
     if (port := machine.first_port) is None:
         raise FabricError(f"--listen needs a cable at {machine.name}")
-    Gateway(loop, port, machine.address, partial(explain, machine.name))
-    cluster.start_cm_at(machine.address)
+    Gateway(loop, port, cluster.address_of(machine), partial(explain, machine.name))
+    cluster.boot(machine).start_cm()
 
 
 class Gateway(Link):

@@ -8,6 +8,7 @@ import os
 import socket
 from collections.abc import Container
 from functools import partial
+from ipaddress import IPv4Address
 
 from softhca.adapters.kinds import KINDS, PROFILES
 from softhca.daemon.cluster import Cluster, explain_for_device
@@ -16,8 +17,10 @@ from softhca.daemon.machines import Machine
 from softhca.daemon.status import Json
 from softhca.loop import Loop
 from softhca.native import open_pidfd
-from softhca.scheduler import SECOND
+from softhca.scheduler import SECOND, Timer
 from softhca.support.errors import FabricError
+from softhca.wire.burst import Burst
+from softhca.wire.ipoib import parse_arp
 from softhca.wire.mad import PortCapability
 
 DEFAULT_CARD = "infinihost"
@@ -33,6 +36,10 @@ class Loan:
         from softhca.vm.server import CardServer
 
         self.loop = loop
+        self.cluster = cluster
+        self.ports = list(machine.cabled_ports.values())
+        for port in self.ports:
+            port.egress.watch(self.wake_arp_target, only_as_source=True)
         self.paths = [cluster.folder / f"{machine.name}-card{n}" for n in range(len(machine.adapters))]
         self.servers: list[CardServer] = []
         self.listeners: list[Listener] = []
@@ -46,7 +53,20 @@ class Loan:
             self.servers.append(CardServer(loop, card, explain))
             self.listeners.append(Listener(loop, path, socket.SOCK_STREAM, self.servers[-1].admit))
 
+    def wake_arp_target(self, burst: Burst) -> None:
+        """A node joins the broadcast group only when it is needed, so it does not hear the first request.
+
+        Linux repeats the request after a second.
+        """
+        if burst.is_multicast() and (arp := parse_arp(burst.payload.read(burst.offset, burst.length))):
+            Timer(self.cluster.scheduler, partial(self.wake, IPv4Address(arp.target_ip))).start(0)
+
+    def wake(self, address: IPv4Address) -> None:
+        self.cluster.start_cm_at(address)
+
     def end(self) -> None:
+        for port in self.ports:
+            port.egress.unwatch(self.wake_arp_target)
         for path, listener, server in zip(self.paths, self.listeners, self.servers, strict=True):
             listener.close()
             path.unlink()
@@ -82,7 +102,7 @@ class Guests:
         return {
             "name": machine.name,
             "is_managed": is_managed,
-            "address": str(machine.wire_address),
+            "address": str(self.cluster.addresses.port_address(machine.number, 0)),
             "sockets": list(map(str, loan.paths)),
         }
 

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field
-from ipaddress import IPv4Address
 from itertools import count
 from typing import BinaryIO
 
@@ -13,7 +12,6 @@ from softhca.fabric.port import Port
 from softhca.fabric.topology.generated import fat_tree, fat_tree_size, one_switch
 from softhca.fabric.topology.plan import NodePlan, TopologyError, TopologyPlan
 from softhca.fabric.topology.reader import MAX_FILE_SIZE, read_topology
-from softhca.host.addresses import NODE_NETWORK, to_wire
 from softhca.host.node import Host
 
 # A node description such as "ann mlx5_0". Both words become the names of folders, and libibumad has room for
@@ -27,7 +25,8 @@ class Machine:
     """A node. It costs little until it is booted, which makes its devices and its sysfs."""
 
     name: str
-    address: IPv4Address
+    number: int
+    """Its place in the cluster, from 1. The address book knows it by this."""
     kind: str
     plans: dict[str, NodePlan] = field(default_factory=dict)
     adapters: dict[str, ChannelAdapter] = field(default_factory=dict)
@@ -37,25 +36,29 @@ class Machine:
     """Whether its cards are lent to a virtual machine. Its host has no devices then."""
 
     @property
-    def wire_address(self) -> IPv4Address:
-        """The node's IP address in packets. Linux would take a loopback address for its own."""
-        return to_wire(self.address)
-
-    @property
     def is_aggregation_node(self) -> bool:
         """Whether the node is the part of a switch that computes reductions. No program runs there."""
         return all(plan.is_aggregation_node for plan in self.plans.values())
 
     @property
+    def cabled_ports(self) -> dict[tuple[str, int], Port]:
+        """The ports that have a cable, by the device's name and the port's number."""
+        return {
+            (name, number): port
+            for name, adapter in self.adapters.items()
+            for number, port in adapter.ports.items()
+            if port.link is not None
+        }
+
+    @property
     def first_port(self) -> Port | None:
         """The first port that has a cable."""
-        ports = (port for adapter in self.adapters.values() for port in adapter.ports.values())
-        return next((port for port in ports if port.link is not None), None)
+        return next(iter(self.cabled_ports.values()), None)
 
 
 def new_machine(options: Options, index: int, name: str) -> Machine:
     kinds = options.adapters
-    return Machine(name, NODE_NETWORK[index + 1], kinds[index % len(kinds)])
+    return Machine(name, index + 1, kinds[index % len(kinds)])
 
 
 def generate_machines(options: Options, adapter_count: int) -> list[Machine]:

@@ -5,14 +5,17 @@ the Python API send requests such as `status` and `fault` to the control socket 
 """
 
 import gc
+import os
 import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from softhca.api.folder import CONTROL_SOCKET, DEVICE_SOCKET
+from softhca.api.environment import FABRIC_VARIABLE
+from softhca.api.folder import CONTROL_SOCKET, DEVICE_SOCKET, INTERPRETER
 from softhca.api.options import Options
+from softhca.daemon.address_range import AddressRange
 from softhca.daemon.cluster import Cluster
 from softhca.daemon.control import ControlConnection
 from softhca.daemon.explainer import Explainer
@@ -27,6 +30,7 @@ from softhca.host.sysfs import COUNTER_INTERVAL
 from softhca.loop import Loop
 from softhca.native import trim_heap
 from softhca.scheduler import MILLISECOND, Timer
+from softhca.support.errors import FabricError
 from softhca.trace import EXPLANATIONS
 
 POLL_INTERVAL = 20 * MILLISECOND
@@ -49,7 +53,11 @@ class Server:
         scheduler.on_internal_error = errors.report
         self.explainer = Explainer(scheduler, options.quiet)
         EXPLANATIONS.addFilter(self.explainer)
-        self.cluster = Cluster(options, folder, scheduler, topology, report_progress)
+        self.address_range = AddressRange(options.listen, FABRIC_VARIABLE in os.environ)
+        self.cluster = Cluster(
+            options, folder, scheduler, topology, report_progress, self.address_range.claim
+        )
+        (folder / INTERPRETER).write_bytes(os.fsencode(f"{sys.executable}\n"))
         if options.listen is not None:
             from softhca.daemon.gateway import open_gateway
 
@@ -69,6 +77,7 @@ class Server:
             "ping": dict,
             "status": self.status,
             "boot": self.boot,
+            "login": self.login,
             "detach": self.detach,
             "stop": self.stop_on_request,
             "lend_cards": guests.lend,
@@ -148,6 +157,15 @@ class Server:
 
     def default_nodes(self) -> list[str]:
         return [machine.name for machine in self.cluster.default_machines]
+
+    def login(self, host: str) -> Json | None:
+        """A login on a node begins with the environment in which the fabric was started."""
+        machine = self.cluster.find_by_host_name(host)
+        if machine is not None and machine.is_guest:
+            raise FabricError(
+                f"{machine.name} is a guest, which only its own `softhca vm` can run commands in"
+            )
+        return None if machine is None else {"node": machine.name, "environment": dict(os.environ)}
 
     def boot(self, node: str | None) -> Json:
         machine = self.cluster.find(node)

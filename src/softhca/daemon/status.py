@@ -34,6 +34,21 @@ def describe_port(port: Port) -> Json:
     }
 
 
+def describe_interfaces(cluster: Cluster, machine: Machine) -> list[Json]:
+    """The interfaces of the cabled ports. Those of further partitions are known once the node has booted."""
+    book = cluster.addresses
+    if machine.host is None or machine.is_guest:
+        rails = enumerate(machine.cabled_ports)
+        found = [(book.port_name(n), book.port_address(machine.number, n), *place) for n, place in rails]
+    else:
+        present = machine.host.interfaces.of_adapters
+        found = [(one.name, one.address.ip, one.device.name, one.port) for one in present if one.device]
+    return [
+        {"name": name, "address": str(address), "device": device, "port": port}
+        for name, address, device, port in found
+    ]
+
+
 def describe_node(cluster: Cluster, machine: Machine) -> Json:
     host = machine.host
     objects = (
@@ -41,7 +56,8 @@ def describe_node(cluster: Cluster, machine: Machine) -> Json:
     )
     return {
         "name": machine.name,
-        "address": str(machine.address),
+        "address": str(cluster.address_of(machine)),
+        "interfaces": describe_interfaces(cluster, machine),
         "sysfs": str(cluster.root(machine) / "sys"),
         "rdma_cm": None if host is None or host.cm is None else host.cm.describe(),
         "processes": describe_processes(machine),

@@ -1,35 +1,41 @@
-"""A node's two IPv4 addresses.
+"""The ranges of IPv4 addresses that a fabric uses.
 
-Programs know a node by an address in the loopback range. So the address that they give to rdma_cm also works
-for a TCP connection, over which many of them exchange their parameters. But Linux takes every loopback
-address for its own, and a guest on the fabric runs Linux. So in packets the node has a second address, with
-the same host part in another network.
+A node has two kinds of address, as a host in a real cluster does:
+
+- The *node address* is the one that its name resolves to. It is in the loopback range, so any process on the
+  machine can reach the node's TCP and UDP servers there. Each fabric claims a part of that range for itself.
+- Each cabled port of an adapter has a *port address*, and one more for each further partition that it is in.
+  These are the same in every fabric. They are no loopback addresses, because they appear in packets, and
+  Linux in a guest would take any loopback address for its own.
 """
 
 from ipaddress import IPv4Address, IPv4Network, IPv6Address
-from typing import TypeVar
+from typing import NamedTuple
 
 IpAddress = IPv4Address | IPv6Address
-A = TypeVar("A", bound=IpAddress)
-LOCALHOST = IPv4Address("127.0.0.1")  # To rdma_cm, this means the caller's own node.
+LOCALHOST = IPv4Address("127.0.0.1")
 LOOPBACK_NETWORK = IPv4Network("127.0.0.0/8")
+# The first fabric on a machine has its node addresses here. Inside every other one, these name its own nodes.
 NODE_NETWORK = IPv4Network("127.77.0.0/16")
-WIRE_NETWORK = IPv4Network("198.18.0.0/16")
+PORT_NETWORK = IPv4Network("198.18.0.0/15")  # RFC 2544 keeps this range off the internet.
+FIRST_PORTS, FURTHER_PORTS = PORT_NETWORK.subnets()
+# Each partition gets a network of the same size as PORT_NETWORK from this reserved range.
+PARTITION_NETWORKS = IPv4Network("240.0.0.0/4")
 
 
-def translate(address: A, source: IPv4Network, target: IPv4Network) -> A | IPv4Address:
-    return target[int(address) - int(source[0])] if address in source else address
+class RdmaPeer(NamedTuple):
+    """Where rdma_cm finds the host that has a given address."""
+
+    port_address: IpAddress
+    knows_node_addresses: bool
+    """A guest or a host outside the fabric does not, so a request to it must have port addresses."""
+
+
+def is_port_address(address: IpAddress) -> bool:
+    return address in PORT_NETWORK or address in PARTITION_NETWORKS
 
 
 def is_outside(address: IPv4Address) -> bool:
     """Whether an address can be that of a real host, outside the fabric."""
-    is_ours = address in NODE_NETWORK or address in WIRE_NETWORK
-    return not (is_ours or address.is_unspecified or address.is_multicast or address.is_reserved)
-
-
-def to_wire(address: A) -> A | IPv4Address:
-    return translate(address, NODE_NETWORK, WIRE_NETWORK)
-
-
-def from_wire(address: A) -> A | IPv4Address:
-    return translate(address, WIRE_NETWORK, NODE_NETWORK)
+    is_ours = address in NODE_NETWORK or is_port_address(address)
+    return not (is_ours or address.is_unspecified or address.is_multicast)

@@ -48,9 +48,9 @@ class DatagramQp(Task):
     def segment(self, slot: int, length: int) -> Segment:
         return Segment(BASE + slot * self.slot_size, length, self.mr.lkey)
 
-    def start(self, port: int, qkey: int) -> None:
+    def start(self, port: int, qkey: int, pkey_index: int = 0) -> None:
         """Posts all receives, and takes the queue pair to the state in which it can send."""
-        self.qp.modify(QpAttributes(state=QpState.INIT, port=port, pkey_index=0, qkey=qkey))
+        self.qp.modify(QpAttributes(state=QpState.INIT, port=port, pkey_index=pkey_index, qkey=qkey))
         self.qp.post_receive(*self.receives)
         self.qp.modify(QpAttributes(state=QpState.RTR))
         self.qp.modify(QpAttributes(state=QpState.RTS, sq_psn=0))

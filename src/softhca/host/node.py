@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Callable
 from errno import ENODEV
 from functools import partial
-from ipaddress import IPv4Address
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from softhca.host.addresses import IpAddress
+from softhca.host.addresses import IpAddress, RdmaPeer
 from softhca.host.device_file import Caller, DeviceFile
 from softhca.host.ib_mad.port import MadPort
 from softhca.host.memlock import MemoryLocks
+from softhca.host.network.files import NetworkFiles
+from softhca.host.network.interfaces import NodeInterfaces
 from softhca.host.node_files import CM_FILE, ISSM_FILES, UMAD_FILES, UVERBS_FILES, NodeFiles
 from softhca.host.open_device import DeviceNode, OpenDevice
 from softhca.host.process import Process
@@ -20,7 +21,7 @@ from softhca.host.protocol import ShimReply
 from softhca.host.umad.issm import IssmFile
 from softhca.host.umad.umad import UmadFile
 from softhca.host.uverbs.file import VerbsFile
-from softhca.scheduler import Scheduler
+from softhca.scheduler import Scheduler, Timer
 from softhca.verbs import Event
 from softhca.verbs.device import Device
 from softhca.verbs.errors import VerbError
@@ -33,18 +34,20 @@ class Host:
     def __init__(
         self,
         name: str,
-        address: IPv4Address,
+        interfaces: NodeInterfaces,
         root: Path,
         scheduler: Scheduler,
         explain: Callable[[str], None],
-        wake: Callable[[IpAddress], None],
+        wake: Callable[[IpAddress], RdmaPeer],
     ) -> None:
         """`wake` starts rdma_cm on the node that has a given address, so that it can answer this one."""
         self.name = name
-        self.address = address
+        self.interfaces = interfaces
         self.scheduler = scheduler
         self.explain = explain
-        self.files = NodeFiles(name, address, root, scheduler, explain)
+        self.files = NodeFiles(name, interfaces, root, scheduler, explain)
+        self.network_files = NetworkFiles(name, interfaces, self.files.tree, self.adapter_folder)
+        self.port_change_timer = Timer(scheduler, interfaces.refresh)
         self.locks = MemoryLocks()
         self.devices: dict[str, Device] = {}
         """The registered devices, by the name of their verbs file in /dev/infiniband."""
@@ -55,6 +58,14 @@ class Host:
         self.open_devices: list[OpenDevice] = []
         self.wake = wake
         self.cm: RdmaCmStack | None = None
+
+    def adapter_folder(self, device: Device) -> str:
+        return self.files.adapters[device].folder
+
+    def on_port_change(self) -> None:
+        """To be called after any change of a port, since not every change raises an event."""
+        self.files.publish_soon()
+        self.port_change_timer.start(0)
 
     def open(self, name: str, process: Process, reply: ShimReply) -> OpenDevice:
         """Opens an entry of /dev/infiniband for a process."""
@@ -81,10 +92,10 @@ class Host:
         if self.cm is None:
             from softhca.host.rdma_cm.stack import RdmaCmStack
 
-            self.cm = RdmaCmStack(self.name, self.address, self.scheduler, self.explain, self.wake)
+            self.cm = RdmaCmStack(self.name, self.interfaces, self.scheduler, self.explain, self.wake)
             for device, ports in self.mad_ports.items():
                 self.cm.add_device(device, ports)
-        self.cm.network.choose_primary()  # This tries again to join the broadcast group, if that has failed.
+        self.cm.network.refresh()  # This tries again to join the broadcast groups, if that has failed.
         return self.cm
 
     def register(self, device: Device, name: str | None = None) -> None:
@@ -96,8 +107,10 @@ class Host:
         self.add_verbs_file(device)
         numbers = range(1, device.attributes.phys_port_cnt + 1)
         self.mad_ports[device] = [self.add_mad_port(device, number) for number in numbers]
+        self.interfaces.add_device(device)
         self.files.list_device(device)
-        # This listener comes first, so that a program which hears of a change finds it in sysfs.
+        # These listeners come first, so that a program which hears of a change finds it in sysfs.
+        device.listeners.insert(0, partial(self.interfaces.on_device_event, device))
         device.listeners.insert(0, lambda event, port: self.files.publish(device))
         if self.cm is not None:
             self.cm.add_device(device, self.mad_ports[device])
@@ -137,6 +150,7 @@ class Host:
         for name in [name for name, node in self.device_nodes.items() if node.device is device]:
             del self.device_nodes[name]
             self.devices.pop(name, None)
+        self.interfaces.remove_device(device)
         self.files.remove_adapter(device)
         device.close()
 

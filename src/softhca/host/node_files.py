@@ -7,14 +7,14 @@ does not see being read. So they must be written again after every change. sysfs
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from ipaddress import IPv4Address
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from softhca.host.hw_counters import read_hw_counters
+from softhca.host.network.interfaces import NodeInterfaces
 from softhca.host.pci_bus import PciSlot, add_root_bus
-from softhca.host.sysfs import NETDEV, counter_files, device_files, read_counters
+from softhca.host.sysfs import counter_files, device_files, read_counters
 from softhca.host.tree import Tree
 from softhca.host.umad import abi as umad_abi
 from softhca.host.uverbs import abi as uverbs_abi
@@ -64,13 +64,14 @@ class NodeFiles(Task):
     def __init__(
         self,
         node: str,
-        address: IPv4Address,
+        interfaces: NodeInterfaces,
         root: Path,
         scheduler: Scheduler,
         explain: Callable[[str], None],
     ) -> None:
         super().__init__()
         self.node = node
+        self.interfaces = interfaces
         self.scheduler = scheduler
         self.explain = explain
         self.tree = Tree(root)
@@ -80,15 +81,12 @@ class NodeFiles(Task):
         self.tree.update(f"sys/class/misc/{CM_FILE}", files)
         self.tree.add_device_node(CM_FILE, os.makedev(CM_MAJOR, CM_MINOR))
         add_root_bus(self.tree)
-        if address.is_loopback:
-            self.tree.write("address", str(address))  # shim/interfaces.c reads it.
 
     def add_adapter(self, device: Device) -> None:
         taken = {known.slot.number for known in self.adapters.values()}
         slot = PciSlot(self.tree, next(n for n in count() if n not in taken), device.pci_identity)
         self.adapters[device] = AdapterEntries(slot)
         slot.add(device.user_interface.modalias)
-        self.tree.update(slot.folder, {f"net/{NETDEV}/dev_port": 0})
         self.tree.update(f"sys/class/{VERBS_CLASS}", {"abi_version": uverbs_abi.ABI_VERSION})
         self.tree.update(f"sys/class/{MAD_CLASS}", {"abi_version": umad_abi.ABI_VERSION})
         providers = {known.user_interface.provider for known in self.adapters}
@@ -141,7 +139,9 @@ class NodeFiles(Task):
             self.publish(device)
 
     def publish(self, device: Device) -> None:
-        self.tree.update(self.interface_folder(device, DEVICE_CLASS, device.name), device_files(device))
+        self.tree.update(
+            self.interface_folder(device, DEVICE_CLASS, device.name), device_files(device, self.interfaces)
+        )
         self.publish_counters(device)
 
     def publish_counters(self, device: Device) -> None:

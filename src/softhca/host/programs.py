@@ -1,7 +1,8 @@
 """Admits the sockets of the programs that use a fabric.
 
 The first request on a socket says what it is for. INTRODUCE makes it the connection of a process as a whole.
-OPEN makes it that of a device file, either a new one or one that was inherited through a fork.
+OPEN makes it that of a device file, either a new one or one that was inherited through a fork. SOCKET
+only asks for another socket (see sockets.py).
 """
 
 import os
@@ -21,14 +22,17 @@ from softhca.host.protocol import (
     RequestKind,
     ShimReply,
     ShimRequest,
+    SocketRequest,
     StepKind,
     wrong_version,
 )
+from softhca.host.sockets import SocketSession
 from softhca.loop import Loop
 from softhca.support.shortages import cause_of
 from softhca.verbs.errors import VerbError
 from softhca.wire.layout import U64_LIMIT
 
+FIRST_REQUESTS = (RequestKind.INTRODUCE, RequestKind.OPEN, RequestKind.SOCKET)
 UNKNOWN_PID = -1
 PID_LIMIT = 1 << 22  # PID_MAX_LIMIT in Linux
 
@@ -57,12 +61,13 @@ class Programs:
         descriptors: list[int],
         reply: ShimReply,
     ) -> Session:
-        if request.kind not in (RequestKind.INTRODUCE, RequestKind.OPEN) or request.value != PROTOCOL_VERSION:
+        if request.kind not in FIRST_REQUESTS or request.value != PROTOCOL_VERSION:
             raise wrong_version()
+        if request.kind == RequestKind.SOCKET:
+            return self.make_socket(pid, request.parse(SocketRequest), reply)
         greeting = request.parse(Greeting)
         node, _, name = os.fsdecode(greeting.path.rstrip(b"\0")).rpartition("/")
-        if (host := self.find_host(node)) is None:
-            raise VerbError(ENODEV, "no such node")
+        host = self.require_host(node)
         if pid == UNKNOWN_PID:
             # The kernel cannot name the client, so we take its word. A false pid gives no access to another
             # process, unless the client also guesses the random address of that one's guard page.
@@ -80,6 +85,18 @@ class Programs:
             host.explain(f"process {pid} cannot open a device: in the fabric's daemon, {cause_of(error)}")
             raise VerbError(ENOMEM, str(error)) from None
         return DeviceSession(connection, device, process)
+
+    def require_host(self, node: str) -> Host:
+        if (host := self.find_host(node)) is None:
+            raise VerbError(ENODEV, "no such node")
+        return host
+
+    def make_socket(self, pid: int, request: SocketRequest, reply: ShimReply) -> Session:
+        host = self.require_host(os.fsdecode(request.node.rstrip(b"\0")))
+        try:
+            return SocketSession(self.loop, host, request.pid if pid == UNKNOWN_PID else pid, request, reply)
+        except OSError as error:
+            raise VerbError(error.errno or ENOMEM, cause_of(error)) from None
 
     def add_process(self, key: tuple[int, int], create: Callable[[], Process]) -> Process:
         if key in self.processes:  # The program has closed the old socket with a raw system call.

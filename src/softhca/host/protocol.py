@@ -17,7 +17,7 @@ from softhca.verbs.errors import VerbError
 from softhca.wire.layout import Layout, Octets, u32, u64
 
 L = TypeVar("L", bound=Layout)
-PROTOCOL_VERSION: Final = 2
+PROTOCOL_VERSION: Final = 3
 MAX_MESSAGE: Final = 4096
 MAX_DESCRIPTORS: Final = 2
 STEP_ALIGNMENT: Final = 8
@@ -39,6 +39,7 @@ class RequestKind(IntEnum):
     STOP_WATCHING = 12
     AWAIT_CLOSED = 13
     AWAIT_SENT = 14
+    SOCKET = 15
 
 
 class StepKind(IntEnum):
@@ -97,6 +98,16 @@ class Greeting(Layout, size=544):
     token = u64(16)
     pid = u64(24)
     path = Octets(32, 512)
+
+
+class SocketRequest(Layout, size=88):
+    """Asks for a socket, with the arguments of the `socket` call. `pid` is the client's in its own view."""
+
+    family = u32(0)
+    kind = u32(4)
+    protocol = u32(8)
+    pid = u32(12)
+    node = Octets(16, 72)
 
 
 class PageRange(Layout, size=16):

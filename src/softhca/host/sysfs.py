@@ -8,14 +8,13 @@ link in /sys/class, and a link called `device` that leads back to its adapter.
 from operator import attrgetter
 
 from softhca.host.hw_counters import hw_counters
+from softhca.host.network.interfaces import Interface, NodeInterfaces
 from softhca.host.tree import NO_VALUE, Files
 from softhca.scheduler import MILLISECOND
 from softhca.verbs import NO_GID, PhysicalState, describe_rate
 from softhca.verbs.device import Device
 from softhca.wire.headers import GUID_SIZE
 
-# The network interface that has a node's address. It must exist, because programs ask Linux about it.
-NETDEV = "lo"
 PHYSICAL_STATES = {
     PhysicalState.POLLING: "Polling",
     PhysicalState.DISABLED: "Disabled",
@@ -53,7 +52,7 @@ def format_guid(guid: int) -> str:
     return guid.to_bytes(GUID_SIZE).hex(":", 2)
 
 
-def device_files(device: Device) -> Files:
+def device_files(device: Device, interfaces: NodeInterfaces) -> Files:
     attributes = device.attributes
     yield "node_type", "1: CA"
     yield "node_desc", device.description
@@ -62,10 +61,11 @@ def device_files(device: Device) -> Files:
     yield "fw_ver", attributes.firmware
     yield from device.user_interface.sysfs.items()
     for port in range(1, attributes.phys_port_cnt + 1):
-        yield from ((f"ports/{port}/{name}", value) for name, value in port_files(device, port))
+        files = port_files(device, port, interfaces.of_port(device, port))
+        yield from ((f"ports/{port}/{name}", value) for name, value in files)
 
 
-def port_files(device: Device, number: int) -> Files:
+def port_files(device: Device, number: int, interface: Interface | None) -> Files:
     port, is_roce = device.query_port(number), device.protocol(number).is_roce
     yield "state", f"{port.state.value}: {port.state.name}"
     yield "phys_state", f"{port.phys_state.value}: {PHYSICAL_STATES[port.phys_state]}"
@@ -83,7 +83,8 @@ def port_files(device: Device, number: int) -> Files:
         gid_type = "RoCE v2" if is_roce else "IB/RoCE v1"
         yield f"gids/{index}", gid.hex(":", 2)
         yield f"gid_attrs/types/{index}", NO_VALUE if gid == NO_GID else gid_type
-        yield f"gid_attrs/ndevs/{index}", NETDEV if is_roce and gid != NO_GID else NO_VALUE
+        has_interface = is_roce and gid != NO_GID
+        yield f"gid_attrs/ndevs/{index}", interface.name if interface and has_interface else NO_VALUE
 
 
 def counter_files(device: Device) -> Files:

@@ -65,6 +65,14 @@ ARP_CONSTANTS: Final = {
 }
 
 
+def parse_arp(datagram: bytes) -> Arp | None:
+    """Returns None if an IPoIB datagram is anything else."""
+    if len(datagram) < Arp.SIZE:
+        return None
+    arp = Arp.parse(datagram)
+    return arp if all(getattr(arp, name) == value for name, value in ARP_CONSTANTS.items()) else None
+
+
 def mgid_of(
     group: IPv4Address | IPv6Address, pkey: int, signature: MgidSignature = MgidSignature.IPOIB
 ) -> bytes:

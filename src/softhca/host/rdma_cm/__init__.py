@@ -33,7 +33,7 @@ Calls go down this list. Results come back up through callbacks, and wait as eve
     cm_id.py          an id, and its steps before it connects: bind, listen, resolve address and route
     channel.py        the event channel
     port_table.py     which ids are bound to each port number
-    network.py        the node's IP addresses, and which interface has them
+    network.py        the node's IP addresses, and which interface has each
     interface.py      an adapter's port as an IP interface, for infiniband.py (with arp.py and ipoib_qp.py)
                       and for roce.py
     endpoints.py      an address with a port number

@@ -14,12 +14,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
-from errno import EADDRNOTAVAIL, ENODEV, errorcode
+from errno import EADDRNOTAVAIL, ENODEV, ETIMEDOUT, errorcode
 from functools import partial
 from random import randint
 from socket import AF_INET
 
-from softhca.host.addresses import LOCALHOST, WIRE_NETWORK, IpAddress, to_wire
+from softhca.host.addresses import IpAddress, RdmaPeer
 from softhca.host.ib_cm.base import BaseCmId
 from softhca.host.ib_cm.connection import IbCmId
 from softhca.host.rdma_cm.abi import PortSpace, RdmaCmEventType
@@ -79,6 +79,8 @@ class RdmaCmId(UcmObject):
         self.source: Endpoint | None = None
         self.destination: Endpoint | None = None
         self.interface: NetworkInterface | None = None
+        self.peer: RdmaPeer | None = None
+        """Where the destination is, unless it is this node or a GID."""
         self.sgid = self.dgid = bytes(GID_SIZE)
         """The global identifiers (GIDs) of the source and of the destination."""
         self.path: PathRecord | None = None
@@ -112,12 +114,14 @@ class RdmaCmId(UcmObject):
             raise invalid("a datagram id has no connection")
         return self.ib_id
 
-    @property
-    def local_address(self) -> Endpoint | None:
-        """The address to report. Programs pass it on to peers, to whom 127.0.0.1 would mean another node."""
-        if self.source is not None and self.source.host == LOCALHOST and self.destination is None:
-            return replace(self.source, host=self.network.address)
-        return self.source
+    def addresses_for_peer(self) -> tuple[Endpoint, Endpoint]:
+        """The source and the destination of a request, in a form that its receiver knows."""
+        assert self.source is not None
+        assert self.destination is not None
+        if self.peer is None or self.peer.knows_node_addresses:
+            return self.source, self.destination
+        source = replace(self.source, host=self.network.port_address(self.source.host))
+        return source, replace(self.destination, host=self.peer.port_address)
 
     @property
     def qkey(self) -> int:
@@ -156,9 +160,7 @@ class RdmaCmId(UcmObject):
     def bind(self, endpoint: Endpoint) -> None:
         self.require(RdmaCmState.IDLE)
         is_wildcard = self.network.is_wildcard(endpoint.host)
-        # sysfs names lo as the device's interface, so programs take its first address to be the device's.
-        has_device = not is_wildcard or endpoint.host == LOCALHOST
-        interface = self.network.interface_for(endpoint) if has_device else None
+        interface = None if is_wildcard else self.network.interface_for(endpoint)
         if interface is None and not is_wildcard:
             error = EADDRNOTAVAIL if self.network.interfaces else ENODEV
             raise VerbError(error, f"no device has {endpoint.host}: this node is {self.network.address}")
@@ -203,7 +205,11 @@ class RdmaCmId(UcmObject):
             destination = replace(destination, host=localhost_of(destination.family))
         self.destination, self.state = destination, RdmaCmState.ADDR_QUERY
         local_target = self.network.interface_for(destination)
-        interface = self.interface or local_target or self.network.primary
+        self.peer = (
+            None if local_target or destination.family == AF_IB else self.network.wake(destination.host)
+        )
+        target = destination.host if self.peer is None else self.peer.port_address
+        interface = self.interface or local_target or self.network.route_to(target)
         done = partial(self.on_address_resolved, interface)
         if interface is None or interface not in self.network.interfaces:
             done(ENODEV)
@@ -213,8 +219,7 @@ class RdmaCmId(UcmObject):
             done(local_target.gid)
         else:
             self.interface = interface  # If its device is removed during the query, the id must hear of it.
-            self.network.wake(destination.host)
-            interface.resolve_address(to_wire(destination.host), timeout, done)
+            interface.resolve_address(target, timeout, done)
 
     def on_address_resolved(self, interface: NetworkInterface | None, outcome: bytes | int) -> None:
         if self.state is not RdmaCmState.ADDR_QUERY:
@@ -223,24 +228,30 @@ class RdmaCmId(UcmObject):
         assert self.destination is not None
         if isinstance(outcome, int):
             self.state = RdmaCmState.ADDR_BOUND
-            reason = f"no node answers to that address ({errorcode[outcome]})"
-            self.post_failure(RdmaCmEventType.ADDR_ERROR, outcome, reason)
+            reason = (
+                interface.describe_silence()
+                if interface and outcome == ETIMEDOUT
+                else "no port leads to that address"
+            )
+            self.post_failure(RdmaCmEventType.ADDR_ERROR, outcome, f"{reason} ({errorcode[outcome]})")
             return
         assert interface is not None
         self.attach(interface, self.source)
         if self.network.is_wildcard(self.source.host):
             self.sgid = interface.source_gid_for(outcome)
-            self.source = replace(self.source, host=self.source_host_for(self.destination))
+            self.source = replace(self.source, host=self.source_host_for(self.destination, interface))
         self.dgid, self.state = outcome, RdmaCmState.ADDR_RESOLVED
         self.post(RdmaCmEventType.ADDR_RESOLVED)
 
-    def source_host_for(self, destination: Endpoint) -> IpAddress:
+    def source_host_for(self, destination: Endpoint, interface: NetworkInterface) -> IpAddress:
         """Replaces a wildcard source with the node's address that is of the same kind as the destination."""
         if destination.family == AF_IB:
             return Endpoint.from_gid(self.sgid).host
         if self.network.is_loopback(destination.host):
             return localhost_of(destination.family)
-        return to_wire(self.network.address) if destination.host in WIRE_NETWORK else self.network.address
+        if self.network.node.book.node_number(destination.host) is None and interface.address is not None:
+            return interface.address
+        return self.network.address
 
     # From a GID to a path
 

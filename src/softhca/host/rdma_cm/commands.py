@@ -172,7 +172,7 @@ def query_route(call: UcmCall, request: abi.CommandWithResponse) -> Layout:
 
 def socket_addresses(cm_id: RdmaCmId) -> list[bytes]:
     """The source and the destination. One that is not known yet is empty."""
-    return [b"" if end is None else bytes(end) for end in (cm_id.local_address, cm_id.destination)]
+    return [b"" if end is None else bytes(end) for end in (cm_id.source, cm_id.destination)]
 
 
 @COMMANDS.handles(abi.CommandWithResponse, UcmOpcode.QUERY)

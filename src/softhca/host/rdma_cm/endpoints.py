@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv6Address
 from socket import AF_INET, AF_INET6
 from typing import Self
 
-from softhca.host.addresses import LOCALHOST, IpAddress, to_wire
+from softhca.host.addresses import LOCALHOST, IpAddress
 from softhca.verbs.errors import invalid
 from softhca.wire.cm import IpCmHeader
 from softhca.wire.headers import DEFAULT_PKEY, GID_SIZE
@@ -90,13 +90,13 @@ def write_ip_header(source: Endpoint, destination: Endpoint) -> bytes:
     if source.family == AF_IB:
         return b""
     header = IpCmHeader(ip_version=source.host.version, source_port=source.port)
-    header.source = int(to_wire(source.host)).to_bytes(GID_SIZE)
-    header.destination = int(to_wire(destination.host)).to_bytes(GID_SIZE)
+    header.source = int(source.host).to_bytes(GID_SIZE)
+    header.destination = int(destination.host).to_bytes(GID_SIZE)
     return bytes(header)
 
 
 def read_ip_header(private_data: bytes, port: int) -> tuple[Endpoint, Endpoint] | None:
-    """The source and the destination as the fabric names them, or None if there is no valid header."""
+    """The source and the destination, or None if there is no valid header."""
     header = IpCmHeader.parse(private_data)
     hosts = header.source, header.destination
     source: IpAddress

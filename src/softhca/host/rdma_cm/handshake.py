@@ -88,9 +88,7 @@ def connect(cm_id: RdmaCmId, parameters: ConnectionParameters) -> None:
     cm_id.require(RdmaCmState.ROUTE_RESOLVED)
     interface, path = cm_id.require_interface(), cm_id.path
     assert path is not None
-    assert cm_id.source is not None
-    assert cm_id.destination is not None
-    header, data = write_ip_header(cm_id.source, cm_id.destination), private_data_of(parameters)
+    header, data = write_ip_header(*cm_id.addresses_for_peer()), private_data_of(parameters)
     peer = interface.peer_cm_address(path)
     if cm_id.service is Service.UD:
         sidr_req = SidrReq(pkey=path.pkey, service_id=cm_id.service_id)

@@ -1,7 +1,7 @@
 """rdma_cm on an InfiniBand port.
 
-The interface that has the node's address runs as much of IP over InfiniBand (IPoIB) as is needed to find a
-peer: it joins the broadcast group, and sends and answers requests of the address resolution protocol (ARP)
+An interface that has an address runs as much of IP over InfiniBand (IPoIB) as is needed to find a peer: it
+joins its partition's broadcast group, and sends and answers requests of the address resolution protocol (ARP)
 there. That gives the peer's global identifier (GID). The subnet administrator then gives the path to that
 GID. It also admits the port to multicast groups, each of which is named by a multicast GID (MGID).
 """
@@ -11,8 +11,8 @@ from errno import ENETUNREACH
 from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
-from softhca.host.addresses import WIRE_NETWORK, IpAddress
-from softhca.host.ib_cm.manager import PassiveId
+from softhca.host.addresses import IpAddress, is_port_address
+from softhca.host.ib_cm.manager import CommunicationManager
 from softhca.host.ib_mad.port import MadPort
 from softhca.host.rdma_cm.arp import NeighbourTable
 from softhca.host.rdma_cm.endpoints import AF_IB
@@ -20,10 +20,10 @@ from softhca.host.rdma_cm.interface import GidCallback, GroupQuery, NetworkInter
 from softhca.host.rdma_cm.ipoib_qp import IpoibQp
 from softhca.host.sa_client import RecordCallback, SaClient
 from softhca.mad.messages import MadAddress
-from softhca.verbs import AddressVector, Completion, Event, PortState
+from softhca.verbs import AddressVector, Completion, Event
 from softhca.verbs.objects import Resource
-from softhca.wire.headers import GID_SIZE, GSI_QPN, MULTICAST_QPN
-from softhca.wire.ipoib import ARP_CONSTANTS, BROADCAST, Arp, ArpOperation, MgidSignature, mgid_of
+from softhca.wire.headers import DEFAULT_PKEY, GID_SIZE, GSI_QPN, MULTICAST_QPN, PKEY_FULL_MEMBER
+from softhca.wire.ipoib import ARP_CONSTANTS, BROADCAST, Arp, ArpOperation, MgidSignature, mgid_of, parse_arp
 from softhca.wire.mad import Method
 from softhca.wire.sa import JoinState, McMemberRecord, PathRecord
 
@@ -36,15 +36,16 @@ ENDS_MEMBERSHIPS = (Event.PORT_ERR, Event.LID_CHANGE, Event.CLIENT_REREGISTER)
 
 
 class InfinibandInterface(NetworkInterface):
-    def __init__(self, port: MadPort, on_request: Callable[[NetworkInterface, PassiveId], None]) -> None:
-        super().__init__(port, on_request)
+    def __init__(self, port: MadPort, manager: CommunicationManager, partition: int | None = None) -> None:
+        super().__init__(port, manager, partition)
         self.administrator = SaClient(port.dispatcher, self.find_administrator)
         self.neighbours = NeighbourTable(self.scheduler, self.send_arp_request)
-        self.address: IpAddress | None = None
         self.is_joining = False
         self.has_lost_groups = False
         """An event has shown that the administrator has forgotten the port's memberships."""
+        self.has_new_pkeys = False
         self.broadcast: McMemberRecord | None = None
+        self.leave_membership: Callable[[], None] = lambda: None
         self.ipoib_qp: IpoibQp | None = None
 
     def close(self) -> None:
@@ -60,25 +61,42 @@ class InfinibandInterface(NetworkInterface):
     def gid(self) -> bytes:
         return self.device.query_gid(self.number, 0)
 
-    def is_usable(self) -> bool:
-        return self.device.query_port(self.number).state is PortState.ACTIVE
-
     def on_port_event(self, event: Event) -> None:
         if event in ENDS_MEMBERSHIPS:
             self.has_lost_groups = True
+        self.has_new_pkeys |= event is Event.PKEY_CHANGE
 
     def find_administrator(self) -> MadAddress:
         port = self.device.query_port(self.number)
         peer = MadAddress(port.sm_lid, GSI_QPN)
-        peer.sl = port.sm_sl
+        peer.sl, peer.pkey_index = port.sm_sl, self.find_pkey(DEFAULT_PKEY) or 0
         return peer
 
-    def set_address(self, address: IpAddress | None) -> None:
-        self.address = address
+    def set_address(self, address: IPv4Address | None) -> None:
+        super().set_address(address)
         if self.has_lost_groups:
             self.has_lost_groups = False
             self.administrator.forget_groups()
+        if self.has_new_pkeys:
+            self.has_new_pkeys = False
+            self.follow_pkey_table()
         self.join_broadcast_group()
+
+    def follow_pkey_table(self) -> None:
+        """The queue pair names its partition by an index, so it is made anew for the present table."""
+        if (group := self.broadcast) is not None:
+            self.leave_broadcast_group()
+            if self.address is not None and group.pkey | PKEY_FULL_MEMBER == self.pkey:
+                self.on_broadcast_joined(group)
+            else:
+                self.leave_membership()
+
+    def describe_silence(self) -> str:
+        if self.broadcast is not None:
+            return super().describe_silence()
+        if not self.is_usable():
+            return f"no port is active: port {self.number} of {self.device.name} would carry the request"
+        return f"no subnet manager admits the port to an IPoIB broadcast group of partition {self.pkey:#06x}"
 
     def member_components(self, mgid: bytes, join_state: JoinState) -> dict[str, Any]:
         return {"mgid": mgid, "port_gid": self.gid, "pkey": self.pkey, "join_state": join_state}
@@ -90,18 +108,18 @@ class InfinibandInterface(NetworkInterface):
         """
         if self.address is not None and self.broadcast is None and not self.is_joining and self.is_usable():
             self.is_joining = True
-            self.administrator.join(
+            self.leave_membership = self.administrator.join(
                 self.member_components(mgid_of(BROADCAST, self.pkey), JoinState.FULL),
                 self.on_broadcast_joined,
             )
 
     def on_broadcast_joined(self, outcome: McMemberRecord | int) -> None:
         self.is_joining = False
-        if isinstance(outcome, int):
+        if isinstance(outcome, int) or (index := self.find_pkey(outcome.pkey)) is None:
             self.leave_broadcast_group()
             return
         self.broadcast, self.ipoib_qkey = outcome, outcome.qkey
-        self.ipoib_qp = IpoibQp(self.device, self.number, outcome, self.scheduler, self.receive)
+        self.ipoib_qp = IpoibQp(self.device, self.number, index, outcome, self.scheduler, self.receive)
         self.neighbours.retransmit_all()
 
     def leave_broadcast_group(self) -> None:
@@ -122,14 +140,10 @@ class InfinibandInterface(NetworkInterface):
             self.send_arp(av, MULTICAST_QPN, operation=ArpOperation.REQUEST, target_ip=int(address))
 
     def receive(self, datagram: bytes, completion: Completion) -> None:
-        """Handles ARP for the node's address. It drops all else, since the node has no IP stack here."""
-        if len(datagram) < Arp.SIZE:
+        """Handles ARP for our address. It drops all else, since the node has no IP stack here."""
+        if (arp := parse_arp(datagram)) is None or IPv4Address(arp.target_ip) != self.address:
             return
-        arp = Arp.parse(datagram)
-        is_arp = all(getattr(arp, name) == value for name, value in ARP_CONSTANTS.items())
-        if not is_arp or IPv4Address(arp.target_ip) != self.address:
-            return
-        if (sender := IPv4Address(arp.sender_ip)) in WIRE_NETWORK:
+        if is_port_address(sender := IPv4Address(arp.sender_ip)):
             self.neighbours.learn(sender, arp.sender_gid)
         if arp.operation == ArpOperation.REQUEST:
             self.send_arp(
@@ -142,7 +156,7 @@ class InfinibandInterface(NetworkInterface):
             )
 
     def resolve_address(self, address: IpAddress, timeout: int, done: GidCallback) -> None:
-        if address in WIRE_NETWORK:
+        if is_port_address(address):
             self.neighbours.resolve(address, timeout, done)
         elif address.is_multicast:
             done(mgid_of(address, self.pkey))

@@ -1,26 +1,24 @@
-"""A port of an adapter, seen as a network interface that can have the node's IP address.
+"""A port of an adapter, seen as a network interface. A port has one more of these for each further partition.
 
-It has the port's communication manager, and it turns a path record into the address that verbs take. How an
+They share the port's communication manager. Each turns a path record into the address that verbs take. How an
 IP address becomes a global identifier (GID), a path or a multicast group depends on the link layer, so
 infiniband.py and roce.py each have a subclass.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
-from random import getrandbits
+from ipaddress import IPv4Address
 from typing import NamedTuple
 
 from softhca.host.addresses import IpAddress
-from softhca.host.ib_cm.manager import CommunicationManager, PassiveId
+from softhca.host.ib_cm.manager import CommunicationManager
 from softhca.host.ib_mad.port import MadPort
 from softhca.host.rdma_cm.endpoints import Endpoint
 from softhca.host.sa_client import RecordCallback
 from softhca.mad.messages import MadAddress
-from softhca.verbs import AddressVector, Event
+from softhca.verbs import AddressVector, Event, PortState
 from softhca.verbs.errors import invalid
 from softhca.verbs.objects import Resource
-from softhca.wire.cm import CmMessage
 from softhca.wire.headers import GSI_QPN, PKEY_FULL_MEMBER, PKEY_PARTITION
 from softhca.wire.ipoib import BROADCAST_QKEY
 from softhca.wire.route import GlobalRoute
@@ -48,31 +46,39 @@ class GroupQuery(NamedTuple):
 
 
 class NetworkInterface(ABC):
-    def __init__(self, port: MadPort, on_request: Callable[["NetworkInterface", PassiveId], None]) -> None:
+    def __init__(self, port: MadPort, manager: CommunicationManager, partition: int | None = None) -> None:
+        """`partition` is the key of a further partition. The port's own interface has none."""
+        self.mad_port = port
         self.device = port.device
         self.number = port.number
         self.scheduler = port.scheduler
         self.place = port.dispatcher.place
-        self.manager = CommunicationManager(
-            port.dispatcher,
-            self.device.attributes.node_guid,
-            getrandbits(CmMessage.local_id.width),
-            partial(on_request, self),
-        )
+        self.manager = manager
+        self.partition = partition
+        self.address: IPv4Address | None = None
+        """A port without a cable has no IP address, and neither has one that has left the partition."""
         self.ipoib_qkey = BROADCAST_QKEY
 
     def close(self) -> None:
-        self.manager.close()
+        if self.partition is None:
+            self.manager.close()
 
     def resources(self) -> list[Resource]:
         """The verbs objects that the interface itself has created on the device."""
         return []
 
-    def set_address(self, address: IpAddress | None) -> None:  # noqa: B027
-        """Gives the interface the node's address, or with None takes it away. Only one interface has it."""
+    def set_address(self, address: IPv4Address | None) -> None:
+        self.address = address
+
+    def describe_silence(self) -> str:
+        """Says why an address could not be resolved."""
+        return "no node answers to that address"
 
     def on_port_event(self, event: Event) -> None:  # noqa: B027
         """It must not call verbs, because a driver raises events in the middle of its work."""
+
+    def is_usable(self) -> bool:
+        return self.address is not None and self.device.query_port(self.number).state is PortState.ACTIVE
 
     def source_gid_for(self, dgid: bytes) -> bytes:
         """The source GID to use for a destination, if the program has not chosen one."""
@@ -84,14 +90,20 @@ class NetworkInterface(ABC):
 
     @property
     def pkey(self) -> int:
-        """The partition key of the interface, which is the first in the port's table."""
-        return self.device.query_pkey(self.number, 0) | PKEY_FULL_MEMBER
+        """The partition key of the interface. For the port's own, it is the first in the port's table."""
+        return self.partition or self.device.query_pkey(self.number, 0) | PKEY_FULL_MEMBER
 
-    def pkey_index(self, pkey: int) -> int:
+    def find_pkey(self, pkey: int) -> int | None:
+        """The index of a partition in the port's table."""
         for index in range(self.device.attributes.max_pkeys):
             if not (self.device.query_pkey(self.number, index) ^ pkey) & PKEY_PARTITION:
                 return index
-        raise invalid(f"port {self.number} of {self.device.name} is not in partition {pkey:#06x}")
+        return None
+
+    def pkey_index(self, pkey: int) -> int:
+        if (index := self.find_pkey(pkey)) is None:
+            raise invalid(f"port {self.number} of {self.device.name} is not in partition {pkey:#06x}")
+        return index
 
     def gid_index(self, gid: bytes) -> int | None:
         return self.device.find_gid(self.number, gid)
@@ -122,11 +134,7 @@ class NetworkInterface(ABC):
     @property
     @abstractmethod
     def gid(self) -> bytes:
-        """The GID that belongs to the node's IP address."""
-
-    @abstractmethod
-    def is_usable(self) -> bool:
-        """Whether the port is in a state in which it could have the node's address."""
+        """The GID that belongs to the interface's IP address."""
 
     @abstractmethod
     def resolve_address(self, address: IpAddress, timeout: int, done: GidCallback) -> None: ...

@@ -24,6 +24,7 @@ class IpoibQp(DatagramQp):
         self,
         device: Device,
         port: int,
+        pkey_index: int,
         group: McMemberRecord,
         scheduler: Scheduler,
         deliver: Callable[[bytes, Completion], None],
@@ -32,7 +33,7 @@ class IpoibQp(DatagramQp):
         self.group = group
         self.deliver = deliver
         self.sending: dict[int, AddressHandle] = {}  # The address of each outstanding send, by its slot.
-        self.start(port, group.qkey)
+        self.start(port, group.qkey, pkey_index)
         self.qp.attach_multicast(group.mgid, group.mlid)
 
     def address_handles(self) -> list[Resource]:

@@ -5,10 +5,10 @@ AF_IB, its private data begins with the two IP addresses. As with `accept` on a 
 it is, and each request gets an id of its own, which the event CONNECT_REQUEST announces.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from socket import AF_INET6
 
-from softhca.host.addresses import WIRE_NETWORK, from_wire, is_outside, to_wire
 from softhca.host.ib_cm.connection import IbCmId
 from softhca.host.ib_cm.manager import PassiveId
 from softhca.host.ib_cm.paths import reverse_path
@@ -21,14 +21,15 @@ from softhca.host.rdma_cm.handshake import RdmaCmHandler, peer_parameters
 from softhca.host.rdma_cm.interface import NetworkInterface
 from softhca.host.rdma_cm.port_table import PortTable
 from softhca.wire.cm import IpCmHeader, RejectReason, Req, SidrRep, SidrReq, SidrStatus, TransportType
+from softhca.wire.headers import PKEY_FULL_MEMBER
 from softhca.wire.opcodes import Service
 
 
 class IncomingRequest:
     """A connection request (REQ) or a service ID resolution request (SIDR_REQ) that has reached a node."""
 
-    def __init__(self, interface: NetworkInterface, ib_id: PassiveId) -> None:
-        self.interface = interface
+    def __init__(self, interfaces: Sequence[NetworkInterface], ib_id: PassiveId) -> None:
+        """`interfaces` are those of the port that has received it. The port's own comes first."""
         self.ib_id = ib_id
         self.message: Req | SidrReq = ib_id.request
         self.space = self.message.service_id >> PORT_BITS
@@ -37,6 +38,11 @@ class IncomingRequest:
         self.server: Endpoint | None = None
         if (ends := read_ip_header(self.message.private_data, self.port)) is not None:
             self.client, self.server = ends
+        # An address in one partition is out of reach for a request in another.
+        reachable = (one for one in interfaces if one.pkey == self.message.pkey | PKEY_FULL_MEMBER)
+        self.addressed = next((one for one in reachable if ends and one.address == ends[1].host), None)
+        """The interface that has the server's address, if that is an address of this port."""
+        self.interface = self.addressed or interfaces[0]
 
     def find_listener_or_reject(self, ports: PortTable[RdmaCmId]) -> RdmaCmId | None:
         ib_id = self.ib_id
@@ -58,16 +64,26 @@ class IncomingRequest:
         if isinstance(self.ib_id, SidrRequest) != (listener.service is Service.UD):
             return False
         # A program that listens on a loopback address does not expect requests from the real network.
-        if is_outside(network.address) and network.is_loopback(bound.host):
+        if network.node.is_machine and network.is_loopback(bound.host):
             route = self.ib_id.peer.route
             if route is None or self.interface.gid_index(route.dgid) is None:
                 return False
         if bound.family == AF_IB:
-            return listener.interface in (None, self.interface)
-        if self.server is None or not network.is_own(self.server.host):
+            return listener.interface is None or listener.interface.mad_port is self.interface.mad_port
+        if self.server is None or not self.has_address_of(listener, self.server):
             return False
         is_dual_stack = bound.family == AF_INET6 and bound.host.is_unspecified and not listener.is_af_only
         return self.server.family == bound.family or is_dual_stack
+
+    def has_address_of(self, listener: RdmaCmId, server: Endpoint) -> bool:
+        network, bound = listener.network, listener.source
+        assert bound is not None
+        is_for_node = network.means_primary(server.host)
+        if self.addressed is None and not is_for_node:
+            return False
+        if network.is_wildcard(bound.host) or listener.interface is self.interface:
+            return True
+        return is_for_node and network.means_primary(bound.host)
 
     def announce(self, listener: RdmaCmId, new_id: RdmaCmId) -> None:
         """Sets up a fresh id for the request, and gives the listener the event CONNECT_REQUEST."""
@@ -84,10 +100,11 @@ class IncomingRequest:
             new_id.source = Endpoint.from_gid(new_id.sgid, self.message.service_id)
             new_id.destination = Endpoint.from_gid(new_id.dgid)
         else:
-            # A node has two addresses. The program sees the same kind as the one to which it has bound.
-            convert = to_wire if listener.source.host in WIRE_NETWORK else from_wire
-            new_id.source = replace(self.server, host=convert(self.server.host))
-            new_id.destination = replace(self.client, host=convert(self.client.host))
+            # The node address and a port's address may name the same interface. The program sees its own.
+            bound = listener.source.host
+            is_specific = not listener.network.is_wildcard(bound)
+            new_id.source = replace(self.server, host=bound) if is_specific else self.server
+            new_id.destination = self.client
             private_data = private_data[IpCmHeader.SIZE :]
         new_id.ib_id = self.ib_id
         self.ib_id.handler = RdmaCmHandler(new_id)

@@ -10,7 +10,7 @@ from errno import EACCES, EADDRINUSE, EADDRNOTAVAIL
 from random import randrange
 from typing import Generic, Protocol, TypeVar
 
-from softhca.host.addresses import IpAddress, to_wire
+from softhca.host.addresses import IpAddress
 from softhca.host.capabilities import Capability, require_capability
 from softhca.host.rdma_cm.endpoints import Endpoint
 from softhca.verbs.errors import VerbError
@@ -32,8 +32,12 @@ BoundId = TypeVar("BoundId", bound=Bindable)
 
 
 class PortTable(Generic[BoundId]):
-    def __init__(self, is_wildcard: Callable[[IpAddress], bool]) -> None:
+    def __init__(
+        self, is_wildcard: Callable[[IpAddress], bool], port_address: Callable[[IpAddress], IpAddress]
+    ) -> None:
+        """`port_address` gives the same result for all addresses that name one interface."""
         self.is_wildcard = is_wildcard
+        self.port_address = port_address
         self.bindings: dict[tuple[int, int], list[BoundId]] = {}
         """By port space and port."""
 
@@ -74,5 +78,5 @@ class PortTable(Generic[BoundId]):
             reason = f"port {endpoint.port} is in use on this node"
             if self.is_wildcard(endpoint.host) or self.is_wildcard(other.source.host):
                 raise VerbError(EADDRNOTAVAIL, reason)
-            if is_same_family and to_wire(endpoint.host) == to_wire(other.source.host):
+            if is_same_family and self.port_address(endpoint.host) == self.port_address(other.source.host):
                 raise VerbError(EADDRINUSE, reason)

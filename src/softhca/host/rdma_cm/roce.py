@@ -9,7 +9,7 @@ from collections.abc import Callable
 from errno import ENETUNREACH, ETIMEDOUT
 from ipaddress import IPv4Address
 
-from softhca.host.addresses import WIRE_NETWORK, IpAddress
+from softhca.host.addresses import IpAddress, is_port_address
 from softhca.host.ib_cm.paths import exact_path
 from softhca.host.rdma_cm.endpoints import PORT_MASK
 from softhca.host.rdma_cm.interface import GidCallback, GroupQuery, NetworkInterface, PathQuery
@@ -33,9 +33,6 @@ class RoceInterface(NetworkInterface):
     def gid(self) -> bytes:
         return self.device.query_gid(self.number, IPV4_GID_INDEX)
 
-    def is_usable(self) -> bool:
-        return is_ipv4(self.gid)
-
     def source_gid_for(self, dgid: bytes) -> bytes:
         """The source and the destination of a packet must both be IPv4, or both IPv6."""
         return self.gid if is_ipv4(dgid) else self.device.query_gid(self.number, LINK_LOCAL_GID_INDEX)
@@ -54,7 +51,7 @@ class RoceInterface(NetworkInterface):
         if isinstance(address, IPv4Address) and self.is_neighbour(address):
             done(gid_of(address))
         else:
-            done(ETIMEDOUT if address in WIRE_NETWORK else ENETUNREACH)
+            done(ETIMEDOUT if is_port_address(address) else ENETUNREACH)
 
     def resolve_route(self, query: PathQuery, timeout: int, done: RecordCallback[PathRecord]) -> None:
         path = exact_path(

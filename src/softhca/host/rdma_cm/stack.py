@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from ipaddress import IPv4Address
+from random import getrandbits
 
-from softhca.host.addresses import IpAddress
+from softhca.host.addresses import IpAddress, RdmaPeer
 from softhca.host.ib_cm.base import BaseCmId
-from softhca.host.ib_cm.manager import PassiveId
+from softhca.host.ib_cm.manager import CommunicationManager, PassiveId
 from softhca.host.ib_mad.port import MadPort
+from softhca.host.network.interfaces import NodeInterfaces
 from softhca.host.rdma_cm.abi import RdmaCmEventType
 from softhca.host.rdma_cm.channel import RdmaEventChannel
 from softhca.host.rdma_cm.cm_id import RdmaCmId, RdmaCmState
@@ -24,6 +25,7 @@ from softhca.verbs import Event
 from softhca.verbs.device import Device
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import Resource
+from softhca.wire.cm import CmMessage
 from softhca.wire.opcodes import Service
 
 MAX_HANDLES = 1 << 16  # librdmacm's table of ids has room for no more.
@@ -33,24 +35,25 @@ class RdmaCmStack:
     def __init__(
         self,
         node_name: str,
-        address: IPv4Address,
+        interfaces: NodeInterfaces,
         scheduler: Scheduler,
         explain: Callable[[str], None],
-        wake: Callable[[IpAddress], None],
+        wake: Callable[[IpAddress], RdmaPeer],
     ) -> None:
         """`wake` starts the stack of the node that has an address."""
         self.node_name = node_name
         self.explain = explain
-        self.network = NodeNetwork(address, wake)
-        self.ports: PortTable[RdmaCmId] = PortTable(self.network.is_wildcard)
+        self.network = NodeNetwork(interfaces, wake)
+        self.ports: PortTable[RdmaCmId] = PortTable(self.network.is_wildcard, self.network.port_address)
         self.handles = NumberPool(0, MAX_HANDLES)
         self.ids: dict[int, RdmaCmId] = {}
         self.memberships = MembershipTable(self.handles)
-        self.port_event_timer = Timer(scheduler, self.network.choose_primary)
+        self.port_event_timer = Timer(scheduler, self.network.refresh)
+        interfaces.listeners.append(partial(self.port_event_timer.start, 0))
 
     def ib_cm_ids(self) -> list[BaseCmId]:
         """The ids of the node's communication managers. They include connections that are still closing."""
-        return [ib_id for one in self.network.interfaces for ib_id in one.manager.port.ids.values()]
+        return [ib_id for one in self.network.ports for ib_id in one.manager.port.ids.values()]
 
     def describe(self) -> dict[str, object]:
         """The node's entry `rdma_cm` in the fabric's status."""
@@ -67,9 +70,11 @@ class RdmaCmStack:
     def add_device(self, device: Device, ports: Iterable[MadPort]) -> None:
         for port in ports:
             kind = InfinibandInterface if device.protocol(port.number).has_sa else RoceInterface
-            self.network.interfaces.append(kind(port, self.on_request))
+            guid, id_seed = device.attributes.node_guid, getrandbits(CmMessage.local_id.width)
+            manager = CommunicationManager(port.dispatcher, guid, id_seed, partial(self.on_request, port))
+            self.network.interfaces.append(kind(port, manager))
         device.listeners.append(partial(self.on_device_event, device))
-        self.network.choose_primary()
+        self.network.refresh()
 
     def remove_device(self, device: Device) -> None:
         for cm_id in list(self.ids.values()):
@@ -78,7 +83,7 @@ class RdmaCmStack:
         for interface in self.interfaces_of(device):
             self.network.interfaces.remove(interface)
             interface.close()
-        self.network.choose_primary()
+        self.network.refresh()
 
     def interfaces_of(self, device: Device) -> list[NetworkInterface]:
         return [interface for interface in self.network.interfaces if interface.device is device]
@@ -88,7 +93,7 @@ class RdmaCmStack:
         return [resource for interface in self.interfaces_of(device) for resource in interface.resources()]
 
     def on_device_event(self, device: Device, event: Event, port: int) -> None:
-        """Choosing the primary interface calls verbs, so it waits until the driver has finished its work."""
+        """Refreshing the interfaces calls verbs, so it waits until the driver has finished its work."""
         for interface in self.interfaces_of(device):
             if interface.number == port:
                 interface.on_port_event(event)
@@ -102,9 +107,9 @@ class RdmaCmStack:
         channel.ids.add(cm_id)
         return cm_id
 
-    def on_request(self, interface: NetworkInterface, ib_id: PassiveId) -> None:
-        """The communication manager of an interface has received a new request."""
-        request = IncomingRequest(interface, ib_id)
+    def on_request(self, port: MadPort, ib_id: PassiveId) -> None:
+        """The communication manager of a port has received a new request."""
+        request = IncomingRequest([one for one in self.network.interfaces if one.mad_port is port], ib_id)
         if (listener := request.find_listener_or_reject(self.ports)) is None:
             return
         if not listener.backlog or self.handles.is_empty():

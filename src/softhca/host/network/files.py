@@ -1,0 +1,103 @@
+"""The files in which programs find a node's name, its boot id and its network interfaces."""
+
+import os
+from collections.abc import Callable
+
+from softhca.host.network.address_book import LOOPBACK_INTERFACE
+from softhca.host.network.interfaces import HardwareType, Interface, InterfaceFlag, NodeInterfaces
+from softhca.host.tree import Files, Tree
+from softhca.verbs.device import Device
+
+UUID_SIZE = 16
+MEGABITS_PER_GIGABIT = 1000
+NODE_INTERFACE_SPEED = 1000  # In Mb/s. Libraries that choose by speed then prefer every port of an adapter.
+LINK_STATE_FLAGS = InterfaceFlag.RUNNING | InterfaceFlag.LOWER_UP  # The file `flags` leaves these out.
+# Libraries that look for RDMA addresses skip loopback interfaces. The kernel takes this alias as "lo".
+LOOPBACK_ALIAS = "lo:rdma"
+
+
+def new_boot_id() -> str:
+    digits = os.urandom(UUID_SIZE).hex()
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def write_identity(tree: Tree, name: str) -> None:
+    """Libraries tell by the name and by the boot id whether two processes can share memory."""
+    tree.update("etc", {"hostname": name})
+    tree.update("proc/sys/kernel", {"hostname": name, "random/boot_id": new_boot_id()})
+
+
+def interface_files(interface: Interface) -> Files:
+    yield "ifindex", interface.index
+    yield "iflink", (interface.parent or interface).index
+    yield "type", interface.hardware_type.value
+    yield "address", interface.hardware_address.hex(":")
+    yield "addr_len", len(interface.hardware_address)
+    yield "broadcast", interface.broadcast_address.hex(":")
+    yield "mtu", interface.mtu
+    yield "flags", hex(interface.flags & ~LINK_STATE_FLAGS)
+    yield "carrier", int(interface.has_carrier)
+    yield "dev_port", max(interface.port - 1, 0)
+    if interface.hardware_type is HardwareType.LOOPBACK:
+        yield "operstate", "unknown"
+        return
+    yield "operstate", "up" if interface.has_carrier else "down"
+    if interface.device is None:
+        yield "speed", NODE_INTERFACE_SPEED
+    else:
+        port = interface.device.query_port(interface.port)
+        yield "speed", round(port.active_width.lanes * port.active_speed.gigabits * MEGABITS_PER_GIGABIT)
+    if interface.pkey is not None:
+        yield "pkey", f"{interface.pkey:#06x}"
+        yield "mode", "datagram"
+    if interface.parent is not None:
+        yield "parent", interface.parent.name
+
+
+def shim_line(interface: Interface, name: str) -> str:
+    """One line of the file `interfaces`, which shim/interfaces.c reads."""
+    numbers = (interface.index, interface.flags.value, interface.mtu, interface.hardware_type.value)
+    address = (int(interface.address.ip), int(interface.address.netmask))
+    hardware = (interface.hardware_address.hex(), interface.broadcast_address.hex())
+    return " ".join(map(str, (name, *numbers, *address, *hardware))) + "\n"
+
+
+class NetworkFiles:
+    def __init__(
+        self, name: str, interfaces: NodeInterfaces, tree: Tree, folder_of: Callable[[Device], str]
+    ) -> None:
+        """`folder_of` gives the folder of a device's adapter under /sys/devices."""
+        self.interfaces = interfaces
+        self.tree = tree
+        self.folder_of = folder_of
+        self.folders: dict[str, str] = {}
+        """The folder of each interface that we show, by its name."""
+        if not interfaces.is_machine:
+            write_identity(tree, name)
+        interfaces.listeners.append(self.publish)
+        self.publish()
+
+    def publish(self) -> None:
+        shown = self.interfaces.of_adapters if self.interfaces.is_machine else self.interfaces.all()
+        for name in self.folders.keys() - {interface.name for interface in shown}:
+            self.tree.remove(f"sys/class/net/{name}")
+            self.tree.remove(self.folders.pop(name))
+        for interface in shown:
+            self.publish_interface(interface)
+        self.tree.write("interfaces", "".join(filter(None, map(self.line_for_shim, shown))))
+
+    def publish_interface(self, interface: Interface) -> None:
+        owner = "sys/devices/virtual" if interface.device is None else self.folder_of(interface.device)
+        folder = f"{owner}/net/{interface.name}"
+        self.tree.update(folder, interface_files(interface))
+        if interface.name not in self.folders:
+            self.folders[interface.name] = folder
+            self.tree.link(f"sys/class/net/{interface.name}", folder)
+            if interface.device is not None:
+                self.tree.link(f"{folder}/device", owner)
+
+    def line_for_shim(self, interface: Interface) -> str | None:
+        """The machine lists its own interfaces, so with `--listen` only what it lacks is added."""
+        if not self.interfaces.is_machine or interface.address.ip != self.interfaces.address:
+            return shim_line(interface, interface.name)
+        return shim_line(interface, LOOPBACK_ALIAS) if interface.name == LOOPBACK_INTERFACE else None
