@@ -14,7 +14,7 @@ BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iproute2 opensm p
 TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping \
 	libfabric-bin libopenmpi-dev librdmacm-dev openmpi-bin rdmacm-utils ucx-utils \
 	hwloc-nox libhwloc-plugins pciutils \
-	libibverbs-dev prometheus-node-exporter strace tshark valgrind
+	libibverbs-dev libnl-route-3-dev prometheus-node-exporter strace tshark valgrind
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 
 .PHONY: demo quick test test-slow bench soak fuzz lint clean
@@ -98,7 +98,7 @@ run-soak: $(BIN)/softhca
 
 # Coverage needs the interpreted modules. The inputs that it finds then go through a sanitized build.
 FUZZ_SECONDS ?= 60
-FUZZ_TARGETS ?= uverbs queue_entries memory_changes umad rdma_cm roce vfio_user topology
+FUZZ_TARGETS ?= uverbs queue_entries memory_changes umad rdma_cm netlink roce vfio_user topology
 SANITIZED := PYTHONPATH=build/sanitized:tests PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)"
 

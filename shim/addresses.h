@@ -71,6 +71,7 @@ int bind_to_entry(struct ip_socket *socket, const struct address_entry *entry, i
 int bind_wildcard(struct ip_socket *socket, in_port_t port);
 int bind_source(struct ip_socket *socket, const struct address_entry *entry);
 int move_to_machine(struct ip_socket *socket);
+bool is_in_other_namespace(void);
 int socket_in_fabric(int family, int type, int protocol);
 int option_of(int fd, int level, int name);
 

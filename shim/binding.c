@@ -54,7 +54,7 @@ bool is_unbound(const struct ip_socket *socket)
 	return is_wildcard(&socket->local) && !socket->local.ipv4.sin_port;
 }
 
-static bool is_in_other_namespace(void)
+bool is_in_other_namespace(void)
 {
 	struct stat namespace;
 	int saved = errno;

@@ -86,8 +86,7 @@ static DIR *watch(DIR *folder)
 
 WRAP(DIR *, opendir, const char *path)
 {
-	if (may_be_ours(path) && !strcmp(path, "/sys/class/infiniband_verbs"))
-		check_providers(__builtin_return_address(0));
+	check_providers(path, __builtin_return_address(0));
 	return watch(NEXT(opendir)(REDIRECT(AT_FDCWD, path)));
 }
 

@@ -4,9 +4,11 @@
  * Unix sockets, and the functions here make its addresses look like netlink's. The wrappers are in sockets.c. */
 #include "addresses.h"
 
+#include <linux/capability.h>
 #include <linux/netlink.h>
 #include <poll.h>
 #include <stddef.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 
 /* The names of both ends begin with this, and go on with the program's port id. */
@@ -81,15 +83,29 @@ static int open_netlink(int type, int protocol)
 	return fd;
 }
 
+/* Such a program sets up a network namespace of its own, as bubblewrap and `ip` under `unshare` do. Only the kernel can
+ * do that for it. */
+static bool administers_other_namespace(void)
+{
+	struct __user_cap_header_struct header = { .version = _LINUX_CAPABILITY_VERSION_3 };
+	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
+
+	return !syscall(SYS_capget, &header, sets) && sets[0].effective & CAP_TO_MASK(CAP_NET_ADMIN) && address_book() &&
+	       is_in_other_namespace();
+}
+
+static bool is_answered_by_daemon(int protocol)
+{
+	return protocol == NETLINK_RDMA || (protocol == NETLINK_ROUTE && has_own_host() && !administers_other_namespace());
+}
+
 WRAP(int, socket, int family, int type, int protocol)
 {
-	const bool is_ours = family == AF_NETLINK && node_root() &&
-			     (protocol == NETLINK_RDMA || (protocol == NETLINK_ROUTE && has_own_host()));
-	/* SWITCH: remove this refusal, the "false &&" below and the type: ignore in host/sockets.py with host/netlink/. */
-	if (is_ours && protocol == NETLINK_RDMA)
-		return to_result(EPROTONOSUPPORT, 0);
-	const int fd = false && is_ours ? open_netlink(type, protocol) : NEXT(socket)(family, type, protocol);
+	const bool is_ours = family == AF_NETLINK && node_root() && is_answered_by_daemon(protocol);
+	const int fd = is_ours ? open_netlink(type, protocol) : NEXT(socket)(family, type, protocol);
 
+	if (fd >= 0 && is_ours && protocol == NETLINK_RDMA)
+		expect_search_for_providers();
 	if (fd >= 0 && (is_ours || fd < WATCHED_DESCRIPTORS))
 		may_be_netlink[fd % WATCHED_DESCRIPTORS] = is_ours;
 	return fd;

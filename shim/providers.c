@@ -7,7 +7,7 @@
 #include <stdarg.h>
 #include <sys/resource.h>
 
-/* To list the devices, libibverbs has a class's folder, a device's folder and a file open at once. */
+/* To list the devices without netlink, libibverbs has a class's folder, a device's folder and a file open at once. */
 enum { DESCRIPTORS_TO_LIST = 3 };
 
 void print_warning(const char *format, ...)
@@ -23,17 +23,21 @@ void print_warning(const char *format, ...)
 	errno = saved;
 }
 
-/* Returns whether one of the program's own ulimits accounts for the error. */
+/* Returns whether one of the program's own ulimits accounts for the error. A process is told of its limit on open files
+ * only once, because libibverbs runs into it with netlink and then again with sysfs. */
 bool explain_limit(int error)
 {
+	static _Atomic pid_t told;
 	struct rlimit space;
 
-	if (error == EMFILE)
-		print_warning("in process %d, the limit on open files is too low: raise `ulimit -n`", getpid());
-	else if (error == ENOMEM && !getrlimit(RLIMIT_AS, &space) && space.rlim_cur != RLIM_INFINITY)
+	if (error == EMFILE) {
+		if (atomic_exchange(&told, getpid()) != getpid())
+			print_warning("in process %d, the limit on open files is too low: raise `ulimit -n`", getpid());
+	} else if (error == ENOMEM && !getrlimit(RLIMIT_AS, &space) && space.rlim_cur != RLIM_INFINITY) {
 		print_warning("in process %d, the limit on address space is too low: raise `ulimit -v`", getpid());
-	else
+	} else {
 		return false;
+	}
 	return true;
 }
 
@@ -108,17 +112,29 @@ static bool can_open_more(int count)
 	return can;
 }
 
-void check_providers(const void *caller)
+static atomic_bool has_rdma_netlink;
+
+/* Once libibverbs has the devices from netlink, it lists the folder that names its providers. Where that folder is
+ * depends on how the library was built, so from here on any folder may be the one. */
+void expect_search_for_providers(void)
 {
-	static atomic_flag checked = ATOMIC_FLAG_INIT;
+	has_rdma_netlink = true;
+}
+
+/* To be called for each folder that the program lists. It acts once, when libibverbs looks for devices. */
+void check_providers(const char *folder, const void *caller)
+{
+	static atomic_bool checked;
+	const bool lists_sysfs = may_be_ours(folder) && !strcmp(folder, "/sys/class/infiniband_verbs");
 	char path[PATH_MAX], provider[NAME_MAX + 1];
 	Dl_info library;
 	FILE *needed;
 
-	if (!dladdr(caller, &library) || !strstr(library.dli_fname, "/libibverbs") ||
-	    atomic_flag_test_and_set(&checked))
+	if (checked || !(lists_sysfs || has_rdma_netlink))
 		return;
-	if (!can_open_more(DESCRIPTORS_TO_LIST))
+	if (!dladdr(caller, &library) || !strstr(library.dli_fname, "/libibverbs") || atomic_exchange(&checked, true))
+		return;
+	if (lists_sysfs && !can_open_more(DESCRIPTORS_TO_LIST))
 		return;
 	if (snprintf(path, sizeof path, "%s/providers", node_root()) >= PATH_MAX || !(needed = fopen(path, "re")))
 		return;

@@ -69,7 +69,8 @@ char *hide_root(char *path);
 #define REDIRECT(folder, path) (may_be_ours(path) ? redirect(folder, path, alloca(PATH_MAX)) : (path))
 
 /* providers.c */
-void check_providers(const void *caller);
+void expect_search_for_providers(void);
+void check_providers(const char *folder, const void *caller);
 __attribute__((format(printf, 1, 2))) void print_warning(const char *format, ...);
 bool explain_limit(int error);
 

@@ -4,9 +4,8 @@ INPUT_SIZE = 2000
 
 
 def targets():
-    from fuzz import files, management, memory, verbs
+    from fuzz import files, management, memory, netlink, verbs
 
     found = (verbs.uverbs, verbs.queue_entries, management.umad, management.rdma_cm, management.roce)
-    return {
-        target.__name__: target for target in (*found, memory.memory_changes, files.vfio_user, files.topology)
-    }
+    found += (memory.memory_changes, netlink.netlink, files.vfio_user, files.topology)
+    return {target.__name__: target for target in found}

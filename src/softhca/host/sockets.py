@@ -53,7 +53,7 @@ class SocketSession(Session):
 
 def open_netlink(loop: Loop, host: Host, pid: int, request: SocketRequest) -> int:
     """Returns the program's end. Its name holds its netlink port id, which is the pid, as in Linux."""
-    from softhca.host.netlink.connection import NetlinkConnection  # type: ignore[import-not-found]
+    from softhca.host.netlink.connection import NetlinkConnection
 
     with ExitStack() as stack:
         ours, theirs = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
