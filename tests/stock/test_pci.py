@@ -120,3 +120,9 @@ def test_a_node_has_room_for_32_adapters():
         for number in range(32):
             assert f"softhca{number}" in names_below(adapters[f"{DOMAIN}:{number + 1:02x}:00.0"])
         assert tool(node, "ibv_devices").count("softhca") == 32
+
+
+def test_the_adapters_are_listed_on_a_machine_without_pci(node):
+    without_pci = ("bwrap", "--dev-bind", "/", "/", "--tmpfs", "/sys/bus", "--tmpfs", "/sys/class")
+    listed = quietly(node, *without_pci, "sh", "-c", "lspci -D | cut -c1-7; ls /sys/class/pci_bus")
+    assert listed.split() == [f"{DOMAIN}:0{bus}" for bus in (0, 0, 1, 2, 0, 1, 2)]
