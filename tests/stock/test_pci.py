@@ -1,6 +1,7 @@
 """hwloc, pciutils and UCX find the adapters on the PCI bus."""
 
 import re
+from itertools import count, islice
 from xml.etree import ElementTree
 
 import conda
@@ -50,10 +51,11 @@ def check_hwloc(node, kind, **options):
     class_code, ids, _, speed, lanes = IDENTITIES[kind]
     adapters = adapters_in_hwloc(node, **options)
     assert list(adapters) == [f"{DOMAIN}:01:00.0", f"{DOMAIN}:02:00.0"]
+    interfaces = (f"{kind[1]}{number}" for number in count())
     for adapter, device in zip(adapters.values(), node.fabric.status()["nodes"][1]["devices"], strict=True):
         assert adapter.get("pci_type").startswith(f"{class_code} [{ids}] [{ids}]")
         assert 0.79 < float(adapter.get("pci_link_speed")) * 8 / (speed * lanes) < 1  # less the line code
-        assert device["name"] in names_below(adapter)
+        assert names_below(adapter) == {device["name"], *islice(interfaces, len(device["ports"]))}
         guid = adapter.find("object/info[@name='NodeGUID']").get("value")
         assert int(guid.replace(":", ""), 16) == int(device["guid"], 16)
 
