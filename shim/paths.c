@@ -23,6 +23,9 @@ const struct mount mounts[] = {
 	{ "/sys/class", "net", WHOLE_NAME, has_own_host },
 	{ "/sys/devices/virtual", "net", WHOLE_NAME, has_own_host },
 	{ "/etc", "hostname", WHOLE_NAME, has_own_host },
+	{ "/proc/net", "dev", WHOLE_NAME, has_own_host },
+	{ "/proc/net", "if_inet6", WHOLE_NAME, has_own_host },
+	{ "/proc/net", "route", WHOLE_NAME, has_own_host },
 	{ "/proc/sys/kernel", "hostname", WHOLE_NAME, has_own_host },
 	{ "/proc/sys/kernel/random", "boot_id", WHOLE_NAME, has_own_host },
 };

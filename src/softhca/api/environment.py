@@ -23,22 +23,7 @@ SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 PRELOAD_SEPARATOR = re.compile(r"[ :]")
 # AddressSanitizer stops a program if any library is loaded before its own.
 ASAN_OPTION = "verify_asan_link_order=0"
-# All MPI ranks share one real host, so by default UCX and Open MPI would use shared memory, and never touch
-# the fabric.
-STACK_DEFAULTS = {
-    "UCX_TLS": "rc_verbs,ud_verbs,self",
-    # Since 1.19, UCX asks the real kernel for a route to a RoCE peer, and the kernel has none.
-    "UCX_IB_ROCE_REACHABILITY_MODE": "all",
-    # The strong fence reads with a key that only mlx5 adapters have. The weak one orders one rail, which is
-    # all that UCX uses for puts and gets by default.
-    "UCX_FENCE_MODE": "weak",
-    "UCX_WARN_UNUSED_ENV_VARS": "n",  # Older versions would warn about the two variables above.
-    "OMPI_MCA_pml": "ucx",
-    "OMPI_MCA_pml_ucx_tls": "any",
-    "OMPI_MCA_pml_ucx_devices": "any",
-    "OMPI_MCA_osc": "ucx",
-    "OMPI_MCA_btl": "^openib,ofi,uct",  # These would open the device too, and warn about its vendor.
-}
+STACK_DEFAULTS: dict[str, str] = {}
 
 
 def other_preloads(base: Mapping[str, str]) -> list[str]:

@@ -1,10 +1,12 @@
 """The files in which programs find a node's name, its boot id and its network interfaces."""
 
 import os
+import sys
 from collections.abc import Callable
+from ipaddress import IPv4Network, IPv6Address
 
 from softhca.host.network.address_book import LOOPBACK_INTERFACE
-from softhca.host.network.interfaces import HardwareType, Interface, InterfaceFlag, NodeInterfaces
+from softhca.host.network.interfaces import LOOPBACK, HardwareType, Interface, InterfaceFlag, NodeInterfaces
 from softhca.host.tree import Files, Tree
 from softhca.verbs.device import Device
 
@@ -14,6 +16,19 @@ NODE_INTERFACE_SPEED = 1000  # In Mb/s. Libraries that choose by speed then pref
 LINK_STATE_FLAGS = InterfaceFlag.RUNNING | InterfaceFlag.LOWER_UP  # The file `flags` leaves these out.
 # Libraries that look for RDMA addresses skip loopback interfaces. The kernel takes this alias as "lo".
 LOOPBACK_ALIAS = "lo:rdma"
+DEV_HEADING = (
+    "Inter-|   Receive                                                |  Transmit",
+    " face |bytes    packets errs drop fifo frame compressed multicast"
+    "|bytes    packets errs drop fifo colls carrier compressed",
+)
+STATISTICS_COLUMNS = 16
+IPV6_LOCALHOST = IPv6Address("::1")
+HOST_ADDRESS_FIELDS = (
+    "80 10 80"  # In hexadecimal: a prefix of 128 bits, the scope "host", the flag "permanent".
+)
+ROUTE_HEADING = "Iface\tDestination\tGateway \tFlags\tRefCnt\tUse\tMetric\tMask\t\tMTU\tWindow\tIRTT"
+ROUTE_IS_UP = 1
+EVERYWHERE = IPv4Network("0.0.0.0/0")
 
 
 def new_boot_id() -> str:
@@ -54,6 +69,25 @@ def interface_files(interface: Interface) -> Files:
         yield "parent", interface.parent.name
 
 
+def proc_files(interfaces: NodeInterfaces) -> Files:
+    """The tables in /proc/net that list interfaces. No IP packet really crosses these, so all counts are 0."""
+    present = interfaces.all()
+    counts = " 0" * STATISTICS_COLUMNS
+    yield "dev", "\n".join([*DEV_HEADING, *(f"{one.name:>6}:{counts}" for one in present)])
+    yield (
+        "if_inet6",
+        f"{IPV6_LOCALHOST.packed.hex()} {LOOPBACK.index:02x} {HOST_ADDRESS_FIELDS} {LOOPBACK.name:>8}",
+    )
+    routes = [(interfaces.default, EVERYWHERE), *((one, one.address.network) for one in present[1:])]
+    yield "route", "\n".join([ROUTE_HEADING, *(route_line(*route) for route in routes)])
+
+
+def route_line(interface: Interface, network: IPv4Network) -> str:
+    """Linux prints an address as the number that its bytes make in the processor's own order."""
+    address, mask = (int.from_bytes(one.packed, sys.byteorder) for one in (network[0], network.netmask))
+    return f"{interface.name}\t{address:08X}\t00000000\t{ROUTE_IS_UP:04X}\t0\t0\t0\t{mask:08X}\t0\t0\t0"
+
+
 def shim_line(interface: Interface, name: str) -> str:
     """One line of the file `interfaces`, which shim/interfaces.c reads."""
     numbers = (interface.index, interface.flags.value, interface.mtu, interface.hardware_type.value)
@@ -84,6 +118,8 @@ class NetworkFiles:
             self.tree.remove(self.folders.pop(name))
         for interface in shown:
             self.publish_interface(interface)
+        if not self.interfaces.is_machine:
+            self.tree.update("proc/net", proc_files(self.interfaces))
         self.tree.write("interfaces", "".join(filter(None, map(self.line_for_shim, shown))))
 
     def publish_interface(self, interface: Interface) -> None:
