@@ -72,7 +72,7 @@ const struct address_entry *entry_at_real(uint32_t real_address)
 const struct address_entry *entry_of_node(uint32_t node, const char *interface)
 {
 	FOR_EACH_ADDRESS(address_book(), entry) {
-		if (entry->node == node && !strcmp(entry->interface, interface))
+		if (entry->node == node && !strcasecmp(entry->interface, interface))
 			return entry;
 	}
 	return NULL;

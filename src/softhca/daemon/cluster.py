@@ -33,7 +33,7 @@ from softhca.transport.hca import Hca
 from softhca.wire.roce import IPV4_GID_INDEX, gid_of
 
 NUMBERED = re.compile(r"node([1-9][0-9]{0,5})")
-INTERFACE_NAME = re.compile(r"(eth|ib|roce)[0-9]+(\.[0-9a-f]{4})?")
+INTERFACE_NAME = re.compile(r"(eth|ib|roce)[0-9]+(\.[0-9a-f]{4})?", re.IGNORECASE)
 USUAL_DEFAULTS = ("node1", "node2")
 
 
@@ -58,6 +58,7 @@ class Cluster:
         except TopologyError as error:
             raise FabricError(f"{options.topology!r}: {error}" if options.topology else str(error)) from None
         self.machines = {machine.name: machine for machine in machines}
+        self.in_order = machines
         self.origin: Port | None = None
         """The port from which a saved topology was discovered."""
         origins = []
@@ -66,7 +67,6 @@ class Cluster:
             self.origin = machine.adapters[device].ports[plan.origin[1]]
             origins.append(machine)
         self.default_machines = self.choose_defaults(origins)
-        self.in_order = machines
         self.addresses = self.assign_addresses(options, claim_range)
         install_firmware(self.subnet.nodes, scheduler)
         self.options = options
