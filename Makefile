@@ -18,7 +18,7 @@ TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping 
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 
 .PHONY: demo quick test test-slow bench soak fuzz lint clean
-.PHONY: in-place quick-engine quick-loss quick-others check check-ports check-portless measure run-soak run-fuzz
+.PHONY: in-place quick-engine quick-loss quick-others check check-first check-second measure run-soak run-fuzz
 
 demo:
 	scripts/install-packages $(RUN_PACKAGES)
@@ -70,20 +70,20 @@ quick-loss: in-place .venv/test-tools
 quick-others: in-place .venv/test-tools
 	PYTHONPATH=src $(PYTEST) -q -m "not slow and not compiles" tests/fuzz tests/translation
 
-# Two pytest processes share the tests. The first has the files that listen on fixed TCP ports, such as pingpong's.
-# The second has everything else in tests/, so no file can be left out.
-PORTLESS := $(patsubst %,tests/stock/test_%.py,explanations habits limits memory neighbours overwriting pci programs \
-	rdma_cm rdma_cm_older rdma_core shutdown sysfs tools)
-WITH_PORTS := $(filter-out $(PORTLESS),$(wildcard tests/stock/test_*.py))
+# Two pytest processes share the tests, in halves that take about as long as each other. The first has most files
+# of tests/stock. The second has everything else in tests/, so no file can be left out.
+ALSO_SECOND := $(patsubst %,tests/stock/test_%.py,explanations habits hosts limits memory neighbours overwriting pci \
+	programs rails rdma_cm rdma_cm_older rdma_core shutdown ssh sysfs tools)
+FIRST := $(filter-out $(ALSO_SECOND),$(wildcard tests/stock/test_*.py))
 
 check:
-	$(MAKE) $(SIDE_BY_SIDE) check-ports check-portless
+	$(MAKE) $(SIDE_BY_SIDE) check-first check-second
 
-check-ports:
-	$(PYTEST) --durations=10 -m "$(MARKS)" $(WITH_PORTS)
+check-first:
+	$(PYTEST) --durations=10 -m "$(MARKS)" $(FIRST)
 
-check-portless:
-	$(PYTEST) --durations=10 -m "$(MARKS)" tests $(WITH_PORTS:%=--ignore=%)
+check-second:
+	$(PYTEST) --durations=10 -m "$(MARKS)" tests $(FIRST:%=--ignore=%)
 
 BENCHMARKS := data_path crowds guest start management
 

@@ -9,6 +9,9 @@ cdef extern from "<endian.h>":
     uint32_t be32toh(uint32_t)
     uint64_t be64toh(uint64_t)
 
+cdef extern from *:
+    void builtin_prefetch "__builtin_prefetch"(const void *)
+
 cdef extern from "<sys/mman.h>":
     int MADV_REMOVE
 
@@ -121,6 +124,13 @@ cdef class Buffer:
 
     cpdef clear(self, longlong offset, longlong length):
         memset(self.at(offset, length), 0, length)
+
+    cpdef prefetch(self, longlong offset, longlong length):
+        cdef unsigned char *start = self.at(offset, length)
+        cdef longlong done = 0
+        while done < length:
+            builtin_prefetch(start + done)
+            done += CACHE_LINE
 
     cpdef Buffer part(self, longlong offset, longlong length):
         return make_view(Buffer.__new__(Buffer), self, offset, length)

@@ -25,6 +25,7 @@ cdef class Buffer:
     cpdef put(self, longlong base, Field field, ulonglong value)
     cpdef copy(self, longlong offset, Buffer source, longlong start, longlong length)
     cpdef clear(self, longlong offset, longlong length)
+    cpdef prefetch(self, longlong offset, longlong length)
     cpdef Buffer part(self, longlong offset, longlong length)
 
 

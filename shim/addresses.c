@@ -105,10 +105,12 @@ const struct address_entry *own_entry(const char *interface)
 const struct address_entry *entry_for(uint32_t address)
 {
 	const struct address_book *book = address_book();
-	const uint32_t node = address & ~NODE_NETWORK_MASK;
+	const uint32_t node = address & ~NODE_NETWORK_MASK, from_end = book ? book->range_start + book->range_size - address : 0;
 
 	if (!book || address == INADDR_LOOPBACK || address == INADDR_ANY)
 		return NULL;
+	if (from_end && from_end <= book->nodes) /* See `localhost_of` in address_book.py. */
+		return entry_of_node(from_end, IPV4_LOOPBACK);
 	if ((address & NODE_NETWORK_MASK) == FIRST_NODE_NETWORK)
 		return node && node <= book->nodes ? &book->entries[node - 1] : NULL;
 	FOR_EACH_ADDRESS(book, entry) {

@@ -13,6 +13,7 @@ const struct mount mounts[] = {
 	{ "/sys/class", "infiniband", PREFIX, NULL },
 	{ "/sys/class/misc", "rdma_cm", WHOLE_NAME, NULL },
 	{ "/dev", "infiniband", WHOLE_NAME, NULL },
+	{ "/etc", "softhca", WHOLE_NAME, NULL },
 	{ "/sys/bus", "pci", WHOLE_NAME, lacks_pci },
 	{ "/sys/class", "pci_bus", WHOLE_NAME, lacks_pci },
 	{ "/sys/devices", "pci" PCI_DOMAIN ":", PREFIX, NULL },

@@ -93,8 +93,8 @@ def nuisance(node, *arguments):
 
 def mpirun(node, ranks, program, **variables):
     """Runs an MPI program with rank 0 on node1, rank 1 on node2, and so on."""
-    place = ["sh", "-c", 'exec "$0" exec node$((OMPI_COMM_WORLD_RANK + 1)) -- "$@"', SOFTHCA]
-    return run("mpirun", "--oversubscribe", "-n", ranks, *place, program, env=node.environment() | variables)
+    hosts = ",".join(f"node{rank + 1}" for rank in range(ranks))
+    return run("mpirun", "-H", hosts, program, env=node.environment() | variables)
 
 
 def together(*jobs):

@@ -1,4 +1,4 @@
-"""A Python process that runs a test's statements one by one, so that a test can act on several nodes in turn."""
+"""A Python process that runs a test's statements one by one, so a test can act on several nodes in turn."""
 
 import ast
 import subprocess
@@ -31,7 +31,7 @@ for line in sys.stdin:
 
 
 class Interpreter:
-    """Calling it returns the value of the last statement, or the name of the errno that a statement raises."""
+    """A call returns the value of the last statement, or the name of the errno that a statement raises."""
 
     def __init__(self, node=None, prefix=()):
         command = [*prefix, sys.executable, "-ISc", LOOP]

@@ -107,7 +107,7 @@ def directives(kind: CompiledClass) -> list[str]:
         found.append("final")
     if SHORT_LIVED in decorators(kind.node):
         found.append("no_gc")
-        if not kind.ancestors:  # a subclass uses the free list of its base
+        if not kind.ancestors:  # Cython allows a free list only for a class without a base.
             found.append(f"freelist({FREE_LIST_LENGTH})")
     return [f"@cython.{name}" for name in ["cclass", *found]] if found else []
 
@@ -130,6 +130,24 @@ def replace_decorators(source: Source) -> None:
         imports = (node for node in source.module.tree.body if isinstance(node, ast.Import | ast.ImportFrom))
         first = next(node for node in imports if getattr(node, "module", None) != "__future__")
         source.append(first, "; import cython")
+
+
+def drop_first_nones(source: Source) -> None:
+    """A new instance of a compiled class has None in its attributes already.
+
+    Storing None again changes its reference count twice, and each such change must wait for the one before.
+    That shows in the classes that are made for every packet.
+    """
+    for kind in source.module.compiled_classes:
+        if SHORT_LIVED not in decorators(kind.node):
+            continue
+        inherited = {name for base in kind.ancestors for name in base.attributes}
+        methods = (node for node in kind.node.body if isinstance(node, ast.FunctionDef))
+        for node in (node for method in methods if method.name == "__init__" for node in method.body):
+            if not isinstance(node, ast.AnnAssign) or node.value is None or ast.unparse(node.value) != "None":
+                continue
+            if isinstance(node.target, ast.Attribute) and node.target.attr not in inherited:
+                source.replace(node, "pass")
 
 
 def name_class_in_super(source: Source) -> None:
@@ -183,6 +201,7 @@ def rewrite(module: Module) -> str:
     drop_compiled_imports(source)
     bind_constants(source)
     replace_decorators(source)
+    drop_first_nones(source)
     name_class_in_super(source)
     look_up_bound_methods(source)
     return source.text()

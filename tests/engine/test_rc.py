@@ -234,6 +234,18 @@ def test_a_wrong_address_is_a_retry_error_that_names_the_cause(rig, mistake, cau
     assert rig.explained("RETRY_EXC_ERR", cause)
 
 
+@pytest.mark.parametrize(("has_worked", "length"), [(True, 0), (True, 8), (False, 0)])
+def test_only_an_empty_write_to_a_peer_that_has_closed_gets_no_explanation(rig, has_worked, length):
+    a, b = rig.end(0), rig.end(1)
+    a.connect(b)
+    b.connect(a)
+    if has_worked:
+        assert a.do(Op.RDMA_WRITE, 8).status is Status.SUCCESS
+    b.qp.destroy()
+    assert a.do(Op.RDMA_WRITE, length).status is Status.RETRY_EXC_ERR
+    assert bool(rig.explained("RETRY_EXC_ERR")) == (not has_worked or length > 0)
+
+
 def test_a_connection_with_a_grh_works(rig):
     a, b = rig.end(0), rig.end(1)
     a.connect(b, av=AddressVector(b.port.lid, route=GlobalRoute(b.port.gids[0])))

@@ -34,10 +34,13 @@ IS_DEVICE_MANAGEMENT_SUPPORTED = 1 << 19
 
 @contextmanager
 def booted():
-    """Nodes 1 and 2 are the guests. Nodes 3 and 4 have the same cards under our driver. Node 5 is soft."""
+    """Nodes 1 and 2 are the guests. Nodes 3 and 4 have the same cards under our driver. Node 5 is soft.
+
+    No program ever runs on node 6.
+    """
     adapters = "infinihost,infinihost-tavor,infinihost,infinihost-tavor,soft"
     with (
-        watched_fabric(nodes=5, adapter=adapters) as fabric,
+        watched_fabric(nodes=6, adapter=adapters) as fabric,
         Guest(fabric, 1) as memfree,
         Guest(fabric, 2) as tavor,
     ):
@@ -117,6 +120,14 @@ def test_rootless_nodes_give_the_answers_of_linux(fabric, guest, tmp_path):
     linux = guest.run([program, "mthca0", guest.address])
     answers.compare(linux, program, fabric.node(f"node{int(guest.name[-1]) + 2}"), "mthca0")
     answers.compare(linux, program, fabric.node("node5"), "softhca0", "The soft adapter and ib_mthca")
+
+
+def test_a_node_that_has_never_run_a_program_answers_arp_on_each_port(fabric, guests):
+    node = fabric.status()["nodes"][5]
+    for interface, port in zip(node["interfaces"], node["devices"][0]["ports"], strict=True):
+        guid = int(port["guid"], 16).to_bytes(8).hex(":")
+        ask = f"ping -c 1 -W 1 {interface['address']} >/dev/null; ip neighbour show {interface['address']}"
+        guests[0].run(until(f"({ask}) | grep -q 'lladdr .*:{guid}'"))
 
 
 def test_the_srp_target_takes_the_card(guests):

@@ -7,6 +7,7 @@ import os
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pyverbs.enums as e
 from endpoint import (
@@ -22,6 +23,7 @@ from pages import PAGE, libc, map_pages
 from pyverbs.cq import CQ, CompChannel
 from pyverbs.mr import MR
 from pyverbs.pd import PD
+from pyverbs.pyverbs_error import PyverbsRDMAError
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.srq import SRQ, SrqAttr, SrqInitAttr
 from pyverbs.wr import SGE, RecvWR
@@ -221,3 +223,12 @@ def exceed_memlock():
     assert errno_of(MR, pd, 1, EVERYTHING, address=map_pages(1)) == errno.ENOMEM
     regions.pop().close()
     assert errno_of(MR, pd, PAGE, EVERYTHING, address=map_pages(1)) == 0
+
+
+def ask_for_inline_data(*sizes):
+    """Tries each size in turn, and destroys each QP that it gets."""
+    context = open_device()
+    pd, cq = PD(context), CQ(context, 1)
+    for size in map(int, sizes):
+        with suppress(PyverbsRDMAError):
+            QP(pd, QPInitAttr(scq=cq, rcq=cq, cap=QPCap(max_inline_data=size))).close()

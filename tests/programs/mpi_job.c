@@ -117,6 +117,23 @@ static void run_atomics(void)
 	MPI_Win_free(&window);
 }
 
+/* The first rank of a node stores a word, and the others load it. */
+static void share_memory(MPI_Comm node)
+{
+	long *word, first_rank = rank;
+	MPI_Aint size;
+	MPI_Win window;
+	int unit;
+
+	MPI_Bcast(&first_rank, 1, MPI_LONG, 0, node);
+	MPI_Win_allocate_shared(sizeof(long), sizeof(long), MPI_INFO_NULL, node, &word, &window);
+	*word = element(rank, rank, 0);
+	MPI_Win_fence(0, window);
+	MPI_Win_shared_query(window, 0, &size, &unit, &word);
+	CHECK(*word == element(first_rank, first_rank, 0));
+	MPI_Win_free(&window);
+}
+
 int main(int count, char **words)
 {
 	long from_other_hosts = 0;
@@ -131,6 +148,7 @@ int main(int count, char **words)
 	MPI_Allgather(MPI_IN_PLACE, 0, MPI_CHAR, hosts, sizeof *hosts, MPI_CHAR, MPI_COMM_WORLD);
 	MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
 	MPI_Comm_size(node, &neighbours);
+	share_memory(node);
 	MPI_Comm_free(&node);
 	for (int size = 1; size <= LARGEST; size *= GROWTH) {
 		from_other_hosts += exchange_with_everyone(size);

@@ -2,35 +2,15 @@
  *
  * The origin puts a block, a fence and then a flag. The target checks the block as soon as it sees the flag, and
  * answers with a block that the origin gets. The two exchange their addresses through files in FOLDER. */
-#include <assert.h>
-#include <sched.h>
-#include <stdio.h>
-#include <string.h>
-#include <ucp/api/ucp.h>
-#include <unistd.h>
+#include "ucx_peers.h"
 
-#define CHECK(call) assert((call) == UCS_OK)
-enum { ROUNDS = 21, LARGEST = 1 << (ROUNDS - 1), PATIENCE_SECONDS = 90 };
+enum { ROUNDS = 21, LARGEST = 1 << (ROUNDS - 1) };
 
 static struct window {
 	volatile uint64_t flag;
 	unsigned char block[LARGEST];
 } window, *remote;
-static struct introduction {
-	struct window *window;
-	char address[4096], key[1024];
-} own = { &window }, peers;
-
-static const ucp_request_param_t plain;
-static ucp_worker_h worker;
-static ucp_ep_h endpoint;
 static ucp_rkey_h key;
-
-static void progress(void)
-{
-	if (!ucp_worker_progress(worker))
-		sched_yield();
-}
 
 static void finish(ucs_status_ptr_t request)
 {
@@ -43,36 +23,17 @@ static void finish(ucs_status_ptr_t request)
 	ucp_request_free(request);
 }
 
-/* Publishes our address and key under one name, and waits for the peer's under the other. */
-static void exchange(const char *ours, const char *theirs)
-{
-	char draft[64];
-	FILE *file;
-
-	snprintf(draft, sizeof draft, "%s.draft", ours);
-	file = fopen(draft, "w");
-	assert(fwrite(&own, sizeof own, 1, file) && !fclose(file) && !rename(draft, ours));
-	while (!(file = fopen(theirs, "r")))
-		progress();
-	assert(fread(&peers, sizeof peers, 1, file) && !fclose(file));
-}
-
 static void connect_to_peer(int is_origin)
 {
-	ucp_params_t features = { .field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA };
 	ucp_mem_map_params_t memory = { .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
 					.address = &window, .length = sizeof window };
 	ucp_ep_params_t peer = { .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = (void *)peers.address };
-	ucp_address_t *address;
-	ucp_context_h context;
 	ucp_mem_h region;
 	void *packed;
 	size_t size;
 
-	CHECK(ucp_init(&features, NULL, &context));
-	CHECK(ucp_worker_create(context, &(ucp_worker_params_t){ 0 }, &worker));
-	CHECK(ucp_worker_get_address(worker, &address, &size));
-	assert(size <= sizeof own.address && memcpy(own.address, address, size));
+	create_worker(UCP_FEATURE_RMA);
+	own.window = &window;
 	CHECK(ucp_mem_map(context, &memory, &region));
 	CHECK(ucp_rkey_pack(context, region, &packed, &size));
 	assert(size <= sizeof own.key && memcpy(own.key, packed, size));

@@ -31,6 +31,12 @@ def test_each_error_completion_gets_one_line_with_its_key(adapter):
     assert "covers 4096 bytes at" in lines[1]
 
 
+@pytest.mark.parametrize(("sizes", "lines"), [((8000,), 1), ((8000, 6000, 64), 0), ((64, 8000, 6000), 0)])
+def test_too_much_inline_data_is_explained_unless_the_program_searches_for_the_limit(adapter, sizes, lines):
+    found = own_lines(softhca("run", "--adapter", adapter, "--", *scenario("ask_for_inline_data", *sizes)))
+    assert ["max_inline_data is 8000, expected 0 to " in line for line in found] == [True] * lines
+
+
 def test_a_flood_of_failures_is_cut_short_and_counted():
     *lines, last = own_lines(softhca("run", "--", *scenario("forget_an_attribute", 500)))
     assert 10 <= len(lines) < 60

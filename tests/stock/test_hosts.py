@@ -278,7 +278,7 @@ def test_four_fabrics_run_the_same_test_at_once(pingpong):
 
     def exchange(fabric):
         def are_all_listening():
-            return all(is_serving(one) for one in fabrics) or bool(called)
+            return all(is_serving(one) for one in fabrics)
 
         one, two = fabric.nodes
         command = pingpong("rc", "-n", 50)
@@ -292,7 +292,7 @@ def test_four_fabrics_run_the_same_test_at_once(pingpong):
             serving.add(fabric)
         return fabric in serving
 
-    called, serving = [], set()
+    serving = set()
     with ExitStack() as stack:
         fabrics = [stack.enter_context(Fabric()) for _ in range(4)]
         assert len({fabric.node().address for fabric in fabrics}) == 4
@@ -305,8 +305,8 @@ def test_a_fabric_that_starts_on_a_node_is_reachable_from_there():
     script = """
 import socket, softhca, sys
 with softhca.Fabric() as fabric:
-    serve = "import socket; s = socket.create_server(('', 7001)); print(flush=True); s.accept()[0].send(b'inner')"
-    with fabric.node().popen([sys.executable, "-c", serve], stdout=-1) as server:
+    serve = "import socket; s = socket.create_server(('', 7001)); print(); s.accept()[0].send(b'inner')"
+    with fabric.node().popen([sys.executable, "-uc", serve], stdout=-1) as server:
         server.stdout.readline()
         print(socket.create_connection((fabric.node().address, 7001)).recv(9).decode())
 """

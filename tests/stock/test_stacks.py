@@ -1,23 +1,53 @@
-"""The recipes of docs/stacks.md. Port counters show that the data went through the fabric."""
+"""The recipes of docs/stacks.md. Port counters show that the data went through the fabric.
+
+No test sets a variable of a library, unless the recipe does. A healthy run must give no explanation.
+"""
 
 import os
+import re
+import sys
+from subprocess import PIPE
 
 import conda
 import pytest
-from harness import PROGRAMS, counter, mpirun, run, softhca, together, watched_fabric
+from harness import PATIENCE, PROGRAMS, SOFTHCA, counter, run, softhca, together, wait_for, watched_fabric
 
 WORD = 4
-NEWEST_UCX = "1.22"
+LINKS = ["ib", "roce"]
+NEWEST_UCX, NEWEST_LIBFABRIC = "1.22", "2.6"
+NIXL = "nixl-cu12==1.5.*"
+TAGGED_ROUNDS, TAGGED_BYTES = 44, 2 * ((4 << 20) - 1)
+LOST_PEER = 3
 
 
-@pytest.fixture(params=["ib", "roce"])
+@pytest.fixture(params=LINKS)
 def nodes(request):
     with watched_fabric(nodes=4, link=request.param) as fabric:
         yield fabric.nodes
+        assert fabric.explanations() == []
 
 
 def received(node):
     return counter(node, "port_rcv_data") * WORD
+
+
+def received_by_rail(node):
+    return [node.fabric.counters(node.name, device=f"softhca{n}")["rcv_data"] * WORD for n in (0, 1)]
+
+
+def compile_against(prefix, name, *libraries):
+    paths = (f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib")
+    run("gcc", "-O1", PROGRAMS / f"{name}.c", *paths, *libraries, "-o", prefix / name)
+    return prefix / name
+
+
+@pytest.fixture(scope="module")
+def newest_libraries(tmp_path_factory):
+    specs = (f"ucx {NEWEST_UCX}.*", f"libfabric {NEWEST_LIBFABRIC}.*", "openmpi 5.*")
+    return conda.install(tmp_path_factory.mktemp("newest"), *specs)
+
+
+# UCX
 
 
 @pytest.mark.parametrize("transport", ["rc_verbs", "ud_verbs"])
@@ -36,11 +66,13 @@ def test_ucx_chooses_the_fabric_by_itself(nodes):
 
 
 @pytest.fixture(scope="module")
-def newest_ucx_program(tmp_path_factory):
-    prefix = conda.install(tmp_path_factory.mktemp("ucx"), f"ucx {NEWEST_UCX}.*")
-    library = (f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lucp")
-    run("gcc", "-O1", PROGRAMS / "ucx_rma.c", *library, "-o", prefix / "ucx_rma")
-    return prefix / "ucx_rma"
+def ucx_rma(newest_libraries):
+    return compile_against(newest_libraries, "ucx_rma", "-lucp")
+
+
+@pytest.fixture(scope="module")
+def ucx_tags(newest_libraries):
+    return compile_against(newest_libraries, "ucx_tags", "-lucp", "-lucs")
 
 
 @pytest.mark.parametrize(
@@ -48,30 +80,221 @@ def newest_ucx_program(tmp_path_factory):
     [("roce", "soft", 1), ("ib", "soft", 2), ("ib", "infinihost,infinihost-tavor", 1)],
 )
 @pytest.mark.slow
-def test_the_newest_ucx_puts_fences_and_gets(newest_ucx_program, link, adapter, devices, tmp_path):
+def test_the_newest_ucx_puts_fences_and_gets(ucx_rma, link, adapter, devices, tmp_path):
     size = (2 << 20) - 1
     with watched_fabric(link=link, adapter=adapter, devices=devices) as fabric:
         sides = zip(fabric.nodes, ("origin", "target"), strict=True)
-        for result in together(*((node, [newest_ucx_program, side, tmp_path]) for node, side in sides)):
+        for result in together(*((node, [ucx_rma, side, tmp_path]) for node, side in sides)):
             assert (result.returncode, result.stderr) == (0, "")
             assert result.stdout.startswith(f"verified {size} bytes with UCX {NEWEST_UCX}.")
         assert min(map(received, fabric.nodes)) > size
+        assert fabric.explanations() == []
 
 
-@pytest.mark.parametrize(("endpoint", "size"), [("msg", 65536), ("rdm", 65536), ("dgram", 1024)])
+def tag_jobs(program, nodes, folder, *options):
+    folder.mkdir()
+    sides = zip(nodes, ("ping", "pong"), strict=False)
+    return [(node, [program, side, folder, *map(str, options)]) for node, side in sides]
+
+
+def exchange_tags(program, nodes, folder, *options):
+    for result in together(*tag_jobs(program, nodes, folder, TAGGED_ROUNDS, *options)):
+        assert (result.returncode, result.stderr) == (0, "")
+        assert result.stdout.startswith(f"verified {TAGGED_BYTES} bytes with UCX {NEWEST_UCX}.")
+
+
+@pytest.mark.slow
+def test_the_newest_ucx_can_sleep_while_it_waits(nodes, ucx_tags, tmp_path):
+    exchange_tags(ucx_tags, nodes, tmp_path / "run", "sleep")
+    assert min(map(received, nodes[:2])) > TAGGED_BYTES
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.slow
+def test_the_newest_ucx_uses_two_rails_and_after_a_cut_the_other(ucx_tags, link, tmp_path):
+    with watched_fabric(link=link, devices=2) as fabric:
+        one, two = fabric.nodes
+        exchange_tags(ucx_tags, fabric.nodes, tmp_path / "both")
+        assert min(received_by_rail(two)) > TAGGED_BYTES // 3
+        assert fabric.explanations() == []
+
+        # A connection does not outlive one of its rails. It must end with an error, and with no wrong byte.
+        jobs = tag_jobs(ucx_tags, fabric.nodes, tmp_path / "cut", 1 << 30)
+        impatient = os.environ | {
+            "UCX_RC_TIMEOUT": "20ms",
+            "UCX_UD_TIMEOUT": "3s",
+            "UCX_KEEPALIVE_INTERVAL": "500ms",
+        }
+        sides = [node.popen(command, env=impatient, stdout=PIPE, text=True) for node, command in jobs]
+        try:
+            wait_for(lambda: received_by_rail(two)[1] > 2 * TAGGED_BYTES)
+            fabric.fault("down", at="node2:softhca1")
+            for side in sides:
+                assert "bytes, and then: " in side.communicate(timeout=PATIENCE)[0]
+                assert side.returncode == LOST_PEER
+        finally:
+            for side in sides:
+                side.kill()
+        assert any("RETRY_EXC_ERR" in line for line in fabric.explanations())
+
+        before = received_by_rail(two)
+        exchange_tags(ucx_tags, (one, two), tmp_path / "one")
+        first, second = (now - earlier for now, earlier in zip(received_by_rail(two), before, strict=True))
+        assert (first > TAGGED_BYTES, second) == (True, 0)
+
+
+# libfabric
+
+FI_CASES = [("msg", 65536), ("rdm", 65536), ("dgram", 1024)]
+
+
+def fi_pingpong(nodes, endpoint, size, *options, **variables):
+    command = f"fi_pingpong -p verbs -e {endpoint} -c -I 50 -S {size}".split()
+    assert "=50" in softhca("pair", "--", *command, *options, env=nodes[0].environment() | variables).stdout
+
+
+@pytest.mark.parametrize(("endpoint", "size"), FI_CASES)
 def test_fi_pingpong_checks_its_data(nodes, endpoint, size):
-    command = f"fi_pingpong -p verbs -e {endpoint} -c -I 50 -S {size}"
-    assert "=50" in softhca("pair", "--", *command.split(), env=nodes[0].environment()).stdout
+    fi_pingpong(nodes, endpoint, size)
     assert min(map(received, nodes[:2])) > 50 * size
 
 
-def test_allreduce_with_a_rank_on_each_node(nodes, tmp_path):
-    run("mpicc", "-O1", "-o", tmp_path / "allreduce", PROGRAMS / "allreduce.c")
-    result = mpirun(nodes[0], 4, tmp_path / "allreduce")
+@pytest.mark.parametrize(("endpoint", "size"), FI_CASES)
+@pytest.mark.slow
+def test_the_newest_libfabric_checks_its_data(nodes, newest_libraries, endpoint, size):
+    """conda-forge has no programs for libfabric, so Debian's run on its library."""
+    libraries = {"LD_LIBRARY_PATH": str(newest_libraries / "lib")}
+    version = run("fi_info", "--version", env=os.environ | libraries).stdout
+    assert f"libfabric: {NEWEST_LIBFABRIC}." in version
+    fi_pingpong(nodes, endpoint, size, **libraries)
+    assert min(map(received, nodes[:2])) > 50 * size
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_libfabric_can_use_the_second_rail(link):
+    with watched_fabric(link=link, devices=2) as fabric:
+        fi_pingpong(fabric.nodes, "msg", 65536, "-d", "softhca1")
+        first, second = received_by_rail(fabric.node("node2"))
+        assert first < 65536 < 50 * 65536 < second
+        assert fabric.explanations() == []
+
+
+# NIXL
+
+
+@pytest.fixture(scope="module")
+def nixl(tmp_path_factory):
+    """The wheel asks for PyTorch, which it needs only for tensors."""
+    folder = tmp_path_factory.mktemp("nixl")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, NIXL, "numpy", timeout=300)
+    return folder
+
+
+@pytest.mark.slow
+def test_nixl_reads_and_writes_host_memory(nodes, nixl, tmp_path):
+    preload = 'LD_PRELOAD="libibverbs.so.1:$LD_PRELOAD" PYTHONPATH="$0" exec "$@"'
+    program = ["sh", "-c", preload, nixl, sys.executable, "-B", PROGRAMS / "nixl_transfer.py"]
+    sides = zip(nodes, ("initiator", "target"), strict=False)
+    for result in together(*((node, [*program, side, tmp_path]) for node, side in sides)):
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert f"verified {4 << 20} bytes" in result.stdout
+        assert "softhca" not in result.stderr
+    assert min(map(received, nodes[:2])) > 4 << 20
+
+
+# MPI
+
+HOSTS = "node1:2,node2:2,node3:2,node4:2"
+
+
+@pytest.fixture(scope="module")
+def debians_mpi(tmp_path_factory):
+    program = tmp_path_factory.mktemp("mpi") / "mpi_job"
+    run("mpicc", "-O1", "-o", program, PROGRAMS / "mpi_job.c")
+    return "mpirun", program
+
+
+@pytest.fixture(scope="module")
+def open_mpi_5(newest_libraries):
+    return newest_libraries / "bin/mpirun", compile_against(newest_libraries, "mpi_job", "-lmpi")
+
+
+@pytest.fixture(scope="module")
+def mpich_4(tmp_path_factory):
+    prefix = conda.install(tmp_path_factory.mktemp("mpich"), "mpich 4.* h*")
+    return prefix / "bin/mpirun", compile_against(prefix, "mpi_job", "-lmpi")
+
+
+def check_job(nodes, *command, **variables):
+    """Runs programs/mpi_job.c, which must have two ranks on each of four nodes."""
+    result = run(*command, env=nodes[0].environment() | variables)
+    # Open MPI warns if its child has started ssh before mpirun has got round to setting its process group.
+    assert [line for line in result.stderr.splitlines() if "setpgid" not in line] == []
+    pattern = r"rank (\d) is one of 2 on (\w+), and checked (\d+) bytes from other hosts"
+    reports = sorted(re.fullmatch(pattern, line).groups() for line in result.stdout.splitlines())
+    assert [(int(rank), host) for rank, host, _ in reports] == [(n, f"node{n // 2 + 1}") for n in range(8)]
+    assert min(map(received, nodes)) > 2 * int(reports[0][2]) > 3_000_000
+
+
+@pytest.mark.parametrize(
+    "mpi",
+    ["debians_mpi", *(pytest.param(name, marks=pytest.mark.slow) for name in ("open_mpi_5", "mpich_4"))],
+)
+def test_mpi_runs_with_a_list_of_hosts_and_nothing_else(nodes, mpi, request):
+    launcher, program = request.getfixturevalue(mpi)
+    check_job(nodes, launcher, "-hosts" if mpi == "mpich_4" else "-H", HOSTS, program)
+
+
+@pytest.mark.parametrize(
+    ("mpi", "line"),
+    [
+        ("debians_mpi", "{} slots=2"),
+        pytest.param("open_mpi_5", "{} slots=2", marks=pytest.mark.slow),
+        pytest.param("mpich_4", "{}:2", marks=pytest.mark.slow),
+    ],
+)
+def test_mpi_runs_with_a_host_file_on_every_kind_of_adapter(mpi, line, request, tmp_path):
+    launcher, program = request.getfixturevalue(mpi)
+    with watched_fabric(nodes=4, adapter="infinihost,soft,infinihost-tavor") as fabric:
+        (tmp_path / "hosts").write_text("".join(f"{line.format(node.name)}\n" for node in fabric.nodes))
+        check_job(fabric.nodes, launcher, "-hostfile", tmp_path / "hosts", program)
+        # MPICH 4 flushes its connections after its last barrier, when a peer may be gone. On an InfiniHost,
+        # UCX does that with a SEND, which we cannot tell from one that matters.
+        assert [line for line in fabric.explanations() if mpi != "mpich_4" or "no such QP" not in line] == []
+
+
+@pytest.mark.slow
+def test_mpich_runs_over_libfabric(nodes, mpich_4):
+    launcher, program = mpich_4
+    check_job(nodes, launcher, "-hosts", HOSTS, program, MPIR_CVAR_CH4_NETMOD="ofi", FI_PROVIDER="verbs")
+
+
+@pytest.fixture(scope="module")
+def allreduce(tmp_path_factory):
+    program = tmp_path_factory.mktemp("allreduce") / "allreduce"
+    run("mpicc", "-O1", "-o", program, PROGRAMS / "allreduce.c")
+    return program
+
+
+def test_ranks_on_one_node_share_memory(allreduce):
+    """As on a cluster, UCX gives a share of each large message to the adapter, which sends it to itself."""
+    with watched_fabric() as fabric, fabric.packets() as packets:
+        result = run("mpirun", "-H", "node2:2", allreduce, env=fabric.node().environment())
+        assert received(fabric.node("node2")) < 1 << 16
+    assert result.stdout.count("of 2 checked 299593 elements") == 2
+    assert sum(packet.length for packet in packets) < 299593 * 8  # half of what the two ranks exchange
+
+
+def test_a_rank_that_softhca_exec_moves_still_reaches_its_launcher(nodes, allreduce):
+    place = ["sh", "-c", 'exec "$0" exec node$((OMPI_COMM_WORLD_RANK + 1)) -- "$@"', SOFTHCA]
+    result = run("mpirun", "--oversubscribe", "-n", 4, *place, allreduce, env=nodes[0].environment())
     assert sorted(result.stdout.splitlines()) == [f"rank {n} of 4 checked 299593 elements" for n in range(4)]
     assert min(map(received, nodes)) > 8 << 18
 
 
 def test_what_the_user_has_set_stays():
-    show = ["sh", "-c", "echo $UCX_TLS $OMPI_MCA_pml"]
-    assert softhca("run", "--", *show, env=os.environ | {"UCX_TLS": "tcp"}).stdout == "tcp ucx\n"
+    own = os.environ | {"OMPI_MCA_pml": "ob1", "UCX_NET_DEVICES": "mthca0:2"}
+    show = ["sh", "-c", "echo $OMPI_MCA_pml $OMPI_MCA_osc; ucx_info -c | grep NET_DEVICES"]
+    for base, expected in ((os.environ, ["ucx", "mthca0:1"]), (own, ["ob1", "mthca0:2"])):
+        pml, osc, devices = softhca("run", "--adapter", "infinihost", "--", *show, env=base).stdout.split()
+        assert ([pml, devices.removeprefix("UCX_NET_DEVICES=")], osc) == (expected, "ucx,sm")

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from softhca.api import persistent
-from softhca.api.environment import FABRIC_VARIABLE, node_variables
+from softhca.api.environment import FABRIC_VARIABLE, LOCAL_URI, NODE_VARIABLE, launcher_uris, node_variables
 from softhca.api.folder import CONTROL_SOCKET, INTERNAL_ERROR_FLAG, socket_path
 from softhca.api.launcher import STOP_TIMEOUT, Report, await_start, died_error, spawn_daemon, stop_daemon
 from softhca.api.options import Options
@@ -48,7 +48,12 @@ class Node:
 
     def variables(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
         """Returns the variables that put a new process on this node, if added to `base` or our own."""
-        return node_variables(self.fabric.folder, self.name, os.environ if base is None else base)
+        base = os.environ if base is None else base
+        variables = node_variables(self.fabric.folder, self.name, base)
+        if base.get(FABRIC_VARIABLE) == str(self.fabric.folder) and (uris := launcher_uris(base)):
+            address = self.fabric._request("localhost_of", node=base[NODE_VARIABLE])
+            variables |= {name: uri.replace(LOCAL_URI, f"://{address}:") for name, uri in uris.items()}
+        return variables
 
     def environment(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
         return {**(os.environ if base is None else base), **self.variables(base)}

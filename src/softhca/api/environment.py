@@ -1,8 +1,8 @@
 """The environment variables that put a process on a node.
 
 LD_PRELOAD loads the shim into the process, and three variables tell the shim to enter a node of a fabric (see
-shim/node.c). PATH leads to our `ssh`. The others make UCX and Open MPI use the fabric, unless the user has
-set them.
+shim/node.c). PATH leads to our `ssh`. The others adapt UCX and Open MPI to our adapters, unless the user
+has set them.
 """
 
 import os
@@ -23,7 +23,17 @@ SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 PRELOAD_SEPARATOR = re.compile(r"[ :]")
 # AddressSanitizer stops a program if any library is loaded before its own.
 ASAN_OPTION = "verify_asan_link_order=0"
-STACK_DEFAULTS: dict[str, str] = {}
+LAUNCHER_VARIABLES, LOCAL_URI = "PMIX_SERVER_URI", "://127.0.0.1:"
+STACK_DEFAULTS = {
+    # Open MPI uses UCX only on Mellanox's adapters, and Debian's build not even there.
+    "OMPI_MCA_pml": "ucx",
+    "OMPI_MCA_osc": "ucx,sm",
+    "OMPI_MCA_pml_ucx_devices": "any",
+    # The nodes share the machine's cores, and Open MPI 4 and 5 would bind a rank of each to the first one.
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "UCX_CONFIG_DIR": "/etc/softhca",  # Each node has its own file there. See daemon/ucx_settings.py.
+}
 
 
 def other_preloads(base: Mapping[str, str]) -> list[str]:
@@ -66,6 +76,17 @@ def node_variables(folder: Path, node: str, base: Mapping[str, str]) -> dict[str
         "LD_PRELOAD": ":".join([*other_preloads(base), without_separators(SHIM, folder)]),
         "ASAN_OPTIONS": asan if ASAN_OPTION in asan else f"{ASAN_OPTION}:{asan}".rstrip(":"),
     }
+
+
+def launcher_uris(base: Mapping[str, str]) -> dict[str, str]:
+    """The variables in which an MPI launcher tells its ranks to call it on localhost, by the PMIx standard.
+
+    A rank that `softhca exec` moves to another node needs an address for the localhost that it has left.
+    """
+    is_local = (
+        name for name, uri in base.items() if name.startswith(LAUNCHER_VARIABLES) and LOCAL_URI in uri
+    )
+    return {name: base[name] for name in is_local} if NODE_VARIABLE in base else {}
 
 
 def without_node(base: Mapping[str, str]) -> dict[str, str]:

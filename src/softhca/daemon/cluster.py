@@ -15,6 +15,7 @@ from softhca.agents.firmware import install_firmware
 from softhca.api.folder import ADDRESS_BOOK
 from softhca.api.options import Options
 from softhca.daemon.machines import Machine, plan_cluster
+from softhca.daemon.ucx_settings import UCX_SETTINGS_FILE, ucx_settings
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.ethernet import Ethernet
 from softhca.fabric.port import NO_GID, Port
@@ -154,6 +155,7 @@ class Cluster:
                 machine.name, interfaces, self.root(machine), self.scheduler, explain, self.start_cm_at
             )
             machine.host.locks.limit = self.options.memlock_bytes
+            machine.host.files.tree.write(UCX_SETTINGS_FILE, ucx_settings(machine))
             self.hosts.append(machine.host)
             for adapter in machine.adapters.values():
                 adapter.port_listeners.append(lambda port: self.boot(machine).on_port_change())

@@ -78,6 +78,7 @@ class Server:
             "status": self.status,
             "boot": self.boot,
             "login": self.login,
+            "localhost_of": self.localhost_of,
             "detach": self.detach,
             "stop": self.stop_on_request,
             "lend_cards": guests.lend,
@@ -166,6 +167,9 @@ class Server:
                 f"{machine.name} is a guest, which only its own `softhca vm` can run commands in"
             )
         return None if machine is None else {"node": machine.name, "environment": dict(os.environ)}
+
+    def localhost_of(self, node: str) -> str:
+        return str(self.cluster.addresses.localhost_of(self.cluster.find(node).number))
 
     def boot(self, node: str | None) -> Json:
         machine = self.cluster.find(node)

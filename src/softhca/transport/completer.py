@@ -18,9 +18,9 @@ from softhca.fabric.counters import HwCounters
 from softhca.native import Buffer
 from softhca.scheduler import Task
 from softhca.trace import TRACE_ACK, TRACE_COMPLETION
-from softhca.transport.codes import Access, CompletionFlags, Event, QpState, SendFlags, Status
+from softhca.transport.codes import Access, CompletionFlags, Event, QpState, SendFlags, Status, WorkOpcode
 from softhca.transport.context import TransportContext
-from softhca.transport.errors import REQUESTER_STATUS, describe_fault, status_after_fault
+from softhca.transport.errors import NO_SUCH_QP, REQUESTER_STATUS, describe_fault, status_after_fault
 from softhca.transport.keys import AccessError
 from softhca.transport.outstanding import Outstanding
 from softhca.transport.retries import Retries
@@ -43,6 +43,7 @@ class Completer(Task):
         self.retries = Retries(qp, outstanding, requester, self)
         self.scatter = Scatter()
         self.made_progress = False  # Something has been acknowledged since the last `run`.
+        self.has_succeeded = False
 
     def receive(self, burst: Burst) -> None:
         psn = self.outstanding.unwrap(burst.psn)
@@ -163,13 +164,14 @@ class Completer(Task):
             return
         qp.queues.send.retire(wqe)
         if wqe.status is Status.SUCCESS:
+            self.has_succeeded = True
             if not (qp.signals_all or wqe.flags & SendFlags.SIGNALED):
                 if TRACE_COMPLETION.is_on:
                     qp.trace(TRACE_COMPLETION, f"finishes {self.name(wqe)}, which is not signaled")
                 return
         else:
             count_failed_send(qp.port.hw_counters, wqe.status)
-            if wqe.status is not Status.WR_FLUSH_ERR:
+            if wqe.status is not Status.WR_FLUSH_ERR and not self.has_found_peer_closed(wqe):
                 qp.explain(f"{self.name(wqe)}: {wqe.status.name}: {wqe.reason}")
         completion = Completion()
         completion.wr_id = wqe.wr_id
@@ -179,6 +181,14 @@ class Completer(Task):
         if wqe.opcodes is not None and wqe.opcodes.only.has_immediate:
             completion.flags = CompletionFlags.WITH_IMM
         qp.complete(qp.queues.send_cq, completion)
+
+    def has_found_peer_closed(self, wqe: SendWqe) -> bool:
+        """Libraries send an empty WRITE to learn whether the peer is still there, or to flush as they close.
+
+        If a peer that has answered before has closed its end first, that is an answer and needs no reason.
+        """
+        is_probe: bool = wqe.kind.opcode is WorkOpcode.RDMA_WRITE and not wqe.length
+        return is_probe and self.has_succeeded and wqe.reason.endswith(NO_SUCH_QP)
 
     def name(self, wqe: SendWqe) -> str:
         return self.qp.queues.send_cq.name_request(wqe.kind.opcode.name, wqe.wr_id)

@@ -16,6 +16,8 @@ from typing import Final
 from softhca.transport.codes import Event, Status
 from softhca.wire.headers import NakCode
 
+NO_SUCH_QP: Final[str] = "has no such QP, or it is in the RESET state"
+
 
 @dataclass(frozen=True, eq=False)
 class ErrorClass:

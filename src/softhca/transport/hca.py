@@ -13,6 +13,7 @@ from typing import final
 from softhca.fabric.inbox import Inbox
 from softhca.fabric.port import Port
 from softhca.transport.context import Queues, Resources
+from softhca.transport.errors import NO_SUCH_QP
 from softhca.transport.extension import Extension
 from softhca.transport.qp import QueuePair
 from softhca.wire.burst import Burst
@@ -100,6 +101,6 @@ class Hca(Inbox):
         else:
             qp = self.find(burst.dest_qp)
         if qp is None:
-            node.drop(burst, f"{node.description} has no such QP, or it is in the RESET state")
+            node.drop(burst, f"{node.description} {NO_SUCH_QP}")
         else:
             qp.receive(burst, port)

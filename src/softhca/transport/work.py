@@ -125,7 +125,12 @@ class Binding:
 @short_lived
 class SendWqe(Wqe):
     def __init__(self) -> None:
-        Wqe.__init__(self)
+        # These five repeat Wqe.__init__, because calling that would add a twentieth to the cost of a message.
+        self.wr_id = 0
+        self.sges = []
+        self.length = 0
+        self.status = Status.SUCCESS
+        self.reason = ""
         self.kind: WorkKind = PLAIN_SEND
         self.flags = 0
         self.inline: Buffer | None = None  # The payload, if the program has copied it into the WQE.

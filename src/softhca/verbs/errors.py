@@ -15,6 +15,10 @@ class RoutineRefusal(VerbError):
     """A failure that libraries cause in normal operation and handle themselves, so it is not explained."""
 
 
+class InlineLimitError(VerbError):
+    """A queue pair cannot have that much inline data. No query gives this limit, so libraries try sizes."""
+
+
 def invalid(reason: str) -> VerbError:
     return VerbError(EINVAL, reason)
 
@@ -28,3 +32,8 @@ def check_range(name: str, value: int | None, lowest: int, highest: int) -> None
     if value is not None and not lowest <= value <= highest:
         expected = lowest if lowest == highest else f"{lowest} to {highest}"
         raise invalid(f"{name} is {value}, expected {expected}")
+
+
+def check_inline_limit(asked: int, limit: int) -> None:
+    if asked > limit:
+        raise InlineLimitError(EINVAL, f"max_inline_data is {asked}, expected 0 to {limit}")

@@ -17,7 +17,7 @@ from softhca.adapters.infinihost.formats.entries import (
     RemoteSegment,
 )
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
-from softhca.verbs.errors import check_range
+from softhca.verbs.errors import check_inline_limit, check_range
 from softhca.verbs.qp import QpCapacity, QpInit
 from softhca.wire.opcodes import Service
 
@@ -63,7 +63,7 @@ def size_qp(init: QpInit, limits: DeviceLimits, is_memfree: bool) -> tuple[WqeRi
         overhead = Control.SIZE + 2 * DataSegment.SIZE  # the packet's headers and its ICRC
     else:
         overhead = Control.SIZE + (DatagramSegment.SIZE if init.service is Service.UD else RemoteSegment.SIZE)
-    check_range("max_inline_data", asked.max_inline_data, 0, largest - overhead - InlineSegment.SIZE)
+    check_inline_limit(asked.max_inline_data, largest - overhead - InlineSegment.SIZE)
     check_range("max_recv_wr", asked.max_recv_wr, 0, 1 << limits.log_max_qp_sz)  # even with an SRQ
     check_range("max_recv_sge", asked.max_recv_sge, 0, max_sges(limits))
 

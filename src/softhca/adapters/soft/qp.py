@@ -14,7 +14,7 @@ from softhca.adapters.soft.slots import CountedQueues
 from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import QpState
 from softhca.transport.windows import Window
-from softhca.verbs.errors import check_range, invalid
+from softhca.verbs.errors import check_inline_limit, check_range, invalid
 from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit, VerbsQp
 from softhca.verbs.requests import ReceiveRequest, SendRequest
 from softhca.verbs.user import UserCall
@@ -51,7 +51,7 @@ class SoftQp(VerbsQp):
 
     def __init__(self, device: SoftDevice, pd: SoftPd, init: QpInit, user: UserCall | None) -> None:
         super().__init__(device, init)
-        check_range("max_inline_data", init.capacity.max_inline_data, 0, MAX_INLINE)
+        check_inline_limit(init.capacity.max_inline_data, MAX_INLINE)
         assert isinstance(init.send_cq, SoftCq)
         assert isinstance(init.recv_cq, SoftCq)
         self.owner = device.owner_of(user)

@@ -126,11 +126,15 @@ class SendRing(SendQueue):
         self.limit: Buffer = Buffer(SendLimit.SIZE)  # where `set_limit` assembles the word that it stores
 
     def fetch(self) -> SendWqe | None:
-        if self.ring.posted() <= self.fetched:
+        posted: int = self.ring.posted()
+        if posted <= self.fetched:
             return None
         memory = self.ring.memory
         at = self.ring.slot(self.ring.index + self.fetched)
         self.fetched += 1
+        # The next entry is in the cache of the core that wrote it, so it takes a while to arrive.
+        if posted > self.fetched:
+            memory.prefetch(self.ring.slot(self.ring.index + self.fetched), SendEntry.SIZE + SgeEntry.SIZE)
         wqe = SendWqe()
         wqe.wr_id = memory.get64(at, SendEntry.wr_id)
         wqe.flags = memory.get(at, SendEntry.flags)

@@ -30,7 +30,7 @@ ENTRY = struct.Struct("=II16s72s")  # the address, the node's number, the interf
 LOOPBACK_INTERFACE, NODE_INTERFACE = "lo", "eth0"
 # The entry for ::1 has this in place of an interface's name, and an address that is never looked up.
 IPV6_LOOPBACK, NO_ADDRESS = "lo6", 0
-ENTRIES_OF_A_NODE = 3
+ADDRESSES_OF_A_NODE = 4  # its node address, its 127.0.0.1, its ::1, and the address of `localhost_of`
 ROOM_FOR_A_PORT = 4  # A fabric's range is large enough for every port to be in so many partitions.
 PARTITION_COUNT = PARTITION_NETWORKS.num_addresses // PORT_NETWORK.num_addresses - 1
 
@@ -63,7 +63,7 @@ class AddressBook:
         self.path = path
         self.nodes = nodes
         self.port_stem = port_stem
-        self.range = claim(1 + sum(ENTRIES_OF_A_NODE + ROOM_FOR_A_PORT * one.cabled_ports for one in nodes))
+        self.range = claim(1 + sum(ADDRESSES_OF_A_NODE + ROOM_FOR_A_PORT * one.cabled_ports for one in nodes))
         numbered = list(enumerate(nodes, start=1))
         self.real_addresses = {one.real_address: number for number, one in numbered if one.real_address}
         further = (AddressOwner(n, rail) for n, one in numbered for rail in range(1, one.cabled_ports))
@@ -98,6 +98,10 @@ class AddressBook:
     def node_address(self, node: int) -> IPv4Address:
         return self.nodes[node - 1].real_address or IPv4Address(self.range[node])
 
+    def localhost_of(self, node: int) -> IPv4Address:
+        """The address by which other nodes can reach a node's 127.0.0.1, if we tell them about it."""
+        return LOCALHOST if self.nodes[node - 1].real_address else IPv4Address(self.range[-node])
+
     def port_address(self, node: int, rail: int) -> IPv4Address:
         if rail:
             return FURTHER_PORTS[self.further_numbers[AddressOwner(node, rail)]]
@@ -112,7 +116,7 @@ class AddressBook:
             return None
         host_part = int(self.port_address(node, rail)) - int(PORT_NETWORK[0])
         address = PARTITION_NETWORKS[slot * PORT_NETWORK.num_addresses + host_part]
-        if address not in self.partition_addresses and self.count + 1 < len(self.range):
+        if address not in self.partition_addresses and self.count + len(self.nodes) + 1 < len(self.range):
             # On a full disk the address still works for rdma_cm, and the next call tries again.
             with suppress(OSError):
                 self.append(self.entry(int(address), node, interface))

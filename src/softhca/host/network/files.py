@@ -70,13 +70,13 @@ def interface_files(interface: Interface) -> Files:
 
 
 def proc_files(interfaces: NodeInterfaces) -> Files:
-    """The tables in /proc/net that list interfaces. No IP packet really crosses these, so all counts are 0."""
+    """The tables in /proc/net that list interfaces. No IP packet crosses these, so all counts are 0."""
     present = interfaces.all()
     counts = " 0" * STATISTICS_COLUMNS
     yield "dev", "\n".join([*DEV_HEADING, *(f"{one.name:>6}:{counts}" for one in present)])
     yield (
         "if_inet6",
-        f"{IPV6_LOCALHOST.packed.hex()} {LOOPBACK.index:02x} {HOST_ADDRESS_FIELDS} {LOOPBACK.name:>8}",
+        f"{IPV6_LOCALHOST.packed.hex()} {LOOPBACK.index:02x} {HOST_ADDRESS_FIELDS} {LOOPBACK.name}",
     )
     routes = [(interfaces.default, EVERYWHERE), *((one, one.address.network) for one in present[1:])]
     yield "route", "\n".join([ROUTE_HEADING, *(route_line(*route) for route in routes)])

@@ -19,6 +19,7 @@ to send, has the RTU sent, and gives the program ESTABLISHED instead.
 
 from errno import EINVAL, ETIMEDOUT
 
+from softhca.host.ib_cm.base import CmState
 from softhca.host.ib_cm.handler import CmHandler
 from softhca.host.ib_cm.paths import write_path
 from softhca.host.ib_cm.sidr import SidrRequest
@@ -26,7 +27,7 @@ from softhca.host.rdma_cm.abi import ConnectionParameters, DatagramParameters, R
 from softhca.host.rdma_cm.cm_id import RdmaCmId, RdmaCmState
 from softhca.host.rdma_cm.endpoints import AF_IB, write_ip_header
 from softhca.host.uverbs.addresses import write_ah_attributes
-from softhca.verbs.errors import check_range
+from softhca.verbs.errors import RoutineRefusal, check_range
 from softhca.wire.cm import Rej, RejectReason, Rep, Req, SidrRep, SidrReq, SidrStatus, TransportType
 from softhca.wire.headers import QPN_MASK
 from softhca.wire.layout import Octets
@@ -129,6 +130,9 @@ def reject(cm_id: RdmaCmId, reason: int, data: bytes) -> None:
     if isinstance(cm_id.ib_id, SidrRequest):
         private_data = checked_private_data(SidrRep, data)
         cm_id.ib_id.send_sidr_rep(SidrRep(outcome=SidrStatus.REJECTED, private_data=private_data))
+    elif cm_id.require_connection().state is CmState.IDLE:
+        # Two programs that connect to each other at once do this, when each gives up one of the connections.
+        raise RoutineRefusal(EINVAL, "the peer has withdrawn its request")
     else:
         cm_id.require_connection().send_rej(reason, checked_private_data(Rej, data))
 

@@ -49,9 +49,11 @@ class IncomingRequest:
         if isinstance(ib_id, IbCmId) and self.interface.gid_index(ib_id.request.path.remote_gid) is None:
             ib_id.send_rej(RejectReason.INVALID_GID)
             return None
-        for cm_id in ports.ids_at(self.space, self.port):
-            if cm_id.state is RdmaCmState.LISTEN and self.is_for(cm_id):
-                return cm_id
+        listeners = (one for one in ports.ids_at(self.space, self.port) if one.state is RdmaCmState.LISTEN)
+        if (
+            listener := max(filter(self.is_for, listeners), key=self.is_exactly_for, default=None)
+        ) is not None:
+            return listener
         if isinstance(ib_id, IbCmId):
             ib_id.send_rej(RejectReason.INVALID_SERVICE_ID)
         else:
@@ -74,6 +76,12 @@ class IncomingRequest:
             return False
         is_dual_stack = bound.family == AF_INET6 and bound.host.is_unspecified and not listener.is_af_only
         return self.server.family == bound.family or is_dual_stack
+
+    def is_exactly_for(self, listener: RdmaCmId) -> bool:
+        """The node address and the address of its port may each have a listener."""
+        assert listener.source is not None
+        canonical = listener.network.canonical
+        return self.server is not None and canonical(self.server.host) == canonical(listener.source.host)
 
     def has_address_of(self, listener: RdmaCmId, server: Endpoint) -> bool:
         network, bound = listener.network, listener.source

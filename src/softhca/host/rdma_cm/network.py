@@ -65,11 +65,15 @@ class NodeNetwork:
 
     def means_primary(self, host: IpAddress) -> bool:
         """Whether an address names this node as a whole, and no one port."""
-        return self.is_loopback(host) or self.node.book.node_number(host) == self.node.node
+        return self.is_loopback(host) or self.canonical(host) == self.address
+
+    def canonical(self, host: IpAddress) -> IpAddress:
+        """Every fabric also knows its nodes by the addresses that the machine's first fabric has."""
+        return self.address if self.node.book.node_number(host) == self.node.node else host
 
     def port_address(self, host: IpAddress) -> IpAddress:
         """Replaces this node's node address by the address of the port for which it stands."""
-        is_node_address = self.node.book.node_number(host) == self.node.node
+        is_node_address = self.canonical(host) == self.address
         return (self.primary.address or host) if is_node_address and self.primary else host
 
     def interface_for(self, endpoint: Endpoint) -> NetworkInterface | None:

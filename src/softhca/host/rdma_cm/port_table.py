@@ -33,11 +33,11 @@ BoundId = TypeVar("BoundId", bound=Bindable)
 
 class PortTable(Generic[BoundId]):
     def __init__(
-        self, is_wildcard: Callable[[IpAddress], bool], port_address: Callable[[IpAddress], IpAddress]
+        self, is_wildcard: Callable[[IpAddress], bool], canonical: Callable[[IpAddress], IpAddress]
     ) -> None:
-        """`port_address` gives the same result for all addresses that name one interface."""
+        """`canonical` gives the same result for the two forms of a node address."""
         self.is_wildcard = is_wildcard
-        self.port_address = port_address
+        self.canonical = canonical
         self.bindings: dict[tuple[int, int], list[BoundId]] = {}
         """By port space and port."""
 
@@ -78,5 +78,5 @@ class PortTable(Generic[BoundId]):
             reason = f"port {endpoint.port} is in use on this node"
             if self.is_wildcard(endpoint.host) or self.is_wildcard(other.source.host):
                 raise VerbError(EADDRNOTAVAIL, reason)
-            if is_same_family and self.port_address(endpoint.host) == self.port_address(other.source.host):
+            if is_same_family and self.canonical(endpoint.host) == self.canonical(other.source.host):
                 raise VerbError(EADDRINUSE, reason)

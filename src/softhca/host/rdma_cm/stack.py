@@ -44,7 +44,7 @@ class RdmaCmStack:
         self.node_name = node_name
         self.explain = explain
         self.network = NodeNetwork(interfaces, wake)
-        self.ports: PortTable[RdmaCmId] = PortTable(self.network.is_wildcard, self.network.port_address)
+        self.ports: PortTable[RdmaCmId] = PortTable(self.network.is_wildcard, self.network.canonical)
         self.handles = NumberPool(0, MAX_HANDLES)
         self.ids: dict[int, RdmaCmId] = {}
         self.memberships = MembershipTable(self.handles)

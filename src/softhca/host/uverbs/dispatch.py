@@ -17,7 +17,7 @@ from softhca.host.uverbs.table import COMMANDS, UverbsCall, UverbsLayouts
 from softhca.support.command_table import CommandRow
 from softhca.support.shortages import cause_of
 from softhca.verbs.commands import EXTENDED, UverbsOpcode
-from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
+from softhca.verbs.errors import InlineLimitError, RoutineRefusal, VerbError, invalid
 from softhca.verbs.user import UserCall
 
 # A header counts lengths in words, whose size depends on the command's form.
@@ -66,8 +66,13 @@ def execute(resources: FileResources, caller: Caller, data: bytes) -> None:
     except VerbError as error:
         verb = f"verbs command {header.command:#x}" if row is None else f"ibv_{row.handler.__name__}"
         subject = "" if call.subject is None else f"{call.subject}: "
-        resources.explain(f"{subject}{verb} failed: {error}")
+        if isinstance(error, InlineLimitError):
+            resources.inline_search.on_refusal(f"{verb} failed: {error}")
+        else:
+            resources.inline_search.release()
+            resources.explain(f"{subject}{verb} failed: {error}")
         raise
+    resources.inline_search.on_command(header.command)
 
 
 def run_handler(call: UverbsCall, header: UverbsHeader, row: CommandRow[UverbsLayouts], data: bytes) -> None:

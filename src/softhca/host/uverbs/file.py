@@ -46,4 +46,5 @@ class VerbsFile(DeviceFile):
     def close(self) -> None:
         self.loop.unwatch(self.kick)
         os.close(self.kick)
+        self.resources.inline_search.release()
         self.resources.close()

@@ -11,6 +11,7 @@ from softhca.host.events import EventFile, ObjectEvents
 from softhca.host.memlock import MemoryLocks
 from softhca.host.memory.pins import Pin
 from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
+from softhca.host.uverbs.probing import InlineSearch
 from softhca.host.uverbs.shared_file import SharedFile
 from softhca.loop import Loop
 from softhca.scheduler import Scheduler, Task, TaskQueue
@@ -86,6 +87,7 @@ class FileResources:
         self.device = device
         self.locks = locks
         self.explain = explain
+        self.inline_search = InlineSearch(loop.scheduler, explain)
         self.shared = SharedFile()
         try:
             self.shared.share(PAGESIZE)  # Providers map their doorbell page (the UAR) from offset 0.
