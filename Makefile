@@ -13,7 +13,7 @@ RUN_PACKAGES := $(BUILD_PACKAGES) libibverbs1 ibverbs-providers ibverbs-utils pe
 BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iproute2 opensm python3-pyverbs qperf
 TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping \
 	libfabric-bin libopenmpi-dev librdmacm-dev openmpi-bin rdmacm-utils ucx-utils \
-	bubblewrap hwloc-nox libhwloc-plugins pciutils \
+	bubblewrap hwloc-nox libhwloc-plugins pciutils pdsh \
 	libibverbs-dev libnl-route-3-dev prometheus-node-exporter strace tshark valgrind
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 

@@ -105,7 +105,8 @@ const struct address_entry *own_entry(const char *interface)
 const struct address_entry *entry_for(uint32_t address)
 {
 	const struct address_book *book = address_book();
-	const uint32_t node = address & ~NODE_NETWORK_MASK, from_end = book ? book->range_start + book->range_size - address : 0;
+	const uint32_t node = address & ~NODE_NETWORK_MASK;
+	const uint32_t from_end = book ? book->range_start + book->range_size - address : 0;
 
 	if (!book || address == INADDR_LOOPBACK || address == INADDR_ANY)
 		return NULL;

@@ -59,6 +59,7 @@ const struct address_entry *entry_of_endpoint(const union ip_endpoint *real);
 /* An IP socket as the kernel has it. */
 struct ip_socket {
 	int fd, type;
+	bool has_ports; /* It is for TCP or UDP. */
 	union ip_endpoint local;
 	const struct address_entry *entry; /* The entry that `local` stands for, or NULL. */
 };

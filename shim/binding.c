@@ -30,7 +30,7 @@ bool stands_for_wildcard(int fd)
 	return option_of(fd, IPPROTO_IP, WILDCARD_MARK);
 }
 
-/* Returns false unless this is a TCP or UDP socket of a process on a node. */
+/* Returns false unless this is an IP socket of a process on a node. */
 bool examine_socket(int fd, struct ip_socket *socket)
 {
 	socklen_t length = sizeof socket->local;
@@ -46,7 +46,8 @@ bool examine_socket(int fd, struct ip_socket *socket)
 	socket->type = option_of(fd, SOL_SOCKET, SO_TYPE);
 	protocol = option_of(fd, SOL_SOCKET, SO_PROTOCOL);
 	socket->entry = entry_of_endpoint(&socket->local);
-	return (socket->type == SOCK_STREAM || (socket->type == SOCK_DGRAM && protocol == IPPROTO_UDP)) && address_book();
+	socket->has_ports = socket->type == SOCK_STREAM || (socket->type == SOCK_DGRAM && protocol == IPPROTO_UDP);
+	return address_book();
 }
 
 bool is_unbound(const struct ip_socket *socket)
@@ -61,7 +62,7 @@ bool is_in_other_namespace(void)
 	const bool is_known = !stat("/proc/thread-self/ns/net", &namespace);
 
 	errno = saved;
-	return is_known && namespace.st_ino != address_book()->network_namespace;
+	return is_known && address_book()->network_namespace && namespace.st_ino != address_book()->network_namespace;
 }
 
 static int socket_on_machine(int family, int type, int protocol)

@@ -185,7 +185,8 @@ int ask_for_socket(int family, int type, int protocol)
 	if ((connection.socket = connect_to_daemon()) < 0)
 		return -1;
 	snprintf(request.node, sizeof request.node, "%s", node_name());
-	error = exchange(&connection, (struct request){ REQUEST_SOCKET, PROTOCOL_VERSION }, &request, sizeof request, fds);
+	error = exchange(&connection, (struct request){ REQUEST_SOCKET, PROTOCOL_VERSION }, &request, sizeof request,
+			 fds);
 	LIBC(close)(connection.socket);
 	return to_result(error, fds[0]);
 }

@@ -94,7 +94,8 @@ struct listed_interface {
 static struct sockaddr *fill_link_address(union link_address *address, const struct interface *one, const char *text)
 {
 	address->link = (struct sockaddr_ll){ .sll_family = AF_PACKET, .sll_ifindex = one->index, .sll_hatype = one->type };
-	address->link.sll_halen = read_hex(text, address->bytes + offsetof(struct sockaddr_ll, sll_addr), LONGEST_HARDWARE_ADDRESS);
+	address->link.sll_halen =
+		read_hex(text, address->bytes + offsetof(struct sockaddr_ll, sll_addr), LONGEST_HARDWARE_ADDRESS);
 	return (struct sockaddr *)address;
 }
 
@@ -114,7 +115,8 @@ static struct ifaddrs **list_interface(struct listed_interface *listed, const st
 	listed->ipv4.ifa_broadaddr = &listed->broadcast;
 	if (!(one->flags & IFF_LOOPBACK))
 		return &listed->ipv4.ifa_next;
-	listed->localhost = listed->localhost_mask = (struct sockaddr_in6){ .sin6_family = AF_INET6, .sin6_addr = in6addr_loopback };
+	listed->localhost = listed->localhost_mask =
+		(struct sockaddr_in6){ .sin6_family = AF_INET6, .sin6_addr = in6addr_loopback };
 	memset(&listed->localhost_mask.sin6_addr, UCHAR_MAX, sizeof(struct in6_addr));
 	listed->ipv6.ifa_addr = (struct sockaddr *)&listed->localhost;
 	listed->ipv6.ifa_netmask = (struct sockaddr *)&listed->localhost_mask;

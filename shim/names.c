@@ -80,7 +80,9 @@ WRAP(int, getnameinfo, const struct sockaddr *address, socklen_t length, char *n
 	if (strlen(text) >= room)
 		return EAI_OVERFLOW;
 	strcpy(name, text);
-	return service && service_room ? NEXT(getnameinfo)(address, length, NULL, 0, service, service_room, flags & ~NI_NAMEREQD) : 0;
+	if (!service || !service_room)
+		return 0;
+	return NEXT(getnameinfo)(address, length, NULL, 0, service, service_room, flags & ~NI_NAMEREQD);
 }
 
 /* The older functions return a struct hostent, whose pointers lead into this. */

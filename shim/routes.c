@@ -72,6 +72,12 @@ int find_route(struct ip_socket *socket, const union ip_endpoint *asked, bool is
 	route->source = NULL;
 	if (!target && has_ipv4(asked) && is_in_fabric_network(ipv4_of(asked)))
 		return EHOSTUNREACH;
+	if (!socket->has_ports) { /* ping has such a socket. The machine's kernel answers it for every node. */
+		const bool is_on_node = target && !is_loopback_entry(target);
+
+		route->destination = is_on_node ? with_ipv4(*asked, real_address_of(target)) : *asked;
+		return 0;
+	}
 	if (!target || !(found = locate_server(socket, target, asked->ipv4.sin_port, &server)))
 		return route_to_machine(socket, asked, route);
 	route->destination = with_ipv4(*asked, real_address_of(found));

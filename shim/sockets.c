@@ -43,8 +43,8 @@ WRAP(int, bind, int fd, const struct sockaddr *address, socklen_t length)
 
 	if (is_netlink_address(fd, address, length))
 		return 0;
-	if (!read_endpoint(&asked, address, length) || !examine_socket(fd, &socket) || !own_entry(NODE_INTERFACE) ||
-	    asked.any.sa_family != socket.local.any.sa_family)
+	if (!read_endpoint(&asked, address, length) || !examine_socket(fd, &socket) || !socket.has_ports ||
+	    !own_entry(NODE_INTERFACE) || asked.any.sa_family != socket.local.any.sa_family)
 		return NEXT(bind)(fd, address, length);
 	if ((error = bind_on_node(&socket, &asked)) == EADDRINUSE) {
 		const struct server rival = find_server(&socket, own_entry(NODE_INTERFACE)->address, asked.ipv4.sin_port);
@@ -90,7 +90,7 @@ static bool needs_route(int fd, const struct msghdr *message, int flags, struct 
 {
 	/* A TCP socket ignores the address, unless the call is to connect it too. */
 	return read_endpoint(asked, message->msg_name, message->msg_namelen) && examine_socket(fd, socket) &&
-	       (socket->type == SOCK_DGRAM || flags & MSG_FASTOPEN);
+	       (socket->type != SOCK_STREAM || flags & MSG_FASTOPEN);
 }
 
 WRAP(ssize_t, sendmsg, int fd, const struct msghdr *message, int flags)
@@ -117,7 +117,8 @@ WRAP(ssize_t, sendmsg, int fd, const struct msghdr *message, int flags)
 			const struct in_pktinfo source = { .ipi_spec_dst.s_addr = htonl(real_address_of(route.source)) };
 			struct cmsghdr *item = (struct cmsghdr *)control;
 
-			*item = (struct cmsghdr){ .cmsg_len = CMSG_LEN(sizeof source), .cmsg_level = IPPROTO_IP, .cmsg_type = IP_PKTINFO };
+			*item = (struct cmsghdr){ .cmsg_len = CMSG_LEN(sizeof source),
+						  .cmsg_level = IPPROTO_IP, .cmsg_type = IP_PKTINFO };
 			memcpy(CMSG_DATA(item), &source, sizeof source);
 			changed.msg_control = control;
 			changed.msg_controllen = sizeof control;
@@ -129,7 +130,8 @@ WRAP(ssize_t, sendmsg, int fd, const struct msghdr *message, int flags)
 WRAP(ssize_t, sendto, int fd, const void *data, size_t size, int flags, const struct sockaddr *address, socklen_t length)
 {
 	struct iovec part = { (void *)data, size };
-	const struct msghdr message = { .msg_name = (void *)address, .msg_namelen = length, .msg_iov = &part, .msg_iovlen = 1 };
+	const struct msghdr message = { .msg_name = (void *)address, .msg_namelen = length,
+					.msg_iov = &part, .msg_iovlen = 1 };
 
 	if (address && node_root())
 		return shim_sendmsg(fd, &message, flags);

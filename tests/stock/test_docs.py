@@ -67,7 +67,7 @@ TOUR = re.findall(r"^```sh\n(.*?)^```(.*?)(?=^```sh|\Z)", (ROOT / "docs/tour.md"
 
 
 def without_random_numbers(line):
-    return re.sub(r"0x[\da-f]{4,}|(?<=port )\d{5}", "N", line)
+    return re.sub(r"0x[\da-f]{4,}|(?<=port )\d{5}|(?<= 127\.)\d+", "N", line)
 
 
 @pytest.mark.parametrize(("command", "text"), TOUR, ids=range(len(TOUR)))

@@ -31,10 +31,12 @@ def test_each_error_completion_gets_one_line_with_its_key(adapter):
     assert "covers 4096 bytes at" in lines[1]
 
 
-@pytest.mark.parametrize(("sizes", "lines"), [((8000,), 1), ((8000, 6000, 64), 0), ((64, 8000, 6000), 0)])
+@pytest.mark.parametrize(("sizes", "lines"), [("{0}", 1), ("{0} {0} 64", 0), ("64 {0} {0}", 0)])
 def test_too_much_inline_data_is_explained_unless_the_program_searches_for_the_limit(adapter, sizes, lines):
-    found = own_lines(softhca("run", "--adapter", adapter, "--", *scenario("ask_for_inline_data", *sizes)))
-    assert ["max_inline_data is 8000, expected 0 to " in line for line in found] == [True] * lines
+    too_much = 2000 if adapter == "soft" else 1020  # The mthca provider itself refuses over 1,024 bytes.
+    command = scenario("ask_for_inline_data", *sizes.format(too_much).split())
+    found = own_lines(softhca("run", "--adapter", adapter, "--", *command))
+    assert [f"max_inline_data is {too_much}, expected 0 to " in line for line in found] == [True] * lines
 
 
 def test_a_flood_of_failures_is_cut_short_and_counted():

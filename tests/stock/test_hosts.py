@@ -7,9 +7,20 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from harness import PROGRAMS, compile_program, counter, run, serve_and_call, softhca, verify, watched_fabric
+from harness import (
+    PROGRAMS,
+    SOFTHCA,
+    compile_program,
+    counter,
+    run,
+    serve_and_call,
+    softhca,
+    verify,
+    watched_fabric,
+)
 from interpreters import Interpreter
 from pingpongs import assert_verified
 
@@ -21,8 +32,10 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 @pytest.fixture(scope="module")
 def cluster():
-    """Another fabric starts first, so that this one's addresses are not those that the manual shows."""
-    with Fabric(), watched_fabric(nodes=3, devices=2) as fabric:
+    """It starts as if inside another fabric, so that its addresses are not those that the manual shows."""
+    with ExitStack() as stack:
+        with mock.patch.dict(os.environ, SOFTHCA_FABRIC="another"):
+            fabric = stack.enter_context(watched_fabric(nodes=3, devices=2))
         assert fabric.node().address != "127.77.0.1"
         yield fabric
 
@@ -208,6 +221,14 @@ def test_a_socket_keeps_its_addresses_through_an_exec(hosts):
     serve(hosts[0])
     child = f"import subprocess; subprocess.check_output([sys.executable, '-ISc', {show!r}], stdin=server)"
     assert hosts[0](child) == f"('0.0.0.0', {PORT})\n".encode()
+
+
+def test_a_ping_for_a_ports_address_stays_on_the_machine():
+    """The namespace has no network, so only loopback can answer."""
+    script = f"ip link set lo up && {SOFTHCA} run -- ping -c 1 node2-ib0"
+    assert (
+        "from node2-ib0 (198.18.0.2)" in run("unshare", "--map-root-user", "--net", "sh", "-c", script).stdout
+    )
 
 
 # UDP

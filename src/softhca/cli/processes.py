@@ -43,7 +43,7 @@ def descriptors(pid: int) -> set[str]:
 def is_listening(pid: int, rdma_listeners: list[dict[str, int]]) -> bool:
     """Returns whether the process or a descendant listens on a TCP or rdma_cm port.
 
-    All nodes and fabrics share the machine's TCP ports, so we check who owns each listening socket.
+    The kernel lists the sockets of all nodes and fabrics together, so we check who owns each.
     """
     pids = {listener["pid"] for listener in rdma_listeners}
     sockets = listening_sockets() - descriptors(os.getpid())

@@ -11,4 +11,7 @@ sockets to the daemon. A call goes this way:
 
 Posting work needs no call: doorbells.py reads the announcements from shared memory. memory/ gives the adapter
 access to a program's registered memory.
+
+network/ has the node's name, addresses and interfaces. netlink/ answers the sockets over which programs ask
+about those and about devices, and sockets.py makes them.
 """

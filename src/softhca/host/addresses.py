@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 IpAddress = IPv4Address | IPv6Address
 LOCALHOST = IPv4Address("127.0.0.1")
+EVERYWHERE = IPv4Network("0.0.0.0/0")
 LOOPBACK_NETWORK = IPv4Network("127.0.0.0/8")
 # The first fabric on a machine has its node addresses here. Inside every other one, these name its own nodes.
 NODE_NETWORK = IPv4Network("127.77.0.0/16")

@@ -16,7 +16,7 @@ from softhca.host.protocol import ShimReply, ShimRequest, SocketRequest
 from softhca.loop import Loop
 from softhca.verbs.errors import VerbError
 
-NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_RDMA = 0, 4, 20
+NETLINK_SOCK_DIAG = 4
 # shim/netlink.c knows both ends by the start of their names, which fits into a netlink address.
 NETLINK_NAME = b"\0softhcaNL"
 UNIQUE_BYTES = 8
@@ -36,7 +36,7 @@ class SocketSession(Session):
         arguments = (request.family, request.kind, request.protocol)
         if arguments in PLAIN_SOCKETS:
             reply.hand_over(socket.socket(*arguments).detach())
-        elif request.family == socket.AF_NETLINK and request.protocol in (NETLINK_ROUTE, NETLINK_RDMA):
+        elif request.family == socket.AF_NETLINK:
             reply.hand_over(open_netlink(loop, host, pid, request))
         else:
             raise VerbError(EPROTONOSUPPORT, "the daemon makes no such socket")

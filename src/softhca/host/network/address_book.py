@@ -72,7 +72,9 @@ class AddressBook:
         self.partition_slots: dict[int, int] = {}
         """By a partition's number, the place of its network in PARTITION_NETWORKS."""
         self.partition_addresses: set[IPv4Address] = set()
-        self.namespace = os.stat("/proc/self/ns/net").st_ino
+        self.namespace = 0
+        with suppress(FileNotFoundError):  # A kernel may be built without network namespaces.
+            self.namespace = os.stat("/proc/self/ns/net").st_ino
         entries = b"".join(self.first_entries())
         self.count = len(entries) // ENTRY.size
         path.write_bytes(self.header(self.count) + entries)

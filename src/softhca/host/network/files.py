@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from ipaddress import IPv4Network, IPv6Address
 
+from softhca.host.addresses import EVERYWHERE
 from softhca.host.network.address_book import LOOPBACK_INTERFACE
 from softhca.host.network.interfaces import LOOPBACK, HardwareType, Interface, InterfaceFlag, NodeInterfaces
 from softhca.host.tree import Files, Tree
@@ -28,7 +29,6 @@ HOST_ADDRESS_FIELDS = (
 )
 ROUTE_HEADING = "Iface\tDestination\tGateway \tFlags\tRefCnt\tUse\tMetric\tMask\t\tMTU\tWindow\tIRTT"
 ROUTE_IS_UP = 1
-EVERYWHERE = IPv4Network("0.0.0.0/0")
 
 
 def new_boot_id() -> str:

@@ -11,6 +11,8 @@ from softhca.scheduler import SECOND, Scheduler, Timer
 from softhca.verbs.commands import UverbsOpcode
 
 CREATIONS = (UverbsOpcode.CREATE_QP, UverbsOpcode.CREATE_QP_EX)
+# The mthca provider registers a QP's queues before it creates the QP, and deregisters them afterwards.
+SIDE_EFFECTS = (UverbsOpcode.REG_MR, UverbsOpcode.DEREG_MR)
 LONGEST_WAIT = SECOND
 
 
@@ -30,6 +32,8 @@ class InlineSearch:
 
     def on_command(self, opcode: int) -> None:
         """A command has succeeded."""
+        if opcode in SIDE_EFFECTS:
+            return
         if opcode in CREATIONS:
             self.held = None
         self.release()

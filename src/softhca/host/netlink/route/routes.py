@@ -9,6 +9,7 @@ from errno import ENETUNREACH, EOPNOTSUPP
 from ipaddress import IPv4Address, IPv4Network
 from socket import AF_INET, AF_INET6
 
+from softhca.host.addresses import EVERYWHERE
 from softhca.host.netlink.dispatch import NetlinkRequest
 from softhca.host.netlink.messages import NetlinkMessage, ReceivedAttributes
 from softhca.host.netlink.route import abi
@@ -18,7 +19,6 @@ from softhca.host.node import Host
 from softhca.verbs.errors import VerbError
 from softhca.wire.ipoib import IP_ADDRESS_SIZE
 
-EVERYWHERE = IPv4Network("0.0.0.0/0")
 RULES = {0: abi.RT_TABLE_LOCAL, 32766: abi.RT_TABLE_MAIN, 32767: abi.RT_TABLE_DEFAULT}
 """The tables, by the priority of the rule that searches each. These are the rules with which Linux starts."""
 
