@@ -16,6 +16,7 @@ const struct mount mounts[] = {
 	/* If a device file cannot be opened, libraries try its number here, which may be that of a real device. */
 	{ "/dev/char", "231:", PREFIX, NULL },
 	{ "/dev/char", "10:58", WHOLE_NAME, NULL },
+	{ "/etc", "hosts", WHOLE_NAME, NULL },
 	{ "/etc", "softhca", WHOLE_NAME, NULL },
 	{ "/sys/bus", "pci", WHOLE_NAME, lacks_pci },
 	{ "/sys/class", "pci_bus", WHOLE_NAME, lacks_pci },

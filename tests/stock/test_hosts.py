@@ -96,6 +96,14 @@ def test_names_resolve_both_ways(cluster, hosts):
     assert one("getfqdn(), gethostbyname('localhost')") == ("node1", "127.0.0.1")
 
 
+def test_the_hosts_file_has_the_same_names_and_the_machines_own(cluster, hosts):
+    text, own = hosts[0]("open('/etc/hosts').read()"), Path("/etc/hosts").read_text()
+    assert text.endswith(own)
+    listed = dict(map(str.split, text.removesuffix(own).splitlines()))
+    assert len(listed) == 9
+    assert hosts[0](f"[gethostbyaddr(address)[0] for address in {list(listed)}]") == list(listed.values())
+
+
 def test_a_host_that_is_called_localhost_does_not_take_that_name_from_the_others(tmp_path):
     text = (PROGRAMS.parent / "topologies/twin.topo").read_text()
     (tmp_path / "topology").write_text(text.replace("bob", "localhost"))

@@ -128,5 +128,5 @@ def test_softhcas_own_commands_still_move_a_process(node):
 
 
 def test_pdsh_reaches_every_node(node):
-    lines = shell(node, "pdsh -R ssh -w 'node[1-4]' hostname").stdout.splitlines()
+    lines = shell(node, "pdsh -w 'node[1-4]' hostname").stdout.splitlines()
     assert sorted(lines) == [f"node{number}: node{number}" for number in (1, 2, 3, 4)]

@@ -1,8 +1,8 @@
 """The environment variables that put a process on a node.
 
 LD_PRELOAD loads the shim into the process, and three variables tell the shim to enter a node of a fabric (see
-shim/node.c). PATH leads to our `ssh`. The others adapt UCX and Open MPI to our adapters, unless the user
-has set them.
+shim/node.c). PATH leads to our `ssh`. The others are what a cluster's administrator would set, unless the
+user has set them.
 """
 
 import os
@@ -32,6 +32,7 @@ STACK_DEFAULTS = {
     # The nodes share the machine's cores, and Open MPI 4 and 5 would bind a rank of each to the first one.
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "PDSH_RCMD_TYPE": "ssh",
     "UCX_CONFIG_DIR": "/etc/softhca",  # Each node has its own file there. See daemon/ucx_settings.py.
 }
 

@@ -94,6 +94,13 @@ class AddressBook:
             for rail in range(listing.cabled_ports):
                 yield self.entry(int(self.port_address(node, rail)), node, self.port_name(rail))
 
+    def host_names(self) -> Iterator[tuple[IPv4Address, str]]:
+        """The addresses that never change, with the names that the shim gives them."""
+        for node, listing in enumerate(self.nodes, start=1):
+            yield self.node_address(node), listing.name
+            for rail in range(listing.cabled_ports):
+                yield self.port_address(node, rail), f"{listing.name}-{self.port_name(rail)}"
+
     def port_name(self, rail: int) -> str:
         return f"{self.port_stem}{rail}"
 

@@ -3,14 +3,17 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from ipaddress import IPv4Network, IPv6Address
+from pathlib import Path
 
 from softhca.host.addresses import EVERYWHERE
-from softhca.host.network.address_book import LOOPBACK_INTERFACE
+from softhca.host.network.address_book import LOOPBACK_INTERFACE, AddressBook
 from softhca.host.network.interfaces import LOOPBACK, HardwareType, Interface, InterfaceFlag, NodeInterfaces
 from softhca.host.tree import Files, Tree
 from softhca.verbs.device import Device
 
+MACHINE_HOSTS = Path("/etc/hosts")
 UUID_SIZE = 16
 MEGABITS_PER_GIGABIT = 1000
 NODE_INTERFACE_SPEED = 1000  # In Mb/s. Libraries that choose by speed then prefer every port of an adapter.
@@ -40,6 +43,17 @@ def write_identity(tree: Tree, name: str) -> None:
     """Libraries tell by the name and by the boot id whether two processes can share memory."""
     tree.update("etc", {"hostname": name})
     tree.update("proc/sys/kernel", {"hostname": name, "random/boot_id": new_boot_id()})
+
+
+def link_hosts_file(book: AddressBook, path: str) -> None:
+    """Resolvers other than libc's, such as gRPC's, read /etc/hosts themselves. All nodes share one file."""
+    shared = book.path.with_name(MACHINE_HOSTS.name)
+    if not shared.exists():
+        text = "".join(f"{address} {name}\n" for address, name in book.host_names() if name != "localhost")
+        draft = shared.with_suffix(".draft")
+        draft.write_bytes(text.encode() + (MACHINE_HOSTS.read_bytes() if MACHINE_HOSTS.exists() else b""))
+        draft.rename(shared)
+    os.link(shared, path)
 
 
 def interface_files(interface: Interface) -> Files:
@@ -108,6 +122,7 @@ class NetworkFiles:
         """The folder of each interface that we show, by its name."""
         if not interfaces.is_machine:
             write_identity(tree, name)
+        tree.change("etc/hosts", partial(link_hosts_file, interfaces.book))
         interfaces.listeners.append(self.publish)
         self.publish()
 
