@@ -9,6 +9,9 @@
 #define PORT_NETWORK 0xc6120000U /* 198.18.0.0 */
 #define PORT_NETWORK_MASK 0xfffe0000U
 
+#define STEM "node"
+enum { DECIMAL = 10 };
+
 #define FOR_EACH_ADDRESS(book, entry) \
 	for (const struct address_entry *entry = (book)->entries; entry < (book)->entries + (book)->count; entry++)
 
@@ -137,9 +140,9 @@ static const struct address_entry *find_node(const char *name, size_t length)
 	char *end;
 	unsigned long place;
 
-	if (entry || strncasecmp(name, "node", strlen("node")) || !memchr("123456789", name[strlen("node")], 9))
+	if (entry || strncasecmp(name, STEM, strlen(STEM)) || !strspn(name + strlen(STEM), "123456789"))
 		return entry;
-	place = strtoul(name + strlen("node"), &end, 10);
+	place = strtoul(name + strlen(STEM), &end, DECIMAL);
 	return end == name + length && place <= address_book()->nodes ? &address_book()->entries[place - 1] : NULL;
 }
 

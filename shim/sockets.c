@@ -43,6 +43,9 @@ WRAP(int, bind, int fd, const struct sockaddr *address, socklen_t length)
 
 	if (is_netlink_address(fd, address, length))
 		return 0;
+	/* If a ulimit keeps us from the address book, a wildcard server must not end up open to the real network. */
+	if (read_endpoint(&asked, address, length) && has_own_host() && !address_book())
+		return to_result(ENOBUFS, 0);
 	if (!read_endpoint(&asked, address, length) || !examine_socket(fd, &socket) || !socket.has_ports ||
 	    !own_entry(NODE_INTERFACE) || asked.any.sa_family != socket.local.any.sa_family)
 		return NEXT(bind)(fd, address, length);
