@@ -3,6 +3,7 @@
 A command imports the modules that only it needs when it runs, so that the other commands start sooner.
 """
 
+import gc
 import shlex
 import signal
 import sys
@@ -227,6 +228,7 @@ def doctor() -> int:
 
 
 def main() -> NoReturn:
+    gc.freeze()  # Python then skips our modules in its last collection, which would delay every exit.
     try:
         sys.exit(softhca.main(sys.argv[1:] or ["--help"], prog_name="softhca", standalone_mode=False))
     except click.ClickException as error:

@@ -23,7 +23,6 @@ from pathlib import Path
 from softhca.api.options import Options
 from softhca.daemon.internal_errors import InternalErrors
 from softhca.daemon.log import DAEMON_LOG, StderrHandler
-from softhca.daemon.server import Server
 from softhca.loop import Loop
 from softhca.scheduler import Scheduler
 from softhca.support.errors import FabricError
@@ -64,7 +63,10 @@ def serve(
     errors: InternalErrors,
     log: StderrHandler,
 ) -> None:
-    gc.disable()  # The cluster that we build lasts as long as the daemon, so a collection would find nothing.
+    # The modules and the cluster last as long as the daemon, so a collection meanwhile would find nothing.
+    gc.disable()
+    from softhca.daemon.server import Server
+
     loop = Loop(Scheduler())
     if options.trace_topics:
         log.start_trace(options.trace_topics, loop, stop_descriptors)

@@ -11,7 +11,6 @@ from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import Port
 from softhca.fabric.topology.generated import fat_tree, fat_tree_size, one_switch
 from softhca.fabric.topology.plan import NodePlan, TopologyError, TopologyPlan
-from softhca.fabric.topology.reader import MAX_FILE_SIZE, read_topology
 from softhca.host.node import Host
 
 # A node description such as "ann mlx5_0". Both words become the names of folders, and libibumad has room for
@@ -105,6 +104,9 @@ def group_by_host(options: Options, adapters: list[NodePlan]) -> list[Machine]:
 
 def plan_cluster(options: Options, file: BinaryIO | None) -> tuple[list[Machine], TopologyPlan]:
     if file is not None:
+        # This is imported late, so that a generated fabric starts sooner.
+        from softhca.fabric.topology.reader import MAX_FILE_SIZE, read_topology
+
         plan = read_topology(file.read(MAX_FILE_SIZE + 1))
         return group_by_host(options, plan.adapters), plan
     radix = options.fat_tree

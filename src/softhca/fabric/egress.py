@@ -22,6 +22,7 @@ from softhca.wire.burst import Burst
 from softhca.wire.headers import PERMISSIVE_LID, WORD_SIZE
 
 if TYPE_CHECKING:  # A port owns its egress, and the egress needs the port's link and counters.
+    from softhca.fabric.link import Link
     from softhca.fabric.port import Port
 
 MAX_QUEUED_WORDS: Final = (64 << 20) // WORD_SIZE
@@ -47,13 +48,16 @@ class Egress:
         self.paced_lid: int = NO_LID
         self.allowance: Allowance | None = None
 
-    def send(self, burst: Burst) -> None:
+    def send(self, burst: Burst, link: Link) -> None:
+        """The link is up. A packet that is neither impaired nor queued crosses it at once."""
         if self.source_watchers or self.link_watchers:
             self.show(burst)
-        if self.impairment is None:
-            self.enqueue(burst)
-        else:
+        if self.impairment is not None:
             self.impairment(burst)
+        elif self.queue is not None:
+            self.queue.add(burst)
+        else:
+            link.carry(burst, link.far if self.port is link.near else link.near)
 
     def enqueue(self, burst: Burst) -> None:
         if self.queue is None:

@@ -166,7 +166,7 @@ class Port:
             counters.unicast_xmit_packets += burst.count
         else:
             counters.multicast_xmit_packets += burst.count
-        self.egress.send(burst)
+        self.egress.send(burst, self.link)
 
     def arrive(self, burst: Burst) -> None:
         counters = self.counters

@@ -52,7 +52,9 @@ class Switch(FabricNode):
         if burst.dlid == PERMISSIVE_LID:  # A directed route packet, which the firmware passes on.
             self.consume(burst, port)
             return
-        if self.has_outlived(burst):
+        # Sound links take no time, so a packet that returns over them is still inside this switch's own call.
+        # No table can change before its lifetime ends, and it is discarded at once.
+        if self.is_forwarding or (burst.ages is not None and self.has_outlived(burst.ages.get(self, 0))):
             self.discard(burst, port, "is part of a routing loop for")
             return
         self.is_forwarding = True
@@ -64,17 +66,8 @@ class Switch(FabricNode):
         finally:
             self.is_forwarding = False
 
-    def has_outlived(self, burst: Burst) -> bool:
-        """Whether a packet has come back through a routing loop, and the switch's lifetime for it is over.
-
-        Sound links take no time, so a packet that returns over them is still inside this switch's own call.
-        No table can change before its lifetime ends, and it is discarded at once.
-        """
-        if self.is_forwarding:
-            return True
-        if burst.ages is None:
-            return False
-        age: int = burst.ages.get(self, 0)
+    def has_outlived(self, age: int) -> bool:
+        """Whether the switch's lifetime is over for a packet that has come back through a routing loop."""
         return age > TIME_UNIT << min(self.lifetime, LONGEST_LIFETIME)
 
     def forward(self, burst: Burst, port: Port) -> None:
