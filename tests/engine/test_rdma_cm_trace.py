@@ -112,6 +112,20 @@ def test_a_reject_is_traced_with_its_reason(lab, trace):
     )
 
 
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_request_waits_a_moment_for_a_program_that_is_about_to_listen(lab, is_late):
+    new_id(lab.open("node1", "rdma_cm"), PortSpace.TCP)
+    client, _ = connect(lab, PortSpace.TCP, PORT)
+    lab.scheduler.run_for(is_late * 200 * MILLISECOND)
+    server = listen(lab)
+    lab.scheduler.run_for(100 * MILLISECOND)
+    if is_late:
+        expect(client, RdmaCmEventType.REJECTED)
+    else:
+        accept(lab, server)
+        expect(client, RdmaCmEventType.CONNECT_RESPONSE)
+
+
 def test_a_service_id_resolution_is_traced(lab, trace):
     server = listen(lab)
     client, _ = connect(lab, PortSpace.UDP, PORT)

@@ -44,21 +44,23 @@ class IncomingRequest:
         """The interface that has the server's address, if that is an address of this port."""
         self.interface = self.addressed or interfaces[0]
 
-    def find_listener_or_reject(self, ports: PortTable[RdmaCmId]) -> RdmaCmId | None:
-        ib_id = self.ib_id
-        if isinstance(ib_id, IbCmId) and self.interface.gid_index(ib_id.request.path.remote_gid) is None:
-            ib_id.send_rej(RejectReason.INVALID_GID)
-            return None
+    def has_right_gid(self) -> bool:
+        if not isinstance(self.ib_id, IbCmId):
+            return True
+        return self.interface.gid_index(self.ib_id.request.path.remote_gid) is not None
+
+    def find_listener(self, ports: PortTable[RdmaCmId]) -> RdmaCmId | None:
         listeners = (one for one in ports.ids_at(self.space, self.port) if one.state is RdmaCmState.LISTEN)
-        if (
-            listener := max(filter(self.is_for, listeners), key=self.is_exactly_for, default=None)
-        ) is not None:
-            return listener
-        if isinstance(ib_id, IbCmId):
-            ib_id.send_rej(RejectReason.INVALID_SERVICE_ID)
+        candidates = filter(self.is_for, listeners) if self.has_right_gid() else ()
+        return max(candidates, key=self.is_exactly_for, default=None)
+
+    def reject(self) -> None:
+        if not isinstance(self.ib_id, IbCmId):
+            self.ib_id.send_sidr_rep(SidrRep(outcome=SidrStatus.UNSUPPORTED))
+        elif self.has_right_gid():
+            self.ib_id.send_rej(RejectReason.INVALID_SERVICE_ID)
         else:
-            ib_id.send_sidr_rep(SidrRep(outcome=SidrStatus.UNSUPPORTED))
-        return None
+            self.ib_id.send_rej(RejectReason.INVALID_GID)
 
     def is_for(self, listener: RdmaCmId) -> bool:
         network, bound = listener.network, listener.source

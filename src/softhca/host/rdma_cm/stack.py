@@ -5,7 +5,7 @@ from functools import partial
 from random import getrandbits
 
 from softhca.host.addresses import IpAddress, RdmaPeer
-from softhca.host.ib_cm.base import BaseCmId
+from softhca.host.ib_cm.base import BaseCmId, CmState
 from softhca.host.ib_cm.manager import CommunicationManager, PassiveId
 from softhca.host.ib_mad.port import MadPort
 from softhca.host.network.interfaces import NodeInterfaces
@@ -19,7 +19,7 @@ from softhca.host.rdma_cm.multicast import MembershipTable
 from softhca.host.rdma_cm.network import NodeNetwork
 from softhca.host.rdma_cm.port_table import PortTable
 from softhca.host.rdma_cm.roce import RoceInterface
-from softhca.scheduler import Scheduler, Timer
+from softhca.scheduler import MILLISECOND, Scheduler, Timer
 from softhca.trace import TRACE_CM
 from softhca.verbs import Event
 from softhca.verbs.device import Device
@@ -29,6 +29,7 @@ from softhca.wire.cm import CmMessage
 from softhca.wire.opcodes import Service
 
 MAX_HANDLES = 1 << 16  # librdmacm's table of ids has room for no more.
+LISTEN_GRACE, LISTEN_INTERVAL = 200 * MILLISECOND, 10 * MILLISECOND
 
 
 class RdmaCmStack:
@@ -42,6 +43,7 @@ class RdmaCmStack:
     ) -> None:
         """`wake` starts the stack of the node that has an address."""
         self.node_name = node_name
+        self.scheduler = scheduler
         self.explain = explain
         self.network = NodeNetwork(interfaces, wake)
         self.ports: PortTable[RdmaCmId] = PortTable(self.network.is_wildcard, self.network.canonical)
@@ -110,7 +112,26 @@ class RdmaCmStack:
     def on_request(self, port: MadPort, ib_id: PassiveId) -> None:
         """The communication manager of a port has received a new request."""
         request = IncomingRequest([one for one in self.network.interfaces if one.mad_port is port], ib_id)
-        if (listener := request.find_listener_or_reject(self.ports)) is None:
+        self.offer(request, LISTEN_GRACE // LISTEN_INTERVAL)
+
+    def offer_again(self, request: IncomingRequest, tries_left: int) -> None:
+        if request.ib_id.state is CmState.REQ_RCVD:  # Otherwise the client has withdrawn it.
+            self.offer(request, tries_left)
+
+    def offer(self, request: IncomingRequest, tries_left: int) -> None:
+        """Gives a request to its listener. While a program here has an id, it may wait for one.
+
+        Servers such as perftest's tell their client to connect just before they listen. On a cluster they win
+        that race, since the client must first ask for a path. Here they may be waiting for a processor.
+        """
+        ib_id = request.ib_id
+        if (listener := request.find_listener(self.ports)) is None:
+            if tries_left and self.ids and ib_id.state is CmState.REQ_RCVD:
+                Timer(self.scheduler, partial(self.offer_again, request, tries_left - 1)).start(
+                    LISTEN_INTERVAL
+                )
+            else:
+                request.reject()
             return
         if not listener.backlog or self.handles.is_empty():
             if TRACE_CM.is_on:
