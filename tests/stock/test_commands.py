@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -130,7 +131,9 @@ def test_commands_inside_run_join_its_fabric():
     lines = softhca("run", "--nodes", "3", "--", "sh", "-ec", script, SOFTHCA).stdout.split("\n", 3)
     assert lines[:3] == ["node3 softhca0", "node2 softhca0", "3 nodes, 1 switch, 3 adapters, 3 links"]
     status = json.loads(lines[3])
-    assert [node["address"] for node in status["nodes"]] == ["127.77.0.1", "127.77.0.2", "127.77.0.3"]
+    # The second byte depends on how many other fabrics run.
+    addresses = [re.sub(r"^127\.\d+", "127.N", node["address"]) for node in status["nodes"]]
+    assert addresses == ["127.N.0.1", "127.N.0.2", "127.N.0.3"]
     assert [node["devices"][0]["ports"][0]["counters"]["xmit_packets"] > 0 for node in status["nodes"]] == [
         1,
         1,
