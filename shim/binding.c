@@ -81,11 +81,16 @@ static int bind_real(struct ip_socket *socket, union ip_endpoint real)
 	return LIBC(bind)(socket->fd, &real.any, size_of_endpoint(&real)) ? errno : 0;
 }
 
+static bool is_for_ipv6_only(const struct ip_socket *socket)
+{
+	return socket->local.any.sa_family == AF_INET6 && option_of(socket->fd, IPPROTO_IPV6, IPV6_V6ONLY);
+}
+
 /* The functions from here on return an errno. */
 int bind_to_entry(struct ip_socket *socket, const struct address_entry *entry, in_port_t port, bool is_wildcard)
 {
 	const int family = socket->local.any.sa_family;
-	const bool is_ipv6_only = family == AF_INET6 && option_of(socket->fd, IPPROTO_IPV6, IPV6_V6ONLY);
+	const bool is_ipv6_only = is_for_ipv6_only(socket);
 	const bool stands_for_ipv6 = !strcmp(entry->interface, IPV6_LOOPBACK);
 	union ip_endpoint real = with_ipv4(socket->local, real_address_of(entry));
 	int error;
@@ -110,10 +115,7 @@ int bind_to_entry(struct ip_socket *socket, const struct address_entry *entry, i
 /* The only IPv6 address of a node is ::1. So that is all that a socket for IPv6 alone can be reached at. */
 int bind_wildcard(struct ip_socket *socket, in_port_t port)
 {
-	const bool is_ipv6_only =
-		socket->local.any.sa_family == AF_INET6 && option_of(socket->fd, IPPROTO_IPV6, IPV6_V6ONLY);
-
-	return bind_to_entry(socket, own_entry(is_ipv6_only ? IPV6_LOOPBACK : NODE_INTERFACE), port, true);
+	return bind_to_entry(socket, own_entry(is_for_ipv6_only(socket) ? IPV6_LOOPBACK : NODE_INTERFACE), port, true);
 }
 
 /* Gives a socket its source address before it connects. As usual, the kernel chooses the port only at `connect`, when it

@@ -74,7 +74,6 @@ static int open_ours(const char *path, int flags, mode_t mode)
 OPENS()
 OPENS(64)
 
-#define LIST(...) __VA_ARGS__
 #define BY_PATH(type, name, parameters, arguments) \
 	WRAP(type, name, const char *path LIST parameters) \
 	{ \

@@ -135,7 +135,6 @@ static const struct address_entry *entry_at_bytes(const void *address, socklen_t
 	return entry_for(ntohl(number));
 }
 
-#define LIST(...) __VA_ARGS__
 #define HOST_LOOKUP(name, find, family, parameters, arguments) \
 	WRAP(struct hostent *, name, LIST parameters) \
 	{ \

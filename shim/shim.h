@@ -37,6 +37,9 @@
 	__attribute__((visibility("default"))) type shim_##name(__VA_ARGS__) __asm__(#name); \
 	type shim_##name(__VA_ARGS__)
 
+/* Takes the parentheses off a list that a macro received as one argument. */
+#define LIST(...) __VA_ARGS__
+
 /* The libc function that our wrapper hides. We look it up on first use, since that can come before any constructor. */
 #define NEXT_AS(type, name) ({ \
 	static void *_Atomic next; \

@@ -20,6 +20,7 @@ SOFTHCA = str(Path(sys.executable).with_name("softhca"))
 SYSTEM_PYTHON = "/usr/bin/python3"  # the one that has the distribution's pyverbs
 PATIENCE = 100  # the seconds for which a test waits for a program
 NO_TIMEOUT = 0xFFFFFFFF  # -1, as the 32-bit argument of a system call
+WORD = 4  # the bytes in one unit of a port's data counters
 ADAPTERS = ["soft", "infinihost", "infinihost-tavor"]
 
 
@@ -177,6 +178,11 @@ def serve_and_call(server, client, is_ready=None):
             process.kill()
     assert process.returncode == 0, served
     return served, called.stdout
+
+
+def received_by_rail(node):
+    (state,) = (one for one in node.fabric.status()["nodes"] if one["name"] == node.name)
+    return [port["counters"]["rcv_data"] * WORD for device in state["devices"] for port in device["ports"]]
 
 
 def counter(node, name):

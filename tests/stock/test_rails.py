@@ -7,7 +7,16 @@ from pathlib import Path
 
 import pytest
 from fabrics import OpenSm
-from harness import PATIENCE, compile_program, run, serve_and_call, softhca, wait_for, watched_fabric
+from harness import (
+    PATIENCE,
+    compile_program,
+    received_by_rail,
+    run,
+    serve_and_call,
+    softhca,
+    wait_for,
+    watched_fabric,
+)
 
 RPING = ["rping", "-V", "-C", "10", "-S", "9000"]
 PINGED_BYTES = 10 * 9000
@@ -17,11 +26,6 @@ TWO_RAILS = {
     "roce": {"devices": 2, "link": "roce"},
     "infinihost": {"adapter": "infinihost,infinihost-tavor"},
 }
-
-
-def received_by_rail(node):
-    (state,) = (one for one in node.fabric.status()["nodes"] if one["name"] == node.name)
-    return [port["counters"]["rcv_data"] * 4 for device in state["devices"] for port in device["ports"]]
 
 
 def rping(server, client, address, bound=None):

@@ -10,9 +10,20 @@ from subprocess import PIPE
 
 import conda
 import pytest
-from harness import PATIENCE, PROGRAMS, SOFTHCA, counter, run, softhca, together, wait_for, watched_fabric
+from harness import (
+    PATIENCE,
+    PROGRAMS,
+    SOFTHCA,
+    WORD,
+    counter,
+    received_by_rail,
+    run,
+    softhca,
+    together,
+    wait_for,
+    watched_fabric,
+)
 
-WORD = 4
 LINKS = ["ib", "roce"]
 NEWEST_UCX, NEWEST_LIBFABRIC = "1.22", "2.6"
 NIXL = "nixl-cu12==1.5.*"
@@ -29,10 +40,6 @@ def nodes(request):
 
 def received(node):
     return counter(node, "port_rcv_data") * WORD
-
-
-def received_by_rail(node):
-    return [node.fabric.counters(node.name, device=f"softhca{n}")["rcv_data"] * WORD for n in (0, 1)]
 
 
 def compile_against(prefix, name, *libraries):
