@@ -234,8 +234,9 @@ def mpich_4(tmp_path_factory):
 
 def check_job(nodes, *command, **variables):
     """Runs programs/mpi_job.c, which must have two ranks on each of four nodes."""
-    result = run(*command, env=nodes[0].environment() | variables)
-    # Open MPI warns if its child has started ssh before mpirun has got round to setting its process group.
+    # Open MPI warns if it knows neither the user's login shell nor SHELL, and `nobody` has no login shell.
+    result = run(*command, env=nodes[0].environment() | {"SHELL": "/bin/bash"} | variables)
+    # It also warns if its child has started ssh before mpirun has got round to setting its process group.
     assert [line for line in result.stderr.splitlines() if "setpgid" not in line] == []
     pattern = r"rank (\d) is one of 2 on (\w+), and checked (\d+) bytes from other hosts"
     reports = sorted(re.fullmatch(pattern, line).groups() for line in result.stdout.splitlines())
