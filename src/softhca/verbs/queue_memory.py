@@ -1,0 +1,28 @@
+"""Queues that lie in a program's own memory, where its provider library has allocated them.
+
+A real adapter reaches such a queue by direct memory access (DMA). Here DMA is a system call, so the host
+shares the queue's pages with the daemon where that is safe. An adapter need not know which way is in use: it
+calls `load` before it reads `buffer`, and `store` after it has written there.
+"""
+
+from __future__ import annotations
+
+from softhca.native import Buffer
+
+
+class QueueMemory:
+    """In this class, `buffer` is the queue itself. In a subclass it may be a copy."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+
+    def load(self, offset: int, length: int) -> bool:
+        """Brings these bytes of `buffer` up to date. Returns False if the program's memory is gone."""
+        return True
+
+    def store(self, offset: int, length: int) -> bool:
+        """Shows the program these bytes of `buffer`, the last eight after the others. False is as above."""
+        return True
+
+    def release(self) -> None:
+        """The adapter has finished with the queue. The program keeps its memory, with the contents."""
