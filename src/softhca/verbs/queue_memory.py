@@ -7,7 +7,9 @@ calls `load` before it reads `buffer`, and `store` after it has written there.
 
 from __future__ import annotations
 
-from softhca.native import Buffer
+from typing import final
+
+from softhca.native import U64, AddressSpace, Buffer, Transfer
 
 
 class QueueMemory:
@@ -26,3 +28,25 @@ class QueueMemory:
 
     def release(self) -> None:
         """The adapter has finished with the queue. The program keeps its memory, with the contents."""
+
+
+@final
+class CopiedQueueMemory(QueueMemory):
+    """A queue at `address` of an address space. `buffer` is a copy, which starts as zeros."""
+
+    def __init__(self, space: AddressSpace, address: U64, length: int) -> None:
+        QueueMemory.__init__(self, Buffer(length))
+        self.space = space
+        self.address = address
+        self.transfer = Transfer()
+
+    def load(self, offset: int, length: int) -> bool:
+        self.transfer.add(self.space, self.address + offset, length)
+        self.buffer.copy(offset, self.transfer.read(), 0, self.transfer.moved)
+        return not self.transfer.error
+
+    def store(self, offset: int, length: int) -> bool:
+        self.transfer.source(self.buffer, offset)
+        self.transfer.add(self.space, self.address + offset, length)
+        self.transfer.write()
+        return not self.transfer.error

@@ -13,14 +13,16 @@ from dataclasses import dataclass, field
 from typing import Final, TypeVar
 
 from softhca.native import Buffer
-from softhca.verbs.doorbell import Doorbell
+from softhca.verbs.doorbell import Doorbell, RecordWatcher
 from softhca.verbs.errors import invalid
 from softhca.verbs.objects import UserContext
+from softhca.verbs.queue_memory import QueueMemory
 from softhca.wire.layout import Layout
 
 L = TypeVar("L", bound=Layout)
 QUEUE_HANDLES: Final = 65536
 """The handles of queue pairs and shared receive queues stay below this, since they index shared tables."""
+RECORD_SIZE: Final = 8
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,22 @@ class UserProcess(ABC):
 
         That is safe only for pages that the provider has allocated for a queue.
         """
+
+    @abstractmethod
+    def queue_memory(self, address: int, length: int) -> QueueMemory:
+        """A queue in the program's memory. Raises VerbError if Linux would not pin it."""
+
+    @abstractmethod
+    def record_memory(self, address: int) -> QueueMemory:
+        """Like `queue_memory`, for the 8 bytes of a doorbell record."""
+
+    @abstractmethod
+    def fixed_page(self, index: int) -> Buffer:
+        """A page of the device file, below `UserInterface.fixed_pages`."""
+
+    @abstractmethod
+    def watch_records(self) -> RecordWatcher:
+        """The one watcher of this open file."""
 
     @abstractmethod
     def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:

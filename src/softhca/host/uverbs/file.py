@@ -38,6 +38,7 @@ class VerbsFile(DeviceFile):
         """Hardware would have seen the earlier doorbells first, so a command waits behind their work."""
         self.loop.poll_sources(self.loop.scheduler.now)
         self.doorbells.fetch()
+        self.resources.records.fetch()
         return self.doorbells.task_queue
 
     def write(self, caller: Caller, data: Buffer) -> None:

@@ -9,9 +9,10 @@ from softhca.host.memory.pins import page_span
 from softhca.host.protocol import MapStep, Populated, RangeStep, StepKind
 from softhca.host.uverbs.resources import FileResources
 from softhca.native import Buffer
-from softhca.verbs.doorbell import Doorbell
+from softhca.verbs.doorbell import Doorbell, RecordWatcher
 from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
-from softhca.verbs.user import SharedMemory, UserProcess
+from softhca.verbs.queue_memory import CopiedQueueMemory, QueueMemory
+from softhca.verbs.user import RECORD_SIZE, SharedMemory, UserProcess
 
 # Populating a region allocates its pages. A region that is larger than this may be mostly unused, and need
 # not fit into this machine's memory, so it is checked against the list of mappings instead.
@@ -61,6 +62,20 @@ class CallingProcess(UserProcess):
             StepKind.MAP, address, bytes(MapStep(offset=shared.offset, length=shared.buffer.size))
         )
         return shared.buffer
+
+    def queue_memory(self, address: int, length: int) -> QueueMemory:
+        memory = self.caller.process.memory
+        memory.check_pinnable(address, max(length, 1), True)
+        return CopiedQueueMemory(memory.physical_space, address, length)
+
+    def record_memory(self, address: int) -> QueueMemory:
+        return self.queue_memory(address, RECORD_SIZE)
+
+    def fixed_page(self, index: int) -> Buffer:
+        return self.resources.fixed_pages.part(index * PAGESIZE, PAGESIZE)
+
+    def watch_records(self) -> RecordWatcher:
+        return self.resources.records
 
     def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:
         self.resources.doorbells.targets.update(doorbells)

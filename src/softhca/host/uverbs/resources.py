@@ -10,6 +10,7 @@ from softhca.host.doorbells import AREA_SIZE, DoorbellRing
 from softhca.host.events import EventFile, ObjectEvents
 from softhca.host.memlock import MemoryLocks
 from softhca.host.memory.pins import Pin
+from softhca.host.records import RecordScanner
 from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
 from softhca.host.uverbs.probing import InlineSearch
 from softhca.host.uverbs.shared_file import SharedFile
@@ -90,13 +91,14 @@ class FileResources:
         self.inline_search = InlineSearch(loop.scheduler, explain)
         self.shared = SharedFile()
         try:
-            self.shared.share(PAGESIZE)  # Providers map their doorbell page (the UAR) from offset 0.
+            self.fixed_pages = self.shared.share(device.user_interface.fixed_pages * PAGESIZE).buffer
             area = self.shared.share(AREA_SIZE)
         except VerbError as error:
             self.shared.close()
             explain(f"cannot be opened: {error}")
             raise
         self.doorbells = DoorbellRing(area.buffer, loop)
+        self.records = RecordScanner(loop, self.doorbells.task_queue)
         self.doorbell_offset = area.offset
         self.pins: dict[MemoryRegion, Pin] = {}
         self.context: UserContext | None = None
@@ -139,6 +141,7 @@ class FileResources:
         self.shared.close()
         self.device.listeners.remove(self.device_event)
         self.doorbells.targets.clear()
+        self.records.close()
         for file in list(self.event_files):
             file.close()
         for entry in self.qps.entries.values():
