@@ -45,6 +45,8 @@ class WorkOpcode(IntEnum):
     BIND_MW = 8
     SEND_WITH_INV = 9
     ATOMIC_WRITE = 15
+    # libibverbs has no numbers for the rest. Only a program that writes a ConnectX's WQEs can ask for them.
+    NOP = 0x100
 
 
 class SendFlags(IntFlag):

@@ -119,8 +119,11 @@ class KeyTable:
             for sge in wqe.sges:
                 part: int = min(sge.length - offset, length)
                 if part > 0:
-                    region = self.check(sge.lkey, pd, ANY_QP, access, sge.address, sge.length)
-                    region.map(transfer, sge.address - region.start + offset, part)
+                    if sge.space is None:
+                        region = self.check(sge.lkey, pd, ANY_QP, access, sge.address, sge.length)
+                        region.map(transfer, sge.address - region.start + offset, part)
+                    else:
+                        transfer.add(sge.space, offset, part)
                     length -= part
                 offset = max(offset - sge.length, 0)
         except AccessError:

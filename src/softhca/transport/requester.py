@@ -16,7 +16,7 @@ from softhca.fabric.egress import Egress
 from softhca.native import Buffer, Fifo, Transfer
 from softhca.scheduler import Task
 from softhca.trace import TRACE_WORK
-from softhca.transport.codes import Access, QpState, SendFlags, Status
+from softhca.transport.codes import Access, QpState, SendFlags, Status, WorkOpcode
 from softhca.transport.completer import Completer
 from softhca.transport.context import TransportContext
 from softhca.transport.errors import describe_fault, status_after_fault
@@ -87,7 +87,7 @@ class Requester(Task):
         packets: int = 0 if wqe.kind.operation is None else packets_for(wqe.length, qp.mtu)
         if not self.outstanding.admit(wqe, packets, max(qp.max_rd_atomic, 1)):  # Adapters take 0 as 1.
             return None
-        if wqe.status is Status.SUCCESS:
+        if wqe.status is Status.SUCCESS and wqe.kind.opcode is not WorkOpcode.NOP:
             try:
                 if wqe.kind.operation is None and qp.rules.is_connected:
                     self.execute_locally(wqe)
@@ -125,8 +125,9 @@ class Requester(Task):
             raise WorkError(Status.LOC_LEN_ERR, f"{wqe.length} bytes exceed 2 GiB")
         if kind.needs_response and kind.operation is not Operation.RDMA_READ and wqe.length != ATOMIC_SIZE:
             raise WorkError(Status.LOC_LEN_ERR, f"an atomic takes {ATOMIC_SIZE} bytes, not {wqe.length}")
-        if kind.fetches and wqe.inline is not None:
+        if kind.fetches and wqe.has_inline():
             raise WorkError(Status.LOC_QP_OP_ERR, "it fetches data, so it cannot be inline")
+        wqe.join_inline()
 
     def execute_locally(self, wqe: SendWqe) -> None:
         """Binding and invalidating a memory window send no packet."""

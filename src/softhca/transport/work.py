@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Final, final
 
-from softhca.native import U64, Buffer, short_lived
+from softhca.native import U64, AddressSpace, Buffer, LocalSpace, short_lived
 from softhca.transport.codes import CompletionOpcode, Status, WorkOpcode
 from softhca.transport.path import Path
 from softhca.wire.headers import Ieth, ImmDt
@@ -67,8 +67,12 @@ _KINDS = (
     WorkKind(WorkOpcode.ATOMIC_WRITE, CompletionOpcode.ATOMIC_WRITE, Operation.ATOMIC_WRITE),
     WorkKind(WorkOpcode.LOCAL_INV, CompletionOpcode.LOCAL_INV),
     WorkKind(WorkOpcode.BIND_MW, CompletionOpcode.BIND_MW),
+    WorkKind(WorkOpcode.NOP, CompletionOpcode.SEND),
 )
 WORK_KINDS: Final[dict[int, WorkKind]] = {kind.opcode.value: kind for kind in _KINDS}
+VERBS_WORK_KINDS: Final[dict[int, WorkKind]] = {
+    code: kind for code, kind in WORK_KINDS.items() if code < WorkOpcode.NOP
+}
 PLAIN_SEND: Final[WorkKind] = WORK_KINDS[WorkOpcode.SEND]
 
 
@@ -81,6 +85,14 @@ class Sge:
         self.address: U64 = 0
         self.length = 0
         self.lkey = 0
+        self.space: AddressSpace | None = None  # It holds inline bytes, which need no key.
+
+
+def inline_sge(data: Buffer) -> Sge:
+    sge = Sge()
+    sge.length = data.size
+    sge.space = LocalSpace(data, 0)
+    return sge
 
 
 @short_lived
@@ -152,6 +164,27 @@ class SendWqe(Wqe):
         self.opcodes: OpcodeSequence | None = None
         self.first_psn = 0
         self.end_psn = 0
+
+    def add_inline(self, data: Buffer) -> None:
+        """Adds bytes that the program has copied into the WQE. SGEs may come before and after them."""
+        if self.inline is None and not self.sges:
+            self.inline = data
+        else:
+            self.sges.append(inline_sge(data))
+        self.length += data.size
+
+    def join_inline(self) -> None:
+        """Inline bytes that are only the start of the payload become the first SGE."""
+        if self.inline is not None and self.sges:
+            self.sges.insert(0, inline_sge(self.inline))
+            self.inline = None
+
+    def has_inline(self) -> bool:
+        sge: Sge
+        for sge in self.sges:
+            if sge.space is not None:
+                return True
+        return self.inline is not None
 
 
 @final

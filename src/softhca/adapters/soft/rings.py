@@ -27,7 +27,7 @@ from softhca.transport.codes import CompletionFlags, CompletionOpcode, SendFlags
 from softhca.transport.path import Path
 from softhca.transport.qp import QueuePair
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
-from softhca.transport.work import WORK_KINDS, Binding, Completion, SendWqe, WorkKind, Wqe
+from softhca.transport.work import VERBS_WORK_KINDS, Binding, Completion, SendWqe, WorkKind, Wqe
 from softhca.verbs.doorbell import SEND_POSTED, Doorbell
 from softhca.wire.opcodes import Operation
 
@@ -139,7 +139,7 @@ class SendRing(SendQueue):
         wqe.wr_id = memory.get64(at, SendEntry.wr_id)
         wqe.flags = memory.get(at, SendEntry.flags)
         opcode = memory.get(at, SendEntry.opcode)
-        kind: WorkKind | None = WORK_KINDS.get(opcode)
+        kind: WorkKind | None = VERBS_WORK_KINDS.get(opcode)
         if kind is None:
             wqe.fail(Status.LOC_QP_OP_ERR, f"opcode {opcode} is not supported")
             return wqe
