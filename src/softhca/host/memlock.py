@@ -7,14 +7,14 @@ way.
 from errno import ENOMEM
 
 from softhca.verbs.errors import VerbError
-from softhca.verbs.objects import MemoryRegion
+from softhca.verbs.objects import Resource
 
 
 class MemoryLocks:
     def __init__(self) -> None:
         self.limit: int | None = None
-        self.regions: dict[MemoryRegion, tuple[int, int]] = {}
-        """For each region, the pid of the process that registered it, and the size of its pages."""
+        self.regions: dict[Resource, tuple[int, int]] = {}
+        """For each object that holds pages, the pid of the process that registered them, and their size."""
 
     def check(self, pid: int, size: int) -> None:
         if self.limit is not None:

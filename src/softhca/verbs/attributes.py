@@ -36,6 +36,16 @@ class DeviceFlags(IntFlag):
     MEM_WINDOW_TYPE_2B = 1 << 24
 
 
+class CqFlags(IntFlag):
+    """The options of a completion queue (CQ), with the values of `ib_uverbs_ex_create_cq_flags`."""
+
+    NONE = 0
+    TIMESTAMPS = 1
+    """Each completion has the time of the device's clock."""
+    IGNORE_OVERRUN = 2
+    """A full CQ overwrites its oldest entry, and does not fail."""
+
+
 class CoreCapability(IntFlag):
     """A port's protocol, and the services that come with it. The values are those of Linux."""
 
@@ -127,6 +137,15 @@ class DeviceAttributes:
     local_ca_ack_delay: int
     phys_port_cnt: int
     has_on_demand_paging: bool = False
+    cq_flags: CqFlags = CqFlags.NONE
+    """The options that its completion queues can have."""
+    hca_core_clock: int = 0
+    """The frequency, in kHz, of the clock that stamps completions."""
+    timestamp_mask: int = 0
+    max_cq_moderation_count: int = 0
+    max_cq_moderation_period: int = 0
+    max_dm_size: int = 0
+    """How many bytes of the adapter's own memory programs can allocate."""
 
     @property
     def firmware(self) -> str:

@@ -18,6 +18,7 @@ class UverbsOpcode(IntEnum):
     CREATE_AH = 5
     DESTROY_AH = 8
     REG_MR = 9
+    REREG_MR = 11
     DEREG_MR = 13
     ALLOC_MW = 14
     DEALLOC_MW = 16
@@ -40,8 +41,10 @@ class UverbsOpcode(IntEnum):
     QUERY_DEVICE_EX = EXTENDED | QUERY_DEVICE
     CREATE_CQ_EX = EXTENDED | CREATE_CQ
     CREATE_QP_EX = EXTENDED | CREATE_QP
+    MODIFY_QP_EX = EXTENDED | MODIFY_QP
+    MODIFY_CQ = EXTENDED | 57
 
 
 def mask_without(*missing: UverbsOpcode) -> int:
     """The command mask of a device that supports all commands but these."""
-    return sum(1 << opcode for opcode in UverbsOpcode if opcode < EXTENDED and opcode not in missing)
+    return sum(1 << bit for bit in {opcode & ~EXTENDED for opcode in UverbsOpcode} - set(missing))

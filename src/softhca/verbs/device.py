@@ -14,7 +14,7 @@ from softhca.native import AddressSpace, Buffer, LocalSpace
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Access, Event
 from softhca.transport.windows import WindowType
-from softhca.verbs.attributes import CoreCapability, DeviceAttributes, PortAttributes, PortImmutable
+from softhca.verbs.attributes import CoreCapability, CqFlags, DeviceAttributes, PortAttributes, PortImmutable
 from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
 from softhca.verbs.multicast import MulticastAttachments
 from softhca.verbs.objects import (
@@ -23,6 +23,7 @@ from softhca.verbs.objects import (
     MemoryRegion,
     MemoryWindow,
     ProtectionDomain,
+    Registration,
     UserContext,
 )
 from softhca.verbs.pci import PciIdentity
@@ -155,6 +156,9 @@ class Device(ABC):
 
     # Operations on the device and its ports
 
+    def describe_to_provider(self, user: UserCall) -> None:  # noqa: B027
+        """Adds the driver's own part to the response of the extended QUERY_DEVICE."""
+
     def protocol(self, port: int) -> CoreCapability:
         """Whether a port is InfiniBand or RDMA over Converged Ethernet (RoCE), and what follows from that."""
         return CoreCapability.INFINIBAND
@@ -272,7 +276,32 @@ class Device(ABC):
         Work requests address its first byte as `iova`, the I/O virtual address. By default that is the
         memory's own address.
         """
-        start = memory.address if iova is None else iova
+        wanted = Registration(pd, memory, access, memory.address if iova is None else iova)
+        self.check_registration(wanted, user)
+        region = self.objects.create(
+            MemoryRegion.KIND,
+            self.attributes.max_mr,
+            lambda: self._register_memory(pd, memory, access, wanted.iova, user),
+            pd,
+        )
+        region.registration, region.length = wanted, memory.length
+        return region
+
+    def reregister_memory(
+        self, region: MemoryRegion, wanted: Registration, user: UserCall | None = None
+    ) -> None:
+        """Changes a region's memory, protection domain or rights. If this fails, the region is unchanged."""
+        present = region.registration
+        assert present is not None
+        begins_writing = wanted.access & WRITING_ACCESS and not present.access & WRITING_ACCESS
+        # Pages that are pinned already need no check, and the program may have unmapped them.
+        self.check_registration(wanted, user if begins_writing or wanted.memory != present.memory else None)
+        self._reregister_memory(region, wanted)
+        self.objects.set_uses(region, wanted.pd)
+        region.registration, region.length = wanted, wanted.memory.length
+
+    def check_registration(self, wanted: Registration, user: UserCall | None) -> None:
+        memory, access, start = wanted.memory, wanted.access, wanted.iova
         check_range("length", memory.length, 0, self.attributes.max_mr_size)
         if not memory.length and not memory.address % PAGESIZE:
             raise invalid("length is 0 and the address begins a page, so the region covers no page")
@@ -286,12 +315,6 @@ class Device(ABC):
             raise unsupported("on-demand paging")
         if user is not None and not memory.is_on_demand:
             user.process.check_memory(memory.address, memory.length, bool(access & WRITING_ACCESS))
-        return self.objects.create(
-            MemoryRegion.KIND,
-            self.attributes.max_mr,
-            lambda: self._register_memory(pd, memory, access, start, user),
-            pd,
-        )
 
     def get_dma_mr(self, pd: ProtectionDomain, access: int) -> MemoryRegion:
         """Creates a region for a kernel user, whose addresses are those of the device's bus."""
@@ -318,13 +341,15 @@ class Device(ABC):
             AddressHandle.KIND, self.attributes.max_ah or None, lambda: self._create_ah(pd, av, user), pd
         )
 
-    def create_cq(self, entries: int, user: UserCall | None = None) -> VerbsCq:
+    def create_cq(self, entries: int, user: UserCall | None = None, flags: int = CqFlags.NONE) -> VerbsCq:
         """The completion queue may have more entries than were asked for."""
         check_range("cqe", entries, 1, self.attributes.max_cqe)
+        if unknown := flags & ~self.attributes.cq_flags.value:
+            raise unsupported(f"the CQ flags {unknown:#x} (1 asks for timestamps, 2 ignores overruns)")
         return self.objects.create(
             VerbsCq.KIND,
             self.attributes.max_cq,
-            lambda: self._create_cq(entries, user),
+            lambda: self._create_cq(entries, CqFlags(flags), user),
             for_kernel=user is None,
         )
 
@@ -388,6 +413,10 @@ class Device(ABC):
         self, pd: ProtectionDomain, memory: Memory, access: int, iova: int, user: UserCall | None
     ) -> MemoryRegion: ...
 
+    def _reregister_memory(self, region: MemoryRegion, wanted: Registration) -> None:
+        """The region may get new keys. It must not use its former memory afterwards."""
+        raise unsupported("re-registering a region")
+
     def _get_dma_mr(self, pd: ProtectionDomain, access: int) -> MemoryRegion:
         raise unsupported("DMA regions")
 
@@ -401,7 +430,7 @@ class Device(ABC):
     def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> AddressHandle: ...
 
     @abstractmethod
-    def _create_cq(self, entries: int, user: UserCall | None) -> VerbsCq: ...
+    def _create_cq(self, entries: int, flags: CqFlags, user: UserCall | None) -> VerbsCq: ...
 
     @abstractmethod
     def _create_srq(

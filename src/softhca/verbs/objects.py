@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from errno import EBUSY
 from typing import TYPE_CHECKING, ClassVar
 
@@ -11,7 +12,7 @@ from softhca.transport.codes import Event
 from softhca.verbs.errors import VerbError
 
 if TYPE_CHECKING:  # A device and its objects own each other.
-    from softhca.verbs.device import Device
+    from softhca.verbs.device import Device, Memory
 
 
 class Resource(ABC):
@@ -25,6 +26,8 @@ class Resource(ABC):
     serial: int
     """How many objects of its kind the device had created before it."""
     is_destroyed = False
+    unpin: Callable[[], None] | None = None
+    """Releases the pages of a program that the object holds, if it holds any."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -48,6 +51,13 @@ class Resource(ABC):
             raise VerbError(EBUSY, f"this {self.KIND} is still used by {next(iter(self.users))}")
         self._destroy()
         self.device.objects.remove(self)
+        self.release_pages()
+
+    def release_pages(self) -> None:
+        """Unpins the program's pages. A driver calls this early if it has replaced them by shared ones."""
+        unpin, self.unpin = self.unpin, None
+        if unpin is not None:
+            unpin()
 
     @abstractmethod
     def _destroy(self) -> None: ...
@@ -69,6 +79,16 @@ class ProtectionDomain(Resource):
     number: int
 
 
+@dataclass(frozen=True)
+class Registration:
+    """Work requests address the first byte of `memory` as `iova`, the I/O virtual address."""
+
+    pd: ProtectionDomain
+    memory: Memory
+    access: int
+    iova: int
+
+
 class MemoryRegion(Resource):
     """Registered memory. Local work requests name it by `lkey`, and those of a peer by `rkey`."""
 
@@ -76,21 +96,11 @@ class MemoryRegion(Resource):
     lkey: int
     rkey: int
     length = 0
-    unpin: Callable[[], None] | None = None
-    """Releases the pages. Only a region of a program's memory has this."""
+    registration: Registration | None = None
+    """What a region of ordinary memory has been registered with."""
 
     def __str__(self) -> str:
         return f"MR {self.lkey:#x}"
-
-    def destroy(self) -> None:
-        super().destroy()
-        self.release_pages()
-
-    def release_pages(self) -> None:
-        """Unpins the program's pages. A driver calls this early if it has replaced them by shared ones."""
-        unpin, self.unpin = self.unpin, None
-        if unpin is not None:
-            unpin()
 
 
 class FastMemoryRegion(MemoryRegion):

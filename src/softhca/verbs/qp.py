@@ -24,6 +24,7 @@ from softhca.verbs.errors import VerbError, check_range, invalid
 from softhca.verbs.objects import Resource
 from softhca.verbs.queues import VerbsCq, VerbsSrq
 from softhca.verbs.requests import ReceiveRequest, SendRequest
+from softhca.verbs.user import UserCall
 from softhca.wire.headers import (
     FIRST_MULTICAST_LID,
     MTU_CODES,
@@ -106,7 +107,7 @@ class VerbsQp(Resource):
     def __str__(self) -> str:
         return f"QP {self.number:#x}"
 
-    def modify(self, change: QpAttributes) -> None:
+    def modify(self, change: QpAttributes, user: UserCall | None = None) -> None:
         """Sets the attributes that are given, and moves the QP to `change.state` if that is given."""
         present = self.query()
         assert present.state is not None
@@ -127,7 +128,7 @@ class VerbsQp(Resource):
         cut = {name: value & mask for name, mask in TRUNCATED.items() if (value := getattr(change, name))}
         if change.alt_path is not None:
             cut["alt_path"] = replace(change.alt_path, timeout=change.alt_path.timeout & TIMER_MASK)
-        self._modify(replace(change, state=target, **cut), present.state)
+        self._modify(replace(change, state=target, **cut), present.state, user)
 
     def check_values(self, change: QpAttributes, port: int) -> None:
         device = self.device
@@ -203,7 +204,7 @@ class VerbsQp(Resource):
     def post_receive(self, *requests: ReceiveRequest) -> None: ...
 
     @abstractmethod
-    def _modify(self, change: QpAttributes, current: QpState) -> None:
+    def _modify(self, change: QpAttributes, current: QpState, user: UserCall | None) -> None:
         """`change.state` is always given, even if the QP stays in its state."""
 
     @abstractmethod

@@ -27,6 +27,15 @@ class VerbsCq(Resource):
         check_range("cqe", entries, 1, self.device.attributes.max_cqe)
         self._resize(entries, user)
 
+    def moderate(self, count: int, period: int) -> None:
+        """Holds each completion event back until `count` completions have come, or `period` microseconds."""
+        limits = self.device.attributes
+        if not limits.max_cq_moderation_count:
+            raise unsupported("moderating a CQ's events")
+        check_range("cq_count", count, 0, limits.max_cq_moderation_count)
+        check_range("cq_period", period, 0, limits.max_cq_moderation_period)
+        self._moderate(count, period)
+
     @abstractmethod
     def poll(self, count: int) -> list[Completion]:
         """Takes up to `count` completions, the oldest first."""
@@ -40,6 +49,9 @@ class VerbsCq(Resource):
 
     @abstractmethod
     def _resize(self, entries: int, user: UserCall | None) -> None: ...
+
+    def _moderate(self, count: int, period: int) -> None:
+        raise NotImplementedError
 
 
 class VerbsSrq(Resource):

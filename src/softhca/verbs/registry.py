@@ -53,10 +53,16 @@ class ObjectRegistry:
         self.counts[kind] += 1
         if for_kernel:
             self.kernel_objects[kind].add(resource)
+        self.set_uses(resource, *uses)
+        return resource
+
+    def set_uses(self, resource: Resource, *uses: Resource | None) -> None:
+        """Replaces the list of the objects that cannot be destroyed before this one."""
+        for used in resource.uses:
+            used.users.discard(resource)
         resource.uses = tuple(filter(None, uses))
         for used in resource.uses:
             used.users.add(resource)
-        return resource
 
     def remove(self, resource: Resource) -> None:
         resource.is_destroyed = True

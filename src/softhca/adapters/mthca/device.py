@@ -40,7 +40,7 @@ from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event
 from softhca.transport.work import MAX_MESSAGE
-from softhca.verbs.attributes import PortAttributes
+from softhca.verbs.attributes import CqFlags, PortAttributes
 from softhca.verbs.device import Device, Memory
 from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
@@ -207,7 +207,7 @@ class MthcaDevice(Device):
         assert isinstance(pd, MthcaPd)
         return MthcaAh(self.hardware, pd, av)
 
-    def _create_cq(self, entries: int, user: UserCall | None) -> MthcaCq:
+    def _create_cq(self, entries: int, flags: CqFlags, user: UserCall | None) -> MthcaCq:
         return MthcaCq(self, entries, user)
 
     def _create_srq(self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None) -> MthcaSrq:

@@ -131,7 +131,7 @@ class MthcaQp(VerbsQp):
     def is_draining(self) -> bool:
         return self.query_context().state == DRAINING
 
-    def _modify(self, change: QpAttributes, current: QpState) -> None:
+    def _modify(self, change: QpAttributes, current: QpState, user: UserCall | None) -> None:
         assert change.state is not None
         if change.state is QpState.RESET:
             self.reset()

@@ -28,6 +28,7 @@ from softhca.transport.work import MAX_MESSAGE
 from softhca.verbs.attributes import (
     PAGE_SIZE_LIMIT,
     AtomicCap,
+    CqFlags,
     DeviceAttributes,
     DeviceFlags,
     PortAttributes,
@@ -224,7 +225,7 @@ class SoftDevice(Device):
         assert isinstance(pd, SoftPd)
         return SoftAh(pd, self.ah_numbers, self.path_to(av), user)
 
-    def _create_cq(self, entries: int, user: UserCall | None) -> SoftCq:
+    def _create_cq(self, entries: int, flags: CqFlags, user: UserCall | None) -> SoftCq:
         return SoftCq(self, self.owner_of(user), entries, self.explain, user)
 
     def _create_srq(self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None) -> SoftSrq:

@@ -134,7 +134,7 @@ class SoftQp(VerbsQp):
         for request in requests:
             kernel_users.post_receive(self.queues.receive_ring, self.queues.receive_slots, request)
 
-    def _modify(self, change: QpAttributes, current: QpState) -> None:
+    def _modify(self, change: QpAttributes, current: QpState, user: UserCall | None) -> None:
         for av in (change.av, None if change.alt_path is None else change.alt_path.av):
             if av is not None and av.static_rate not in STATIC_RATES:
                 raise invalid(f"static_rate is {av.static_rate}, which is no value of enum ibv_rate")

@@ -107,13 +107,19 @@ class DeviceResponse(Layout, size=176):
     phys_port_cnt = u8(171)
 
 
-class DeviceResponseEx(DeviceResponse, size=232):
+class DeviceResponseEx(DeviceResponse, size=304):
     response_length = u32(180)
     odp_general = u64(184)
     odp_rc = u32(192)
     odp_uc = u32(196)
     odp_ud = u32(200)
+    timestamp_mask = u64(208)
+    hca_core_clock = u64(216)
     device_cap_flags_ex = u64(224)
+    max_cq_moderation_count = u16(280)
+    max_cq_moderation_period = u16(282)
+    max_dm_size = u64(288)
+    odp_xrc = u32(296)
 
 
 class QueryPort(Layout, size=8):
@@ -154,6 +160,28 @@ class RegMr(Layout, size=32):
 class MrResponse(Handle, size=12):
     lkey = u32(4)
     rkey = u32(8)
+
+
+class ReregFlags(IntFlag):
+    """What REREG_MR is to change."""
+
+    TRANSLATION = 1
+    PD = 2
+    ACCESS = 4
+
+
+class ReregMr(Handle, size=40):
+    flags = u32(4)
+    start = u64(8)
+    length = u64(16)
+    iova = u64(24)
+    pd = u32(32)
+    access = u32(36)
+
+
+class ReregResponse(Layout, size=8):
+    lkey = u32(0)
+    rkey = u32(4)
 
 
 class AllocMw(Layout, size=8):
@@ -214,6 +242,13 @@ class ResizeCq(Handle, size=8):
 
 class ResizeCqResponse(Layout, size=8):
     entries = u32(0)
+
+
+class ModifyCq(Handle, size=16):
+    mask = u32(4)
+    count = u16(8)
+    period = u16(10)
+    reserved = u32(12)
 
 
 class NotifyCq(Handle, size=8):
@@ -310,6 +345,14 @@ class ModifyQp(Layout, size=112):
     handle = u32(64)
     mask = u32(68)
     values = Nested(72, QpValues)
+
+
+class ModifyQpEx(ModifyQp, size=120):
+    rate_limit = u32(112)
+
+
+class ModifyQpResponseEx(Layout, size=8):
+    response_length = u32(4)
 
 
 class QueryQpResponse(Layout, size=128):

@@ -8,6 +8,13 @@ from softhca.verbs.errors import invalid
 from softhca.wire.headers import MTU_CODES
 
 COMPLETION_VECTORS = 1
+EXTENDED_ATTRIBUTES = (
+    "timestamp_mask",
+    "hca_core_clock",
+    "max_cq_moderation_count",
+    "max_cq_moderation_period",
+    "max_dm_size",
+)
 
 
 @command(UverbsOpcode.GET_CONTEXT, abi.Nothing, abi.ContextResponse)
@@ -29,7 +36,9 @@ def query_device_ex(call: UverbsCall, request: abi.QueryDeviceEx, response: abi.
     if request.comp_mask:
         raise invalid(f"comp_mask is {request.comp_mask:#x}, expected 0")
     query_device(call, request, response)
-    response.response_length = response.SIZE
+    call.device.describe_to_provider(call.user)
+    for name in EXTENDED_ATTRIBUTES:
+        setattr(response, name, getattr(call.device.attributes, name))
     response.device_cap_flags_ex = response.device_cap_flags
     if call.device.attributes.has_on_demand_paging:
         response.odp_general = abi.ODP_EXPLICIT | abi.ODP_IMPLICIT

@@ -6,6 +6,7 @@ stored at an address that the command gives.
 """
 
 from errno import EINVAL, ENOSPC, EOPNOTSUPP
+from typing import Any
 
 from softhca.host.device_file import Caller
 from softhca.host.protocol import StepKind
@@ -30,7 +31,6 @@ class ParsedCommand:
 
     def __init__(self, header: UverbsHeader, layouts: UverbsLayouts, data: bytes) -> None:
         body = data[UverbsHeader.SIZE :]
-        response_size = 0 if layouts.response is None else layouts.response.SIZE
         self.address = 0
         if header.command & EXTENDED:
             extended = ExtendedHeader.parse(body)
@@ -42,9 +42,9 @@ class ParsedCommand:
             if layouts.response is not None:
                 body, self.address = body[ResponseAddress.SIZE :], ResponseAddress.parse(body).response
             core_size = layouts.request.SIZE
-            self.core_room = min(header.out_words * CLASSIC_WORD, response_size)
+            self.core_room = min(header.out_words * CLASSIC_WORD, layouts.shortest_response)
             self.provider_room = header.out_words * CLASSIC_WORD - self.core_room
-        if self.core_room < response_size:
+        if self.core_room < layouts.shortest_response:
             raise VerbError(ENOSPC, "the response does not fit")
         self.request = layouts.request.parse(body[:core_size])
         self.provider_request = body[core_size:]
@@ -83,7 +83,7 @@ def run_handler(call: UverbsCall, header: UverbsHeader, row: CommandRow[UverbsLa
     if (call.resources.context is None) != (header.command == UverbsOpcode.GET_CONTEXT):
         raise invalid("a device takes GET_CONTEXT once, before any other command")
     call.user.request = parsed.provider_request
-    response = None if row.details.response is None else row.details.response()
+    response: Any = None if row.details.response is None else row.details.response()
     try:
         row.handler(call, parsed.request, response)
     except OSError as error:
@@ -91,7 +91,9 @@ def run_handler(call: UverbsCall, header: UverbsHeader, row: CommandRow[UverbsLa
     reply = call.caller.reply
     if response is not None:
         provider_response = call.user.response[: parsed.provider_room]
-        reply.add(StepKind.COPY, parsed.address, bytes(response))
+        if header.command & EXTENDED:
+            response.response_length = min(response.SIZE, parsed.core_room)
+        reply.add(StepKind.COPY, parsed.address, bytes(response)[: parsed.core_room])
         reply.add(StepKind.COPY, parsed.address + parsed.core_room, provider_response)
     for address, extra in call.user.copies:
         reply.add(StepKind.COPY, address, extra)

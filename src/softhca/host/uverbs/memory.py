@@ -1,15 +1,13 @@
 """Commands on protection domains (PD), memory regions (MR) and windows (MW), and address handles (AH)."""
 
-from functools import partial
+from dataclasses import replace
 
-from softhca.host.memory.pins import Pin, page_span
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address
-from softhca.host.uverbs.resources import FileResources
+from softhca.host.uverbs.pinning import Pinning
 from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs import Access, WindowType
 from softhca.verbs.commands import UverbsOpcode
-from softhca.verbs.device import Memory
 from softhca.verbs.errors import check_range, invalid, unsupported
 
 ACCESS_ON_DEMAND = 1 << 6
@@ -40,33 +38,48 @@ def region_access(flags: int) -> int:
     return access
 
 
-def explain_region(resources: FileResources, key: int, text: str) -> None:
-    resources.explain(f"MR {key:#x}: {text}")
-
-
 @command(UverbsOpcode.REG_MR, abi.RegMr, abi.MrResponse)
 def reg_mr(call: UverbsCall, request: abi.RegMr, response: abi.MrResponse) -> None:
     resources = call.resources
-    access = region_access(request.access)
-    process, is_on_demand = call.caller.process, bool(request.access & ACCESS_ON_DEMAND)
-    pin = Pin(process.memory, is_on_demand, call.caller.is_file_in_use)
-    memory = Memory(pin, request.start, request.length, is_on_demand)
-    start, size = (0, 0) if is_on_demand else page_span(memory.address, memory.length)
-    resources.locks.check(process.pid, size)
-    region = call.device.register_memory(resources.pds[request.pd], memory, access, request.iova, call.user)
-    resources.locks.regions[region] = process.pid, size
-    process.tracker.pin(pin, start, size)
-    resources.pins[region] = pin
-    pin.explain = partial(explain_region, resources, region.lkey)
-    region.unpin = partial(process.tracker.unpin, pin)
-    region.length = memory.length
+    access, is_on_demand = region_access(request.access), bool(request.access & ACCESS_ON_DEMAND)
+    pinning = Pinning(resources, call.caller, request.start, request.length, is_on_demand)
+    pd = resources.pds[request.pd]
+    region = call.device.register_memory(pd, pinning.memory, access, request.iova, call.user)
+    pinning.give_to(region)
     response.handle, response.lkey, response.rkey = resources.mrs.add(region).handle, region.lkey, region.rkey
+
+
+@command(UverbsOpcode.REREG_MR, abi.ReregMr, abi.ReregResponse)
+def rereg_mr(call: UverbsCall, request: abi.ReregMr, response: abi.ReregResponse) -> None:
+    """As in Linux, new pages are pinned before the old ones are released, so both count against the limit."""
+    if not request.flags:
+        raise invalid("flags is 0, so nothing is to change")
+    if unknown := request.flags & ~sum(abi.ReregFlags):
+        raise unsupported(f"the flags {unknown:#x}")
+    region = call.subject = call.resources.mrs[request.handle]
+    if (wanted := region.registration) is None:
+        raise invalid("a region of device memory cannot be changed")
+    memory, pinning = wanted.memory, None
+    if request.flags & abi.ReregFlags.ACCESS:
+        wanted = replace(wanted, access=region_access(request.access))
+        memory = replace(memory, is_on_demand=bool(request.access & ACCESS_ON_DEMAND))
+    if request.flags & abi.ReregFlags.PD:
+        wanted = replace(wanted, pd=call.resources.pds[request.pd])
+    if request.flags & abi.ReregFlags.TRANSLATION:
+        wanted = replace(wanted, iova=request.iova)
+        memory = replace(memory, address=request.start, length=request.length)
+    if request.flags & abi.ReregFlags.TRANSLATION or memory != wanted.memory:
+        pinning = Pinning(call.resources, call.caller, memory.address, memory.length, memory.is_on_demand)
+        wanted = replace(wanted, memory=pinning.memory)
+    call.device.reregister_memory(region, wanted, call.user)
+    if pinning is not None:
+        pinning.give_to(region)
+    response.lkey, response.rkey = region.lkey, region.rkey
 
 
 @command(UverbsOpcode.DEREG_MR, abi.Handle)
 def dereg_mr(call: UverbsCall, request: abi.Handle, response: None) -> None:
-    region = call.resources.mrs.destroy(request.handle).resource
-    del call.resources.locks.regions[region], call.resources.pins[region]
+    call.resources.forget_pages(call.resources.mrs.destroy(request.handle).resource)
 
 
 @command(UverbsOpcode.ALLOC_MW, abi.AllocMw, abi.MwResponse)

@@ -89,7 +89,6 @@ def create_qp_ex(call: UverbsCall, request: abi.CreateQpEx, response: abi.Create
     if request.comp_mask or request.create_flags:
         raise unsupported("QP creation flags or indirection tables")
     create_qp(call, request, response)
-    response.response_length = response.SIZE
 
 
 def enum_member(kind: type[E], name: str, value: int) -> E:
@@ -126,7 +125,12 @@ def modify_qp(call: UverbsCall, request: abi.ModifyQp, response: None) -> None:
     if "qkey" in given and request.values.qkey & CONTROLLED_QKEY:
         what = f"Q_Key {request.values.qkey:#x}, whose top bit is set,"
         require_capability(call.caller.process.pid, Capability.NET_RAW, EPERM, what)
-    qp.modify(QpAttributes(**{name: read_attribute(request, name) for name in given}))
+    qp.modify(QpAttributes(**{name: read_attribute(request, name) for name in given}), call.user)
+
+
+@command(UverbsOpcode.MODIFY_QP_EX, abi.ModifyQpEx, abi.ModifyQpResponseEx)
+def modify_qp_ex(call: UverbsCall, request: abi.ModifyQpEx, response: abi.ModifyQpResponseEx) -> None:
+    modify_qp(call, request, None)
 
 
 @command(UverbsOpcode.QUERY_QP, abi.PaddedHandle, abi.QueryQpResponse)

@@ -8,8 +8,9 @@ from softhca.host.uverbs import abi
 from softhca.host.uverbs.device import COMPLETION_VECTORS
 from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs.commands import UverbsOpcode
-from softhca.verbs.errors import VerbError, check_range, unsupported
+from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
 
+CQ_MODERATE = 1  # This is the only bit of the mask in MODIFY_CQ.
 # The bits of the mask in MODIFY_SRQ
 SRQ_MAX_WR = 1
 SRQ_LIMIT = 2
@@ -28,11 +29,11 @@ def find_channel(call: UverbsCall, descriptor: int) -> EventFile:
 
 
 @command(UverbsOpcode.CREATE_CQ, abi.CreateCq, abi.CqResponse)
-def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse) -> None:
+def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse, flags: int = 0) -> None:
     resources = call.resources
     check_range("comp_vector", request.comp_vector, 0, COMPLETION_VECTORS - 1)
     channel = None if request.comp_channel == abi.NO_CHANNEL else find_channel(call, request.comp_channel)
-    cq = call.device.create_cq(request.entries, call.user)
+    cq = call.device.create_cq(request.entries, call.user, flags)
     entry = resources.cqs.add(cq, request.user_handle)
     resources.report_events(entry)
     if channel is not None:
@@ -47,10 +48,16 @@ def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse)
 @command(UverbsOpcode.CREATE_CQ_EX, abi.CreateCqEx, abi.CqResponseEx)
 def create_cq_ex(call: UverbsCall, request: abi.CreateCqEx, response: abi.CqResponseEx) -> None:
     check_range("comp_mask", request.comp_mask, 0, 0)
-    if request.flags:
-        raise unsupported("completion timestamps or ignoring an overrun")
-    create_cq(call, request, response)
-    response.response_length = response.SIZE
+    create_cq(call, request, response, request.flags)
+
+
+@command(UverbsOpcode.MODIFY_CQ, abi.ModifyCq)
+def modify_cq(call: UverbsCall, request: abi.ModifyCq, response: None) -> None:
+    if not request.mask or request.reserved:
+        raise invalid("attr_mask is 0, or the reserved field is not")
+    if request.mask != CQ_MODERATE:
+        raise unsupported(f"the attributes {request.mask & ~CQ_MODERATE:#x} of a CQ")
+    call.resources.cqs[request.handle].moderate(request.count, request.period)
 
 
 @command(UverbsOpcode.RESIZE_CQ, abi.ResizeCq, abi.ResizeCqResponse)

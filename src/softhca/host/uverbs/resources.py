@@ -100,7 +100,7 @@ class FileResources:
         self.doorbells = DoorbellRing(area.buffer, loop)
         self.records = RecordScanner(loop, self.doorbells.task_queue)
         self.doorbell_offset = area.offset
-        self.pins: dict[MemoryRegion, Pin] = {}
+        self.pins: dict[Resource, Pin] = {}
         self.context: UserContext | None = None
         """The driver's state for this file. GET_CONTEXT creates it, and the file for asynchronous events."""
         self.async_file: EventFile | None = None
@@ -120,6 +120,10 @@ class FileResources:
         file.on_close = lambda: self.event_files.discard(file)
         return file
 
+    def forget_pages(self, destroyed: Resource) -> None:
+        if self.pins.pop(destroyed, None) is not None:
+            del self.locks.regions[destroyed]
+
     def device_event(self, event: Event, port: int) -> None:
         if self.async_file is not None:
             self.async_file.post(bytes(AsyncEvent(element=port, event=event)))
@@ -136,8 +140,9 @@ class FileResources:
 
         Each object is destroyed before those that it uses.
         """
-        for pin in self.pins.values():
+        for holder, pin in self.pins.items():
             pin.revoke()
+            del self.locks.regions[holder]
         self.shared.close()
         self.device.listeners.remove(self.device_event)
         self.doorbells.targets.clear()
@@ -147,8 +152,6 @@ class FileResources:
         for entry in self.qps.entries.values():
             for gid, lid in list(entry.resource.groups):
                 entry.resource.detach_multicast(gid, lid)
-        for region in self.mrs.entries.values():
-            del self.locks.regions[region.resource]
         tables: list[HandleTable[Any]] = [
             self.ahs,
             self.mws,

@@ -33,6 +33,14 @@ class UverbsLayouts(NamedTuple):
     request: type[Layout]
     response: type[Layout] | None
 
+    @property
+    def shortest_response(self) -> int:
+        """An older library has no room for what follows `response_length` in an extended response."""
+        if self.response is None:
+            return 0
+        length = self.response.FIELDS.get("response_length")
+        return self.response.SIZE if length is None else length.offset + length.size
+
 
 COMMANDS = CommandTable[UverbsLayouts]()
 
