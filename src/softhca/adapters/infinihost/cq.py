@@ -23,7 +23,7 @@ from softhca.adapters.infinihost.formats.entries import (
     ErrorCqe,
 )
 from softhca.adapters.infinihost.icm import RecordReader
-from softhca.adapters.infinihost.translation import QueueMemory
+from softhca.adapters.infinihost.translation import QueuePages
 from softhca.native import U64, Buffer, order
 from softhca.transport.codes import CompletionFlags, Status
 from softhca.transport.queues import CompletionQueue
@@ -47,7 +47,7 @@ class CardCq(CompletionQueue):
         self.uar = uar
         self.record = record
         self.deliver_doorbells = deliver_doorbells
-        self.memory: QueueMemory | None = None
+        self.memory: QueuePages | None = None
         self.start: U64 = 0
         self.size = 0
         self.index_mask = 0
@@ -56,7 +56,7 @@ class CardCq(CompletionQueue):
         self.ignores_overrun = False
         self.fault = ""
 
-    def use_buffer(self, memory: QueueMemory, start: U64, size: int) -> None:
+    def use_buffer(self, memory: QueuePages, start: U64, size: int) -> None:
         unpolled = self.unpolled()
         self.producer &= self.index_mask
         self.consumer = self.producer - unpolled

@@ -12,7 +12,7 @@ from softhca.adapters.bus import PAGE_MASK, BusError
 from softhca.adapters.infinihost.formats.contexts import EqContext, EqState, QueueStatus
 from softhca.adapters.infinihost.formats.entries import INDEX_MASK, Eqe, EventType
 from softhca.adapters.infinihost.formats.registers import FIRST_MSIX_INTERRUPT, EqCommand, EqDoorbell
-from softhca.adapters.infinihost.translation import QueueMemory
+from softhca.adapters.infinihost.translation import QueuePages
 from softhca.adapters.pci import PciFunction
 from softhca.native import order
 from softhca.wire.layout import U64_LIMIT
@@ -21,7 +21,7 @@ from softhca.wire.layout import U64_LIMIT
 class CardEq:
     """One EQ. Its indexes and its state are kept in `context`, which QUERY_EQ returns as it is."""
 
-    def __init__(self, context: EqContext, memory: QueueMemory, is_memfree: bool) -> None:
+    def __init__(self, context: EqContext, memory: QueuePages, is_memfree: bool) -> None:
         self.context = context
         self.memory = memory
         self.size = 1 << context.log_size

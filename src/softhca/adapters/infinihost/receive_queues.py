@@ -21,7 +21,7 @@ from softhca.adapters.infinihost.formats.entries import (
 )
 from softhca.adapters.infinihost.icm import RecordReader
 from softhca.adapters.infinihost.send_queue import WqeChain
-from softhca.adapters.infinihost.translation import QueueMemory
+from softhca.adapters.infinihost.translation import QueuePages
 from softhca.native import U64, order
 from softhca.transport.codes import Status
 from softhca.transport.queues import ReceiveQueue
@@ -31,7 +31,7 @@ ADDRESS_MASK: Final = 0xFFFFFFFF
 
 
 class CardReceiveQueue(ReceiveQueue):
-    def __init__(self, is_shared: bool, memory: QueueMemory, base: U64, uar: int) -> None:
+    def __init__(self, is_shared: bool, memory: QueuePages, base: U64, uar: int) -> None:
         ReceiveQueue.__init__(self, memory.pd, is_shared)
         self.memory = memory
         self.base = base
@@ -69,7 +69,7 @@ class CountedReceives(CardReceiveQueue):
     def __init__(
         self,
         is_shared: bool,
-        memory: QueueMemory,
+        memory: QueuePages,
         base: U64,
         uar: int,
         record: RecordReader,
@@ -104,7 +104,7 @@ class ChainedReceives(CardReceiveQueue):
 
     def __init__(
         self,
-        memory: QueueMemory,
+        memory: QueuePages,
         base: U64,
         uar: int,
         fixed_size: int,

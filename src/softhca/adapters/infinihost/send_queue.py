@@ -24,7 +24,7 @@ from softhca.adapters.infinihost.formats.entries import (
     InlineSegment,
     RemoteSegment,
 )
-from softhca.adapters.infinihost.translation import QueueMemory
+from softhca.adapters.infinihost.translation import QueuePages
 from softhca.native import U64, Buffer, Fifo, allocate, order, short_lived
 from softhca.transport.codes import SendFlags, Status
 from softhca.transport.context import TransportContext
@@ -58,7 +58,7 @@ class SendChains(SendQueue):
     """
 
     def __init__(
-        self, memory: QueueMemory, base: U64, addresses: AddressReader, depth: int, max_size: int
+        self, memory: QueuePages, base: U64, addresses: AddressReader, depth: int, max_size: int
     ) -> None:
         self.memory = memory
         self.base = base

@@ -101,7 +101,7 @@ class MptTable(KeyTable):
 
 
 @final
-class QueueMemory:
+class QueuePages:
     """The buffer of a queue, page by page. Translations are cached until a table or the bus changes."""
 
     def __init__(self, keys: MptTable, lkey: int, pd: int, access: int) -> None:

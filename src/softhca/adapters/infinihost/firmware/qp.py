@@ -39,7 +39,7 @@ from softhca.adapters.infinihost.formats.entries import EVENT_TYPES, QueueEqe
 from softhca.adapters.infinihost.receive_queues import CardReceiveQueue, ChainedReceives, CountedReceives
 from softhca.adapters.infinihost.send_queue import SendChains
 from softhca.adapters.infinihost.tables import NUMBER_MASK
-from softhca.adapters.infinihost.translation import QueueMemory
+from softhca.adapters.infinihost.translation import QueuePages
 from softhca.transport import states
 from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import Access, QpState
@@ -63,7 +63,7 @@ def special_role(card: CardCore, index: int) -> tuple[int, int] | None:
     return next((role for role in roles if role[1] in card.adapter.ports), None)
 
 
-def make_receive_queue(card: CardCore, context: QpContext, memory: QueueMemory) -> CardReceiveQueue:
+def make_receive_queue(card: CardCore, context: QpContext, memory: QueuePages) -> CardReceiveQueue:
     base, uar = context.base_high << WORD_BITS, context.uar
     if context.has_srq:
         return card.queues.srqs[card.tables.srqs.find(context.srqn, card.queues.srqs)]
@@ -89,7 +89,7 @@ def create(card: CardCore, number: int, context: QpContext) -> None:
         card.queues.cqs[card.tables.cqs.find(cqn, card.queues.cqs)]
         for cqn in (context.send_cqn, context.receive_cqn)
     )
-    memory = QueueMemory(card.keys, context.wqe_lkey, context.pd, Access.LOCAL_READ)
+    memory = QueuePages(card.keys, context.wqe_lkey, context.pd, Access.LOCAL_READ)
     addresses = AddressReader(card.profile.is_memfree, bool(card.setup.checks_av_port))
     send = SendChains(
         memory, context.base_high << WORD_BITS, addresses, 1 << limits.log_max_qp_sz, limits.max_desc_sz_sq

@@ -30,7 +30,7 @@ from softhca.adapters.infinihost.formats.entries import (
 from softhca.adapters.infinihost.formats.registers import FIRST_MSIX_INTERRUPT
 from softhca.adapters.infinihost.receive_queues import CardReceiveQueue, ChainedReceives, CountedReceives
 from softhca.adapters.infinihost.tables import NUMBER_MASK
-from softhca.adapters.infinihost.translation import UNTRANSLATED, QueueMemory
+from softhca.adapters.infinihost.translation import UNTRANSLATED, QueuePages
 from softhca.transport.codes import Access, Event
 from softhca.wire.layout import U64_LIMIT, WORD_BITS
 
@@ -63,7 +63,7 @@ def accept_eq(card: CardCore, request: HcrRequest) -> None:
         f"there is no interrupt {context.interrupt:#x}",
     )
     lkey = context.lkey if context.is_translated else UNTRANSLATED
-    memory = QueueMemory(
+    memory = QueuePages(
         card.keys, lkey, context.arbel_pd if is_memfree else context.tavor_pd, Access.LOCAL_WRITE
     )
     card.tables.eqs.store(index, context)
@@ -94,7 +94,7 @@ def set_cq_buffer(card: CardCore, cq: CardCq, context: CqContext) -> None:
     require_buffer(context.start, context.log_size, Cqe.SIZE)
     lkey = context.lkey if context.is_translated else UNTRANSLATED
     cq.use_buffer(
-        QueueMemory(card.keys, lkey, context.pd, Access.LOCAL_WRITE), context.start, 1 << context.log_size
+        QueuePages(card.keys, lkey, context.pd, Access.LOCAL_WRITE), context.start, 1 << context.log_size
     )
 
 
@@ -151,7 +151,7 @@ def return_cq(card: CardCore, request: HcrRequest) -> None:
 def make_srq(card: CardCore, context: ArbelSrqContext | TavorSrqContext) -> CardReceiveQueue:
     log_max = card.profile.limits.log_max_srq_sz
     memory, base = (
-        QueueMemory(card.keys, context.lkey, context.pd, Access.LOCAL_READ),
+        QueuePages(card.keys, context.lkey, context.pd, Access.LOCAL_READ),
         context.base_high << WORD_BITS,
     )
     if isinstance(context, TavorSrqContext):
