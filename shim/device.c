@@ -1,7 +1,7 @@
 /* Opens a device, and forwards the commands that the program writes to it.
  *
  * The program's descriptor for a verbs device is a memfd from the daemon, which holds the device's queues. So mmap
- * needs no wrapper. An ioctl on it fails with ENOTTY, which makes libibverbs send its commands with write. */
+ * needs no wrapper. */
 #include "shim.h"
 #include "memory.h"
 
@@ -99,6 +99,22 @@ static int call_channel(struct device *device, const void *data, size_t size)
 	}
 }
 
+struct device *verbs_device_at(int fd)
+{
+	struct device *device = device_at(fd);
+
+	return device && device->state != DEVICE_CLOSED && !device->is_stream && !device->is_channel &&
+	       inode_of(fd) == device->inode ? device : NULL;
+}
+
+/* Sends a command or an ioctl of a verbs device. Returns an errno. */
+int call_verbs(struct device *device, uint32_t kind, const void *data, size_t size)
+{
+	divert_memory_calls();
+	collect_cq_doorbell(device);
+	return call_daemon(device, kind, data, size);
+}
+
 WRAP(ssize_t, write, int fd, const void *data, size_t size)
 {
 	struct device *device = device_at(fd);
@@ -112,14 +128,11 @@ WRAP(ssize_t, write, int fd, const void *data, size_t size)
 		return size;
 	if (inode_of(fd) != device->inode)
 		return NEXT(write)(fd, data, size);
-	if (size > MAX_MESSAGE - sizeof(struct request)) {
+	if (size > MAX_MESSAGE - sizeof(struct request))
 		error = EINVAL;
-	} else if (device->is_channel) {
+	else if (device->is_channel)
 		error = call_channel(device, data, size);
-	} else {
-		divert_memory_calls();
-		collect_cq_doorbell(device);
-		error = call_daemon(device, REQUEST_WRITE, data, size);
-	}
+	else
+		error = call_verbs(device, REQUEST_WRITE, data, size);
 	return to_result(error, size);
 }

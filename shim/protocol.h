@@ -23,7 +23,7 @@ enum request_kind {
 	REQUEST_WRITE,	   /* value: an enum populated; then the bytes that the program wrote */
 	REQUEST_INSTALLED, /* value: the number that a descriptor got; has no reply */
 	REQUEST_DRAIN,	   /* the doorbell ring is full, and the reply comes once it has room */
-	REQUEST_IOCTL,	   /* then a struct ioctl_request */
+	REQUEST_IOCTL,	   /* value: an enum populated; then a struct ioctl_request */
 
 	/* The remaining requests go over the connection of the process. Those about a range of pages have a struct
 	 * memory_request. memory.c explains them. */

@@ -147,6 +147,8 @@ void close_device(struct device *device);
 
 /* device.c */
 int open_device(const char *name, dev_t number, int flags);
+struct device *verbs_device_at(int fd);
+int call_verbs(struct device *device, uint32_t kind, const void *data, size_t size);
 int reconnect_inherited(struct device *device);
 
 /* doorbell.c */

@@ -138,7 +138,7 @@ WRAP(ssize_t, __read_chk, int fd, void *data, size_t room, size_t limit)
 
 WRAP(int, ioctl, int fd, unsigned long request, ...)
 {
-	struct device *device = stream_at(fd);
+	struct device *stream = stream_at(fd), *device = stream ? stream : verbs_device_at(fd);
 	struct ioctl_request message = { .request = (uint32_t)request };
 	size_t size = _IOC_SIZE(request);
 	void *argument = LAST_ARGUMENT(request);
@@ -155,5 +155,5 @@ WRAP(int, ioctl, int fd, unsigned long request, ...)
 	message.address = (uintptr_t)argument;
 	if (size)
 		memcpy(message.argument, argument, size);
-	return to_result(call_daemon(device, REQUEST_IOCTL, &message, sizeof message), 0);
+	return to_result((stream ? call_daemon : call_verbs)(device, REQUEST_IOCTL, &message, sizeof message), 0);
 }

@@ -59,7 +59,7 @@ def netlink(data):
         draw.hints = HINTS
         held = [
             objects.context,
-            *(table[0] for table in (objects.pds, objects.mrs, objects.cqs, objects.srqs)),
+            *(table[min(table.entries)] for table in (objects.pds, objects.mrs, objects.cqs, objects.srqs)),
         ]
         numbers = [0, 1, objects.qps[0].number, *(one.serial for one in held)]
         with NetlinkProgram(lab, NETLINK_RDMA) as rdma, NetlinkProgram(lab, NETLINK_ROUTE) as route:

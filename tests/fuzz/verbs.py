@@ -40,7 +40,6 @@ PROVIDER_DATA = {
 }
 SIZES = [0, 1, 8, 8, 64, 300, 3000, 70_000]
 HINTS = {
-    **dict.fromkeys(("handle", "srq"), (0, 0, 1, 2, 3)),
     **dict.fromkeys(("entries", "max_wr", "max_send_wr", "max_recv_wr", "max_sge"), (1, 2, DEPTH)),
     **dict.fromkeys(("max_send_sge", "max_recv_sge", "num_sge", "kind"), (1, 1, 2)),
     **dict.fromkeys(("port", "alt_port"), (1,)),
@@ -81,23 +80,28 @@ class User:
         if peer is not None:
             self.av |= {"is_global": 1, "sgid_index": IPV4_GID_INDEX, "dgid": gid_of(peer)}
         self.queues = count(arena + DATA_SIZE, QUEUE_SIZE)
+        self.handles = {}  # by the names of the fields that take them
         self.must(UverbsOpcode.GET_CONTEXT)
-        self.must(UverbsOpcode.ALLOC_PD)
+        self.handles["pd"] = self.create(UverbsOpcode.ALLOC_PD)
         self.keys = [self.register(arena, DATA_SIZE)]
         self.buffers = []  # on a card, the keys of the provider's queues
-        self.must(
+        self.handles["send_cq"] = self.handles["recv_cq"] = self.create(
             UverbsOpcode.CREATE_CQ, self.queue(mthca.MthcaCreateCq), entries=63, comp_channel=abi.NO_CHANNEL
         )
-        self.must(
+        self.handles["srq"] = self.create(
             UverbsOpcode.CREATE_SRQ, self.queue(mthca.MthcaCreateSrq, record=1), max_wr=DEPTH - 1, max_sge=2
         )
         numbers = [self.create_qp(handle, qp_type) for handle, qp_type in enumerate(SERVICES)]
-        self.command(UverbsOpcode.CREATE_AH, abi.CreateAh(av=abi.AhAttributes(**self.av)))
-        if window := self.command(UverbsOpcode.ALLOC_MW, abi.AllocMw(kind=2)):
+        self.command(
+            UverbsOpcode.CREATE_AH, abi.CreateAh(pd=self.handles["pd"], av=abi.AhAttributes(**self.av))
+        )
+        if window := self.command(UverbsOpcode.ALLOC_MW, abi.AllocMw(pd=self.handles["pd"], kind=2)):
             self.keys.append(abi.MwResponse.parse(window).rkey)
         addresses = ("start", "iova", "address", "remote_address", "window_address", "av_address")
         draw.hints = HINTS | dict.fromkeys(addresses, (arena, arena + PAGESIZE))
         draw.hints |= dict.fromkeys(("qpn", "dest_qpn", "remote_qpn", "number"), numbers)
+        draw.hints |= {name: [handle] for name, handle in self.handles.items()}
+        draw.hints["handle"] = [*self.file.qps.entries, *self.file.everything]
 
     def command(self, opcode, request, private=b"", mangle=bytes):
         body, response = bytes(request), COMMANDS[opcode].details.response
@@ -113,9 +117,14 @@ class User:
         )
 
     def must(self, opcode, private=b"", **fields):
-        response = self.command(opcode, COMMANDS[opcode].details.request(**fields), private)
+        layout = COMMANDS[opcode].details.request
+        handles = {name: handle for name, handle in self.handles.items() if name in layout.FIELDS}
+        response = self.command(opcode, layout(**handles | fields), private)
         assert response is not None, opcode
         return response
+
+    def create(self, opcode, private=b"", **fields):
+        return abi.Handle.parse(self.must(opcode, private, **fields)).handle
 
     def register(self, address, size, iova=None):
         iova = address if iova is None else iova
@@ -207,7 +216,7 @@ def post_in_a_ring(user, draw):
     keys, (handle, entry) = user.keys, draw.choice(user.file.qps.entries.items())
     draw.hints |= {
         "opcode": list(WorkOpcode),
-        "ah_num": user.file.pds[0].paths or [0],
+        "ah_num": user.file.pds[user.handles["pd"]].paths or [0],
     }
     draw.hints |= {"window_lkey": keys[:1], "window_rkey": keys[1:], "flags": [0, 1, 2, 2, 10]}
     queues = entry.resource.engine.queues

@@ -21,7 +21,7 @@ from errno import EINVAL, ENOTTY
 from typing import final
 
 from softhca.host.process import Process
-from softhca.host.protocol import Populated, ShimReply
+from softhca.host.protocol import IoctlRequest, Populated, ShimReply
 from softhca.native import Buffer
 from softhca.scheduler import TaskQueue
 from softhca.verbs.errors import VerbError
@@ -34,9 +34,9 @@ class DeviceFile:
         """`data` is valid only during the call."""
         raise VerbError(EINVAL, "this file cannot be written")
 
-    def ioctl(self, caller: Caller, request: int, argument: bytes) -> bytes:
+    def ioctl(self, caller: Caller, call: IoctlRequest) -> bytes:
         """Returns the bytes that replace the start of the argument in the program's memory."""
-        raise VerbError(ENOTTY, f"ioctl {request:#x} is unknown")
+        raise VerbError(ENOTTY, f"ioctl {call.request:#x} is unknown")
 
     def close(self) -> None:
         """The last process has closed the file, or its adapter is being removed."""

@@ -119,7 +119,8 @@ class Host:
         name = self.files.add_device_file(device, UVERBS_FILES, abi_version=device.user_interface.abi_version)
         explain = partial(self.explain_device, device)
         self.device_nodes[name] = DeviceNode(
-            device, partial(VerbsFile, device=device, locks=self.locks, explain=explain)
+            device,
+            partial(VerbsFile, device=device, locks=self.locks, interfaces=self.interfaces, explain=explain),
         )
         self.devices[name] = device
 

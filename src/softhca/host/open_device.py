@@ -16,7 +16,7 @@ from softhca.host.protocol import IoctlRequest, RequestKind, ShimReply, ShimRequ
 from softhca.native import Buffer
 from softhca.scheduler import TaskQueue
 from softhca.verbs.device import Device
-from softhca.verbs.errors import VerbError
+from softhca.verbs.errors import RoutineRefusal, VerbError
 
 
 class DeviceNode(NamedTuple):
@@ -84,6 +84,7 @@ class DeviceSession(Session):
                 data.write(0, request.data)
                 self.file.write(self.caller, data)
             case RequestKind.IOCTL:
+                self.caller.populated = request.value
                 self.ioctl(request.parse(IoctlRequest), reply)
             case RequestKind.INSTALLED:
                 self.caller.on_installed(request.value)
@@ -95,7 +96,9 @@ class DeviceSession(Session):
     def ioctl(self, call: IoctlRequest, reply: ShimReply) -> None:
         self.file.drain()
         try:
-            reply.add(StepKind.COPY, call.address, self.file.ioctl(self.caller, call.request, call.argument))
+            reply.add(StepKind.COPY, call.address, self.file.ioctl(self.caller, call))
+        except RoutineRefusal:
+            raise
         except VerbError as error:
             if error.errno != ENOTTY:  # Libraries try an ioctl in order to learn whether it exists.
                 self.device.explain(f"process {self.process.pid}: {errorcode[error.errno]}: {error}")

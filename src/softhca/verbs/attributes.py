@@ -169,6 +169,7 @@ class PortAttributes:
     gid_tbl_len: int
     pkey_tbl_len: int
     port_cap_flags: int
+    port_cap_flags2: int
     max_msg_sz: int
     bad_pkey_cntr: int
     qkey_viol_cntr: int
@@ -192,6 +193,7 @@ class PortAttributes:
             gid_tbl_len=gids,
             pkey_tbl_len=pkeys,
             port_cap_flags=info.capabilities,
+            port_cap_flags2=info.capabilities_2,
             max_msg_sz=max_message,
             bad_pkey_cntr=info.pkey_violations,
             qkey_viol_cntr=info.qkey_violations,

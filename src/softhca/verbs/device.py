@@ -16,9 +16,11 @@ from softhca.transport.codes import Access, Event
 from softhca.transport.windows import WindowType
 from softhca.verbs.attributes import CoreCapability, CqFlags, DeviceAttributes, PortAttributes, PortImmutable
 from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
+from softhca.verbs.methods import VerbsMethod
 from softhca.verbs.multicast import MulticastAttachments
 from softhca.verbs.objects import (
     AddressHandle,
+    DeviceMemory,
     FastMemoryRegion,
     MemoryRegion,
     MemoryWindow,
@@ -82,6 +84,11 @@ class Memory:
     def local(cls, buffer: Buffer, address: int) -> Memory:
         """A buffer of this process, seen at `address`."""
         return cls(LocalSpace(buffer, address), address, buffer.size)
+
+
+def check_access(access: int) -> None:
+    if access & (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC) and not access & Access.LOCAL_WRITE:
+        raise invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too")
 
 
 def events_of_set(request: Smp, old: PortAttributes) -> Iterator[Event]:
@@ -158,6 +165,10 @@ class Device(ABC):
 
     def describe_to_provider(self, user: UserCall) -> None:  # noqa: B027
         """Adds the driver's own part to the response of the extended QUERY_DEVICE."""
+
+    def find_method(self, object_type: int, method: int) -> VerbsMethod | None:
+        """A driver that has ioctl methods of its own looks them up in its `MethodTable`."""
+        return None
 
     def protocol(self, port: int) -> CoreCapability:
         """Whether a port is InfiniBand or RDMA over Converged Ethernet (RoCE), and what follows from that."""
@@ -309,12 +320,30 @@ class Device(ABC):
             raise invalid(f"{memory.length} bytes at {memory.address:#x} pass the end of the address space")
         if (start - memory.address) % PAGESIZE:
             raise invalid(f"iova {start:#x} and address {memory.address:#x} differ within a page")
-        if access & (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC) and not access & Access.LOCAL_WRITE:
-            raise invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too")
+        check_access(access)
         if memory.is_on_demand and not self.attributes.has_on_demand_paging:
             raise unsupported("on-demand paging")
         if user is not None and not memory.is_on_demand:
             user.process.check_memory(memory.address, memory.length, bool(access & WRITING_ACCESS))
+
+    def register_device_memory(
+        self, pd: ProtectionDomain, block: DeviceMemory, offset: int, length: int, access: int
+    ) -> MemoryRegion:
+        """Creates a region for a part of the adapter's own memory. Its first byte has the address 0."""
+        check_access(access)
+        whole = block.memory
+        if offset + length > whole.length:
+            raise invalid(f"{length} bytes at offset {offset} pass the end of the {whole.length} allocated")
+        memory = Memory(whole.space, whole.address + offset, length)
+        region = self.objects.create(
+            MemoryRegion.KIND,
+            self.attributes.max_mr,
+            lambda: self._register_memory(pd, memory, access, 0, None),
+            pd,
+            block,
+        )
+        region.length = length
+        return region
 
     def get_dma_mr(self, pd: ProtectionDomain, access: int) -> MemoryRegion:
         """Creates a region for a kernel user, whose addresses are those of the device's bus."""

@@ -114,6 +114,13 @@ class FastMemoryRegion(MemoryRegion):
     def unmap(self) -> None: ...
 
 
+class DeviceMemory(Resource):
+    """A block of the adapter's own memory (DM), which a program can map and register."""
+
+    KIND = "DM"
+    memory: Memory
+
+
 class MemoryWindow(Resource):
     """A remote key that a work request binds to a part of a region, with access rights of its own."""
 

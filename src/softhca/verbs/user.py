@@ -21,7 +21,7 @@ from softhca.wire.layout import Layout
 
 L = TypeVar("L", bound=Layout)
 QUEUE_HANDLES: Final = 65536
-"""The handles of queue pairs and shared receive queues stay below this, since they index shared tables."""
+"""The handles of queue pairs lie below this, and as many of SRQs follow, since they index shared tables."""
 RECORD_SIZE: Final = 8
 
 

@@ -81,12 +81,12 @@ class SoftSrq(VerbsSrq):
         self.queue = ReceiveRing(pd, True, ring, self.max_wr, self.max_sge)
         self.queue.on_event = self.raise_event
         if user is None:
-            self.set_handle(0)  # a kernel user never looks an SRQ up by its handle
+            self.set_handle(QUEUE_HANDLES)  # a kernel user never looks an SRQ up by its handle
         else:
             user.response = bytes(RxeCreateSrqResponse(ring=map_info(ring)))
 
     def set_handle(self, handle: int) -> None:
-        self.slots_index = QUEUE_HANDLES + handle
+        self.slots_index = handle
         self.slots = self.owner.slots.receive_slots(self.slots_index)
         free_all_receives(self.slots, self.max_wr)
 

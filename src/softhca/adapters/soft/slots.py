@@ -57,7 +57,7 @@ class SlotTable:
         return self.entry(handle * QpSlots.SIZE, QpSlots.SIZE)
 
     def receive_slots(self, index: int) -> Buffer:
-        """The index is a QP's handle, or QUEUE_HANDLES plus the handle of a shared receive queue (SRQ)."""
+        """The index is the handle of a QP or of a shared receive queue (SRQ)."""
         return self.entry(RECEIVES_START + index * ReceiveSlots.SIZE, ReceiveSlots.SIZE)
 
     def entry(self, offset: int, size: int) -> Buffer:

@@ -14,6 +14,7 @@ from typing import final
 
 from softhca.host.device_file import Caller
 from softhca.host.ib_mad.port import MadPort
+from softhca.host.protocol import IoctlRequest
 from softhca.host.stream import StreamFile
 from softhca.host.umad.abi import (
     MAX_AGENTS,
@@ -70,7 +71,8 @@ class UmadFile(StreamFile):
         while self.agents:
             self.port.dispatcher.unregister(self.agents.popitem()[1])
 
-    def ioctl(self, caller: Caller, request: int, argument: bytes) -> bytes:
+    def ioctl(self, caller: Caller, call: IoctlRequest) -> bytes:
+        request, argument = call.request, call.argument
         if request == UmadIoctl.ENABLE_PKEY:
             if self.has_had_agent:
                 raise invalid("the P_Key index must be enabled before the first agent is registered")
@@ -90,7 +92,7 @@ class UmadFile(StreamFile):
             if not self.has_had_agent:
                 self.header_size = UmadHeader.SIZE
             return self.register(new, new.oui, new.flags)
-        return StreamFile.ioctl(self, caller, request, argument)
+        return StreamFile.ioctl(self, caller, call)
 
     def register(self, registration: AgentRegistration | AgentRegistration2, oui: int, flags: int) -> bytes:
         check_registration(registration, oui)

@@ -4,6 +4,7 @@ from softhca.host.uverbs import abi
 from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs import Speed
 from softhca.verbs.commands import UverbsOpcode
+from softhca.verbs.device import Device
 from softhca.verbs.errors import invalid
 from softhca.wire.headers import MTU_CODES
 
@@ -49,15 +50,21 @@ def query_device_ex(call: UverbsCall, request: abi.QueryDeviceEx, response: abi.
 
 @command(UverbsOpcode.QUERY_PORT, abi.QueryPort, abi.PortResponse)
 def query_port(call: UverbsCall, request: abi.QueryPort, response: abi.PortResponse) -> None:
-    port = call.device.query_port(request.port)
-    protocol = call.device.protocol(request.port)
+    describe_port(call.device, request.port, response)
+
+
+def describe_port(device: Device, number: int, response: abi.PortResponse) -> None:
+    port, protocol = device.query_port(number), device.protocol(number)
     coded = {
         "max_mtu": MTU_CODES[port.max_mtu],
         "active_mtu": MTU_CODES[port.active_mtu],
         # The field has eight bits, too few for speeds above NDR. Linux reports NDR for those too.
         "active_speed": min(port.active_speed, Speed.NDR),
+        "active_speed_ex": port.active_speed,
+        "port_cap_flags2": 0 if protocol.is_roce else port.port_cap_flags2,
         "link_layer": abi.LINK_LAYER_ETHERNET if protocol.is_roce else abi.LINK_LAYER_INFINIBAND,
         "needs_grh": protocol.needs_grh,
     }
-    for name, value in (vars(port) | coded).items():
-        setattr(response, name, value)
+    values = vars(port) | coded
+    for name in response.FIELDS:
+        setattr(response, name, values[name])

@@ -6,8 +6,11 @@ from collections.abc import Callable
 
 from softhca.host.device_file import Caller, DeviceFile
 from softhca.host.memlock import MemoryLocks
-from softhca.host.protocol import StepKind
+from softhca.host.network.interfaces import NodeInterfaces
+from softhca.host.protocol import IoctlRequest, StepKind
 from softhca.host.uverbs.dispatch import execute
+from softhca.host.uverbs.ioctl.abi import RDMA_VERBS_IOCTL
+from softhca.host.uverbs.ioctl.dispatch import execute_method
 from softhca.host.uverbs.resources import FileResources
 from softhca.native import Buffer
 from softhca.scheduler import TaskQueue
@@ -15,16 +18,21 @@ from softhca.verbs.device import Device
 
 
 class VerbsFile(DeviceFile):
-    """Each `write` is one command. The file has no ioctls, and libibverbs then uses the `write` ABI."""
+    """Each `write` is one command, and each `ioctl` one method."""
 
     def __init__(
-        self, opener: Caller, device: Device, locks: MemoryLocks, explain: Callable[[str], None]
+        self,
+        opener: Caller,
+        device: Device,
+        locks: MemoryLocks,
+        interfaces: NodeInterfaces,
+        explain: Callable[[str], None],
     ) -> None:
         self.loop = opener.process.loop
         self.kick = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         """The shim writes to this after a doorbell, if the daemon has stopped polling the doorbell ring."""
         try:
-            self.resources = FileResources(self.loop, device, locks, explain)
+            self.resources = FileResources(self.loop, device, locks, interfaces, explain)
         except BaseException:
             os.close(self.kick)
             raise
@@ -43,6 +51,12 @@ class VerbsFile(DeviceFile):
 
     def write(self, caller: Caller, data: Buffer) -> None:
         execute(self.resources, caller, data.read(0, data.size))
+
+    def ioctl(self, caller: Caller, call: IoctlRequest) -> bytes:
+        if call.request != RDMA_VERBS_IOCTL:
+            return super().ioctl(caller, call)
+        execute_method(self.resources, caller, call)
+        return b""
 
     def close(self) -> None:
         self.loop.unwatch(self.kick)

@@ -23,7 +23,7 @@ def create_comp_channel(call: UverbsCall, request: abi.Nothing, response: abi.Ch
 
 def find_channel(call: UverbsCall, descriptor: int) -> EventFile:
     file = call.caller.files.get(descriptor)
-    if not isinstance(file, EventFile) or file is call.resources.async_file or not file.is_open:
+    if not isinstance(file, EventFile) or file.record_size != abi.CompletionEvent.SIZE or not file.is_open:
         raise VerbError(EBADF, f"descriptor {descriptor} is no completion channel of this context")
     return file
 

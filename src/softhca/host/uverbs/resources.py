@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from errno import ENOENT
+from errno import ENOENT, ENOMEM
 from mmap import PAGESIZE
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +10,7 @@ from softhca.host.doorbells import AREA_SIZE, DoorbellRing
 from softhca.host.events import EventFile, ObjectEvents
 from softhca.host.memlock import MemoryLocks
 from softhca.host.memory.pins import Pin
+from softhca.host.network.interfaces import NodeInterfaces
 from softhca.host.records import RecordScanner
 from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
 from softhca.host.uverbs.probing import InlineSearch
@@ -18,10 +19,11 @@ from softhca.loop import Loop
 from softhca.scheduler import Scheduler, Task, TaskQueue
 from softhca.verbs import Event
 from softhca.verbs.device import Device
-from softhca.verbs.errors import VerbError
+from softhca.verbs.errors import VerbError, invalid
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import (
     AddressHandle,
+    DeviceMemory,
     MemoryRegion,
     MemoryWindow,
     ProtectionDomain,
@@ -53,23 +55,27 @@ class UserObject(Generic[R]):
 
 
 class HandleTable(Generic[R]):
-    """The objects of one kind, by handle."""
+    """The objects of one kind. `everything` has those of all kinds, since a handle is unique in its file."""
 
-    def __init__(self, kind: str, size: int = HANDLES) -> None:
+    def __init__(self, kind: str, everything: dict[int, UserObject[Any]], handles: NumberPool) -> None:
         self.kind = kind
-        self.handles = NumberPool(0, size)
+        self.everything = everything
+        self.handles = handles
         self.entries: dict[int, UserObject[R]] = {}
 
     def add(self, resource: R, user_handle: int = 0) -> UserObject[R]:
+        if self.handles.is_empty():
+            resource.destroy()
+            raise VerbError(ENOMEM, f"this context has no handle left for another {resource.KIND}")
         entry = UserObject(resource, self.handles.take(), user_handle)
-        self.entries[entry.handle] = entry
+        self.entries[entry.handle] = self.everything[entry.handle] = entry
         resource.set_handle(entry.handle)
         return entry
 
     def entry(self, handle: int) -> UserObject[R]:
-        if handle not in self.entries:
-            raise VerbError(ENOENT, f"this context has no {self.kind} with handle {handle}")
-        return self.entries[handle]
+        if handle in self.entries:
+            return self.entries[handle]
+        raise wrong_handle(self.everything, handle, self.kind)
 
     def __getitem__(self, handle: int) -> R:
         return self.entry(handle).resource
@@ -77,13 +83,26 @@ class HandleTable(Generic[R]):
     def destroy(self, handle: int) -> UserObject[R]:
         self[handle].destroy()
         self.handles.give_back(handle)
+        del self.everything[handle]
         return self.entries.pop(handle)
+
+
+def wrong_handle(everything: dict[int, UserObject[Any]], handle: int, kind: str) -> VerbError:
+    if handle in everything:
+        return invalid(f"handle {handle} is that of {everything[handle].resource}, expected one of a {kind}")
+    return VerbError(ENOENT, f"this context has no {kind} with handle {handle}")
 
 
 class FileResources:
     def __init__(
-        self, loop: Loop, device: Device, locks: MemoryLocks, explain: Callable[[str], None]
+        self,
+        loop: Loop,
+        device: Device,
+        locks: MemoryLocks,
+        interfaces: NodeInterfaces,
+        explain: Callable[[str], None],
     ) -> None:
+        self.interfaces = interfaces
         self.loop = loop
         self.device = device
         self.locks = locks
@@ -105,13 +124,30 @@ class FileResources:
         """The driver's state for this file. GET_CONTEXT creates it, and the file for asynchronous events."""
         self.async_file: EventFile | None = None
         self.event_files: set[EventFile] = set()
-        self.pds = HandleTable[ProtectionDomain]("PD")
-        self.mrs = HandleTable[MemoryRegion]("MR")
-        self.mws = HandleTable[MemoryWindow]("MW")
-        self.ahs = HandleTable[AddressHandle]("AH")
-        self.cqs = HandleTable[VerbsCq]("CQ")
-        self.srqs = HandleTable[VerbsSrq]("SRQ", QUEUE_HANDLES)
-        self.qps = HandleTable[VerbsQp]("QP", QUEUE_HANDLES)
+        self.everything: dict[int, UserObject[Any]] = {}
+        handles = NumberPool(2 * QUEUE_HANDLES, HANDLES)
+        self.pds = HandleTable[ProtectionDomain]("PD", self.everything, handles)
+        self.dms = HandleTable[DeviceMemory]("DM", self.everything, handles)
+        self.mrs = HandleTable[MemoryRegion]("MR", self.everything, handles)
+        self.mws = HandleTable[MemoryWindow]("MW", self.everything, handles)
+        self.ahs = HandleTable[AddressHandle]("AH", self.everything, handles)
+        self.cqs = HandleTable[VerbsCq]("CQ", self.everything, handles)
+        self.qps = HandleTable[VerbsQp]("QP", self.everything, NumberPool(0, QUEUE_HANDLES))
+        srq_handles = NumberPool(QUEUE_HANDLES, 2 * QUEUE_HANDLES)
+        self.srqs = HandleTable[VerbsSrq]("SRQ", self.everything, srq_handles)
+        self.driver_objects = HandleTable[Resource]("driver's object", self.everything, handles)
+        self.tables: list[HandleTable[Any]] = [
+            self.driver_objects,
+            self.ahs,
+            self.mws,
+            self.qps,
+            self.srqs,
+            self.cqs,
+            self.mrs,
+            self.dms,
+            self.pds,
+        ]
+        """An object uses only those of later tables, and older ones of its own."""
         device.listeners.append(self.device_event)
 
     def open_event_file(self, record_size: int) -> EventFile:
@@ -119,6 +155,9 @@ class FileResources:
         self.event_files.add(file)
         file.on_close = lambda: self.event_files.discard(file)
         return file
+
+    def table_for(self, resource: Resource) -> HandleTable[Any]:
+        return next((table for table in self.tables if table.kind == resource.KIND), self.driver_objects)
 
     def forget_pages(self, destroyed: Resource) -> None:
         if self.pins.pop(destroyed, None) is not None:
@@ -152,16 +191,7 @@ class FileResources:
         for entry in self.qps.entries.values():
             for gid, lid in list(entry.resource.groups):
                 entry.resource.detach_multicast(gid, lid)
-        tables: list[HandleTable[Any]] = [
-            self.ahs,
-            self.mws,
-            self.qps,
-            self.srqs,
-            self.cqs,
-            self.mrs,
-            self.pds,
-        ]
-        resources = [entry.resource for table in tables for entry in table.entries.values()]
+        resources = [entry.resource for table in self.tables for entry in reversed(table.entries.values())]
         resources += [] if self.context is None else [self.context]
         self.device.objects.abandon(resources)
         Teardown(self.device, self.loop.scheduler, self.doorbells.task_queue).run()
