@@ -6,7 +6,6 @@ from functools import partial
 
 from softhca.adapters.infinihost.profile import ARBEL, TAVOR, Profile
 from softhca.adapters.soft import device as soft
-from softhca.adapters.soft.roce import RoceDevice
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.counters import HwCounters
 from softhca.scheduler import Scheduler
@@ -35,11 +34,6 @@ class AdapterKind:
         return device
 
 
-def make_soft(adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
-    kind = soft.SoftDevice if adapter.ports[1].ethernet is None else RoceDevice
-    return kind(adapter, scheduler, explain)
-
-
 def make_mthca(profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
     # These are imported late, so that a fabric of soft adapters starts without loading them.
     from softhca.adapters.infinihost.card import Card
@@ -49,7 +43,7 @@ def make_mthca(profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, 
 
 
 PROFILES = {"infinihost": ARBEL, "infinihost-tavor": TAVOR}
-KINDS = {"soft": AdapterKind(soft.SoftDevice.name_pattern, 1, soft.equip, make_soft)} | {
+KINDS = {"soft": AdapterKind(soft.SoftDevice.name_pattern, 1, soft.equip, soft.SoftDevice)} | {
     name: AdapterKind("mthca%d", profile.limits.num_ports, profile.equip, partial(make_mthca, profile))
     for name, profile in PROFILES.items()
 }

@@ -1,29 +1,19 @@
-"""The soft adapter as a device of the verbs interface.
-
-A real driver turns each verb into commands for its card. The soft adapter has no registers and no firmware:
-each verb creates or changes an object of transport/ directly.
-"""
+"""The soft adapter as a device of the verbs interface: its limits, and the objects that it creates."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from mmap import PAGESIZE
 
+from softhca.adapters.direct.device import MAX_ATTACHMENTS, MAX_GROUPS, PORT_CAPABILITIES, DirectDevice
+from softhca.adapters.direct.memory import NUMBER_LIMIT
 from softhca.adapters.soft.abi import ABI_VERSION
+from softhca.adapters.soft.addresses import SoftAh, SoftPd
 from softhca.adapters.soft.context import KernelOwner, QueueOwner, SoftContext
-from softhca.adapters.soft.memory import NUMBER_LIMIT, KeyAllocator, SoftAh, SoftMr, SoftMw, SoftPd
 from softhca.adapters.soft.qp import SoftQp
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
-from softhca.agents.answers import answer_mad, change_port
-from softhca.agents.port_info import COMMON_CAPABILITIES, get_port_info
 from softhca.fabric.channel_adapter import ChannelAdapter
-from softhca.fabric.port import EIGHT_DATA_VLS, Port
+from softhca.fabric.port import EIGHT_DATA_VLS
 from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
-from softhca.transport.codes import Event
-from softhca.transport.context import Resources
-from softhca.transport.hca import Hca, MulticastTable
-from softhca.transport.path import Path
-from softhca.transport.windows import WindowType
 from softhca.transport.work import MAX_MESSAGE
 from softhca.verbs.attributes import (
     PAGE_SIZE_LIMIT,
@@ -31,24 +21,19 @@ from softhca.verbs.attributes import (
     CqFlags,
     DeviceAttributes,
     DeviceFlags,
-    PortAttributes,
     firmware_version,
 )
 from softhca.verbs.commands import mask_without
-from softhca.verbs.device import Device, Memory, UserInterface
+from softhca.verbs.device import UserInterface
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain
 from softhca.verbs.pci import PciClass, PciIdentity, SofthcaProduct, encode_link, plain_config
 from softhca.verbs.qp import QpInit
 from softhca.verbs.user import UserCall
-from softhca.wire.headers import MULTICAST_QPN
 from softhca.wire.layout import U64_LIMIT
-from softhca.wire.mad import PortCapability, PortInfo
 
 PKEYS = 16
 GIDS = 8
-FIRST_QPN = 0x10
-DISTINCT_GUIDS, NUMBERS_PER_GUID = 0x1000, 0x10
 NO_VENDOR = 0xFFFFFF
 PCI_LINK = encode_link(generation=4, lanes=16)  # This is enough for a port of 200 Gb/s.
 # The provider maps each ring by itself, and Linux allows a process 65,530 mappings by default. A QP has two.
@@ -63,17 +48,7 @@ MAX_PDS = 1 << 16
 MAX_WINDOWS = 1 << 16
 MAX_AHS = 1 << 18
 LOG_ACK_DELAY = 15
-MAX_GROUPS = 8192
 MAX_GROUP_MEMBERS = 256
-# When a program ends, the whole fabric waits while its QPs are detached. This limit keeps that wait short.
-MAX_ATTACHMENTS = 1 << 15
-PORT_CAPABILITIES = (
-    COMMON_CAPABILITIES
-    | PortCapability.AUTOMATIC_MIGRATION
-    | PortCapability.COMMUNICATION_MANAGEMENT
-    | PortCapability.CAPABILITY_MASK_NOTICE
-    | PortCapability.CLIENT_REREGISTRATION
-)
 CAPABILITIES = (
     DeviceFlags.BAD_PKEY_CNTR
     | DeviceFlags.BAD_QKEY_CNTR
@@ -135,14 +110,14 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
     )
 
 
-def describe_pci(is_roce: bool) -> PciIdentity:
-    class_code = PciClass.ETHERNET_CONTROLLER if is_roce else PciClass.INFINIBAND_CONTROLLER
+def describe_pci(class_code: PciClass) -> PciIdentity:
     config = plain_config(SofthcaProduct.SOFT_ADAPTER, class_code, PCI_LINK)
     config.subsystem_vendor, config.subsystem = config.vendor, config.device
     return PciIdentity(config, "softhca")
 
 
-class SoftDevice(Device):
+class SoftDevice(DirectDevice):
+    max_message = MAX_MESSAGE
     name_pattern = "softhca%d"
     reports_sm_change = True
     user_interface = UserInterface(
@@ -155,28 +130,10 @@ class SoftDevice(Device):
     )
 
     def __init__(self, adapter: ChannelAdapter, scheduler: Scheduler, explain: Callable[[str], None]) -> None:
-        super().__init__()
-        self.adapter = adapter
-        self.description = adapter.description
-        self.attributes = describe(adapter)
-        self.pci_identity = describe_pci(self.protocol(1).is_roce)
-        self.explain = explain
-        # Each adapter starts its QP numbers and keys at another value. So a program that uses its own number
-        # in place of its peer's fails here, as it would on hardware.
-        skip = adapter.guid % DISTINCT_GUIDS * NUMBERS_PER_GUID
-        self.keys = KeyAllocator(skip)
-        self.hca = Hca(Resources(adapter, self.keys.table, scheduler, explain), MulticastTable())
+        super().__init__(adapter, scheduler, explain, describe(adapter))
+        self.pci_identity = describe_pci(self.pci_class)
         self.kernel_owner = KernelOwner()
-        self.qp_numbers = NumberPool(FIRST_QPN, MULTICAST_QPN, skip)
-        self.pd_numbers = NumberPool(1, NUMBER_LIMIT)
         self.ah_numbers = NumberPool(1, NUMBER_LIMIT)
-        adapter.report_ports_to(self.port_changed)
-
-    def port_changed(self, port: Port, is_active: bool) -> None:
-        self.raise_event(Event.PORT_ACTIVE if is_active else Event.PORT_ERR, port.number)
-
-    def path_to(self, av: AddressVector) -> Path:
-        return Path(av)
 
     def owner_of(self, user: UserCall | None) -> QueueOwner:
         if user is None:
@@ -184,42 +141,11 @@ class SoftDevice(Device):
         assert isinstance(user.context, SoftContext)
         return user.context
 
-    def _query_port(self, port: int) -> PortAttributes:
-        fabric_port = self.adapter.ports[port]
-        info = PortInfo.parse(get_port_info(fabric_port, port))
-        attributes = PortAttributes.from_port_info(info, GIDS, PKEYS, MAX_MESSAGE)
-        # PortInfo has the same code for FDR10 and QDR, so the speed comes from the link itself.
-        return (
-            attributes
-            if fabric_port.link is None
-            else replace(attributes, active_speed=fabric_port.link.speed)
-        )
-
-    def _modify_port(self, port: int, flags: int, reset_qkey_counter: bool) -> None:
-        change_port(self.adapter.ports[port], flags, reset_qkey_counter)
-
-    def _process_mad(self, port: int, mad: bytes, slid: int | None) -> bytes | None:
-        return answer_mad(self.adapter.ports[port], mad, slid)
-
-    def _query_gid(self, port: int, index: int) -> bytes:
-        return self.adapter.ports[port].gids[index]
-
-    def _query_pkey(self, port: int, index: int) -> int:
-        return self.adapter.ports[port].pkeys[index]
-
     def _open_context(self, user: UserCall) -> SoftContext:
         return SoftContext(self, user)
 
     def _alloc_pd(self, user: UserCall | None) -> SoftPd:
         return SoftPd(self, self.pd_numbers)
-
-    def _register_memory(
-        self, pd: ProtectionDomain, memory: Memory, access: int, iova: int, user: UserCall | None
-    ) -> SoftMr:
-        return SoftMr(self, self.keys, pd.number, memory, access, iova)
-
-    def _alloc_mw(self, pd: ProtectionDomain, kind: WindowType) -> SoftMw:
-        return SoftMw(self, self.keys, pd.number, kind)
 
     def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> SoftAh:
         assert isinstance(pd, SoftPd)

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from softhca.adapters.direct.qp import DirectQp
 from softhca.adapters.soft import kernel_users
 from softhca.adapters.soft.abi import RxeCreateQpResponse, SendEntry, SgeEntry
+from softhca.adapters.soft.addresses import SoftAh, SoftPd
 from softhca.adapters.soft.context import KernelOwner, map_info
-from softhca.adapters.soft.memory import SoftAh, SoftPd
 from softhca.adapters.soft.queues import SoftCq, SoftSrq
 from softhca.adapters.soft.rings import QpDoorbell, ReceiveRing, SendRing
 from softhca.adapters.soft.slots import CountedQueues
-from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import QpState
-from softhca.transport.windows import Window
-from softhca.verbs.errors import check_inline_limit, check_range, invalid
-from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit, VerbsQp
+from softhca.verbs.errors import check_inline_limit, invalid
+from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit
 from softhca.verbs.requests import ReceiveRequest, SendRequest
 from softhca.verbs.user import UserCall
 from softhca.wire.opcodes import Service
-from softhca.wire.sa import RATE_CODES
 
 if TYPE_CHECKING:  # A device creates its QPs, and each QP uses its device's transport and addresses.
     from softhca.adapters.soft.device import SoftDevice
 
 MAX_INLINE = 1024
-STATIC_RATES = {0, *RATE_CODES.values()}  # 0 stands for the port's own rate
 
 
 def granted_depth(asked: int) -> int:
@@ -46,7 +43,7 @@ def granted_capacity(init: QpInit) -> QpCapacity:
     )
 
 
-class SoftQp(VerbsQp):
+class SoftQp(DirectQp):
     device: SoftDevice
 
     def __init__(self, device: SoftDevice, pd: SoftPd, init: QpInit, user: UserCall | None) -> None:
@@ -60,16 +57,10 @@ class SoftQp(VerbsQp):
         send = self.make_send_ring(pd)
         receive = self.make_receive_ring(pd) if self.srq is None else self.srq.queue
         self.queues = CountedQueues(send, receive, init.send_cq.queue, init.recv_cq.queue, self.owner.slots)
-        if init.special is None:
-            self.number = device.qp_numbers.take()
-            self.engine = device.hca.create_qp(self.number, init.service, pd.number, self.queues)
-        else:
-            self.number, port = init.special
-            self.engine = device.hca.create_special_qp(self.number, self.number, port, pd.number, self.queues)
-            send.pkey_port = device.adapter.ports[port]
+        self.create_engine(pd.number, self.queues)
+        if init.special is not None:
+            send.pkey_port = self.engine.port
         self.engine.signals_all = init.signals_all
-        self.engine.on_event = self.raise_event
-        self.engine.on_state = self.state_changed
         self.doorbell = QpDoorbell(self.engine)
         if user is None:
             self.set_handle(device.kernel_owner.add_qp(self.queues))
@@ -102,17 +93,11 @@ class SoftQp(VerbsQp):
         if self.on_state is not None:
             self.on_state(state)
 
-    def query(self) -> QpAttributes:
-        return self.engine.query()
-
-    def is_draining(self) -> bool:
-        return self.engine.is_draining
-
     def post_send(self, *requests: SendRequest) -> None:
         ring = self.queues.send_ring
         if self.engine.state not in SENDING_STATES:
             ring.reset()  # The provider has put its requests into the ring already, so they must be dropped.
-            raise invalid(f"sends need the RTS state, and the QP is in {self.engine.state.name}")
+        self.check_can_send()
         self.engine.ring_send_doorbell()
         for request in requests:
             kernel_users.post_send(
@@ -123,39 +108,17 @@ class SoftQp(VerbsQp):
         """Returns the number of a datagram's address handle."""
         if not isinstance(request.ah, SoftAh):
             raise invalid("a datagram needs an address handle")
-        if request.pkey_index and self.init.special is not None:
-            check_range("pkey_index", request.pkey_index, 0, len(self.engine.port.pkeys) - 1)
+        self.check_pkey_index(request)
         return request.ah.number
 
     def post_receive(self, *requests: ReceiveRequest) -> None:
-        if self.engine.state is QpState.RESET or self.srq is not None:
-            raise invalid("a QP in RESET, or with an SRQ, takes no receives")
+        self.check_can_receive()
         self.engine.ring_receive_doorbell()
         for request in requests:
             kernel_users.post_receive(self.queues.receive_ring, self.queues.receive_slots, request)
 
-    def _modify(self, change: QpAttributes, current: QpState, user: UserCall | None) -> None:
-        for av in (change.av, None if change.alt_path is None else change.alt_path.av):
-            if av is not None and av.static_rate not in STATIC_RATES:
-                raise invalid(f"static_rate is {av.static_rate}, which is no value of enum ibv_rate")
-        self.engine.modify(change)
-        if change.av is not None:
-            self.engine.path = self.device.path_to(change.av)
-
-    def _attach_multicast(self, gid: bytes, lid: int) -> None:
-        self.device.hca.multicast.attach(self.engine, gid)
-
-    def _detach_multicast(self, gid: bytes, lid: int) -> None:
-        self.device.hca.multicast.detach(self.engine, gid)
-
     def _destroy(self) -> None:
-        self.device.hca.destroy_qp(self.engine)
-        if self.init.special is None:
-            self.device.qp_numbers.give_back(self.number)
-        if self.device.objects.counts["MW"]:
-            for region in self.device.keys.table.regions.values():
-                if isinstance(region, Window) and region.only_qpn == self.number:
-                    region.unbind()
+        super()._destroy()
         self.owner.free_ring(self.queues.send_ring.ring)
         if self.srq is None:
             self.owner.free_ring(self.queues.receive_ring.ring)

@@ -1,23 +1,21 @@
-"""The soft adapter's protection domains, and the objects that belong to one.
+"""Protection domains, and the objects that belong to one.
 
 A protection domain (PD) groups the objects that may be used together. A memory region (MR) is memory that the
 adapter may access, under a key. A memory window (MW) gives a peer access to a part of a region, under another
-key. An address handle (AH) is the destination of a datagram.
+key.
 """
 
 from errno import EBUSY
 
-from softhca.adapters.soft.abi import RxeCreateAhResponse
 from softhca.transport.keys import KEY_TAG_BITS, KeyTable, LinearRegion, Region
-from softhca.transport.path import Path
 from softhca.transport.windows import TAG_MASK, Window, WindowType
 from softhca.verbs.device import Device, Memory
 from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
-from softhca.verbs.objects import AddressHandle, MemoryRegion, MemoryWindow, ProtectionDomain
-from softhca.verbs.user import UserCall
+from softhca.verbs.objects import MemoryRegion, MemoryWindow, ProtectionDomain
 
-NUMBER_LIMIT = 1 << 24  # of the numbers of PDs and AHs, and of the index in a key
+NUMBER_LIMIT = 1 << 24  # of the numbers of PDs and other objects, and of the index in a key
+FIRST_KEY_INDEX = 2  # On a ConnectX, the key 0x100 ends a scatter list.
 
 
 class KeyAllocator:
@@ -25,7 +23,7 @@ class KeyAllocator:
 
     def __init__(self, skip: int) -> None:
         self.table = KeyTable()
-        self.indexes = NumberPool(1, NUMBER_LIMIT, skip)
+        self.indexes = NumberPool(FIRST_KEY_INDEX, NUMBER_LIMIT, skip)
 
     def new_key(self) -> int:
         return self.indexes.take() << KEY_TAG_BITS | self.indexes.turns // NUMBER_LIMIT & TAG_MASK
@@ -35,18 +33,17 @@ class KeyAllocator:
         self.indexes.give_back(region.key >> KEY_TAG_BITS)
 
 
-class SoftPd(ProtectionDomain):
+class DirectPd(ProtectionDomain):
     def __init__(self, device: Device, numbers: NumberPool) -> None:
         super().__init__(device)
         self.numbers = numbers
         self.number = numbers.take()
-        self.paths: dict[int, Path] = {}  # of this domain's address handles, by their number
 
     def _destroy(self) -> None:
         self.numbers.give_back(self.number)
 
 
-class SoftMr(MemoryRegion):
+class DirectMr(MemoryRegion):
     def __init__(
         self, device: Device, keys: KeyAllocator, pd: int, memory: Memory, access: int, iova: int
     ) -> None:
@@ -62,7 +59,7 @@ class SoftMr(MemoryRegion):
         self.keys.revoke(self.region)
 
 
-class SoftMw(MemoryWindow):
+class DirectMw(MemoryWindow):
     def __init__(self, device: Device, keys: KeyAllocator, pd: int, kind: WindowType) -> None:
         super().__init__(device)
         self.keys = keys
@@ -76,18 +73,3 @@ class SoftMw(MemoryWindow):
     def _destroy(self) -> None:
         self.window.unbind()
         self.keys.revoke(self.window)
-
-
-class SoftAh(AddressHandle):
-    def __init__(self, pd: SoftPd, numbers: NumberPool, path: Path, user: UserCall | None) -> None:
-        super().__init__(pd.device)
-        self.pd = pd
-        self.numbers = numbers
-        self.number = numbers.take()
-        pd.paths[self.number] = path
-        if user is not None:
-            user.response = bytes(RxeCreateAhResponse(ah_num=self.number))
-
-    def _destroy(self) -> None:
-        del self.pd.paths[self.number]
-        self.numbers.give_back(self.number)
