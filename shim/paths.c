@@ -25,6 +25,7 @@ const struct mount mounts[] = {
 	{ "/sys/bus/pci/devices", PCI_DOMAIN ":", PREFIX, NULL },
 	{ "/sys/bus/pci/drivers", "softhca", WHOLE_NAME, NULL },
 	{ "/sys/bus/pci/drivers", "ib_mthca", WHOLE_NAME, NULL },
+	{ "/sys/bus/pci/drivers", "mlx5_core", WHOLE_NAME, NULL },
 	{ "/sys/class", "net", WHOLE_NAME, has_own_host },
 	{ "/sys/devices/virtual", "net", WHOLE_NAME, has_own_host },
 	{ "/etc", "hostname", WHOLE_NAME, has_own_host },

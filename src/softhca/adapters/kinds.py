@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from softhca.adapters.connectx import identity as connectx
 from softhca.adapters.infinihost.profile import ARBEL, TAVOR, Profile
 from softhca.adapters.soft import device as soft
 from softhca.fabric.channel_adapter import ChannelAdapter
@@ -34,8 +35,14 @@ class AdapterKind:
         return device
 
 
+def make_connectx(adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
+    # This and the next function import late, so that a fabric starts without the code of other adapters.
+    from softhca.adapters.connectx.device import ConnectXDevice
+
+    return ConnectXDevice(adapter, scheduler, explain)
+
+
 def make_mthca(profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
-    # These are imported late, so that a fabric of soft adapters starts without loading them.
     from softhca.adapters.infinihost.card import Card
     from softhca.adapters.mthca.device import MthcaDevice
 
@@ -43,7 +50,10 @@ def make_mthca(profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, 
 
 
 PROFILES = {"infinihost": ARBEL, "infinihost-tavor": TAVOR}
-KINDS = {"soft": AdapterKind(soft.SoftDevice.name_pattern, 1, soft.equip, soft.SoftDevice)} | {
+KINDS = {
+    "soft": AdapterKind(soft.SoftDevice.name_pattern, 1, soft.equip, soft.SoftDevice),
+    "connectx": AdapterKind(connectx.NAME_PATTERN, 1, connectx.equip, make_connectx),
+} | {
     name: AdapterKind("mthca%d", profile.limits.num_ports, profile.equip, partial(make_mthca, profile))
     for name, profile in PROFILES.items()
 }

@@ -10,7 +10,7 @@ from softhca.trace import TOPICS
 
 MAX_NODES = 254  # Generated nodes share one switch, which has at most this many ports.
 MAX_DEVICES = 32
-ADAPTERS = ("soft", "infinihost", "infinihost-tavor")
+ADAPTERS = ("soft", "connectx", "infinihost", "infinihost-tavor")
 MANAGERS = ("builtin", "opensm", "none")
 LINKS = ("ib", "roce")
 TRACE_TOPICS = tuple(topic.name for topic in TOPICS)
@@ -92,8 +92,10 @@ class Options:
     def check_link(self) -> None:
         if self.link not in LINKS:
             raise FabricError(f"--link is {self.link!r}, expected {' or '.join(LINKS)}")
-        if self.is_roce and set(self.adapters) != {"soft"}:
-            raise FabricError("an InfiniHost is InfiniBand only: --link roce needs --adapter soft")
+        if self.is_roce and not set(self.adapters) <= {"soft", "connectx"}:
+            raise FabricError(
+                "an InfiniHost is InfiniBand only: --link roce needs --adapter soft or connectx"
+            )
         if self.is_roce and self.sm != Options.sm:
             raise FabricError("RoCE has no subnet manager: with --link roce, leave out --sm")
         if self.listen is not None:

@@ -140,7 +140,7 @@ class Cluster:
             return {one for one in self.machines.values() if self.options.opfn and one.kind == "soft"}
         named = {self.find(name.strip()) for name in self.options.opfn.split(",")}
         if other := next((one for one in named if one.kind != "soft"), None):
-            raise FabricError(f"--opfn needs soft adapters, and {other.name} has an InfiniHost")
+            raise FabricError(f"--opfn needs soft adapters, and the adapter of {other.name} is {other.kind}")
         return named
 
     def root(self, machine: Machine) -> Path:

@@ -38,6 +38,7 @@ if TYPE_CHECKING:  # A port belongs to a node and to a link, and both of those h
 MAX_MTU: Final = 4096
 # These are codes of PortInfo, which is the attribute through which a subnet manager reads and sets a port.
 ONE_DATA_VL: Final = 1
+FOUR_DATA_VLS: Final = 3
 EIGHT_DATA_VLS: Final = 4
 EVERY_RATE: Final = 0xFFFF
 NO_GID: Final[bytes] = bytes(GID_SIZE)

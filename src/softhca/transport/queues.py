@@ -94,10 +94,14 @@ class CompletionQueue:
         The specification promises an event only for later entries. Mellanox's adapters do more, and programs
         such as UCX rely on it: they poll until the CQ is empty, arm it, and sleep without polling again.
         """
+        self.arm_with(self.unpolled(), solicited_only)
+
+    def arm_with(self, unpolled: int, solicited_only: bool) -> None:
+        """`unpolled` counts the entries that the program had not polled when it armed the queue."""
         if self.arming is not Arming.ANY:
             self.arming = Arming.SOLICITED if solicited_only else Arming.ANY
         wanted: int = self.newest_solicited if solicited_only else self.newest
-        if wanted > max(self.newest - self.unpolled(), self.newest_notified):
+        if wanted > max(self.newest - unpolled, self.newest_notified):
             self.notify()
 
     def add(self, completion: Completion) -> bool:

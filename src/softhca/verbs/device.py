@@ -127,6 +127,7 @@ class Device(ABC):
     attributes: DeviceAttributes
     user_interface: UserInterface
     pci_identity: PciIdentity
+    min_srq_wr = 1
     has_fixed_tables = False
     """Whether the driver itself refuses objects when a table is full, which may be past the stated limit."""
     reports_sm_change = False
@@ -389,7 +390,7 @@ class Device(ABC):
         limits = self.attributes
         if not limits.max_srq:
             raise unsupported("SRQs")
-        check_range("max_wr", max_wr, 1, limits.max_srq_wr)
+        check_range("max_wr", max_wr, self.min_srq_wr, limits.max_srq_wr)
         check_range("max_sge", max_sge, 0, limits.max_srq_sge)
         return self.objects.create(
             VerbsSrq.KIND, limits.max_srq, lambda: self._create_srq(pd, max_wr, max_sge, user), pd

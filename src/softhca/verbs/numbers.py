@@ -5,6 +5,11 @@ from errno import ENOMEM
 from softhca.verbs.errors import VerbError
 
 
+def power_of_two(least: int) -> int:
+    """Rounds up, as Mellanox's adapters do with the length of a queue. 0 stays 0."""
+    return 1 << (least - 1).bit_length() if least else 0
+
+
 class NumberPool:
     """Hands out the numbers from `first` to `limit` - 1, starting `skip` numbers in.
 

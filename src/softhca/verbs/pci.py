@@ -22,6 +22,8 @@ EXPRESS_VERSION = 2
 LINK_GENERATION, LINK_WIDTH, LINK_WIDTH_SHIFT = 0xF, 0x3F0, 4
 # softhca has no registered vendor id. This one spells "SH", as our GUIDs do, and pci.ids does not list it.
 SOFTHCA_VENDOR = 0x5348
+MELLANOX_VENDOR = 0x15B3
+MELLANOX_OUI = 0x0002C9  # InfiniBand names a vendor by its IEEE number, and not by its PCI id.
 
 
 class SofthcaProduct(IntEnum):
@@ -118,8 +120,8 @@ def decode_link(register: int) -> tuple[int, int]:
     return register & LINK_GENERATION, (register & LINK_WIDTH) >> LINK_WIDTH_SHIFT
 
 
-def plain_config(product: SofthcaProduct, class_code: PciClass, link: int) -> ConfigSpace:
-    """The configuration space of one of our own devices, which have no registers and no interrupts."""
+def plain_config(product: int, class_code: PciClass, link: int) -> ConfigSpace:
+    """The configuration space of a device that has no registers and no interrupts, with our vendor id."""
     return ConfigSpace(
         vendor=SOFTHCA_VENDOR,
         device=product,

@@ -18,6 +18,10 @@ class VerbsCq(Resource):
     entries: int
     on_completion: Callable[[], None] | None = None
 
+    def connect_channel(self, post_event: Callable[[], None]) -> None:
+        """A program's CQ sends its completion events to the channel that it was created with, if any."""
+        self.on_completion = post_event
+
     def notify(self) -> None:
         """The driver calls this for the completion event that `request_notification` has asked for."""
         if self.on_completion is not None:

@@ -3,7 +3,7 @@
 from softhca.adapters.infinihost.formats import registers
 from softhca.adapters.infinihost.formats.registers import CONTROL_BAR, DDR_BAR, UAR_BAR
 from softhca.adapters.infinihost.profile import REVISION, Profile
-from softhca.verbs.pci import Bar, ConfigSpace, PciClass, encode_link
+from softhca.verbs.pci import MELLANOX_VENDOR, Bar, ConfigSpace, PciClass, encode_link
 
 MIB = 1 << 20
 DDR_SIZE = 128 * MIB
@@ -17,11 +17,11 @@ HAS_L0S = 0x400
 
 def config_space(profile: Profile) -> ConfigSpace:
     return ConfigSpace(
-        vendor=registers.MELLANOX_PCI_VENDOR,
+        vendor=MELLANOX_VENDOR,
         device=profile.device_id,
         revision=REVISION,
         class_code=PciClass.INFINIBAND_BUS,
-        subsystem_vendor=registers.MELLANOX_PCI_VENDOR,
+        subsystem_vendor=MELLANOX_VENDOR,
         subsystem=profile.device_id,
         power_version=2,
         express_version=1,

@@ -10,15 +10,15 @@ from softhca.adapters.infinihost.formats.contexts import CqContext, EqContext, M
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import ARBEL_DEVICE, TAVOR_DEVICE
 from softhca.fabric.channel_adapter import ChannelAdapter
+from softhca.fabric.port import FOUR_DATA_VLS
 from softhca.fabric.rates import Speed, Width
+from softhca.verbs.pci import MELLANOX_OUI
 from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
 from softhca.wire.mad import PortCapability
 
-MELLANOX_OUI = 0x0002C9
 REVISION = 0xA0
 BOARD_ID = b"MT_0370130002"
 SYSTEM_GUID_OFFSET = 3
-FOUR_DATA_VLS = 3
 PORT_CAPABILITIES = (
     PortCapability.AUTOMATIC_MIGRATION
     | PortCapability.SYSTEM_IMAGE_GUID

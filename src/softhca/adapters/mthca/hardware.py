@@ -25,7 +25,7 @@ from softhca.adapters.mthca.tables import CardMemory, ContextTable, Icm, TableLa
 from softhca.adapters.pci import PciFunction
 from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
-from softhca.verbs.pci import BAR_PAIR_SIZE, ConfigSpace, PciCommand, bar_register
+from softhca.verbs.pci import BAR_PAIR_SIZE, MELLANOX_VENDOR, ConfigSpace, PciCommand, bar_register
 from softhca.wire.headers import WORD_SIZE
 
 BAR_ADDRESSES = {CONTROL_BAR: 0xD000_0000, UAR_BAR: 0xD080_0000, DDR_BAR: 0xE000_0000}
@@ -67,7 +67,7 @@ class Hardware:
         self.pci, self.bus = pci, pci.bus
         self.config = ConfigSpace.parse(pci.read_config(0, ConfigSpace.SIZE))
         devices = (registers.ARBEL_DEVICE, registers.TAVOR_DEVICE)
-        if self.config.vendor != registers.MELLANOX_PCI_VENDOR or self.config.device not in devices:
+        if self.config.vendor != MELLANOX_VENDOR or self.config.device not in devices:
             raise VerbError(ENODEV, f"{self.config.vendor:04x}:{self.config.device:04x} is no InfiniHost III")
         self.is_memfree = self.config.device == registers.ARBEL_DEVICE
         self.cleanup = ExitStack()

@@ -14,6 +14,7 @@ from softhca.adapters.soft.rings import QpDoorbell, ReceiveRing, SendRing
 from softhca.adapters.soft.slots import CountedQueues
 from softhca.transport.codes import QpState
 from softhca.verbs.errors import check_inline_limit, invalid
+from softhca.verbs.numbers import power_of_two
 from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit
 from softhca.verbs.requests import ReceiveRequest, SendRequest
 from softhca.verbs.user import UserCall
@@ -25,18 +26,13 @@ if TYPE_CHECKING:  # A device creates its QPs, and each QP uses its device's tra
 MAX_INLINE = 1024
 
 
-def granted_depth(asked: int) -> int:
-    """Mellanox's adapters round the depth of a QP's queues up to a power of two."""
-    return 1 << (asked - 1).bit_length() if asked else 0
-
-
 def granted_capacity(init: QpInit) -> QpCapacity:
     """Inline data and the gather list share the end of a ring's entry, so the larger of them sizes it."""
     asked, has_srq = init.capacity, init.srq is not None
     max_send_sge = max(asked.max_send_sge, 1)
     return QpCapacity(
-        max_send_wr=granted_depth(asked.max_send_wr),
-        max_recv_wr=0 if has_srq else granted_depth(asked.max_recv_wr),
+        max_send_wr=power_of_two(asked.max_send_wr),
+        max_recv_wr=0 if has_srq else power_of_two(asked.max_recv_wr),
         max_send_sge=max_send_sge,
         max_recv_sge=0 if has_srq else max(asked.max_recv_sge, 1),
         max_inline_data=max(asked.max_inline_data, max_send_sge * SgeEntry.SIZE),

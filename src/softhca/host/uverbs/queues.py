@@ -40,7 +40,7 @@ def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse,
         entry.completion_events = ObjectEvents(
             channel, bytes(abi.CompletionEvent(element=request.user_handle))
         )
-        cq.on_completion = entry.completion_events.post
+        cq.connect_channel(entry.completion_events.post)
     response.handle, response.entries = entry.handle, cq.entries
     call.caller.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
 

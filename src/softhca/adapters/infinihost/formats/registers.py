@@ -9,7 +9,6 @@ from typing import Final
 
 from softhca.wire.layout import Layout, bits
 
-MELLANOX_PCI_VENDOR: Final = 0x15B3
 ARBEL_DEVICE: Final = 0x6282
 TAVOR_DEVICE: Final = 0x6278
 
