@@ -21,6 +21,12 @@ def soft():
     return Rig("soft")
 
 
+@pytest.fixture(params=["soft", "connectx"])
+def modern(request):
+    """For what an InfiniHost lacks."""
+    return Rig(request.param)
+
+
 @pytest.fixture
 def trace(caplog):
     """Turns every topic on. The lines are in `trace.messages`."""

@@ -79,14 +79,14 @@ def test_arming_for_solicited_work_looks_only_at_solicited_entries(rig, flags, e
     assert len(seen) == events
 
 
-def test_a_failed_completion_has_no_opcode_or_length_and_is_explained_by_its_wr_id_or_none(rig):
+def test_a_failed_completion_has_no_opcode_or_length_and_is_named_as_its_adapter_knows_it(rig):
     a, b = rig.connect()
     b.receive(4, wr_id=0x77)
     for failed in (a.send(8, wr_id=0x66), *b.received()):
         assert failed.status is not Status.SUCCESS
         assert (failed.opcode, failed.byte_len) == (CompletionOpcode.UNDEFINED, UNDEFINED_VALUE)
-    named = re.findall(r"(receive|SEND)(?: \(wr_id (\w+)\))?: ", "\n".join(rig.explanations))
-    ids = ["0x77", "0x66"] if rig.kind == "soft" else ["", ""]
+    named = re.findall(r"(receive|SEND)(?: \((.*?)\))?: ", "\n".join(rig.explanations))
+    ids = {"soft": ["wr_id 0x77", "wr_id 0x66"], "connectx": ["WQE 0", "WQE 0"]}.get(rig.kind, ["", ""])
     assert named == list(zip(["receive", "SEND"], ids, strict=True))
 
 
@@ -183,7 +183,9 @@ def test_resizing_an_srq_keeps_its_receives_in_order(soft):
     assert [got.wr_id for got in b.received()] == list(range(7))
 
 
+@pytest.mark.parametrize("adapter", ["soft", "infinihost", "infinihost-tavor"])
 def test_an_address_handle_of_another_pd_fails_the_send(rig):
+    """A ConnectX gets only a copy of the address in each request, which names no protection domain."""
     a, b = rig.connect(Service.UD)
     foreign = a.device.create_ah(a.device.alloc_pd(), AddressVector(b.port.lid))
     # A Tavor reads the address through a key of the handle's domain, so that key's check fails first.

@@ -89,8 +89,8 @@ def test_the_first_packet_in_rtr_says_that_communication_is_established(rig):
     assert (a.events, b.events) == ([], [Event.COMM_EST])
 
 
-def test_posting_a_send_before_rts_is_refused(soft):
-    a, b = soft.end(0), soft.end(1)
+def test_posting_a_send_before_rts_is_refused(modern):
+    a, b = modern.end(0), modern.end(1)
     a.connect(b, until=QpState.RTR)
     with pytest.raises(VerbError, match="in RTR"):
         a.post(Op.SEND, 8)

@@ -64,7 +64,7 @@ def test_a_device_that_was_reset_is_freed(adapter, lab):
     host.start_cm()
     lab.scheduler.run_for(MILLISECOND)
     device = host.devices["uverbs0"]
-    old = weakref.ref(device if adapter == "soft" else device.hardware.pci)
+    old = weakref.ref(device.hardware.pci if adapter.startswith("infinihost") else device)
     del device
     lab.cluster.unload_drivers(machine)
     lab.cluster.load_drivers(machine, host)

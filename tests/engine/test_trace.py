@@ -13,7 +13,7 @@ from softhca.wire.opcodes import Service
 def steps(trace, *topics):
     """Each line as "node: text", without the numbers that differ between adapters."""
     lines = [one.getMessage() for one in trace.records if one.name.rpartition(".")[2] in topics or not topics]
-    return [re.sub(r" QP 0x\w+:|(?<=SEND) \(w.*?\)|(?<=RECV) \(w.*?\)", "", line) for line in lines]
+    return [re.sub(r" QP 0x\w+:|(?<=SEND|RECV) \((wr_id|WQE) \w+\)", "", line) for line in lines]
 
 
 def test_a_send_is_shown_from_its_request_to_its_completion(rig, trace):

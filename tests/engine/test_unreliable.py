@@ -45,8 +45,8 @@ def test_uc_drops_a_write_with_a_bad_key_and_stays_up(rig):
     assert b.state is QpState.RTS
 
 
-def test_uc_has_no_read(soft):
-    a, _ = soft.connect(Service.UC)
+def test_uc_has_no_read(modern):
+    a, _ = modern.connect(Service.UC)
     assert a.do(Op.RDMA_READ, 8).status is Status.LOC_QP_OP_ERR
 
 

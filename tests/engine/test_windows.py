@@ -26,8 +26,8 @@ def bound(end, kind, **options):
 @pytest.mark.parametrize(
     ("opcode", "to"), [(Op.RDMA_WRITE, 999), (Op.RDMA_WRITE, 1001), (Op.RDMA_READ, 1000)]
 )
-def test_a_window_opens_only_its_own_range_and_rights(soft, kind, opcode, to):
-    a, b = soft.connect()
+def test_a_window_opens_only_its_own_range_and_rights(modern, kind, opcode, to):
+    a, b = modern.connect()
     window, _ = bound(b, kind)
     data = a.fill(100)
     assert a.do(Op.RDMA_WRITE, 100, to=1000, rkey=window.rkey).status is Status.SUCCESS
@@ -35,16 +35,16 @@ def test_a_window_opens_only_its_own_range_and_rights(soft, kind, opcode, to):
     assert b.read(102, 999) == b"\0" + data + b"\0"
 
 
-def test_a_zero_based_window_starts_at_address_zero(soft):
-    a, b = soft.connect()
+def test_a_zero_based_window_starts_at_address_zero(modern):
+    a, b = modern.connect()
     window, _ = bound(b, WindowType.TYPE_2, access=Access.REMOTE_WRITE | Access.ZERO_BASED)
     data = a.fill(8)
     a.do(Op.RDMA_WRITE, 8, remote_address=4, rkey=window.rkey)
     assert b.read(8, 1004) == data
 
 
-def test_send_with_invalidate_closes_the_window_and_tells_the_receiver(soft):
-    a, b = soft.connect()
+def test_send_with_invalidate_closes_the_window_and_tells_the_receiver(modern):
+    a, b = modern.connect()
     window, _ = bound(b, WindowType.TYPE_2)
     b.receive(4096)
     a.do(Op.SEND_WITH_INV, 3000, invalidate_rkey=window.rkey)
@@ -54,8 +54,8 @@ def test_send_with_invalidate_closes_the_window_and_tells_the_receiver(soft):
 
 
 @pytest.mark.parametrize("length", [0, 8, 3000])
-def test_a_refused_send_with_invalidate_is_the_receivers_error_alone(soft, length):
-    a, b = soft.connect()
+def test_a_refused_send_with_invalidate_is_the_receivers_error_alone(modern, length):
+    a, b = modern.connect()
     for _ in range(3):
         b.receive(4096)
     a.post(Op.SEND, 8)
@@ -64,13 +64,13 @@ def test_a_refused_send_with_invalidate_is_the_receivers_error_alone(soft, lengt
     assert statuses(a.sent(SECOND)) == [Status.SUCCESS, Status.SUCCESS, Status.RETRY_EXC_ERR]
     assert statuses(b.received()) == [Status.SUCCESS, Status.MW_BIND_ERR, Status.WR_FLUSH_ERR]
     assert (b.state, b.events) == (QpState.ERR, [])
-    assert soft.explained("SEND with invalidate", "not the current key of a memory window")
+    assert modern.explained("SEND with invalidate", "not the current key of a memory window")
 
 
-def test_a_refused_local_invalidate_is_a_bind_error_and_leaves_the_window(soft):
-    a, b = soft.connect()
+def test_a_refused_local_invalidate_is_a_bind_error_and_leaves_the_window(modern):
+    a, b = modern.connect()
     window, _ = bound(b, WindowType.TYPE_2)
-    c, d = soft.end(0), soft.end(1, pd=b.pd)
+    c, d = modern.end(0), modern.end(1, pd=b.pd)
     join(c, d)
     assert d.do(Op.LOCAL_INV, invalidate_rkey=window.rkey).status is Status.MW_BIND_ERR
     assert a.do(Op.RDMA_WRITE, 8, to=1000, rkey=window.rkey).status is Status.SUCCESS
@@ -79,30 +79,30 @@ def test_a_refused_local_invalidate_is_a_bind_error_and_leaves_the_window(soft):
 @pytest.mark.parametrize(
     ("kind", "status"), [(WindowType.TYPE_1, Status.SUCCESS), (WindowType.TYPE_2, Status.REM_ACCESS_ERR)]
 )
-def test_only_a_type_1_window_serves_other_qps(soft, kind, status):
-    _, b = soft.connect()
+def test_only_a_type_1_window_serves_other_qps(modern, kind, status):
+    _, b = modern.connect()
     window, _ = bound(b, kind)
-    c, d = soft.end(0), soft.end(1, pd=b.pd)
+    c, d = modern.end(0), modern.end(1, pd=b.pd)
     join(c, d)
     assert c.do(Op.RDMA_WRITE, 8, to=1000, rkey=window.rkey).status is status
 
 
-def test_a_type_2_window_must_be_invalidated_before_the_next_bind(soft):
-    _, b = soft.connect()
+def test_a_type_2_window_must_be_invalidated_before_the_next_bind(modern):
+    _, b = modern.connect()
     window, region = bound(b, WindowType.TYPE_2)
     assert b.do(Op.LOCAL_INV, invalidate_rkey=window.rkey).status is Status.SUCCESS
     assert bind(b, window, region) is Status.SUCCESS
     assert bind(b, window, region) is Status.MW_BIND_ERR
 
 
-def test_binding_needs_the_regions_consent(soft):
-    _, b = soft.connect()
+def test_binding_needs_the_regions_consent(modern):
+    _, b = modern.connect()
     assert bind(b, b.device.alloc_mw(b.pd, WindowType.TYPE_1), b.mr) is Status.MW_BIND_ERR
-    assert soft.explained("lacks", "MW_BIND")
+    assert modern.explained("lacks", "MW_BIND")
 
 
-def test_a_region_stays_while_a_window_is_bound_to_it(soft):
-    _, b = soft.connect()
+def test_a_region_stays_while_a_window_is_bound_to_it(modern):
+    _, b = modern.connect()
     window, region = bound(b, WindowType.TYPE_1)
     with pytest.raises(VerbError, match="window"):
         region.destroy()

@@ -24,7 +24,7 @@ from softhca.wire.mad import Mad
 from softhca.wire.opcodes import Service
 from softhca.wire.route import GlobalRoute
 
-RUNS = {"queue_entries": 9, "topology": 300}
+RUNS = {"queue_entries": 16, "topology": 300}
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import count
 from mmap import PAGESIZE
 
+from fuzz import connectx
 from fuzz.draw import Draw
 from fuzz.lab import ARENA_SIZE, Lab
 from softhca.adapters.infinihost.formats import entries, registers
@@ -80,16 +81,21 @@ class User:
         if peer is not None:
             self.av |= {"is_global": 1, "sgid_index": IPV4_GID_INDEX, "dgid": gid_of(peer)}
         self.queues = count(arena + DATA_SIZE, QUEUE_SIZE)
+        self.record_page = arena + ARENA_SIZE - PAGESIZE
+        self.is_connectx = self.file.device.user_interface.provider == "mlx5"
         self.handles = {}  # by the names of the fields that take them
-        self.must(UverbsOpcode.GET_CONTEXT)
+        self.must(UverbsOpcode.GET_CONTEXT, connectx.usual_data(UverbsOpcode.GET_CONTEXT, 0, 0, 0))
         self.handles["pd"] = self.create(UverbsOpcode.ALLOC_PD)
         self.keys = [self.register(arena, DATA_SIZE)]
         self.buffers = []  # on a card, the keys of the provider's queues
         self.handles["send_cq"] = self.handles["recv_cq"] = self.create(
-            UverbsOpcode.CREATE_CQ, self.queue(mthca.MthcaCreateCq), entries=63, comp_channel=abi.NO_CHANNEL
+            UverbsOpcode.CREATE_CQ,
+            self.queue(UverbsOpcode.CREATE_CQ, 0),
+            entries=63,
+            comp_channel=abi.NO_CHANNEL,
         )
         self.handles["srq"] = self.create(
-            UverbsOpcode.CREATE_SRQ, self.queue(mthca.MthcaCreateSrq, record=1), max_wr=DEPTH - 1, max_sge=2
+            UverbsOpcode.CREATE_SRQ, self.queue(UverbsOpcode.CREATE_SRQ, 1), max_wr=DEPTH - 1, max_sge=2
         )
         numbers = [self.create_qp(handle, qp_type) for handle, qp_type in enumerate(SERVICES)]
         self.command(
@@ -131,15 +137,19 @@ class User:
         response = self.must(UverbsOpcode.REG_MR, start=address, length=size, iova=iova, access=ALL_ACCESS)
         return abi.MrResponse.parse(response).lkey
 
-    def queue(self, kind, **fields):
-        """What libmthca sends. The soft adapter ignores it."""
+    def queue(self, opcode, record):
+        """What libmlx5 or libmthca sends for a new queue, with the index of its record. rxe sends nothing."""
+        if self.is_connectx:
+            return connectx.usual_data(opcode, next(self.queues), self.record_page, record)
         self.buffers.append(self.register(next(self.queues), QUEUE_SIZE, 0))
-        pages = {name: self.program.arena + ARENA_SIZE - PAGESIZE for name in kind.FIELDS if "page" in name}
-        return kind(lkey=self.buffers[-1], **pages, **fields)
+        kind = PROVIDER_DATA[opcode]
+        pages = {name: self.record_page for name in kind.FIELDS if "page" in name}
+        records = {name: record for name in ("record", "receive_record") if name in kind.FIELDS}
+        return kind(lkey=self.buffers[-1], **pages, **records)
 
     def create_qp(self, handle, qp_type):
         capacity = abi.Capacity(max_send_wr=DEPTH, max_recv_wr=DEPTH, max_send_sge=2, max_recv_sge=2)
-        private = self.queue(mthca.MthcaCreateQp, receive_record=2 + handle)
+        private = self.queue(UverbsOpcode.CREATE_QP, 2 + handle)
         created = self.must(
             UverbsOpcode.CREATE_QP, private, qp_type=qp_type, capacity=capacity, has_srq=handle == 1
         )
@@ -172,7 +182,8 @@ class User:
     def post_some_work(self):
         keys = ("lkey", "rkey", "av_lkey", "rdma_rkey", "atomic_rkey", "invalidate_rkey")
         self.draw.hints |= dict.fromkeys(keys, self.keys[:1] * 4 + self.keys)
-        (post_on_a_card if hasattr(self.file.device, "hardware") else post_in_a_ring)(self, self.draw)
+        posters = {"rxe": post_in_a_ring, "mthca": post_on_a_card, "mlx5": connectx.post_on_a_connectx}
+        posters[self.file.device.user_interface.provider](self, self.draw)
 
     def ring(self, target, value):
         doorbells = self.file.doorbells
@@ -195,11 +206,14 @@ def user_for(draw):
 def uverbs(data):
     with user_for(draw := Draw(data)) as user:
         pages = ("arm_page", "consumer_page", "send_page", "receive_page", "record_page")
-        draw.hints |= dict.fromkeys(pages, (user.program.arena + ARENA_SIZE - PAGESIZE,))
+        draw.hints |= dict.fromkeys(pages, (user.record_page,))
+        provider_data = connectx.PROVIDER_DATA if user.is_connectx else PROVIDER_DATA
+        if user.is_connectx:
+            draw.hints |= connectx.command_hints(next(user.queues), user.record_page)
         draw.hints |= dict.fromkeys(("lkey", "value"), user.buffers + user.keys)
         while draw:
             opcode = draw.choice([*COMMANDS, *[UverbsOpcode.MODIFY_QP] * 8])
-            private = draw.layout(PROVIDER_DATA.get(opcode, abi.Nothing))
+            private = draw.layout(provider_data.get(opcode, abi.Nothing))
             user.command(opcode, draw.layout(COMMANDS[opcode].details.request), private, draw.mangle)
             user.lab.run()
 

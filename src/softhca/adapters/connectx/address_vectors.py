@@ -35,8 +35,9 @@ def decode_av(av: ExtendedAv, port: Port) -> AddressVector:
 
 
 def encode_av(address: AddressVector, is_roce: bool) -> ExtendedAv:
-    av = ExtendedAv(is_extended=True, sl=address.sl << is_roce, source_path_bits=address.source_path_bits)
-    av.dlid = address.dlid
+    av = ExtendedAv(is_extended=True, dlid=address.dlid)
+    av.put(0, CompactAv.sl, address.sl << is_roce)  # Unlike an assignment, `put` cuts a value to its field.
+    av.put(0, CompactAv.source_path_bits, address.source_path_bits)
     if (route := address.route) is not None:
         av.has_grh, av.dgid, av.sgid_index = not is_roce, route.dgid, route.sgid_index
         av.flow_label, av.hop_limit, av.traffic_class = route.flow_label, route.hop_limit, route.traffic_class

@@ -9,6 +9,7 @@ from softhca.adapters.connectx.formats import ControlSegment, KeyContext, Klm, U
 from softhca.native import Buffer
 from softhca.transport.codes import Access, Status, WorkOpcode
 from softhca.transport.keys import KeyTable
+from softhca.transport.windows import TAG_MASK
 from softhca.transport.work import WORK_KINDS, Binding, SendWqe, WorkError
 
 CONTEXT_OFFSET = ControlSegment.SIZE + UmrControl.SIZE
@@ -53,7 +54,7 @@ def write_umr(entry: Buffer, binding: Binding | None, invalidate_rkey: int) -> i
     context.is_free = binding is None or not binding.length
     if binding is None:
         return KLM_OFFSET
-    context.tag, context.length = binding.new_rkey, binding.length
+    context.tag, context.length = binding.new_rkey & TAG_MASK, binding.length
     context.start = 0 if binding.access & Access.ZERO_BASED else binding.address
     for right, field in RIGHTS.items():
         field.write(context, bool(binding.access & right))
