@@ -19,7 +19,7 @@ from softhca.host.uverbs.qp import MASK_BITS, SERVICES
 from softhca.host.uverbs.table import COMMANDS
 from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import QpState, WorkOpcode
-from softhca.transport.states import TRANSITIONS
+from softhca.transport.states import TRANSITIONS, attributes_of
 from softhca.verbs.commands import EXTENDED, UverbsOpcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 from softhca.verbs.user import QUEUE_HANDLES
@@ -164,7 +164,7 @@ class User:
         )
         values.max_qp_rd_atomic = values.max_dest_rd_atomic = values.retry_cnt = values.rnr_retry = 2
         for state in (QpState.INIT, QpState.RTR, QpState.RTS):
-            names = TRANSITIONS[QpState(state - 1), state][0].get(qp.init.service, "").split()
+            names = attributes_of(qp.init.type, QpState(state - 1), state)[0]
             values.state, mask = state, sum(MASK_BITS[name] for name in {"state", *names})
             self.must(
                 UverbsOpcode.MODIFY_QP,

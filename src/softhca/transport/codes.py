@@ -3,6 +3,18 @@
 from enum import IntEnum, IntFlag
 
 
+class QpType(IntEnum):
+    """services.py explains them. Programs create DC's two as type 0xFF, and these are Linux's numbers."""
+
+    RC = 2
+    UC = 3
+    UD = 4
+    XRC_INI = 9
+    XRC_TGT = 10
+    DCI = 0x1001
+    DCT = 0x1002
+
+
 class QpState(IntEnum):
     """states.py explains them."""
 
@@ -47,6 +59,8 @@ class WorkOpcode(IntEnum):
     ATOMIC_WRITE = 15
     # libibverbs has no numbers for the rest. Only a program that writes a ConnectX's WQEs can ask for them.
     NOP = 0x100
+    MASKED_ATOMIC_CMP_AND_SWP = 0x101
+    MASKED_ATOMIC_FETCH_AND_ADD = 0x102
 
 
 class SendFlags(IntFlag):
@@ -72,6 +86,7 @@ class Status(IntEnum):
     REM_OP_ERR = 11
     RETRY_EXC_ERR = 12
     RNR_RETRY_EXC_ERR = 13
+    REM_ABORT_ERR = 16
 
 
 class CompletionOpcode(IntEnum):

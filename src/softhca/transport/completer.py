@@ -79,6 +79,12 @@ class Completer(Task):
         self.retries.on_progress()
         self.made_progress = True
 
+    def on_connected(self) -> None:
+        """A DC target has accepted the connection, so the requests that have waited for that can be sent."""
+        self.retries.on_progress()
+        self.retries.retransmit()
+        self.qp.scheduler.soon(self)
+
     def receive_nak(self, burst: Burst) -> None:
         if burst.ack_kind == AckKind.RNR_NAK:
             self.retries.on_rnr_nak(burst.ack_code)
@@ -104,7 +110,7 @@ class Completer(Task):
         if psn < first_new:
             burst = burst.slice(first_new - psn, burst.count)
         if wqe.kind.is_atomic and is_atomic_result:
-            burst = with_original_as_payload(burst)
+            burst = with_original_as_payload(burst, wqe.length)
         offset = (first_new - wqe.first_psn) * qp.mtu
         end = first_new + burst.count
         expected: int = min(wqe.length - offset, burst.count * qp.mtu) if wqe.kind.fetches else 0
@@ -228,11 +234,15 @@ def count_failed_send(counters: HwCounters, status: Status) -> None:
         counters.req_rnr_retries_exceeded += 1
 
 
-def with_original_as_payload(burst: Burst) -> Burst:
-    """An atomic's result lands in memory like the data of a READ, in the host's byte order."""
+def with_original_as_payload(burst: Burst, size: int) -> Burst:
+    """An atomic's result lands in memory like the data of a READ.
+
+    It has the host's byte order. But a ConnectX, which alone has shorter atomics, leaves those big-endian.
+    """
+    data = int.to_bytes(burst.original, ATOMIC_SIZE, byteorder if size == ATOMIC_SIZE else "big")
     result = Burst(burst.head, burst.tail)
     result.psn = burst.psn
-    result.length = ATOMIC_SIZE
-    result.payload = Buffer(ATOMIC_SIZE)
-    result.payload.write(0, int.to_bytes(burst.original, ATOMIC_SIZE, byteorder))
+    result.length = size
+    result.payload = Buffer(size)
+    result.payload.write(0, data[-size:])
     return result

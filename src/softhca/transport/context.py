@@ -10,7 +10,7 @@ from softhca.fabric.port import Port
 from softhca.scheduler import Scheduler, Task
 from softhca.trace import TRACE_COMPLETION, TRACE_STATE, Topic
 from softhca.transport.attributes import AddressVector, AlternatePath
-from softhca.transport.codes import Event, MigrationState, QpState, Status
+from softhca.transport.codes import Event, MigrationState, QpState, QpType, Status
 from softhca.transport.extension import Extension
 from softhca.transport.keys import KeyTable
 from softhca.transport.path import Path
@@ -22,6 +22,7 @@ from softhca.wire.headers import DEFAULT_PKEY, GSI_QPN, MANAGEMENT_VL, PERMISSIV
 from softhca.wire.opcodes import Service
 
 MIN_MTU: Final = 256
+NO_XRC_DOMAIN: Final = -1
 NO_PATH: Final[Path] = Path(AddressVector(dlid=0))
 
 
@@ -36,6 +37,16 @@ class Resources:
         self.keys = keys
         self.scheduler = scheduler
         self.explain = explain
+        self.xrc_srqs: dict[int, Target] = {}  # By their numbers.
+        self.latest_connection = 0
+
+    def number_connection(self) -> int:
+        """A number for a DC connection, which is higher than all that this adapter has given out.
+
+        It follows the clock, so that this stays true for a peer on another machine when our fabric restarts.
+        """
+        self.latest_connection = max(self.latest_connection + 1, self.scheduler.now)
+        return self.latest_connection
 
 
 class Queues:
@@ -70,12 +81,13 @@ class Target:
         self.queue = queue
         self.cq = cq
         self.pd = pd
+        self.xrc_domain: int = NO_XRC_DOMAIN
 
 
 class TransportContext(Task):
-    """The base of QueuePair. It is a task only for the sake of `complete`."""
+    """The base of QueuePair and DcConnection. It is a task only for the sake of `complete`."""
 
-    def __init__(self, resources: Resources, number: int, service: Service, pd: int, queues: Queues) -> None:
+    def __init__(self, resources: Resources, number: int, qp_type: QpType, pd: int, queues: Queues) -> None:
         Task.__init__(self)
         self.resources = resources
         self.adapter: ChannelAdapter = resources.adapter
@@ -83,11 +95,13 @@ class TransportContext(Task):
         self.scheduler: Scheduler = resources.scheduler
         self.number = number
         self.wire_number = number  # Packets address a port's management QPs as 0 and 1, whatever `number` is.
-        self.service = service
-        self.rules: ServiceRules = SERVICE_RULES[service]
+        self.type = qp_type
+        self.rules: ServiceRules = SERVICE_RULES[qp_type]
+        self.service: Service = self.rules.service
         self.pd = pd
         self.queues = queues
         self.own_target = Target(queues.receive, queues.receive_cq, pd)
+        self.xrc_domain: int = NO_XRC_DOMAIN  # Only an XRC target has one.
         self.extension: Extension | None = None
         self.signals_all = False  # Every send gets a completion, whether it asks for one or not.
         self.on_event: Callable[[Event], None] | None = None
@@ -116,8 +130,11 @@ class TransportContext(Task):
         raise NotImplementedError
 
     def choose_target(self, request: Burst) -> Target:
-        """Is asked for each message. RC, UC and UD have no header that could name other queues."""
-        return self.own_target
+        """An XRC request names an SRQ. If the domain has none such, it gets the QP's own, empty queues."""
+        if self.xrc_domain == NO_XRC_DOMAIN:
+            return self.own_target
+        target: Target | None = self.resources.xrc_srqs.get(request.srqn)
+        return target if target is not None and target.xrc_domain == self.xrc_domain else self.own_target
 
     def explain(self, text: str) -> None:
         self.resources.explain(f"QP {self.number:#x}: {text}")

@@ -44,6 +44,11 @@ LOCAL_PROTECTION_ERROR: Final[ErrorClass] = ErrorClass(
 MALFORMED_RECEIVE: Final[ErrorClass] = ErrorClass(
     NakCode.REMOTE_OPERATIONAL_ERROR, Status.LOC_QP_OP_ERR, Event.QP_FATAL, is_local=True
 )
+# A request names an XRC SRQ that does not exist, or one of another domain. The specification gives that a NAK
+# code and events of their own. Linux's verbs have neither, and Mellanox's adapters report these instead.
+XRC_VIOLATION: Final[ErrorClass] = ErrorClass(
+    NakCode.INVALID_REQUEST, Status.REM_INV_REQ_ERR, Event.QP_ACCESS_ERR
+)
 # Anyone can send a long datagram, so it counts as the sender's mistake and cannot end the QP.
 DATAGRAM_TOO_LONG: Final[ErrorClass] = ErrorClass(
     NakCode.INVALID_REQUEST, Status.LOC_LEN_ERR, Event.QP_REQ_ERR

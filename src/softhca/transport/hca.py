@@ -12,10 +12,16 @@ from typing import final
 
 from softhca.fabric.inbox import Inbox
 from softhca.fabric.port import Port
-from softhca.transport.context import Queues, Resources
+from softhca.native import U64
+from softhca.transport.codes import QpType
+from softhca.transport.context import Queues, Resources, Target
+from softhca.transport.dc_target import DcTarget
 from softhca.transport.errors import NO_SUCH_QP
 from softhca.transport.extension import Extension
+from softhca.transport.keys import NO_PD
 from softhca.transport.qp import QueuePair
+from softhca.transport.queues import CompletionQueue, NoReceiveQueue, NoSendQueue, ReceiveQueue
+from softhca.transport.services import SENDING_TYPES
 from softhca.wire.burst import Burst
 from softhca.wire.headers import GSI_QPN, MANAGEMENT_VL, MULTICAST_QPN, SMI_QPN
 from softhca.wire.opcodes import Service
@@ -47,22 +53,55 @@ class Hca(Inbox):
         self.multicast = multicast
         self.qps: dict[int, QueuePair] = {}
         self.special_qps: dict[tuple[int, int], QueuePair] = {}  # The key is the port's number, and 0 or 1.
+        self.xrc_targets: set[QueuePair] = set()
         self.recent: QueuePair | None = None  # The next packet is most often for the same QP as the last.
         self.make_extension: Callable[[QueuePair], Extension] | None = None
         resources.adapter.inbox = self
 
     def create_qp(self, number: int, service: Service, pd: int, queues: Queues) -> QueuePair:
-        qp = QueuePair(self.resources, number, service, pd, queues)
-        if self.make_extension is not None and qp.rules.is_reliable:
+        """On XRC and DC it is an initiator, whose receive queue may be a `NoReceiveQueue`."""
+        qp = self.add_qp(number, SENDING_TYPES[service], pd, queues)
+        if self.make_extension is not None and service is Service.RC:
             qp.extension = self.make_extension(qp)
+        return qp
+
+    def create_xrc_target(self, number: int, domain: int) -> QueuePair:
+        """It has no queues and no PD. Each request brings those of an SRQ in the same XRC domain."""
+        no_cq = CompletionQueue()
+        queues = Queues(NoSendQueue(), NoReceiveQueue(NO_PD, True), no_cq, no_cq)
+        qp = self.add_qp(number, QpType.XRC_TGT, NO_PD, queues)
+        qp.xrc_domain = domain
+        self.xrc_targets.add(qp)
+        return qp
+
+    def create_dct(self, number: int, pd: int, queues: Queues, key: U64) -> QueuePair:
+        """A DC target, for the initiators that know its key. `queues` has an SRQ, and a `NoSendQueue`."""
+        qp = self.add_qp(number, QpType.DCT, pd, queues)
+        qp.dct = DcTarget(qp, key)
+        return qp
+
+    def add_qp(self, number: int, qp_type: QpType, pd: int, queues: Queues) -> QueuePair:
+        qp = QueuePair(self.resources, number, qp_type, pd, queues)
         self.qps[number] = qp
         return qp
+
+    def add_xrc_srq(self, number: int, domain: int, queue: ReceiveQueue, cq: CompletionQueue) -> None:
+        """Lets the XRC targets of a domain deliver to this SRQ."""
+        target = Target(queue, cq, queue.pd)
+        target.xrc_domain = domain
+        self.resources.xrc_srqs[number] = target
+
+    def remove_xrc_srq(self, number: int) -> None:
+        qp: QueuePair
+        target: Target = self.resources.xrc_srqs.pop(number)
+        for qp in self.xrc_targets:
+            qp.responder.receiver.forget(target)
 
     def create_special_qp(
         self, number: int, wire_number: int, port: int, pd: int, queues: Queues
     ) -> QueuePair:
         """QP0 or QP1 of a port. `number` is what the adapter calls it in completions."""
-        qp = QueuePair(self.resources, number, Service.UD, pd, queues)
+        qp = QueuePair(self.resources, number, QpType.UD, pd, queues)
         qp.wire_number = wire_number
         qp.port = self.resources.adapter.ports[port]
         self.special_qps[port, wire_number] = qp
@@ -75,6 +114,7 @@ class Hca(Inbox):
             del self.special_qps[qp.port.number, qp.wire_number]
         else:
             del self.qps[qp.number]
+            self.xrc_targets.discard(qp)
             self.recent = None
 
     def find(self, number: int) -> QueuePair | None:

@@ -18,6 +18,7 @@ from softhca.transport.work import Sge, Wqe
 KEY_TAG_BITS: Final = 8
 REMOTE_ACCESS: Final = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 ANY_QP: Final = -1
+NO_PD: Final = -1  # No region belongs to it.
 
 
 class AccessError(TransportError):

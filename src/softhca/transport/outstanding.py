@@ -60,9 +60,16 @@ class Outstanding:
         lacks_psns: bool = in_flight > 0 and in_flight + packets > PSN_HALF_RANGE
         if wqe.is_internal or not (is_fenced or is_over_limit or lacks_psns):
             return True
+        self.hold(wqe)
+        return False
+
+    def hold(self, wqe: SendWqe) -> None:
+        """The requester comes back to this request when something is acknowledged."""
         self.waiting = wqe
         self.is_blocked = True
-        return False
+
+    def is_all_acknowledged(self) -> bool:
+        return self.unacked_psn == self.next_psn
 
     def begin(self, wqe: SendWqe, packets: int) -> None:
         """A request that has failed already gets no PSN, but keeps its place among the completions."""

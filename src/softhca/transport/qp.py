@@ -15,16 +15,17 @@ from typing import Final, final
 from softhca.fabric.port import Port, pkeys_match
 from softhca.trace import TRACE_STATE
 from softhca.transport.attributes import QpAttributes
-from softhca.transport.codes import Event, MigrationState, QpState
+from softhca.transport.codes import Event, MigrationState, QpState, QpType
 from softhca.transport.completer import Completer
 from softhca.transport.context import Queues, Resources, TransportContext
+from softhca.transport.dc_initiator import DcInitiator
+from softhca.transport.dc_target import DcTarget
 from softhca.transport.outstanding import Outstanding
 from softhca.transport.path import Path
 from softhca.transport.requester import Requester
 from softhca.transport.responder import Responder
 from softhca.wire.burst import Burst
 from softhca.wire.headers import GSI_QPN, PKEY_FULL_MEMBER, PSN_MASK, SMI_QPN
-from softhca.wire.opcodes import Service
 
 # The context keeps these attributes as they are given, under the name on the right.
 PLAIN_ATTRIBUTES: Final[dict[str, str]] = {
@@ -45,12 +46,13 @@ PLAIN_ATTRIBUTES: Final[dict[str, str]] = {
 
 @final
 class QueuePair(TransportContext):
-    def __init__(self, resources: Resources, number: int, service: Service, pd: int, queues: Queues) -> None:
-        TransportContext.__init__(self, resources, number, service, pd, queues)
+    def __init__(self, resources: Resources, number: int, qp_type: QpType, pd: int, queues: Queues) -> None:
+        TransportContext.__init__(self, resources, number, qp_type, pd, queues)
         self.outstanding = Outstanding()
         self.requester = Requester(self, self.outstanding)
         self.completer: Completer = self.requester.completer
         self.responder = Responder(self)
+        self.dct: DcTarget | None = None  # A DC target has it, and does not use its own responder.
         self.is_established = False  # A request has arrived in the RTR state.
 
     def ring_send_doorbell(self) -> None:
@@ -112,6 +114,7 @@ class QueuePair(TransportContext):
         elif state is QpState.ERR:
             self.completer.flush()
             self.responder.receiver.flush()
+            self.end_connections()
             if self.queues.receive.is_shared and previous is not QpState.ERR:
                 self.raise_event(Event.QP_LAST_WQE_REACHED)
         elif state is QpState.SQE:
@@ -124,8 +127,8 @@ class QueuePair(TransportContext):
     def describe_entry(self, state: QpState) -> str:
         """What the QP has learned for this state, as the trace shows it."""
         if state is QpState.INIT:
-            return f": {self.service.name} on port {self.port.number}"
-        if state is QpState.RTR and self.rules.is_connected:
+            return f": {self.type.name} on port {self.port.number}"
+        if state is QpState.RTR and self.rules.has_fixed_peer:
             psn = self.responder.expected_psn
             return f": its peer is {self.describe_peer()}, the MTU is {self.mtu}, and it expects PSN {psn:#x}"
         if state is QpState.RTS:
@@ -136,10 +139,18 @@ class QueuePair(TransportContext):
         """Forgets all work, without completions."""
         self.state = QpState.RESET
         self.completer.stop()
+        self.end_connections()
         self.scheduler.forget((self.requester, self.completer, self.responder))
         for port in self.adapter.ports.values():
             port.egress.forget((self.requester, self.responder))
         self.queues.reset()
+
+    def end_connections(self) -> None:
+        dci: DcInitiator | None = self.requester.dci
+        if dci is not None:
+            dci.disconnect()
+        if self.dct is not None:
+            self.dct.close_all()
 
     def reset(self) -> None:
         self.stop()
@@ -162,7 +173,13 @@ class QueuePair(TransportContext):
         ):
             return
         if burst.head.is_response:
-            self.completer.receive(burst)
+            dci: DcInitiator | None = self.requester.dci
+            if dci is None:
+                self.completer.receive(burst)
+            else:
+                dci.receive(burst)
+        elif self.dct is not None:
+            self.dct.receive(burst)
         else:
             if self.state is QpState.RTR and not self.is_established and self.rules.is_connected:
                 self.is_established = True
@@ -175,6 +192,10 @@ class QueuePair(TransportContext):
     def check_state(self, burst: Burst) -> bool:
         if burst.head.service is not self.service:
             self.adapter.drop(burst, f"that QP is {self.service.name}, not {burst.head.service.name}")
+        elif not (self.rules.sends if burst.head.is_response else self.rules.receives):
+            self.adapter.drop(
+                burst, f"that QP is of the type {self.type.name}, which takes no {burst.head.name}"
+            )
         elif self.state is QpState.RESET or self.state is QpState.INIT or self.state is QpState.ERR:
             self.adapter.drop(burst, f"that QP is in the {self.state.name} state")
         else:
@@ -189,7 +210,7 @@ class QueuePair(TransportContext):
             self.follow_migration(burst, port)
         if port is not self.port:
             self.adapter.drop(burst, f"that QP is on port {self.port.number}, not {port.number}")
-        elif self.rules.is_connected and not self.path.leads_to_sender(burst):
+        elif self.rules.has_fixed_peer and not self.path.leads_to_sender(burst):
             sender = f", not {burst.slid}" if port.ethernet is None else ""
             self.adapter.drop(burst, f"that QP is connected to {self.path.describe(port)}{sender}")
         else:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import Enum, auto
+from typing import final
 
 from softhca.native import U64
 from softhca.transport.codes import Event, Status
@@ -60,6 +61,25 @@ class ReceiveQueue:
             if self.on_event is not None:
                 self.on_event(Event.SRQ_LIMIT_REACHED)
         return wqe
+
+
+@final
+class NoSendQueue(SendQueue):
+    """Stands in for the send queue of a QP that only receives."""
+
+    def fetch(self) -> SendWqe | None:
+        return None
+
+
+@final
+class NoReceiveQueue(ReceiveQueue):
+    """Stands in for the receive queue of a QP that only sends, or whose messages name their own."""
+
+    def fetch(self) -> Wqe | None:
+        return None
+
+    def posted(self) -> int:
+        return 0
 
 
 class CompletionQueue:

@@ -32,7 +32,7 @@ class Receiver:
     def __init__(self, qp: TransportContext, responder: Task) -> None:
         self.qp = qp
         self.responder = responder
-        self.target: Target = qp.own_target  # The responder chooses it for each message.
+        self.target: Target = qp.own_target  # On XRC, the responder chooses it for each message.
         self.wqe: Wqe | None = None  # This receive has left its queue, and is not yet filled.
         self.scatter = Scatter()
         # These receives were filled after a fault, so their data was never written.
@@ -153,6 +153,13 @@ class Receiver:
         cq, completion = self.unwritten.pop(0) if self.unwritten else (self.target.cq, self.release())
         self.mark_failed(cq, completion, status, reason)
         self.complete(cq, completion)
+
+    def forget(self, target: Target) -> None:
+        """An XRC SRQ is being destroyed. The receives that were taken from it get no completion."""
+        self.unwritten = [entry for entry in self.unwritten if entry[0] is not target.cq]
+        if self.target is target:
+            self.target = self.qp.own_target
+            self.wqe = None
 
     def flush(self) -> None:
         """Completes every receive with WR_FLUSH_ERR. Those that still wait in an SRQ stay for other QPs."""

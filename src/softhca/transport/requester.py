@@ -16,15 +16,23 @@ from softhca.fabric.egress import Egress
 from softhca.native import Buffer, Fifo, Transfer
 from softhca.scheduler import Task
 from softhca.trace import TRACE_WORK
-from softhca.transport.codes import Access, QpState, SendFlags, Status, WorkOpcode
+from softhca.transport.codes import Access, QpState, QpType, SendFlags, Status, WorkOpcode
 from softhca.transport.completer import Completer
 from softhca.transport.context import TransportContext
+from softhca.transport.dc_initiator import DcInitiator
 from softhca.transport.errors import describe_fault, status_after_fault
 from softhca.transport.keys import AccessError
 from softhca.transport.outstanding import Outstanding
 from softhca.transport.retries import Retries
 from softhca.transport.windows import bind, find_invalidatable
-from softhca.transport.work import ATOMIC_SIZE, MAX_MESSAGE, SendWqe, WorkError
+from softhca.transport.work import (
+    ATOMIC_SIZE,
+    MAX_MESSAGE,
+    SHORT_ATOMIC_SIZE,
+    SendWqe,
+    WorkError,
+    is_atomic_size,
+)
 from softhca.wire.burst import MAX_BURST_BYTES, Burst, describe_psns, new_burst, packets_for
 from softhca.wire.headers import PSN_MASK, QPN_MASK
 from softhca.wire.opcodes import OpcodeSequence, Operation
@@ -42,6 +50,7 @@ class Requester(Task):
         self.outstanding = outstanding
         self.completer = Completer(qp, outstanding, self)
         self.retries: Retries = self.completer.retries
+        self.dci: DcInitiator | None = DcInitiator(qp, self.completer) if qp.type is QpType.DCI else None
         self.batch: Fifo[Burst] = Fifo()  # These leave in this turn.
         self.batch_requests: Fifo[SendWqe] = Fifo()  # For each of those, the request that it belongs to.
         self.transfer = Transfer()
@@ -87,6 +96,8 @@ class Requester(Task):
         packets: int = 0 if wqe.kind.operation is None else packets_for(wqe.length, qp.mtu)
         if not self.outstanding.admit(wqe, packets, max(qp.max_rd_atomic, 1)):  # Adapters take 0 as 1.
             return None
+        if self.dci is not None and not self.dci.admit(wqe):
+            return None
         if wqe.status is Status.SUCCESS and wqe.kind.opcode is not WorkOpcode.NOP:
             try:
                 if wqe.kind.operation is None and qp.rules.is_connected:
@@ -123,8 +134,10 @@ class Requester(Task):
             raise WorkError(Status.LOC_LEN_ERR, f"{wqe.length} bytes exceed the MTU of {qp.mtu}")
         if wqe.length > MAX_MESSAGE:
             raise WorkError(Status.LOC_LEN_ERR, f"{wqe.length} bytes exceed 2 GiB")
-        if kind.needs_response and kind.operation is not Operation.RDMA_READ and wqe.length != ATOMIC_SIZE:
-            raise WorkError(Status.LOC_LEN_ERR, f"an atomic takes {ATOMIC_SIZE} bytes, not {wqe.length}")
+        has_operand: bool = kind.needs_response and kind.operation is not Operation.RDMA_READ
+        if has_operand and not is_atomic_size(wqe.length, kind.is_masked):
+            sizes = f"{SHORT_ATOMIC_SIZE} or {ATOMIC_SIZE}" if kind.is_masked else f"{ATOMIC_SIZE}"
+            raise WorkError(Status.LOC_LEN_ERR, f"an atomic takes {sizes} bytes, not {wqe.length}")
         if kind.fetches and wqe.has_inline():
             raise WorkError(Status.LOC_QP_OP_ERR, "it fetches data, so it cannot be inline")
         wqe.join_inline()
@@ -145,6 +158,9 @@ class Requester(Task):
         """Adds the next packets of a request to the batch. Returns False if none can be sent now."""
         qp = self.qp
         outstanding = self.outstanding
+        if self.dci is not None and not self.dci.is_accepted():
+            self.dci.connect(wqe)
+            return False
         egress: Egress = qp.port.egress
         dlid: int = qp.path.dlid if wqe.path is None else wqe.path.dlid
         window: int = 1 if self.retries.is_probing else egress.limit_window(dlid, MAX_UNACKED)
@@ -188,11 +204,16 @@ class Requester(Task):
         burst.dma_length = wqe.length - done
         burst.swap_add = wqe.swap_add
         burst.compare = wqe.compare
+        burst.swap_mask = wqe.swap_mask
+        burst.compare_mask = wqe.compare_mask
+        burst.srqn = wqe.remote_srqn
         burst.immediate = wqe.immediate
         burst.invalidate_rkey = wqe.invalidate_rkey
         if wqe.path is None:
             qp.address_to_peer(burst)
-        else:  # The request names its own destination.
+        elif self.dci is not None:
+            self.dci.address(burst)
+        else:  # A datagram names its own destination.
             wqe.path.address(burst, qp.port)
             burst.dest_qp = wqe.remote_qpn & QPN_MASK
             burst.source_qp = qp.wire_number

@@ -22,11 +22,12 @@ from softhca.scheduler import Task
 from softhca.trace import TRACE_ACK
 from softhca.transport.atomics import apply_atomic
 from softhca.transport.codes import Access, Event, QpState, Status, describe_access
-from softhca.transport.context import TransportContext
+from softhca.transport.context import NO_XRC_DOMAIN, Target, TransportContext
 from softhca.transport.errors import (
     ACCESS_VIOLATION,
     INVALID_REQUEST,
     LOCAL_PROTECTION_ERROR,
+    XRC_VIOLATION,
     ErrorClass,
     ReceiverNotReady,
     TransportError,
@@ -38,7 +39,7 @@ from softhca.transport.responses import Response, ResponseFailed, Responses
 from softhca.transport.scatter import Placement
 from softhca.transport.services import ServiceRules
 from softhca.transport.windows import find_invalidatable
-from softhca.transport.work import ATOMIC_SIZE, MAX_MESSAGE, Completion
+from softhca.transport.work import ATOMIC_SIZE, MAX_MESSAGE, Completion, is_atomic_size
 from softhca.wire.burst import Burst, describe_psns, packets_for, psn_distance
 from softhca.wire.headers import PSN_MASK, AckKind, NakCode
 from softhca.wire.opcodes import Operation
@@ -85,6 +86,8 @@ class Responder(Task):
         if not self.check_sequence(burst):
             return
         try:
+            if self.qp.xrc_domain != NO_XRC_DOMAIN:
+                self.check_srq(burst)
             self.check_opcode(burst)
             if self.pass_to_extension(burst):
                 return
@@ -121,6 +124,20 @@ class Responder(Task):
             return False
         return True
 
+    def check_srq(self, burst: Burst) -> None:
+        """Each packet of an XRC request names an SRQ of the QP's domain, which gives it its CQ and its PD."""
+        target: Target = self.qp.choose_target(burst)
+        if self.operation is None and self.receiver.wqe is None:
+            self.receiver.target = target
+        if target is self.qp.own_target:
+            is_known: bool = burst.srqn in self.qp.resources.xrc_srqs
+            problem = "belongs to another XRC domain than the QP" if is_known else "does not exist"
+        elif target is not self.receiver.target:
+            problem = "is not the one to which the message began"
+        else:
+            return
+        raise TransportError(XRC_VIOLATION, f"XRC SRQ {burst.srqn:#x} {problem}")
+
     def check_opcode(self, burst: Burst) -> None:
         """The opcode must follow the one before, and all packets of a message but the last must be full."""
         if self.operation is not (None if burst.head.starts else burst.head.operation):
@@ -133,7 +150,6 @@ class Responder(Task):
             self.start_message(burst)
 
     def start_message(self, burst: Burst) -> None:
-        self.receiver.target = self.qp.choose_target(burst)
         self.received = 0
         self.address = burst.address
         self.rkey = burst.rkey
@@ -182,11 +198,17 @@ class Responder(Task):
             if self.dma_length > MAX_MESSAGE:
                 raise TransportError(INVALID_REQUEST, f"a READ of {self.dma_length} bytes exceeds 2 GiB")
         else:
-            self.dma_length = ATOMIC_SIZE
-            payload: int = ATOMIC_SIZE if operation is Operation.ATOMIC_WRITE else 0
-            if self.address % ATOMIC_SIZE or burst.length != payload:
-                reason = f"an atomic needs {ATOMIC_SIZE} aligned bytes; the address is {self.address:#x}"
-                raise TransportError(INVALID_REQUEST, reason)
+            self.check_atomic(burst)
+
+    def check_atomic(self, burst: Burst) -> None:
+        size: int = burst.dma_length if burst.head.is_masked else ATOMIC_SIZE
+        payload: int = ATOMIC_SIZE if burst.head.operation is Operation.ATOMIC_WRITE else 0
+        if not is_atomic_size(size, burst.head.is_masked):
+            raise TransportError(INVALID_REQUEST, f"no atomic works on {size} bytes")
+        if self.address % size or burst.length != payload:
+            reason = f"an atomic needs {size} aligned bytes; the address is {self.address:#x}"
+            raise TransportError(INVALID_REQUEST, reason)
+        self.dma_length = size
 
     def check_key(self, burst: Burst) -> Region | None:
         """Finds the memory that the R_Key names. A SEND has no R_Key, and zero bytes need none (C9-88).
@@ -229,7 +251,7 @@ class Responder(Task):
 
     def execute_atomic(self, burst: Burst, region: Region) -> U64:
         try:
-            original: U64 = apply_atomic(burst, region, self.receiver.scatter)
+            original: U64 = apply_atomic(burst, region, self.dma_length, self.receiver.scatter)
         except ResponseFailed as failure:
             self.on_response_failed(failure)
             raise QpHasFailed from None
@@ -411,7 +433,11 @@ class Responder(Task):
             self.on_memory_fault(failure.request, failure.psn, failure.cause)
 
     def on_memory_fault(self, request: Burst, psn: int, errno: int) -> None:
-        if errno == ESRCH:  # The program is gone, and the QP of a dead program does not answer.
+        if errno == ESRCH and self.qp.xrc_domain != NO_XRC_DOMAIN:  # The QP outlives the SRQ's program.
+            self.fail(
+                request, psn, XRC_VIOLATION, f"the program of XRC SRQ {request.srqn:#x} has ended", False
+            )
+        elif errno == ESRCH:  # The program is gone, and the QP of a dead program does not answer.
             self.qp.set_state(QpState.ERR)
         else:
             has_receive: bool = request.head.operation is Operation.SEND

@@ -18,13 +18,11 @@ from softhca.trace import TRACE_ACK
 from softhca.transport.codes import Access
 from softhca.transport.context import TransportContext
 from softhca.transport.keys import AccessError
+from softhca.transport.services import ResponseOpcodes
 from softhca.wire.burst import MAX_BURST_BYTES, Burst, new_burst, packets_for, psn_distance
 from softhca.wire.headers import NO_CREDIT_COUNT, PSN_MASK, AckKind
-from softhca.wire.opcodes import SEQUENCES, Opcode, OpcodeSequence, Operation, Service
+from softhca.wire.opcodes import OpcodeSequence, Operation
 
-ACKNOWLEDGE: Final[Opcode] = SEQUENCES[Service.RC, Operation.ACKNOWLEDGE, None].only
-READ_RESPONSE: Final[OpcodeSequence] = SEQUENCES[Service.RC, Operation.READ_RESPONSE, None]
-ATOMIC_ACKNOWLEDGE: Final[OpcodeSequence] = SEQUENCES[Service.RC, Operation.ATOMIC_ACKNOWLEDGE, None]
 MAX_RESPONSES: Final = 256  # No requester may have so many READs and atomics outstanding.
 
 
@@ -58,6 +56,7 @@ class Responses:
     def __init__(self, qp: TransportContext, responder: Task) -> None:
         self.qp = qp
         self.responder = responder
+        self.opcodes: ResponseOpcodes = qp.rules.responses
         self.msn = 0  # The message sequence number counts the messages that have been executed.
         self.queue: list[Response] = []
         self.atomic_results: list[Response] = []
@@ -113,7 +112,7 @@ class Responses:
         self.nak = self.make_acknowledgement(kind, code, psn)
 
     def make_acknowledgement(self, kind: AckKind, code: int, psn: int) -> Burst:
-        burst = Burst(ACKNOWLEDGE, ACKNOWLEDGE)
+        burst = Burst(self.opcodes.acknowledge, self.opcodes.acknowledge)
         burst.ack_kind = kind
         burst.ack_code = code
         burst.psn = psn & PSN_MASK
@@ -169,9 +168,7 @@ class Responses:
         """The key is checked again for each burst, because the program may revoke it during a long READ."""
         qp = self.qp
         request = response.request
-        operation = request.head.operation
-        returns_value: bool = operation is Operation.COMPARE_SWAP or operation is Operation.FETCH_ADD
-        opcodes: OpcodeSequence = ATOMIC_ACKNOWLEDGE if returns_value else READ_RESPONSE
+        opcodes: OpcodeSequence = self.opcodes.atomic if request.head.is_atomic else self.opcodes.read
         ends: bool = response.done + length == response.length
         burst = new_burst(opcodes, packets, length, response.done == 0, ends)
         burst.offset = self.transfer.size

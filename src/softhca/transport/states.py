@@ -5,51 +5,78 @@ knows its peer and executes requests. In RTS (ready to send) it also sends. In S
 begins no new sends, so that its attributes can change safely. SQE (send queue error) follows a failed send on
 an unreliable service. ERR follows any other failure, and completes all work with a flush error.
 
-Each transition lists, by service, the attributes that it requires and those that it also allows.
-Any state may go to RESET, and any but RESET to ERR, with no attributes.
+Each transition lists, by the QP's type, the attributes that it requires and those that it also allows.
+Any state may go to RESET, and any but RESET to ERR, with no attributes. DC is not in the specification. Its
+QPs have the fewer transitions that Linux's mlx5 driver allows them.
 """
 
 from collections.abc import Iterable
 
-from softhca.transport.codes import QpState
-from softhca.wire.opcodes import Service
+from softhca.transport.codes import QpState, QpType
 
-RC, UC, UD = Service.RC, Service.UC, Service.UD
+RC, UC, UD, XRC_INI, XRC_TGT, DCI, DCT = QpType
 RESET, INIT, RTR, RTS, SQD, SQE, ERR = QpState
 
+Names = dict[QpType, str]
+
+_CONNECTED = (RC, UC, XRC_INI, XRC_TGT)
+_STANDARD = (UD, *_CONNECTED)
 _PEER = "av path_mtu dest_qpn rq_psn"
 _RETRIES = "timeout retry_cnt rnr_retry max_qp_rd_atomic"
+_RESPONDER = "max_dest_rd_atomic min_rnr_timer"
 _PATHS = "access_flags alt_path path_mig_state"
-_TO_RTS = {UD: "cur_state qkey", UC: f"cur_state {_PATHS}", RC: f"cur_state {_PATHS} min_rnr_timer"}
-_TO_INIT = {
+_TO_INIT: Names = {
     UD: "pkey_index port qkey",
-    UC: "pkey_index port access_flags",
-    RC: "pkey_index port access_flags",
+    DCI: "pkey_index port",
+    **dict.fromkeys(_CONNECTED, "pkey_index port access_flags"),
+}
+_TO_RTS: Names = {
+    UD: "cur_state qkey",
+    **dict.fromkeys((UC, XRC_INI), f"cur_state {_PATHS}"),
+    **dict.fromkeys((RC, XRC_TGT), f"cur_state {_PATHS} min_rnr_timer"),
 }
 
-Names = dict[Service, str]
+# A transition is open to the types that it names, in either column.
 TRANSITIONS: dict[tuple[QpState, QpState], tuple[Names, Names]] = {
-    (RESET, INIT): (_TO_INIT, {}),
+    (RESET, INIT): (_TO_INIT | {DCT: "pkey_index port access_flags"}, {}),
     (INIT, INIT): ({}, _TO_INIT),
     (INIT, RTR): (
-        {UC: _PEER, RC: f"{_PEER} max_dest_rd_atomic min_rnr_timer"},
-        {UD: "pkey_index qkey", **dict.fromkeys((UC, RC), "pkey_index access_flags alt_path")},
+        {
+            **dict.fromkeys((UC, XRC_INI), _PEER),
+            **dict.fromkeys((RC, XRC_TGT), f"{_PEER} {_RESPONDER}"),
+            DCI: "path_mtu",
+            DCT: "av path_mtu min_rnr_timer",
+        },
+        {
+            UD: "pkey_index qkey",
+            DCI: "pkey_index av",
+            **dict.fromkeys(_CONNECTED, "pkey_index access_flags alt_path"),
+        },
     ),
-    (RTR, RTS): ({UD: "sq_psn", UC: "sq_psn", RC: f"sq_psn {_RETRIES}"}, _TO_RTS),
-    (RTS, RTS): ({}, _TO_RTS),
-    (RTS, SQD): ({}, dict.fromkeys(Service, "en_sqd_async_notify")),
+    (RTR, RTS): (
+        {
+            **dict.fromkeys((UD, UC), "sq_psn"),
+            **dict.fromkeys((RC, XRC_INI, DCI), f"sq_psn {_RETRIES}"),
+            XRC_TGT: "sq_psn timeout",
+        },
+        _TO_RTS | {DCI: "min_rnr_timer"},
+    ),
+    (RTS, RTS): ({}, _TO_RTS | {DCI: "min_rnr_timer"}),
+    (RTS, SQD): ({}, dict.fromkeys(_STANDARD, "en_sqd_async_notify")),
     (SQD, RTS): ({}, _TO_RTS),
     (SQD, SQD): (
         {},
         {
             UD: "pkey_index qkey",
             UC: f"pkey_index av {_PATHS}",
-            RC: f"pkey_index av {_PATHS} port {_RETRIES} max_dest_rd_atomic min_rnr_timer",
+            RC: f"pkey_index av {_PATHS} port {_RETRIES} {_RESPONDER}",
+            XRC_INI: f"pkey_index av {_PATHS} port {_RETRIES}",
+            XRC_TGT: f"pkey_index av {_PATHS} port timeout {_RESPONDER}",
         },
     ),
     (SQE, RTS): ({}, {UD: "cur_state qkey", UC: "cur_state access_flags"}),
-    **{(state, RESET): ({}, {}) for state in QpState},
-    **{(state, ERR): ({}, {}) for state in QpState if state is not RESET},
+    **{(state, RESET): ({}, dict.fromkeys((*_STANDARD, DCI), "")) for state in QpState},
+    **{(state, ERR): ({}, dict.fromkeys((*_STANDARD, DCI), "")) for state in QpState if state is not RESET},
 }
 
 
@@ -57,13 +84,27 @@ def flag_names(attributes: Iterable[str]) -> str:
     return ", ".join(f"IBV_QP_{name.upper()}" for name in sorted(attributes))
 
 
-def check_transition(service: Service, current: QpState, target: QpState, given: set[str]) -> None:
-    """Raises ValueError, with the cause, unless the specification allows this change."""
-    if (current, target) not in TRANSITIONS:
-        choices = ", ".join(to.name for origin, to in TRANSITIONS if origin is current)
-        raise ValueError(f"cannot go from {current.name} to {target.name}, only to {choices}")
-    required, optional = (set(names.get(service, "").split()) for names in TRANSITIONS[current, target])
-    step = f"{current.name} to {target.name} on {service.name}"
+def next_states(qp_type: QpType, current: QpState) -> list[QpState]:
+    return [
+        target
+        for (origin, target), (required, optional) in TRANSITIONS.items()
+        if origin is current and (qp_type in required or qp_type in optional)
+    ]
+
+
+def attributes_of(qp_type: QpType, current: QpState, target: QpState) -> tuple[set[str], set[str]]:
+    """The attributes that a transition requires, and those that it also allows."""
+    required, optional = TRANSITIONS[current, target]
+    return set(required.get(qp_type, "").split()), set(optional.get(qp_type, "").split())
+
+
+def check_transition(qp_type: QpType, current: QpState, target: QpState, given: set[str]) -> None:
+    """Raises ValueError, with the cause, unless the table allows this change."""
+    if target not in (choices := next_states(qp_type, current)):
+        others = f"only to {', '.join(one.name for one in choices)}" if choices else "nor to any other state"
+        raise ValueError(f"cannot go from {current.name} to {target.name}, {others}")
+    required, optional = attributes_of(qp_type, current, target)
+    step = f"{current.name} to {target.name} on {qp_type.name}"
     if missing := required - given:
         raise ValueError(f"{step} needs {flag_names(missing)} in the attribute mask")
     if extra := given - required - optional - {"state"}:

@@ -14,12 +14,25 @@ from softhca.transport.codes import CompletionOpcode, Status, WorkOpcode
 from softhca.transport.path import Path
 from softhca.wire.headers import Ieth, ImmDt
 from softhca.wire.layout import Layout
-from softhca.wire.opcodes import NEED_RESPONSE, SEQUENCES, OpcodeSequence, Operation, Service
+from softhca.wire.opcodes import (
+    ATOMICS,
+    MASKED_ATOMICS,
+    NEED_RESPONSE,
+    SEQUENCES,
+    OpcodeSequence,
+    Operation,
+    Service,
+)
 
 MAX_MESSAGE: Final = 1 << 31
 ATOMIC_SIZE: Final = 8
+SHORT_ATOMIC_SIZE: Final = 4  # Only masked atomics can have it.
 UNDEFINED_VALUE: Final = 0xDEADDEAD
 MAX_FLUSH: Final = 1024  # One turn flushes at most so many work requests.
+
+
+def is_atomic_size(size: int, is_masked: bool) -> bool:
+    return size == ATOMIC_SIZE or (is_masked and size == SHORT_ATOMIC_SIZE)
 
 
 class WorkError(Exception):
@@ -44,7 +57,8 @@ class WorkKind:
         self.opcode = opcode
         self.completion = completion
         self.operation = operation
-        self.is_atomic: bool = operation in (Operation.COMPARE_SWAP, Operation.FETCH_ADD)
+        self.is_atomic: bool = operation in ATOMICS
+        self.is_masked: bool = operation in MASKED_ATOMICS
         # It brings data back, and its scatter list says where that goes.
         self.fetches: bool = self.is_atomic or operation is Operation.RDMA_READ
         self.needs_response: bool = operation in NEED_RESPONSE
@@ -68,6 +82,8 @@ _KINDS = (
     WorkKind(WorkOpcode.LOCAL_INV, CompletionOpcode.LOCAL_INV),
     WorkKind(WorkOpcode.BIND_MW, CompletionOpcode.BIND_MW),
     WorkKind(WorkOpcode.NOP, CompletionOpcode.SEND),
+    WorkKind(WorkOpcode.MASKED_ATOMIC_CMP_AND_SWP, CompletionOpcode.COMP_SWAP, Operation.MASKED_COMPARE_SWAP),
+    WorkKind(WorkOpcode.MASKED_ATOMIC_FETCH_AND_ADD, CompletionOpcode.FETCH_ADD, Operation.MASKED_FETCH_ADD),
 )
 WORK_KINDS: Final[dict[int, WorkKind]] = {kind.opcode.value: kind for kind in _KINDS}
 VERBS_WORK_KINDS: Final[dict[int, WorkKind]] = {
@@ -152,11 +168,15 @@ class SendWqe(Wqe):
         self.rkey = 0
         self.swap_add: U64 = 0
         self.compare: U64 = 0
+        self.swap_mask: U64 = 0  # Only masked atomics have these two. See atomics.py.
+        self.compare_mask: U64 = 0
+        self.remote_srqn = 0  # On XRC, each request names a shared receive queue of its peer.
         self.binding: Binding | None = None
-        # A request that names its own destination, as each datagram does, has these.
+        # A request that names its own destination, as on UD and DC, has these.
         self.path: Path | None = None
         self.remote_qpn = 0
         self.qkey = 0
+        self.dc_key: U64 = 0
         self.pkey = 0  # Only QP1 chooses a P_Key for each datagram.
         self.is_internal = False  # It is an extension's request, and not the program's. See extension.py.
         self.is_abandoned = False  # It is internal, and has used up its retries.

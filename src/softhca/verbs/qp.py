@@ -17,7 +17,8 @@ from errno import EBUSY
 from typing import TYPE_CHECKING, NamedTuple
 
 from softhca.transport.attributes import QpAttributes
-from softhca.transport.codes import QpState
+from softhca.transport.codes import QpState, QpType
+from softhca.transport.services import RECEIVING_TYPES, SENDING_TYPES
 from softhca.transport.states import check_transition
 from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import VerbError, check_range, invalid
@@ -84,6 +85,12 @@ class QpInit:
     srq: VerbsSrq | None = None
     signals_all: bool = False
     special: SpecialQp | None = None
+    is_target: bool = False
+    """On XRC and DC, a QP is either an initiator, which only sends, or a target, which only receives."""
+
+    @property
+    def type(self) -> QpType:
+        return (RECEIVING_TYPES if self.is_target else SENDING_TYPES)[self.service]
 
 
 class VerbsQp(Resource):
@@ -119,7 +126,7 @@ class VerbsQp(Resource):
             check_range("port_num", change.port, self.init.special.port, self.init.special.port)
             given.add("port")
         try:
-            check_transition(self.init.service, present.state, target, given)
+            check_transition(self.init.type, present.state, target, given)
         except ValueError as error:
             raise invalid(str(error)) from None
         if self.is_draining() and target in (QpState.RTS, QpState.SQD) and change.given() - {"state"}:

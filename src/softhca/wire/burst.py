@@ -93,11 +93,15 @@ class Burst:
         # Extended headers
         self.qkey = 0
         self.source_qp = 0
+        self.srqn = 0
+        self.connection: U64 = 0
         self.address: U64 = 0
         self.rkey = 0
         self.dma_length = 0
         self.swap_add: U64 = 0
         self.compare: U64 = 0
+        self.swap_mask: U64 = 0
+        self.compare_mask: U64 = 0
         self.ack_kind = 0
         self.ack_code = 0
         self.msn = 0
@@ -111,7 +115,7 @@ class Burst:
         if self.grh is not None:
             size += self.count * Grh.SIZE
         if self.count > 1:
-            size += self.tail.header_size
+            size += (self.count - 2) * self.head.middle_header_size + self.tail.header_size
         return (size + WORD_SIZE - 1) // WORD_SIZE
 
     def words_sent(self) -> int:

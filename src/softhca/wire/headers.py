@@ -115,6 +115,34 @@ class Deth(Layout, size=8):
     source_qp = bits(4, 0, 24)
 
 
+class XrcEth(Layout, size=4):
+    """XRC extended transport header: the shared receive queue (SRQ) that a request is for."""
+
+    srqn = bits(0, 0, 24)
+
+
+class DcEth(Layout, size=12):
+    """softhca's own header for DC. `connection` is the receiver's number for the connection."""
+
+    source_qp = bits(0, 0, 24)
+    connection = bits(4, 0, 64)
+
+
+class DcConnect(Layout, size=20):
+    """The payload of DC_CONNECT: the initiator's number for the connection, and what the target must know."""
+
+    connection = bits(0, 0, 64)
+    key = bits(8, 0, 64)
+    retry_count = bits(16, 8, 3)
+    timeout = bits(16, 0, 5)
+
+
+class DcAccept(Layout, size=8):
+    """The payload of DC_ACCEPT: the target's number for the connection."""
+
+    connection = bits(0, 0, 64)
+
+
 class Reth(Layout, size=16):
     """RDMA extended transport header: the remote memory that a whole READ or WRITE is for."""
 
@@ -130,6 +158,14 @@ class AtomicEth(Layout, size=28):
     rkey = bits(8, 0, 32)
     swap_add = bits(12, 0, 64)
     compare = bits(20, 0, 64)
+
+
+class MaskedAtomicEth(AtomicEth, size=48):
+    """softhca's own header for masked atomics, which work on `dma_length` bytes. See transport/atomics.py."""
+
+    dma_length = bits(28, 0, 32)
+    swap_mask = bits(32, 0, 64)
+    compare_mask = bits(40, 0, 64)
 
 
 class Aeth(Layout, size=4):

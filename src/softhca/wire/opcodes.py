@@ -2,6 +2,9 @@
 
 An opcode gives a packet's service, its operation, and its place in its message. A message that fits one
 packet is sent as ONLY. A longer one is sent as FIRST, any number of MIDDLE, and LAST.
+
+The specification leaves the opcodes from 0xC0 on to manufacturers. Those of DC and of masked atomics lie
+there. A ConnectX's are not public, so ours are our own, and docs/xrc_dc.md describes them.
 """
 
 from __future__ import annotations
@@ -9,7 +12,18 @@ from __future__ import annotations
 from enum import Enum, IntEnum, auto
 from typing import Final, final
 
-from softhca.wire.headers import Aeth, AtomicAckEth, AtomicEth, Deth, Ieth, ImmDt, Reth
+from softhca.wire.headers import (
+    Aeth,
+    AtomicAckEth,
+    AtomicEth,
+    DcEth,
+    Deth,
+    Ieth,
+    ImmDt,
+    MaskedAtomicEth,
+    Reth,
+    XrcEth,
+)
 from softhca.wire.layout import Layout
 
 
@@ -19,6 +33,8 @@ class Service(IntEnum):
     RC = 0x00  # Reliable connection
     UC = 0x20  # Unreliable connection
     UD = 0x60  # Unreliable datagram
+    XRC = 0xA0  # Extended reliable connection
+    DC = 0xC0  # Dynamically connected
 
 
 class Operation(Enum):
@@ -27,14 +43,28 @@ class Operation(Enum):
     RDMA_READ = auto()
     COMPARE_SWAP = auto()
     FETCH_ADD = auto()
+    MASKED_COMPARE_SWAP = auto()
+    MASKED_FETCH_ADD = auto()
     ATOMIC_WRITE = auto()
     READ_RESPONSE = auto()
     ACKNOWLEDGE = auto()
     ATOMIC_ACKNOWLEDGE = auto()
+    CONNECT = auto()
+    ACCEPT = auto()
+    KEEP_ALIVE = auto()
+    DISCONNECT = auto()
 
 
-NEED_RESPONSE = (Operation.RDMA_READ, Operation.COMPARE_SWAP, Operation.FETCH_ADD, Operation.ATOMIC_WRITE)
+MASKED_ATOMICS = (Operation.MASKED_COMPARE_SWAP, Operation.MASKED_FETCH_ADD)
+ATOMICS = (Operation.COMPARE_SWAP, Operation.FETCH_ADD, *MASKED_ATOMICS)
+"""These return the value that the memory had before."""
+NEED_RESPONSE = (Operation.RDMA_READ, *ATOMICS, Operation.ATOMIC_WRITE)
 """Each of these requests gets a response of its own. A plain acknowledgement does not complete it."""
+RESPONSES = (Operation.READ_RESPONSE, Operation.ACKNOWLEDGE, Operation.ATOMIC_ACKNOWLEDGE, Operation.ACCEPT)
+
+# A service may have a header that comes first in each of its requests, or in each of its responses.
+REQUEST_HEADERS: dict[Service, type[Layout]] = {Service.UD: Deth, Service.XRC: XrcEth, Service.DC: DcEth}
+RESPONSE_HEADERS: dict[Service, type[Layout]] = {Service.DC: DcEth}
 
 
 @final
@@ -43,16 +73,20 @@ class Opcode:
         self, service: Service, code: int, name: str, operation: Operation, headers: tuple[type[Layout], ...]
     ) -> None:
         self.service = service
-        self.code: int = service | code
+        self.code: int = code
         self.name: str = f"{service.name}_{name}"
         self.operation = operation
-        self.headers: tuple[type[Layout], ...] = (Deth, *headers) if service is Service.UD else headers
+        self.is_response: bool = operation in RESPONSES
+        common = (RESPONSE_HEADERS if self.is_response else REQUEST_HEADERS).get(service)
+        self.headers: tuple[type[Layout], ...] = headers if common is None else (common, *headers)
         self.header_size: int = sum(header.SIZE for header in self.headers)
+        self.middle_header_size: int = 0 if common is None else common.SIZE
         self.starts: bool = "MIDDLE" not in name and "LAST" not in name
         self.ends: bool = "MIDDLE" not in name and "FIRST" not in name
         self.has_immediate: bool = ImmDt in headers
         self.has_invalidate: bool = Ieth in headers
-        self.is_response: bool = operation is Operation.READ_RESPONSE or Aeth in headers
+        self.is_atomic: bool = operation in ATOMICS
+        self.is_masked: bool = operation in MASKED_ATOMICS
         self.needs_response: bool = operation in NEED_RESPONSE
 
     def __repr__(self) -> str:
@@ -60,8 +94,10 @@ class Opcode:
 
 
 _RC = (Service.RC,)
-_CONNECTED = (Service.RC, Service.UC)
-_ALL = (Service.RC, Service.UC, Service.UD)
+_DC = (Service.DC,)
+_RELIABLE = (Service.RC, Service.XRC, Service.DC)
+_CONNECTED = (*_RELIABLE, Service.UC)
+_ALL = (*_CONNECTED, Service.UD)
 _TABLE: list[tuple[int, str, Operation, tuple[type[Layout], ...], tuple[Service, ...]]] = [
     (0x00, "SEND_FIRST", Operation.SEND, (), _CONNECTED),
     (0x01, "SEND_MIDDLE", Operation.SEND, (), _CONNECTED),
@@ -75,24 +111,41 @@ _TABLE: list[tuple[int, str, Operation, tuple[type[Layout], ...], tuple[Service,
     (0x09, "RDMA_WRITE_LAST_WITH_IMMEDIATE", Operation.RDMA_WRITE, (ImmDt,), _CONNECTED),
     (0x0A, "RDMA_WRITE_ONLY", Operation.RDMA_WRITE, (Reth,), _CONNECTED),
     (0x0B, "RDMA_WRITE_ONLY_WITH_IMMEDIATE", Operation.RDMA_WRITE, (Reth, ImmDt), _CONNECTED),
-    (0x0C, "RDMA_READ_REQUEST", Operation.RDMA_READ, (Reth,), _RC),
-    (0x0D, "RDMA_READ_RESPONSE_FIRST", Operation.READ_RESPONSE, (Aeth,), _RC),
-    (0x0E, "RDMA_READ_RESPONSE_MIDDLE", Operation.READ_RESPONSE, (), _RC),
-    (0x0F, "RDMA_READ_RESPONSE_LAST", Operation.READ_RESPONSE, (Aeth,), _RC),
-    (0x10, "RDMA_READ_RESPONSE_ONLY", Operation.READ_RESPONSE, (Aeth,), _RC),
-    (0x11, "ACKNOWLEDGE", Operation.ACKNOWLEDGE, (Aeth,), _RC),
-    (0x12, "ATOMIC_ACKNOWLEDGE", Operation.ATOMIC_ACKNOWLEDGE, (Aeth, AtomicAckEth), _RC),
-    (0x13, "COMPARE_SWAP", Operation.COMPARE_SWAP, (AtomicEth,), _RC),
-    (0x14, "FETCH_ADD", Operation.FETCH_ADD, (AtomicEth,), _RC),
-    (0x16, "SEND_LAST_WITH_INVALIDATE", Operation.SEND, (Ieth,), _RC),
-    (0x17, "SEND_ONLY_WITH_INVALIDATE", Operation.SEND, (Ieth,), _RC),
+    (0x0C, "RDMA_READ_REQUEST", Operation.RDMA_READ, (Reth,), _RELIABLE),
+    (0x0D, "RDMA_READ_RESPONSE_FIRST", Operation.READ_RESPONSE, (Aeth,), _RELIABLE),
+    (0x0E, "RDMA_READ_RESPONSE_MIDDLE", Operation.READ_RESPONSE, (), _RELIABLE),
+    (0x0F, "RDMA_READ_RESPONSE_LAST", Operation.READ_RESPONSE, (Aeth,), _RELIABLE),
+    (0x10, "RDMA_READ_RESPONSE_ONLY", Operation.READ_RESPONSE, (Aeth,), _RELIABLE),
+    (0x11, "ACKNOWLEDGE", Operation.ACKNOWLEDGE, (Aeth,), _RELIABLE),
+    (0x12, "ATOMIC_ACKNOWLEDGE", Operation.ATOMIC_ACKNOWLEDGE, (Aeth, AtomicAckEth), _RELIABLE),
+    (0x13, "COMPARE_SWAP", Operation.COMPARE_SWAP, (AtomicEth,), _RELIABLE),
+    (0x14, "FETCH_ADD", Operation.FETCH_ADD, (AtomicEth,), _RELIABLE),
+    (0x16, "SEND_LAST_WITH_INVALIDATE", Operation.SEND, (Ieth,), _RELIABLE),
+    (0x17, "SEND_ONLY_WITH_INVALIDATE", Operation.SEND, (Ieth,), _RELIABLE),
+    (0x18, "CONNECT", Operation.CONNECT, (), _DC),
+    (0x19, "ACCEPT", Operation.ACCEPT, (), _DC),
+    (0x1A, "KEEP_ALIVE", Operation.KEEP_ALIVE, (), _DC),
+    (0x1B, "DISCONNECT", Operation.DISCONNECT, (), _DC),
     (0x1D, "ATOMIC_WRITE", Operation.ATOMIC_WRITE, (Reth,), _RC),
 ]
 
+# The rest of RC's and XRC's opcodes are reserved, so the top three bits of these do not give the service.
+_MASKED_TABLE: list[tuple[int, Operation, Service]] = [
+    (0xE0, Operation.MASKED_COMPARE_SWAP, Service.RC),
+    (0xE1, Operation.MASKED_FETCH_ADD, Service.RC),
+    (0xE2, Operation.MASKED_COMPARE_SWAP, Service.XRC),
+    (0xE3, Operation.MASKED_FETCH_ADD, Service.XRC),
+    (0xE4, Operation.MASKED_COMPARE_SWAP, Service.DC),
+    (0xE5, Operation.MASKED_FETCH_ADD, Service.DC),
+]
+
 OPCODES: Final[dict[int, Opcode]] = {
-    service | code: Opcode(service, code, name, operation, headers)
+    service | code: Opcode(service, service | code, name, operation, headers)
     for code, name, operation, headers, services in _TABLE
     for service in services
+} | {
+    code: Opcode(service, code, operation.name, operation, (MaskedAtomicEth,))
+    for code, operation, service in _MASKED_TABLE
 }
 
 

@@ -45,6 +45,7 @@ from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import Access, QpState
 from softhca.transport.context import Queues
 from softhca.transport.qp import QueuePair
+from softhca.transport.services import SENDING_TYPES
 from softhca.wire.headers import GSI_QPN
 from softhca.wire.layout import WORD_BITS
 from softhca.wire.opcodes import Service
@@ -116,9 +117,7 @@ def read_change(
     """Takes the attributes that the transition requires, and the optional ones that the driver has marked."""
     context, limits = parameters.context, card.profile.limits
     service = SERVICES.get(context.service, Service.RC) if engine is None else engine.service
-    required, allowed = (
-        set(names.get(service, "").split()) for names in states.TRANSITIONS[TRANSITIONS[opcode]]
-    )
+    required, allowed = states.attributes_of(SENDING_TYPES[service], *TRANSITIONS[opcode])
     names = required | {name for name in allowed if parameters.optional & OPTIONAL_BITS.get(name, 0)}
     if context.service == MLX_SERVICE if engine is None else engine.wire_number <= GSI_QPN:
         names.discard("port")
