@@ -17,5 +17,6 @@ enum { PATIENCE_MS = 30000 };
 
 void answer(const char *question, int result);
 void ask_verbs(struct ibv_device *device);
+void ask_methods(struct ibv_device *device);
 void ask_rdma_cm(const char *own_address);
 void ask_older_commands(const char *own_address);

@@ -31,6 +31,7 @@ int main(int count, char **words)
 	setlinebuf(stdout);
 	drop_capabilities();
 	ask_verbs(*device);
+	ask_methods(*device);
 	ask_rdma_cm(words[2]);
 	ask_older_commands(words[2]);
 }
