@@ -108,6 +108,9 @@ static int take_step(struct device *device, const struct step *step, const int *
 	case STEP_HOOK_EXTENDED_CQ:
 		hook_extended_cq(device, address);
 		break;
+	case STEP_HOOK_CLOCK:
+		hook_clock(address);
+		break;
 	case STEP_TOKEN:
 		device->token = step->address;
 		break;

@@ -2,6 +2,8 @@
 #include "shim.h"
 #include "hooks.h"
 
+#include <time.h>
+
 struct ibv_qp {
 	struct ibv_context *context;
 	void *qp_context, *pd, *send_cq, *recv_cq, *srq;
@@ -16,6 +18,13 @@ struct ibv_wr {
 	uint64_t wr_id;
 	struct ibv_wr *next;
 };
+struct ibv_values_ex {
+	uint32_t comp_mask;
+	struct timespec raw_clock;
+};
+
+/* The extended operations lie in front of the context. */
+enum { OP_QUERY_RT_VALUES = -16, VALUES_MASK_RAW_CLOCK = 1, NS_PER_SECOND = 1000000000 };
 
 /* For a longer list of requests, the provider rings twice, and its second store would overwrite the first. */
 enum { MAX_LIST = 255 };
@@ -115,6 +124,26 @@ static int req_notify_cq(void *cq, int solicited_only)
 	error = device->provider.req_notify_cq(cq, solicited_only);
 	ring_and_unlock_uar(device, true);
 	return error;
+}
+
+/* Like the provider's function, this gives the whole count in tv_nsec. */
+static int query_rt_values(struct ibv_context *context __attribute__((unused)), struct ibv_values_ex *values)
+{
+	struct timespec now;
+
+	if (values->comp_mask & ~VALUES_MASK_RAW_CLOCK)
+		return EINVAL;
+	if (values->comp_mask) {
+		clock_gettime(CLOCK_MONOTONIC, &now);
+		values->raw_clock = (struct timespec){ .tv_nsec = now.tv_sec * NS_PER_SECOND + now.tv_nsec };
+	}
+	return 0;
+}
+
+/* The provider would read the clock from a register, and no page of a file can keep counting by itself. */
+void hook_clock(void *cq)
+{
+	(*(void ***)cq)[OP_QUERY_RT_VALUES] = query_rt_values;
 }
 
 void hook_context(struct device *device, void *object)

@@ -112,6 +112,7 @@ enum step_kind {
 	STEP_ALLOW_TRACER,     /* the process with the pid `address` is to be let into our memory */
 	STEP_POPULATE,	       /* a struct range_step: see whether the pages at `address` could be pinned */
 	STEP_UNMAP,	       /* a struct range_step: no region has the kept pages at `address` any more */
+	STEP_HOOK_CLOCK,       /* `address` is an ibv_cq: its device's clock is CLOCK_MONOTONIC, in nanoseconds */
 };
 
 struct step {

@@ -163,6 +163,7 @@ void ring_for_receive(struct device *device, uint32_t qp_handle);
 
 /* hooks.c */
 void hook_context(struct device *device, void *object);
+void hook_clock(void *cq);
 
 /* interfaces.c */
 bool is_interface_request(unsigned long request);

@@ -59,6 +59,7 @@ class StepKind(IntEnum):
     ALLOW_TRACER = 13
     POPULATE = 14
     UNMAP = 15
+    HOOK_CLOCK = 16
 
 
 class Change(IntEnum):

@@ -48,6 +48,7 @@ from softhca.wire.mad import (
 )
 
 WRITING_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
+PROVIDER_IDS = {"mlx5": 1, "mthca": 5, "rxe": 14}
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,11 @@ class UserInterface:
     modalias: str | None = None
     """libibverbs finds the provider by the PCI ids in the file `modalias`. For a provider that knows no PCI
     ids, this text takes their place."""
+
+    @property
+    def driver_id(self) -> int:
+        """The value of Linux's `enum rdma_driver_id`, by which libibverbs chooses a provider."""
+        return PROVIDER_IDS[self.provider]
 
 
 @dataclass(frozen=True)

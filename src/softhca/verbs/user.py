@@ -64,8 +64,8 @@ class UserProcess(ABC):
         """Like `queue_memory`, for the 8 bytes of a doorbell record."""
 
     @abstractmethod
-    def fixed_page(self, index: int) -> Buffer:
-        """A page of the device file, below `UserInterface.fixed_pages`."""
+    def fixed_page(self, index: int, count: int = 1) -> Buffer:
+        """`count` pages of the device file, below `UserInterface.fixed_pages`."""
 
     @abstractmethod
     def watch_records(self) -> RecordWatcher:

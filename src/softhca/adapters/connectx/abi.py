@@ -32,6 +32,10 @@ class ContextFlags(IntFlag):
     DEVX = 1
 
 
+class LibraryCapabilities(IntFlag):
+    ALLOCATES_UARS = 2
+
+
 class CommandsWithData(IntFlag):
     """The commands for which the driver has a response of its own."""
 
@@ -39,7 +43,7 @@ class CommandsWithData(IntFlag):
     CREATE_AH = 2
 
 
-class Mlx5ContextRequest(Layout, size=24):
+class Mlx5ContextRequest(Layout, size=32):
     """A BlueFlame register is the part of a UAR to which a program rings for a send, by copying its WQE."""
 
     registers = u32(0)
@@ -47,6 +51,7 @@ class Mlx5ContextRequest(Layout, size=24):
     flags = u32(8)
     comp_mask = u32(12)
     max_cqe_version = u8(16)
+    library_capabilities = u64(24)
 
 
 class Mlx5ContextResponse(Layout, size=72):
@@ -69,6 +74,21 @@ class Mlx5ContextResponse(Layout, size=72):
     log_uar_size = u32(56)
     uars_per_page = u32(60)
     dynamic_registers = u32(64)
+
+
+CLOCK_INFO_VERSIONS = 1  # This has a bit for each version of the page.
+
+
+class ClockInfo(Layout, size=56):
+    """Turns the card's clock into the time of day: `nanoseconds + (clock - cycles) * multiplier >> shift`."""
+
+    nanoseconds = u64(8)
+    cycles = u64(16)
+    multiplier = u32(32)
+    shift = u32(36)
+    mask = u64(40)
+    overflow_period = u64(48)
+    """For so many nanoseconds a copy of this page stays good."""
 
 
 class Mlx5DeviceFlags(IntFlag):

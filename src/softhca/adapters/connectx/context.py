@@ -4,18 +4,24 @@ A program rings its doorbells by stores to pages of the card, which are called u
 Each UAR has a doorbell for arming CQs, and BlueFlame registers for sends. Several QPs share a register, so
 one store can hide another. This adapter therefore reads the doorbell records alone, and takes a store to a
 UAR only as a sign that it should look at them.
+
+A provider allocates its UARs one by one, with an ioctl. Before rdma-core 29 it mapped a fixed set instead.
 """
 
+import time
 from contextlib import ExitStack
 from errno import EINVAL
 from itertools import cycle
 from mmap import PAGESIZE
 
 from softhca.adapters.connectx.abi import (
+    CLOCK_INFO_VERSIONS,
     CQE_VERSION,
     MMAP_INDEX_BITS,
+    ClockInfo,
     CommandsWithData,
     ContextFlags,
+    LibraryCapabilities,
     Mlx5ContextRequest,
     Mlx5ContextResponse,
     MmapCommand,
@@ -26,7 +32,8 @@ from softhca.native import Buffer
 from softhca.verbs.device import Device
 from softhca.verbs.doorbell import RecordWatcher
 from softhca.verbs.errors import RoutineRefusal, check_range, invalid
-from softhca.verbs.objects import UserContext
+from softhca.verbs.numbers import NumberPool
+from softhca.verbs.objects import Resource, UserContext
 from softhca.verbs.queue_memory import QueueMemory
 from softhca.verbs.user import RECORD_SIZE, UserCall
 
@@ -37,7 +44,8 @@ REGISTERS_PER_UAR = 4  # Programs may use only the first two.
 USABLE_REGISTERS_PER_UAR = 2
 REGISTERS_PER_PAGE = UARS_PER_PAGE * USABLE_REGISTERS_PER_UAR
 MAX_REGISTERS = 512
-DYNAMIC_REGISTERS = ((1 << MMAP_INDEX_BITS) - 1) * REGISTERS_PER_PAGE
+DYNAMIC_PAGES = (1 << MMAP_INDEX_BITS) - 1
+DYNAMIC_REGISTERS = DYNAMIC_PAGES * REGISTERS_PER_PAGE
 CACHE_LINE_SIZE = 64
 NO_REGISTER = 1 << 31
 
@@ -51,17 +59,36 @@ class ConnectXContext(UserContext):
             raise RoutineRefusal(EINVAL, "this device has no DevX")
         if request.max_cqe_version < CQE_VERSION:
             raise invalid(f"the provider does not know CQE version {CQE_VERSION}")
+        self.watcher = user.process.watch_records()
+        self.uar_indexes = NumberPool(0, DYNAMIC_PAGES)
+        self.shared_registers = cycle([0])
+        allocates_uars = request.library_capabilities & LibraryCapabilities.ALLOCATES_UARS
+        user.response = bytes(self.describe(0 if allocates_uars else self.add_fixed_uars(request)))
+        user.process.fixed_page(mmap_page(MmapCommand.CLOCK_INFO)).write(0, self.describe_clock())
+
+    def add_fixed_uars(self, request: Mlx5ContextRequest) -> int:
+        """Returns how many registers they have."""
         check_range("the number of BlueFlame registers", request.registers, 1, MAX_REGISTERS)
         pages = -(-request.registers // REGISTERS_PER_PAGE)
         registers = pages * REGISTERS_PER_PAGE
         check_range("the number of low-latency registers", request.low_latency_registers, 0, registers - 1)
         # The provider uses register 0 only as a plain doorbell, and has no lock for the low-latency ones.
         self.shared_registers = cycle(range(1, registers - request.low_latency_registers) or [0])
-        self.watcher = user.process.watch_records()
         for index in range(pages):
             for command in (MmapCommand.UAR, MmapCommand.UNCACHED_UAR):
                 self.watcher.add_uar(mmap_page(command, index))
-        user.response = bytes(self.describe(registers))
+        return registers
+
+    def describe_clock(self) -> ClockInfo:
+        """The card's clock is the machine's monotonic one, in nanoseconds."""
+        mask = self.device.attributes.timestamp_mask
+        return ClockInfo(
+            nanoseconds=time.time_ns(),
+            cycles=time.monotonic_ns(),
+            multiplier=1,
+            mask=mask,
+            overflow_period=mask // 2,
+        )
 
     def describe(self, registers: int) -> Mlx5ContextResponse:
         return Mlx5ContextResponse(
@@ -78,6 +105,7 @@ class ConnectXContext(UserContext):
             response_length=Mlx5ContextResponse.SIZE,
             cqe_version=CQE_VERSION,
             commands_with_data=CommandsWithData.QUERY_DEVICE | CommandsWithData.CREATE_AH,
+            clock_info_versions=CLOCK_INFO_VERSIONS,
             log_uar_size=LOG_UAR_SIZE,
             uars_per_page=UARS_PER_PAGE,
             dynamic_registers=DYNAMIC_REGISTERS,
@@ -92,6 +120,22 @@ class ConnectXContext(UserContext):
         """A QP of a thread domain has a register of its own, in a page that is mapped for it."""
         check_range("the BlueFlame register", index, 0, DYNAMIC_REGISTERS - 1)
         self.watcher.add_uar(mmap_page(MmapCommand.DYNAMIC_UAR, index // REGISTERS_PER_PAGE))
+
+
+class Uar(Resource):
+    """A UAR that a provider has allocated. `page` is its place in the device file, and also its id."""
+
+    KIND = "UAR"
+
+    def __init__(self, context: ConnectXContext) -> None:
+        super().__init__(context.device)
+        self.indexes = context.uar_indexes
+        self.index = self.indexes.take()
+        self.page = mmap_page(MmapCommand.DYNAMIC_UAR, self.index)
+        context.watcher.add_uar(self.page)
+
+    def _destroy(self) -> None:
+        self.indexes.give_back(self.index)
 
 
 def context_of(user: UserCall) -> ConnectXContext:

@@ -15,8 +15,10 @@ from softhca.adapters.connectx.abi import (
 from softhca.adapters.connectx.address_vectors import PathCache
 from softhca.adapters.connectx.context import ConnectXContext
 from softhca.adapters.connectx.cq import ConnectXCq
+from softhca.adapters.connectx.device_memory import DeviceMemoryMap
 from softhca.adapters.connectx.formats import MAX_MESSAGE_SIZE
 from softhca.adapters.connectx.kernel_qp import ConnectXAh, KernelQp
+from softhca.adapters.connectx.methods import METHODS
 from softhca.adapters.connectx.qp import ConnectXQp
 from softhca.adapters.connectx.srq import ConnectXSrq
 from softhca.adapters.direct.device import DirectDevice
@@ -28,6 +30,7 @@ from softhca.transport.path import Path
 from softhca.verbs.attributes import CqFlags
 from softhca.verbs.commands import UverbsOpcode, mask_without
 from softhca.verbs.device import UserInterface
+from softhca.verbs.methods import VerbsMethod
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain
 from softhca.verbs.qp import QpInit
@@ -52,11 +55,15 @@ class ConnectXDevice(DirectDevice):
         self.pci_identity = identity.describe_pci(self.pci_class)
         self.cq_numbers = NumberPool(1, NUMBER_LIMIT, self.first_skip)
         self.srq_numbers = NumberPool(1, NUMBER_LIMIT, self.first_skip)
+        self.memory_map = DeviceMemoryMap()
         self.paths = {number: PathCache(port, self.checked_path) for number, port in adapter.ports.items()}
 
     def checked_path(self, av: AddressVector) -> Path:
         self.check_address(av)
         return self.path_to(av)
+
+    def find_method(self, object_type: int, method: int) -> VerbsMethod | None:
+        return METHODS.get((object_type, method))
 
     def describe_to_provider(self, user: UserCall) -> None:
         user.response = bytes(

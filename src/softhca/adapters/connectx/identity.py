@@ -5,6 +5,7 @@ The values are those that `ibv_devinfo -v` shows for a real card, less the featu
 
 from mmap import PAGESIZE
 
+from softhca.adapters.connectx.device_memory import DEVICE_MEMORY_SIZE
 from softhca.adapters.direct.device import MAX_ATTACHMENTS, MAX_GROUPS, PORT_CAPABILITIES
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import FOUR_DATA_VLS
@@ -106,6 +107,7 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
         timestamp_mask=U64_LIMIT // 2 - 1,
         max_cq_moderation_count=MAX_MODERATION_COUNT,
         max_cq_moderation_period=MAX_MODERATION_PERIOD,
+        max_dm_size=DEVICE_MEMORY_SIZE,
     )
 
 

@@ -20,7 +20,7 @@ from softhca.transport.windows import WindowType
 from softhca.verbs.attributes import CoreCapability, DeviceAttributes, PortAttributes
 from softhca.verbs.device import Device, Memory
 from softhca.verbs.numbers import NumberPool
-from softhca.verbs.objects import ProtectionDomain
+from softhca.verbs.objects import MemoryRegion, ProtectionDomain, Registration
 from softhca.verbs.pci import PciClass
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import MULTICAST_QPN
@@ -107,6 +107,10 @@ class DirectDevice(Device):
         self, pd: ProtectionDomain, memory: Memory, access: int, iova: int, user: UserCall | None
     ) -> DirectMr:
         return DirectMr(self, self.keys, pd.number, memory, access, iova)
+
+    def _reregister_memory(self, region: MemoryRegion, wanted: Registration) -> None:
+        assert isinstance(region, DirectMr)
+        region.change(wanted)
 
     def _alloc_mw(self, pd: ProtectionDomain, kind: WindowType) -> DirectMw:
         return DirectMw(self, self.keys, pd.number, kind)

@@ -12,7 +12,7 @@ from softhca.transport.windows import TAG_MASK, Window, WindowType
 from softhca.verbs.device import Device, Memory
 from softhca.verbs.errors import VerbError
 from softhca.verbs.numbers import NumberPool
-from softhca.verbs.objects import MemoryRegion, MemoryWindow, ProtectionDomain
+from softhca.verbs.objects import MemoryRegion, MemoryWindow, ProtectionDomain, Registration
 
 NUMBER_LIMIT = 1 << 24  # of the numbers of PDs and other objects, and of the index in a key
 FIRST_KEY_INDEX = 2  # On a ConnectX, the key 0x100 ends a scatter list.
@@ -50,12 +50,24 @@ class DirectMr(MemoryRegion):
         super().__init__(device)
         self.keys = keys
         self.lkey = self.rkey = keys.new_key()
-        self.region = LinearRegion(self.lkey, pd, access, iova, memory.length, memory.space, memory.address)
-        keys.table.add(self.region)
+        self.add_to_table(pd, memory, access, iova)
 
-    def _destroy(self) -> None:
+    def add_to_table(self, pd: int, memory: Memory, access: int, iova: int) -> None:
+        self.region = LinearRegion(self.lkey, pd, access, iova, memory.length, memory.space, memory.address)
+        self.keys.table.add(self.region)
+
+    def check_unused(self) -> None:
         if self.region.windows:
             raise VerbError(EBUSY, f"{self} still has a memory window bound to it")
+
+    def change(self, wanted: Registration) -> None:
+        """The region keeps its keys."""
+        self.check_unused()
+        self.keys.table.remove(self.region)
+        self.add_to_table(wanted.pd.number, wanted.memory, wanted.access, wanted.iova)
+
+    def _destroy(self) -> None:
+        self.check_unused()
         self.keys.revoke(self.region)
 
 

@@ -31,7 +31,14 @@ def roce_device(attributes: DeviceAttributes) -> DeviceAttributes:
 
 
 def roce_port(attributes: PortAttributes) -> PortAttributes:
-    return replace(attributes, port_cap_flags=PORT_CAPABILITIES, pkey_tbl_len=1, max_vl_num=1, **NO_SUBNET)
+    return replace(
+        attributes,
+        port_cap_flags=PORT_CAPABILITIES,
+        port_cap_flags2=0,
+        pkey_tbl_len=1,
+        max_vl_num=1,
+        **NO_SUBNET,
+    )
 
 
 def roce_path(port: Port, av: AddressVector) -> Path:

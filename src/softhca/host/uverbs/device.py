@@ -61,7 +61,6 @@ def describe_port(device: Device, number: int, response: abi.PortResponse) -> No
         # The field has eight bits, too few for speeds above NDR. Linux reports NDR for those too.
         "active_speed": min(port.active_speed, Speed.NDR),
         "active_speed_ex": port.active_speed,
-        "port_cap_flags2": 0 if protocol.is_roce else port.port_cap_flags2,
         "link_layer": abi.LINK_LAYER_ETHERNET if protocol.is_roce else abi.LINK_LAYER_INFINIBAND,
         "needs_grh": protocol.needs_grh,
     }

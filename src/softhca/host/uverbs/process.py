@@ -71,8 +71,8 @@ class CallingProcess(UserProcess):
     def record_memory(self, address: int) -> QueueMemory:
         return self.queue_memory(address, RECORD_SIZE)
 
-    def fixed_page(self, index: int) -> Buffer:
-        return self.resources.fixed_pages.part(index * PAGESIZE, PAGESIZE)
+    def fixed_page(self, index: int, count: int = 1) -> Buffer:
+        return self.resources.fixed_pages.part(index * PAGESIZE, count * PAGESIZE)
 
     def watch_records(self) -> RecordWatcher:
         return self.resources.records

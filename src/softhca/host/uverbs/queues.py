@@ -43,6 +43,8 @@ def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse,
         cq.connect_channel(entry.completion_events.post)
     response.handle, response.entries = entry.handle, cq.entries
     call.caller.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
+    if call.device.attributes.hca_core_clock:  # No earlier command tells where the program's context lies.
+        call.caller.reply.add(StepKind.HOOK_CLOCK, request.user_handle)
 
 
 @command(UverbsOpcode.CREATE_CQ_EX, abi.CreateCqEx, abi.CqResponseEx)

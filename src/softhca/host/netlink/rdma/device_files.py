@@ -13,9 +13,6 @@ from softhca.host.umad import abi as umad_abi
 from softhca.verbs.errors import VerbError, invalid
 
 SERIES = {series.stem: series for series in (UVERBS_FILES, UMAD_FILES, ISSM_FILES)}
-DRIVER_IDS = {"mthca": 5, "rxe": 14}
-"""The value of Linux's `enum rdma_driver_id` for each provider, by which libibverbs chooses one."""
-UNKNOWN_DRIVER = 0
 
 
 def describe_file(name: str, major: int, minor: int, abi_version: int) -> bytes:
@@ -31,7 +28,7 @@ def describe_file_of_device(asked: NldevRequest, series: FileSeries) -> bytes:
             raise invalid("the file for verbs belongs to no port")
         interface = device.user_interface
         name, abi_version = names[0], interface.abi_version
-        driver = abi.UVERBS_DRIVER_ID(DRIVER_IDS.get(interface.provider, UNKNOWN_DRIVER))
+        driver = abi.UVERBS_DRIVER_ID(interface.driver_id)
     elif series is ISSM_FILES and not device.protocol(asked.port()).has_smi:
         raise VerbError(EOPNOTSUPP, "a RoCE port has no subnet manager")
     else:

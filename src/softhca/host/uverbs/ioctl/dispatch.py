@@ -41,6 +41,8 @@ def find_method(resources: FileResources, header: IoctlHeader) -> VerbsMethod:
         raise invalid(f"an ioctl of {header.length} bytes cannot have {count} attributes")
     if header.reserved or header.reserved_too:
         raise RoutineRefusal(EPROTONOSUPPORT, "the header is of a later ABI")
+    if header.driver_id != (own_id := resources.device.user_interface.driver_id):
+        raise invalid(f"an ioctl has the driver id {header.driver_id}, expected {own_id}")
     ids = header.object_type, header.method
     if (method := METHODS.get(ids) or resources.device.find_method(*ids)) is None:
         raise RoutineRefusal(EPROTONOSUPPORT, "the method is unknown, so libibverbs writes a command")
