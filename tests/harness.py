@@ -21,7 +21,7 @@ SYSTEM_PYTHON = "/usr/bin/python3"  # the one that has the distribution's pyverb
 PATIENCE = 100  # the seconds for which a test waits for a program
 NO_TIMEOUT = 0xFFFFFFFF  # -1, as the 32-bit argument of a system call
 WORD = 4  # the bytes in one unit of a port's data counters
-ADAPTERS = ["soft", "infinihost", "infinihost-tavor"]
+ADAPTERS = ["soft", "connectx", "infinihost", "infinihost-tavor"]
 
 
 def run(*command, status=0, timeout=PATIENCE, **options):

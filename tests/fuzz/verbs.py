@@ -23,9 +23,10 @@ from softhca.transport.states import TRANSITIONS, attributes_of
 from softhca.verbs.commands import EXTENDED, UverbsOpcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 from softhca.verbs.user import QUEUE_HANDLES
-from softhca.wire.roce import IPV4_GID_INDEX, gid_of
+from softhca.wire.roce import gid_of
 
 DEPTH = 8
+IPV4_GID_INDEX = 1  # on the soft adapter
 ALL_ACCESS = 0x1F
 PROVIDER_ROOM = 64
 DATA_SIZE = ARENA_SIZE // 2

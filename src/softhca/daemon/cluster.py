@@ -31,7 +31,7 @@ from softhca.management.manager import SubnetManager
 from softhca.scheduler import Scheduler
 from softhca.support.errors import FabricError
 from softhca.transport.hca import Hca
-from softhca.wire.roce import IPV4_GID_INDEX, gid_of
+from softhca.wire.roce import gid_of
 
 NUMBERED = re.compile(r"node([1-9][0-9]{0,5})")
 INTERFACE_NAME = re.compile(r"(eth|ib|roce)[0-9]+(\.[0-9a-f]{4})?", re.IGNORECASE)
@@ -216,9 +216,10 @@ def make_ethernet(subnet: Subnet, machines: list[Machine], addresses: AddressBoo
     ethernet = Ethernet()
     SubnetManager(subnet).sweep()
     for machine in machines:
-        for rail, port in enumerate(machine.cabled_ports.values()):
-            port.gids[IPV4_GID_INDEX] = gid_of(addresses.port_address(machine.number, rail))
+        rails = {port: rail for rail, port in enumerate(machine.cabled_ports.values())}
         for port in (port for adapter in machine.adapters.values() for port in adapter.ports.values()):
+            ipv4 = [gid_of(addresses.port_address(machine.number, rails[port]))] if port in rails else []
+            port.set_ip_addresses([port.gids[0], *ipv4])  # The first GID serves as a link-local IPv6 address.
             port.ethernet, port.lmc = ethernet, 0
             ethernet.neighbours |= {gid: port.lid for gid in port.gids if port.lid and gid != NO_GID}
 

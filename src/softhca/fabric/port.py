@@ -29,7 +29,9 @@ from softhca.wire.headers import (
     MANAGEMENT_VL,
     PKEY_FULL_MEMBER,
     PKEY_PARTITION,
+    Grh,
 )
+from softhca.wire.roce import GidType, RoceV1Grh
 
 if TYPE_CHECKING:  # A port belongs to a node and to a link, and both of those have ports.
     from softhca.fabric.link import Link
@@ -58,6 +60,9 @@ class Port:
         self.link: Link | None = None
         self.egress = Egress(self)
         self.ethernet: Ethernet | None = None  # Only a RoCE port has one.
+        # On Ethernet, the GID table has each address once for each of these. Its length may differ there.
+        self.roce_versions: tuple[GidType, ...] = (GidType.ROCE_V2,)
+        self.roce_gid_count = 0
         self.state = PortState.DOWN
         self.lid = 0
         self.lmc = 0
@@ -121,6 +126,24 @@ class Port:
         """Gives the P_Key and GID tables the length that the port's hardware has."""
         self.pkeys = (self.pkeys + [0] * pkeys)[:pkeys]
         self.gids = (self.gids + [NO_GID] * gids)[:gids]
+
+    def set_ip_addresses(self, gids: list[bytes]) -> None:
+        """Fills a RoCE port's table as Linux does."""
+        entries = [gid for gid in gids for _ in self.roce_versions]
+        self.gids = entries + [NO_GID] * ((self.roce_gid_count or len(self.gids)) - len(entries))
+
+    def gid_type(self, index: int) -> GidType:
+        if self.ethernet is None:
+            return GidType.INFINIBAND
+        return self.roce_versions[index % len(self.roce_versions)]
+
+    def find_gid(self, grh: Grh) -> int:
+        """The index of the entry that a packet with this header is for. The port must have one."""
+        first: int = self.gids.index(grh.dgid)
+        if self.ethernet is None:
+            return first
+        version = GidType.ROCE_V1 if isinstance(grh, RoceV1Grh) else GidType.ROCE_V2
+        return first + self.roce_versions.index(version)
 
     def set_state(self, state: PortState) -> None:
         self.state = state

@@ -108,7 +108,8 @@ class ObjectEvents:
         """Withdraws the unread events, and returns how many the program has read."""
         if not self.posted:
             return 0
-        return self.posted - self.file.withdraw(lambda record: record.startswith(self.handle))
+        # A program that gives two objects the same handle has the other's events withdrawn too.
+        return max(self.posted - self.file.withdraw(lambda record: record.startswith(self.handle)), 0)
 
 
 def finish_events(events: ObjectEvents | None) -> int:

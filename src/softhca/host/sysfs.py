@@ -14,6 +14,7 @@ from softhca.scheduler import MILLISECOND
 from softhca.verbs import NO_GID, PhysicalState, describe_rate
 from softhca.verbs.device import Device
 from softhca.wire.headers import GUID_SIZE
+from softhca.wire.roce import GidType
 
 PHYSICAL_STATES = {
     PhysicalState.POLLING: "Polling",
@@ -80,7 +81,7 @@ def port_files(device: Device, number: int, interface: Interface | None) -> File
         yield f"pkeys/{index}", f"{device.query_pkey(number, index):#06x}"
     for index in range(port.gid_tbl_len):
         gid = device.query_gid(number, index)
-        gid_type = "RoCE v2" if is_roce else "IB/RoCE v1"
+        gid_type = "RoCE v2" if device.gid_type(number, index) is GidType.ROCE_V2 else "IB/RoCE v1"
         yield f"gids/{index}", gid.hex(":", 2)
         yield f"gid_attrs/types/{index}", NO_VALUE if gid == NO_GID else gid_type
         has_interface = is_roce and gid != NO_GID

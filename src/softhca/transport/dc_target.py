@@ -47,7 +47,7 @@ def path_back(dct: TransportContext, request: Burst) -> Path:
     route = None
     if request.grh is not None:
         own = dct.path.av.route or GlobalRoute(request.grh.dgid)
-        index = port.gids.index(request.grh.dgid)
+        index = port.find_gid(request.grh)
         route = GlobalRoute(
             request.grh.sgid, index, own.flow_label, own.hop_limit or HOP_LIMIT, own.traffic_class
         )

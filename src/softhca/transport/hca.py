@@ -25,6 +25,7 @@ from softhca.transport.services import SENDING_TYPES
 from softhca.wire.burst import Burst
 from softhca.wire.headers import GSI_QPN, MANAGEMENT_VL, MULTICAST_QPN, SMI_QPN
 from softhca.wire.opcodes import Service
+from softhca.wire.roce import GidType, RoceV1Grh
 
 
 class MulticastTable:
@@ -124,6 +125,9 @@ class Hca(Inbox):
 
     def process(self, burst: Burst, port: Port) -> None:
         qp: QueuePair | None
+        if isinstance(burst.grh, RoceV1Grh) and GidType.ROCE_V1 not in port.roce_versions:
+            port.node.drop(burst, f"it was sent from a GID for RoCE v1, and {port} has only RoCE v2")
+            return
         if burst.is_multicast():
             if burst.grh is not None and burst.dest_qp == MULTICAST_QPN:
                 for qp in self.multicast.members(burst.grh.dgid):

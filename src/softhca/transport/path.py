@@ -13,7 +13,7 @@ from softhca.fabric.port import Port
 from softhca.transport.attributes import AddressVector
 from softhca.wire.burst import Burst
 from softhca.wire.headers import GRH_IP_VERSION, GRH_NEXT_IS_BTH, Grh
-from softhca.wire.roce import show_gid
+from softhca.wire.roce import GidType, RoceV1Grh, show_gid
 
 NO_GRH: Final = -1
 
@@ -36,7 +36,7 @@ class Path:
         burst.slid = port.lid | port.path_bits(self.source_path_bits)
         if self.sgid_index != NO_GRH:
             if port.gids[self.sgid_index] is not self.sgid:
-                self.build_grh(port.gids[self.sgid_index])
+                self.build_grh(port.gids[self.sgid_index], port.gid_type(self.sgid_index))
             burst.grh = self.grh
 
     def describe(self, port: Port) -> str:
@@ -49,11 +49,16 @@ class Path:
             return burst.slid == self.dlid
         return burst.grh is not None and self.av.route is not None and burst.grh.sgid == self.av.route.dgid
 
-    def build_grh(self, sgid: bytes) -> None:
+    def has_version_of(self, burst: Burst, port: Port) -> bool:
+        """Both ends of a connection over Ethernet must use the same version of RoCE."""
+        return isinstance(burst.grh, RoceV1Grh) == (port.gid_type(self.sgid_index) is GidType.ROCE_V1)
+
+    def build_grh(self, sgid: bytes, gid_type: GidType) -> None:
         route = self.av.route
         assert route is not None
         self.sgid = sgid
-        self.grh = Grh(
+        kind = RoceV1Grh if gid_type is GidType.ROCE_V1 else Grh
+        self.grh = kind(
             ip_version=GRH_IP_VERSION,
             traffic_class=route.traffic_class,
             flow_label=route.flow_label,

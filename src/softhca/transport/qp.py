@@ -213,6 +213,12 @@ class QueuePair(TransportContext):
         elif self.rules.has_fixed_peer and not self.path.leads_to_sender(burst):
             sender = f", not {burst.slid}" if port.ethernet is None else ""
             self.adapter.drop(burst, f"that QP is connected to {self.path.describe(port)}{sender}")
+        elif (
+            port.ethernet is not None
+            and self.rules.has_fixed_peer
+            and not self.path.has_version_of(burst, port)
+        ):
+            self.adapter.drop(burst, "one end's GID index is for RoCE v1, and the other's for v2")
         else:
             return True
         return False

@@ -46,6 +46,7 @@ from softhca.wire.mad import (
     Smp,
     SmpAttribute,
 )
+from softhca.wire.roce import GidType
 
 WRITING_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
 PROVIDER_IDS = {"mlx5": 1, "mthca": 5, "rxe": 14}
@@ -214,9 +215,17 @@ class Device(ABC):
             return self._query_gid(port, 0)[:-GUID_SIZE] + bytes(GUID_SIZE)
         return gid
 
+    def gid_type(self, port: int, index: int) -> GidType:
+        return GidType.INFINIBAND
+
+    def default_gid_indexes(self, port: int) -> Iterator[int]:
+        """The entries that the host itself uses. Like Linux, it prefers RoCE v2 to v1."""
+        indexes = range(self.query_port(port).gid_tbl_len)
+        return (index for index in indexes if self.gid_type(port, index) is not GidType.ROCE_V1)
+
     def find_gid(self, port: int, gid: bytes) -> int | None:
         """The index of a GID in the port's table, or None."""
-        indexes = range(0 if gid == NO_GID else self.query_port(port).gid_tbl_len)
+        indexes = () if gid == NO_GID else self.default_gid_indexes(port)
         return next((index for index in indexes if self._query_gid(port, index) == gid), None)
 
     def query_pkey(self, port: int, index: int) -> int:

@@ -21,8 +21,7 @@ VCRC_SIZE: Final = 2
 VCRC: Final = anycrc.CRC(width=16, poly=0x100B, init=0xFFFF, refin=True, refout=True, xorout=0xFFFF)
 ETHERTYPE_IPV4: Final = b"\x08\x00"
 ETHERTYPE_IPV6: Final = b"\x86\xdd"
-LOCAL_MAC_PREFIX: Final = b"\x02\x00"
-IPV4_SIZE: Final = 4
+ETHERTYPE_ROCE_V1: Final = b"\x89\x15"
 
 
 def invariant_crc(packet: bytes) -> bytes:
@@ -51,11 +50,19 @@ def read_infiniband_frame(frame: bytes) -> Burst:
 
 
 def ethernet_frame(packet: Burst) -> bytes:
-    """Returns a RoCE v2 frame. The fabric has no MAC addresses, so we make them from the IP addresses."""
-    grh, transport = packet.grh, encode_transport(packet)
-    assert grh is not None
-    macs = b"".join(LOCAL_MAC_PREFIX + gid[-IPV4_SIZE:] for gid in (grh.dgid, grh.sgid))
-    ip = roce.ip_header(global_header(packet, grh))
+    """Returns a RoCE frame."""
+    assert packet.grh is not None
+    grh, transport = global_header(packet, packet.grh), encode_transport(packet)
+    macs = roce.mac_of(grh.dgid) + roce.mac_of(grh.sgid)
+    if isinstance(grh, roce.RoceV1Grh):
+        return (
+            macs
+            + ETHERTYPE_ROCE_V1
+            + bytes(grh)
+            + transport
+            + roce.crc_over(roce.invariant_part(grh), transport)
+        )
+    ip = roce.ip_header(grh)
     ethertype = ETHERTYPE_IPV6 if isinstance(ip, Grh) else ETHERTYPE_IPV4
     headers = macs + ethertype + bytes(ip) + bytes(roce.udp_header(transport))
     return headers + transport + roce.icrc(ip, roce.UDP_PORT, transport)

@@ -16,7 +16,7 @@ _BTH_FIELDS = ("solicited", "migrated", "pkey", "extended", "dest_qp", "ack_requ
 
 def global_header(packet: Burst, route: Grh) -> Grh:
     """The packet's GRH with its length filled in."""
-    grh = Grh.parse(bytes(route))
+    grh = route.parse(bytes(route))
     grh.payload_length = packet.words() * WORD_SIZE - Lrh.SIZE - Grh.SIZE
     return grh
 

@@ -31,7 +31,13 @@ SIGNATURE: Final = rb"\A(\xa1\xb2(\xc3\xd4|\x3c\x4d)|(\xd4\xc3|\x4d\x3c)\xb2\xa1
 VERSION: Final = (2, 4)
 NANOSECONDS: Final = 10**9
 LARGEST_FRAME: Final = 0xFFFF
+ETHERTYPE_OFFSET: Final = 12
 ETHERNET_HEADER_SIZE: Final = 14
+NETWORK_HEADER_SIZES: Final = {
+    frames.ETHERTYPE_IPV4: roce.Ipv4Header.SIZE + roce.UdpHeader.SIZE,
+    frames.ETHERTYPE_IPV6: Grh.SIZE + roce.UdpHeader.SIZE,
+    frames.ETHERTYPE_ROCE_V1: Grh.SIZE,
+}
 
 
 class LinkType(IntEnum):
@@ -70,8 +76,5 @@ def read_packets(data: bytes) -> Iterator[Burst]:
         if FILE_HEADER.unpack_from(data)[-1] == LinkType.ERF:
             yield frames.read_infiniband_frame(frame)
         else:
-            is_ipv4 = frame[:ETHERNET_HEADER_SIZE].endswith(frames.ETHERTYPE_IPV4)
-            start = (
-                ETHERNET_HEADER_SIZE + (roce.Ipv4Header.SIZE if is_ipv4 else Grh.SIZE) + roce.UdpHeader.SIZE
-            )
+            start = ETHERNET_HEADER_SIZE + NETWORK_HEADER_SIZES[frame[ETHERTYPE_OFFSET:ETHERNET_HEADER_SIZE]]
             yield decode_transport(frame[start:-ICRC_SIZE])

@@ -8,10 +8,14 @@ port's global identifier (GID) is an IP address. An IPv4 address becomes the GID
 Inside the fabric, a RoCE packet keeps its addresses in a GRH, which has the same layout as an IPv6 header.
 These functions make the real headers where someone sees them: in a capture, on the real network, and in front
 of a received datagram.
+
+The older RoCE v1 (annex A16) has no IP and UDP headers. It keeps the GRH, and puts it straight into an
+Ethernet frame, so it cannot cross a router.
 """
 
 import struct
 import zlib
+from enum import IntEnum
 from ipaddress import IPv4Address, IPv6Address
 from typing import Final
 
@@ -25,12 +29,26 @@ HOP_LIMIT: Final = 64
 IPV4_VERSION: Final = 4
 IPV4_HEADER_WORDS: Final = 5
 IPV4_PREFIX: Final = bytes(10) + b"\xff\xff"
-IPV4_GID_INDEX: Final = 1  # As in Linux, index 0 of a port's GID table has its link-local IPv6 address.
+IPV4_SIZE: Final = 4
+LOCAL_MAC_PREFIX: Final = b"\x02\x00"  # The first byte marks an address that no vendor has assigned.
+ROCE_V1_PACKET: Final = 0
 IPV6_PACKET: Final = 1
 IPV4_PACKET: Final = 2
 NO_LRH: Final = b"\xff" * 8
 BTH_VARIANT_BYTE: Final = 4  # This byte of the BTH has the congestion marks, which a switch may set.
 CHECKSUM_MASK: Final = 0xFFFF
+
+
+class GidType(IntEnum):
+    """The protocol of the packets whose source is this entry of a GID table. The values are the verbs'."""
+
+    INFINIBAND = 0
+    ROCE_V1 = 1
+    ROCE_V2 = 2
+
+
+class RoceV1Grh(Grh, size=Grh.SIZE):
+    """The GRH of a RoCE v1 packet. On Ethernet, any other GRH stands for the IP header of RoCE v2."""
 
 
 class Ipv4Header(Layout, size=20):
@@ -66,6 +84,11 @@ def gid_of(address: IPv4Address) -> bytes:
 
 def address_of(gid: bytes) -> IPv4Address:
     return IPv4Address(gid[len(IPV4_PREFIX) :])
+
+
+def mac_of(gid: bytes) -> bytes:
+    """The fabric forwards by no MAC address, so one is made from the IP address wherever one is shown."""
+    return LOCAL_MAC_PREFIX + gid[-IPV4_SIZE:]
 
 
 def is_ipv4(gid: bytes) -> bool:
@@ -111,7 +134,7 @@ def ip_header(grh: Grh) -> Ipv4Header | Grh:
 
 def network_header(grh: Grh) -> Buffer:
     """Returns the 40 bytes that a receive buffer gets in front of a datagram's payload."""
-    header = ip_header(grh)
+    header = grh if isinstance(grh, RoceV1Grh) else ip_header(grh)
     return header if isinstance(header, Grh) else Ipv4Receive(header=header)
 
 
@@ -120,6 +143,8 @@ def packet_type(grh: Grh) -> int:
 
     Mellanox adapters report the IP version there, and UCX depends on it.
     """
+    if isinstance(grh, RoceV1Grh):
+        return ROCE_V1_PACKET
     return IPV4_PACKET if is_ipv4(grh.dgid) else IPV6_PACKET
 
 

@@ -35,6 +35,7 @@ from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain
 from softhca.verbs.qp import QpInit
 from softhca.verbs.user import UserCall
+from softhca.wire.roce import mac_of
 
 
 class ConnectXDevice(DirectDevice):
@@ -80,8 +81,10 @@ class ConnectXDevice(DirectDevice):
         return pd
 
     def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> ConnectXAh:
-        if user is not None:
-            user.response = bytes(Mlx5AhResponse(response_length=Mlx5AhResponse.SIZE))
+        if user is not None and av.route is not None:
+            user.response = bytes(
+                Mlx5AhResponse(response_length=Mlx5AhResponse.SIZE, mac=mac_of(av.route.dgid))
+            )
         return ConnectXAh(self, av)
 
     def _create_cq(self, entries: int, flags: CqFlags, user: UserCall | None) -> ConnectXCq:

@@ -24,6 +24,7 @@ from softhca.verbs.pci import (
     plain_config,
 )
 from softhca.wire.layout import U64_LIMIT, u64
+from softhca.wire.roce import GidType
 
 NAME_PATTERN = "mlx5_%d"
 DEVICE_ID = 0x1017
@@ -32,7 +33,7 @@ SYSFS_FILES = {"hca_type": f"MT{DEVICE_ID}", "hw_rev": "0x0", "board_id": "MT_00
 PCI_LINK = encode_link(generation=3, lanes=16)
 BAR_ADDRESS, BAR_LENGTH = 0xC0000000, 32 << 20
 PKEYS = 128
-INFINIBAND_GIDS = 8
+INFINIBAND_GIDS, ROCE_GIDS = 8, 255
 MAX_QPS = 1 << 18
 MAX_OBJECTS = 1 << 24  # of CQs, PDs and keys
 MAX_SRQS = 1 << 23
@@ -63,6 +64,7 @@ def equip(adapter: ChannelAdapter) -> None:
     adapter.vendor_id, adapter.device_id, adapter.revision = MELLANOX_OUI, DEVICE_ID, 0
     for port in adapter.ports.values():
         port.size_tables(PKEYS, INFINIBAND_GIDS)
+        port.roce_versions, port.roce_gid_count = (GidType.ROCE_V1, GidType.ROCE_V2), ROCE_GIDS
         port.capabilities = PORT_CAPABILITIES
         port.vl_cap = FOUR_DATA_VLS
 

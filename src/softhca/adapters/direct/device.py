@@ -25,6 +25,7 @@ from softhca.verbs.pci import PciClass
 from softhca.verbs.user import UserCall
 from softhca.wire.headers import MULTICAST_QPN
 from softhca.wire.mad import PortCapability, PortInfo
+from softhca.wire.roce import GidType
 
 FIRST_QPN = 0x10
 DISTINCT_GUIDS, NUMBERS_PER_GUID = 0x1000, 0x10
@@ -72,6 +73,9 @@ class DirectDevice(Device):
 
     def protocol(self, port: int) -> CoreCapability:
         return CoreCapability.ROCE_V2 if self.is_roce else CoreCapability.INFINIBAND
+
+    def gid_type(self, port: int, index: int) -> GidType:
+        return self.adapter.ports[port].gid_type(index)
 
     def check_address(self, av: AddressVector) -> None:
         super().check_address(av)

@@ -17,7 +17,7 @@ from softhca.transport.path import Path
 from softhca.verbs.attributes import DeviceAttributes, DeviceFlags, PortAttributes
 from softhca.verbs.errors import VerbError, invalid
 from softhca.wire.mad import PortCapability
-from softhca.wire.roce import is_ipv4, is_multicast_gid, show_gid
+from softhca.wire.roce import GidType, is_ipv4, is_multicast_gid, show_gid
 
 PORT_CAPABILITIES = (
     PortCapability.COMMUNICATION_MANAGEMENT | PortCapability.IP_BASED_GIDS | PortCapability.SM_DISABLED
@@ -53,6 +53,8 @@ def roce_path(port: Port, av: AddressVector) -> Path:
     link_address = port.ethernet.resolve(sgid, dgid)
     if link_address is None:
         raise VerbError(ETIMEDOUT, f"GID {av.route.sgid_index} has no neighbour {show_gid(dgid)}")
+    if link_address == GATEWAY and port.gid_type(av.route.sgid_index) is GidType.ROCE_V1:
+        raise VerbError(ETIMEDOUT, f"GID {av.route.sgid_index} is for RoCE v1, and only v2 leaves the fabric")
     path = Path(av)
     path.dlid = link_address
     path.leaves_fabric = link_address == GATEWAY

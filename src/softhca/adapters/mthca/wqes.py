@@ -23,6 +23,7 @@ from softhca.wire.burst import Burst
 from softhca.wire.headers import ICRC_SIZE, MANAGEMENT_VL, PERMISSIVE_LID, SMI_QPN, WORD_SIZE
 from softhca.wire.opcodes import Operation, Service
 from softhca.wire.packet import encode
+from softhca.wire.roce import GidType
 
 
 def data_segments(segments: Sequence[Segment], max_sge: int) -> bytes:
@@ -74,7 +75,7 @@ def packet_headers(device: Device, special: SpecialQp, request: SendRequest, len
     packet.vl = MANAGEMENT_VL if special.number == SMI_QPN else 0
     if av.route is not None:
         path = Path(av)
-        path.build_grh(device.query_gid(special.port, av.route.sgid_index))
+        path.build_grh(device.query_gid(special.port, av.route.sgid_index), GidType.INFINIBAND)
         packet.grh = path.grh
     packet.pkey = device.query_pkey(special.port, request.pkey_index)
     packet.dest_qp, packet.qkey, packet.source_qp = request.remote_qpn, request.qkey, special.number

@@ -9,7 +9,7 @@ partition has a child interface, such as `ib0.8001`, which a real host's adminis
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, IntFlag
-from ipaddress import IPv4Address, IPv4Interface
+from ipaddress import IPv4Interface
 
 from softhca.host.addresses import LOCALHOST, LOOPBACK_NETWORK, NODE_NETWORK, PORT_NETWORK, IpAddress
 from softhca.host.network.address_book import LOOPBACK_INTERFACE, NODE_INTERFACE, AddressBook
@@ -18,11 +18,11 @@ from softhca.verbs import Event, PortState
 from softhca.verbs.device import Device
 from softhca.wire.headers import DEFAULT_PKEY, MULTICAST_QPN, PKEY_FULL_MEMBER, PKEY_PARTITION
 from softhca.wire.ipoib import BROADCAST, mgid_of
+from softhca.wire.roce import gid_of, mac_of
 
 MAC_SIZE = 6
 QPN_SIZE = 4  # An IPoIB hardware address is a queue pair number of this size, and then the port's GID.
 ETHERNET_BROADCAST = b"\xff" * MAC_SIZE
-LOCAL_MAC_PREFIX = b"\x02\x00"  # The first byte marks an address that no vendor has assigned.
 LOOPBACK_MTU, ETHERNET_MTU, IPOIB_MTU, ROCE_MTU = 65536, 1500, 2044, 9000
 LOOPBACK_INDEX, NODE_INDEX, FIRST_PORT_INDEX = 1, 2, 3
 
@@ -83,10 +83,6 @@ LOOPBACK = Interface(
 )
 
 
-def mac_of(address: IPv4Address) -> bytes:
-    return LOCAL_MAC_PREFIX + address.packed
-
-
 def ipoib_broadcast(pkey: int) -> bytes:
     return MULTICAST_QPN.to_bytes(QPN_SIZE) + mgid_of(BROADCAST, pkey)
 
@@ -107,7 +103,7 @@ class NodeInterfaces:
         self.listeners: list[Callable[[], None]] = []
         """Each is called when the interfaces have changed."""
         address = IPv4Interface((self.address, NODE_NETWORK.prefixlen))
-        mac = mac_of(self.address)
+        mac = mac_of(gid_of(self.address))
         self.default = Interface(
             NODE_INTERFACE, NODE_INDEX, address, HardwareType.ETHERNET, mac, ETHERNET_BROADCAST, ETHERNET_MTU
         )
@@ -175,7 +171,7 @@ class NodeInterfaces:
             FIRST_PORT_INDEX + rail,
             IPv4Interface((address, PORT_NETWORK.prefixlen)),
             HardwareType.ETHERNET,
-            mac_of(address),
+            mac_of(gid_of(address)),
             ETHERNET_BROADCAST,
             ROCE_MTU,
             device.query_port(number).state is PortState.ACTIVE,

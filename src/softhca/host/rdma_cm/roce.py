@@ -7,6 +7,7 @@ sends no packet for them.
 
 from collections.abc import Callable
 from errno import ENETUNREACH, ETIMEDOUT
+from functools import cached_property
 from ipaddress import IPv4Address
 
 from softhca.host.addresses import IpAddress, is_port_address
@@ -17,11 +18,11 @@ from softhca.host.sa_client import RecordCallback
 from softhca.verbs import AddressVector
 from softhca.verbs.errors import VerbError, invalid
 from softhca.wire.headers import MTU_CODES
-from softhca.wire.roce import HOP_LIMIT, IPV4_GID_INDEX, gid_of, is_ipv4
+from softhca.wire.roce import HOP_LIMIT, gid_of, is_ipv4
 from softhca.wire.route import GlobalRoute
 from softhca.wire.sa import McMemberRecord, PathRecord
 
-LINK_LOCAL_GID_INDEX = 0
+LINK_LOCAL, IPV4 = 0, 1  # As in Linux, a port's GID table has its addresses in this order.
 FLOW_LABELS = 1 << PathRecord.flow_label.width
 FLOW_FACTOR = 31  # Linux hashes the two port numbers into the flow label with this factor.
 PACKET_LIFETIME = 16  # Linux 6.12 assumes on Ethernet that it is 4.096 µs times two to this power.
@@ -29,18 +30,22 @@ LIFETIME_CODES = 1 << PathRecord.lifetime.width
 
 
 class RoceInterface(NetworkInterface):
+    @cached_property
+    def gid_indexes(self) -> list[int]:
+        return list(self.device.default_gid_indexes(self.number))
+
     @property
     def gid(self) -> bytes:
-        return self.device.query_gid(self.number, IPV4_GID_INDEX)
+        return self.device.query_gid(self.number, self.gid_indexes[IPV4])
 
     def source_gid_for(self, dgid: bytes) -> bytes:
         """The source and the destination of a packet must both be IPv4, or both IPv6."""
-        return self.gid if is_ipv4(dgid) else self.device.query_gid(self.number, LINK_LOCAL_GID_INDEX)
+        return self.gid if is_ipv4(dgid) else self.device.query_gid(self.number, self.gid_indexes[LINK_LOCAL])
 
     def is_neighbour(self, address: IpAddress) -> bool:
         if not isinstance(address, IPv4Address):
             return False
-        route = GlobalRoute(gid_of(address), IPV4_GID_INDEX)
+        route = GlobalRoute(gid_of(address), self.gid_indexes[IPV4])
         try:
             self.device.check_address(AddressVector(0, self.number, route=route))
         except VerbError:

@@ -52,11 +52,6 @@ class PortResponseEx(PortResponse, size=48):
     active_speed_ex = u32(44)
 
 
-class GidType(IntEnum):
-    INFINIBAND = 0
-    ROCE_V2 = 2
-
-
 class GidEntry(Layout, size=32):
     gid = Octets(0, 16)
     index = u32(16)

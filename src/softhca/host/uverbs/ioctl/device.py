@@ -3,7 +3,7 @@
 from errno import ENODATA
 
 from softhca.host.uverbs.device import describe_port
-from softhca.host.uverbs.ioctl.abi import DeviceMethod, GidEntry, GidType, PortResponseEx
+from softhca.host.uverbs.ioctl.abi import DeviceMethod, GidEntry, PortResponseEx
 from softhca.host.uverbs.ioctl.table import METHODS, IoctlCall
 from softhca.verbs import NO_GID
 from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
@@ -26,7 +26,10 @@ def gid_entry(call: IoctlCall, port: int, index: int) -> GidEntry:
     entry = GidEntry(gid=call.device.query_gid(port, index), index=index, port=port)
     if call.device.protocol(port).is_roce:
         interface = call.resources.interfaces.of_port(call.device, port)
-        entry.kind, entry.interface = GidType.ROCE_V2, 0 if interface is None else interface.index
+        entry.kind, entry.interface = (
+            call.device.gid_type(port, index),
+            0 if interface is None else interface.index,
+        )
     return entry
 
 
