@@ -15,7 +15,7 @@ struct mount {
 	enum { WHOLE_NAME, PREFIX } match;
 	bool (*condition)(void); /* If there is one, the mount exists only where it holds. */
 };
-enum { MOUNT_COUNT = 22 };
+enum { MOUNT_COUNT = 23 };
 
 /* node.c. Both paths are empty until node_root has been called. */
 extern char root[PATH_MAX], hostname_file[PATH_MAX];
