@@ -133,9 +133,9 @@ class User:
     def create(self, opcode, private=b"", **fields):
         return abi.Handle.parse(self.must(opcode, private, **fields)).handle
 
-    def register(self, address, size, iova=None):
+    def register(self, address, size, iova=None, access=ALL_ACCESS):
         iova = address if iova is None else iova
-        response = self.must(UverbsOpcode.REG_MR, start=address, length=size, iova=iova, access=ALL_ACCESS)
+        response = self.must(UverbsOpcode.REG_MR, start=address, length=size, iova=iova, access=access)
         return abi.MrResponse.parse(response).lkey
 
     def queue(self, opcode, record):
