@@ -10,7 +10,6 @@ enum { SIZES = 22, LARGEST = 1 << (SIZES - 1), LOST_PEER = 3 };
 
 static unsigned char block[LARGEST];
 static size_t checked;
-static int sleeps;
 
 static void give_up(void *unused, ucp_ep_h failed, ucs_status_t status)
 {
@@ -20,19 +19,10 @@ static void give_up(void *unused, ucp_ep_h failed, ucs_status_t status)
 
 static void finish(ucs_status_ptr_t request)
 {
-	ucs_status_t status = UCS_PTR_STATUS(request);
+	const ucs_status_t status = await(request);
 
-	while (status == UCS_INPROGRESS) {
-		if (!sleeps)
-			progress();
-		else if (!ucp_worker_progress(worker) && ucp_request_check_status(request) == UCS_INPROGRESS)
-			CHECK(ucp_worker_wait(worker));
-		status = ucp_request_check_status(request);
-	}
 	if (status != UCS_OK)
 		give_up(NULL, endpoint, status);
-	if (request)
-		ucp_request_free(request);
 }
 
 static void send_block(size_t size, int seed)
@@ -64,7 +54,7 @@ int main(int count, char **words)
 	sleeps = count > 4;
 	alarm(PATIENCE_SECONDS);
 	assert(!chdir(words[2]));
-	create_worker(UCP_FEATURE_TAG | (sleeps ? UCP_FEATURE_WAKEUP : 0));
+	create_worker(UCP_FEATURE_TAG);
 	exchange(is_ping ? "ping" : "pong", is_ping ? "pong" : "ping");
 	CHECK(ucp_ep_create(worker, &peer, &endpoint));
 	for (int round = 0; round < rounds; round++) {

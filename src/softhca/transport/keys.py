@@ -38,6 +38,7 @@ class Region:
         self.start = start
         self.length = length
         self.is_window = False
+        self.is_indirect = False  # See indirect.py.
         self.only_qpn: int = ANY_QP
         self.windows = 0  # So many memory windows are bound to it.
 
@@ -48,6 +49,10 @@ class Region:
 
     def extent(self) -> str:
         return f"{self.length} bytes at {self.start:#x}"
+
+    def check_parts(self, access: int, address: U64, length: U64) -> None:
+        """An indirect region raises AccessError unless the regions behind this range allow the access."""
+        raise NotImplementedError
 
     def map(self, transfer: Transfer, offset: U64, length: int) -> None:
         """Adds the memory behind a part of this region to a transfer."""
@@ -109,6 +114,8 @@ class KeyTable:
         elif not region.covers(address, length):
             problem = f"covers {region.extent()}, not {length} bytes at {address:#x}"
         else:
+            if region.is_indirect:
+                region.check_parts(access, address, length)
             return region
         raise AccessError(f"{'R_Key' if is_remote else 'L_Key'} {key:#x} {problem}")
 

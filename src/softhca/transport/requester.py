@@ -149,7 +149,7 @@ class Requester(Task):
             if wqe.binding is not None:
                 bind(qp.keys, wqe.binding, qp.pd, qp.number)
             else:
-                find_invalidatable(qp.keys, wqe.invalidate_rkey, qp.pd, qp.number).unbind()
+                find_invalidatable(qp.keys, wqe.invalidate_rkey, qp.pd, qp.number, False).unbind()
         except AccessError as error:
             # This status is the specification's "memory management operation error", for both kinds of work.
             raise WorkError(Status.MW_BIND_ERR, str(error)) from None

@@ -298,7 +298,7 @@ class Responder(Task):
         """
         target = self.receiver.target
         try:
-            find_invalidatable(self.qp.keys, rkey, target.pd, self.qp.number).unbind()
+            find_invalidatable(self.qp.keys, rkey, target.pd, self.qp.number, True).unbind()
         except AccessError as error:
             reason = f"SEND with invalidate: {error}"
             self.receiver.mark_failed(target.cq, completion, Status.MW_BIND_ERR, reason)

@@ -9,6 +9,7 @@ from enum import IntEnum
 
 from softhca.native import U64, Transfer
 from softhca.transport.codes import Access
+from softhca.transport.indirect import IndirectRegion
 from softhca.transport.keys import ANY_QP, KEY_TAG_BITS, REMOTE_ACCESS, AccessError, KeyTable, Region
 from softhca.transport.work import Binding
 
@@ -52,6 +53,10 @@ def find_window(keys: KeyTable, rkey: int, pd: int) -> Window:
 
 
 def bind(keys: KeyTable, binding: Binding, pd: int, qpn: int) -> None:
+    if binding.parts is not None and isinstance(region := keys.find(binding.rkey), IndirectRegion):
+        region.check_changeable(binding.rkey, pd)
+        region.assign(binding.parts, binding.address, binding.length, binding.access)
+        return
     window = find_window(keys, binding.rkey, pd)
     if window.kind is WindowType.TYPE_2 and window.parent is not None:
         raise AccessError(f"type 2 window {window.key:#x} is bound already: invalidate it first")
@@ -74,7 +79,14 @@ def bind(keys: KeyTable, binding: Binding, pd: int, qpn: int) -> None:
         window.only_qpn = qpn if window.kind is WindowType.TYPE_2 else ANY_QP
 
 
-def find_invalidatable(keys: KeyTable, rkey: int, pd: int, qpn: int) -> Window:
+def find_invalidatable(
+    keys: KeyTable, rkey: int, pd: int, qpn: int, is_remote: bool
+) -> Window | IndirectRegion:
+    if isinstance(region := keys.find(rkey), IndirectRegion):
+        region.check_changeable(rkey, pd)
+        if is_remote and not region.allows_remote_invalidation:
+            raise AccessError(f"key {rkey:#x} was created without en_rinval, so no peer can invalidate it")
+        return region
     window = find_window(keys, rkey, pd)
     if window.kind is not WindowType.TYPE_2:
         raise AccessError(f"window {rkey:#x} is of type 1, and only type 2 can be invalidated")

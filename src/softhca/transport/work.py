@@ -137,6 +137,16 @@ class Wqe:
 
 
 @final
+class KeyPart:
+    """A range of a region, from which an indirect key is made. See indirect.py."""
+
+    def __init__(self, key: int, address: U64, length: U64) -> None:
+        self.key = key
+        self.address = address
+        self.length = length
+
+
+@final
 class Binding:
     """The arguments of BIND_MW, which binds a memory window. See windows.py."""
 
@@ -147,6 +157,7 @@ class Binding:
         self.address = address
         self.length = length
         self.access = access
+        self.parts: list[KeyPart] | None = None  # An indirect key gets these, in the place of `lkey`.
 
 
 @final

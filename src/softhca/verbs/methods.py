@@ -14,17 +14,19 @@ them before the handler runs, and an optional attribute that is absent is None:
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from softhca.support.command_table import Handler
+from softhca.verbs.objects import Resource
 from softhca.verbs.user import UserCall
 from softhca.wire.layout import Layout
 
 if TYPE_CHECKING:  # A device has its table of methods.
     from softhca.verbs.device import Device, Memory
 
+R = TypeVar("R", bound=Resource)
 DRIVER_IDS = 0x1000
 LONGEST_ATTRIBUTE = 0xFFFF
 
@@ -91,7 +93,7 @@ class ChannelIn(MethodAttribute):
 class NewHandle(MethodAttribute):
     """The handler returns an object that `Device.objects.create` has made, and the program gets its handle.
 
-    When the program closes the device, the objects of a driver's own kinds are destroyed before all others,
+    When the program closes the device, the objects of a driver's own kinds are destroyed after all others,
     and the newest first.
     """
 
@@ -143,6 +145,10 @@ class MethodCall(ABC):
 
         Call it before changing anything: the host may abort the handler here, and run it once more.
         """
+
+    @abstractmethod
+    def objects_of(self, kind: type[R]) -> Iterator[R]:
+        """The objects of this class that the program has in the same context, the newest first."""
 
     @abstractmethod
     def explain(self, text: str) -> None:

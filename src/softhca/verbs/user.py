@@ -23,6 +23,7 @@ L = TypeVar("L", bound=Layout)
 QUEUE_HANDLES: Final = 65536
 """The handles of queue pairs lie below this, and as many of SRQs follow, since they index shared tables."""
 RECORD_SIZE: Final = 8
+COMPLETION_VECTORS: Final = 1
 
 
 @dataclass(frozen=True)

@@ -13,4 +13,5 @@ the provider and do that themselves.
 | work_queues.py | A QP's queues together, and their doorbells |
 | device.py, identity.py, context.py, cq.py, srq.py, qp.py | The verbs |
 | kernel_qp.py, kernel_users.py | Posting and polling from Python, in the same formats |
+| devx/ | The firmware's commands, which a program can give in the place of verbs |
 """

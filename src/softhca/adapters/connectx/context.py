@@ -9,8 +9,9 @@ A provider allocates its UARs one by one, with an ioctl. Before rdma-core 29 it 
 """
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
-from errno import EINVAL
+from dataclasses import dataclass
 from itertools import cycle
 from mmap import PAGESIZE
 
@@ -31,7 +32,7 @@ from softhca.adapters.connectx.formats import MAX_QUEUE_LENGTH, MAX_RECEIVE_WQE_
 from softhca.native import Buffer
 from softhca.verbs.device import Device
 from softhca.verbs.doorbell import RecordWatcher
-from softhca.verbs.errors import RoutineRefusal, check_range, invalid
+from softhca.verbs.errors import check_range, invalid
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import Resource, UserContext
 from softhca.verbs.queue_memory import QueueMemory
@@ -53,10 +54,9 @@ NO_REGISTER = 1 << 31
 class ConnectXContext(UserContext):
     def __init__(self, device: Device, user: UserCall) -> None:
         super().__init__(device)
-        # After a refusal, the provider tries again with the shorter requests of older kernels.
+        # Older providers send a shorter request.
         request = Mlx5ContextRequest.parse(user.request.ljust(Mlx5ContextRequest.SIZE, b"\0"))
-        if request.flags & ContextFlags.DEVX:
-            raise RoutineRefusal(EINVAL, "this device has no DevX")
+        self.has_devx = bool(request.flags & ContextFlags.DEVX)
         if request.max_cqe_version < CQE_VERSION:
             raise invalid(f"the provider does not know CQE version {CQE_VERSION}")
         self.watcher = user.process.watch_records()
@@ -138,6 +138,14 @@ class Uar(Resource):
         self.indexes.give_back(self.index)
 
 
+@dataclass(kw_only=True)
+class TranslatedCall(UserCall):
+    """A DevX command in the form of a verb. In the place of addresses, its request has offsets in UMEMs."""
+
+    find_queue: Callable[[int, int], QueueMemory]
+    find_record: Callable[[int, int], QueueMemory]
+
+
 def context_of(user: UserCall) -> ConnectXContext:
     assert isinstance(user.context, ConnectXContext)
     return user.context
@@ -151,6 +159,8 @@ def take_queue(cleanup: ExitStack, user: UserCall | None, address: int, length: 
     """The memory of a queue, which `cleanup` releases. A kernel user's lies in the daemon."""
     if user is None or not length:
         return QueueMemory(Buffer(length))
+    if isinstance(user, TranslatedCall):
+        return user.find_queue(address, length)
     memory = user.process.queue_memory(address, length)
     cleanup.callback(memory.release)
     return memory
@@ -159,6 +169,8 @@ def take_queue(cleanup: ExitStack, user: UserCall | None, address: int, length: 
 def take_record(cleanup: ExitStack, user: UserCall | None, address: int) -> QueueMemory:
     if user is None:
         return QueueMemory(Buffer(RECORD_SIZE))
+    if isinstance(user, TranslatedCall):
+        return user.find_record(address, RECORD_SIZE)
     memory = user.process.record_memory(address)
     cleanup.callback(memory.release)
     return memory

@@ -56,6 +56,7 @@ class ConnectXDevice(DirectDevice):
         self.pci_identity = identity.describe_pci(self.pci_class)
         self.cq_numbers = NumberPool(1, NUMBER_LIMIT, self.first_skip)
         self.srq_numbers = NumberPool(1, NUMBER_LIMIT, self.first_skip)
+        self.umem_numbers = NumberPool(1, NUMBER_LIMIT, self.first_skip)
         self.memory_map = DeviceMemoryMap()
         self.paths = {number: PathCache(port, self.checked_path) for number, port in adapter.ports.items()}
 
@@ -64,7 +65,10 @@ class ConnectXDevice(DirectDevice):
         return self.path_to(av)
 
     def find_method(self, object_type: int, method: int) -> VerbsMethod | None:
-        return METHODS.get((object_type, method))
+        # This is imported late, so that a fabric starts sooner.
+        from softhca.adapters.connectx.devx.methods import DEVX_METHODS
+
+        return METHODS.get((object_type, method)) or DEVX_METHODS.get((object_type, method))
 
     def describe_to_provider(self, user: UserCall) -> None:
         user.response = bytes(

@@ -123,7 +123,12 @@ class LinkSegment(Layout, size=16):
 class UmrControl(Layout, size=48):
     """The `sets` fields say which fields of the KeyContext count."""
 
+    is_inline = bits(0, 31, 1)
+    list_units = bits(4, 16, 16)  # the size of the list of parts, which follows the KeyContext
+    sets_length = bits(12, 0, 1)
+    sets_start = bits(12, 6, 1)
     sets_qpn = bits(12, 14, 1)
+    sets_rights = bits(12, 18, 4)
     sets_free = bits(12, 29, 1)
 
 
@@ -143,6 +148,26 @@ class Klm(Layout, size=16):
     """Key, length and memory address: a range of another key, from which an indirect key is made."""
 
     length = bits(0, 0, 32)
+    key = bits(4, 0, 32)
+    address = bits(8, 0, 64)
+
+
+REPEAT_OPCODE: Final = 0x400
+
+
+class RepeatHeader(Layout, size=16):
+    """Begins a list whose entries take turns, `repeats` times. It has an opcode where a Klm has a key."""
+
+    opcode = bits(4, 0, 32)
+    repeats = bits(8, 0, 32)
+    entries = bits(12, 0, 16)
+
+
+class RepeatEntry(Layout, size=16):
+    """In each turn its address is `stride` bytes further on."""
+
+    stride = bits(0, 16, 16)
+    length = bits(0, 0, 16)
     key = bits(4, 0, 32)
     address = bits(8, 0, 64)
 

@@ -6,9 +6,9 @@ from softhca.verbs import Speed
 from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.device import Device
 from softhca.verbs.errors import invalid
+from softhca.verbs.user import COMPLETION_VECTORS
 from softhca.wire.headers import MTU_CODES
 
-COMPLETION_VECTORS = 1
 EXTENDED_ATTRIBUTES = (
     "timestamp_mask",
     "hca_core_clock",

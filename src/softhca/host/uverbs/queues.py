@@ -5,10 +5,10 @@ from errno import EBADF
 from softhca.host.events import EventFile, ObjectEvents, finish_events
 from softhca.host.protocol import StepKind
 from softhca.host.uverbs import abi
-from softhca.host.uverbs.device import COMPLETION_VECTORS
 from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
+from softhca.verbs.user import COMPLETION_VECTORS
 
 CQ_MODERATE = 1  # This is the only bit of the mask in MODIFY_CQ.
 # The bits of the mask in MODIFY_SRQ

@@ -137,7 +137,6 @@ class FileResources:
         self.srqs = HandleTable[VerbsSrq]("SRQ", self.everything, srq_handles)
         self.driver_objects = HandleTable[Resource]("driver's object", self.everything, handles)
         self.tables: list[HandleTable[Any]] = [
-            self.driver_objects,
             self.ahs,
             self.mws,
             self.qps,
@@ -146,6 +145,7 @@ class FileResources:
             self.mrs,
             self.dms,
             self.pds,
+            self.driver_objects,
         ]
         """An object uses only those of later tables, and older ones of its own."""
         device.listeners.append(self.device_event)
@@ -156,7 +156,7 @@ class FileResources:
         file.on_close = lambda: self.event_files.discard(file)
         return file
 
-    def table_for(self, resource: Resource) -> HandleTable[Any]:
+    def table_for(self, resource: Resource | type[Resource]) -> HandleTable[Any]:
         return next((table for table in self.tables if table.kind == resource.KIND), self.driver_objects)
 
     def forget_pages(self, destroyed: Resource) -> None:
