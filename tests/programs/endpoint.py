@@ -18,7 +18,7 @@ from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
 
 PATIENCE = 60
-IPV4_GID = 1
+MAX_GIDS = 8
 RING_GEOMETRY = 8  # a ring's first bytes hold its sizes, which the provider itself needs to find its entries
 REMOTE = e.IBV_ACCESS_REMOTE_READ | e.IBV_ACCESS_REMOTE_WRITE | e.IBV_ACCESS_REMOTE_ATOMIC
 EVERYTHING = e.IBV_ACCESS_LOCAL_WRITE | REMOTE
@@ -76,6 +76,11 @@ def open_device(name=None):
     return Context(name=name or get_device_list()[0].name.decode())
 
 
+def ipv4_gid_index(context):
+    """The table ends with the IPv4 address for RoCE v2, on every adapter."""
+    return max(entry.gid_index for entry in context.query_gid_table(MAX_GIDS))
+
+
 class Endpoint:
     def __init__(self, size=4096, context=None, channel=None, depth=16, address=None):
         self.context = context or open_device()
@@ -94,7 +99,7 @@ class Endpoint:
         mtu = next(size for size, code in MTU_CODES.items() if code == port.active_mtu)
         return {
             "lid": port.lid,
-            "gid": self.context.query_gid(1, IPV4_GID).gid
+            "gid": self.context.query_gid(1, ipv4_gid_index(self.context)).gid
             if port.link_layer == e.IBV_LINK_LAYER_ETHERNET
             else None,
             "qpn": self.qp.qp_num,
@@ -108,7 +113,7 @@ class Endpoint:
         attributes = QPAttr(path_mtu=MTU_CODES[mtu])
         attributes.ah_attr = AHAttr(dlid=peer["lid"], port_num=1)
         if peer.get("gid"):
-            route = GlobalRoute(GID(peer["gid"]), sgid_index=IPV4_GID, hop_limit=64)
+            route = GlobalRoute(GID(peer["gid"]), sgid_index=ipv4_gid_index(self.context), hop_limit=64)
             attributes.ah_attr = AHAttr(port_num=1, is_global=1, gr=route)
         attributes.dest_qp_num, attributes.qp_access_flags = peer["qpn"], REMOTE
         attributes.rq_psn = attributes.sq_psn = 0xFFFF00
