@@ -133,13 +133,13 @@ class VportContext(Layout, size=0x1F0):
     port_guid = bits(0x30, 0, 64)
     node_guid = bits(0x38, 0, 64)
     cap_mask1 = bits(0x40, 0, 32)
-    lid = bits(0x5C, 16, 16)
-    lmc = bits(0x5C, 5, 3)
-    subnet_timeout = bits(0x5C, 0, 5)
-    sm_lid = bits(0x60, 16, 16)
-    sm_sl = bits(0x60, 12, 4)
-    qkey_violation_counter = bits(0x64, 16, 16)
-    pkey_violation_counter = bits(0x64, 0, 16)
+    lid = bits(0x60, 16, 16)
+    lmc = bits(0x60, 5, 3)
+    subnet_timeout = bits(0x60, 0, 5)
+    sm_lid = bits(0x64, 16, 16)
+    sm_sl = bits(0x64, 12, 4)
+    qkey_violation_counter = bits(0x68, 16, 16)
+    pkey_violation_counter = bits(0x68, 0, 16)
 
 
 class QueryVportOutput(DevxOutput, size=0x200):
