@@ -14,6 +14,7 @@ DOMAIN = "1b00"
 IDENTITIES = {
     ("soft", "ib"): ("0207", "5348:0001", "softhca", 16, 16),
     ("soft", "roce"): ("0200", "5348:0001", "softhca", 16, 16),
+    ("connectx", "ib"): ("0207", "15b3:1017", "mlx5_core", 8, 16),
     ("infinihost", "ib"): ("0c06", "15b3:6282", "ib_mthca", 2.5, 8),
     ("infinihost-tavor", "ib"): ("0c06", "15b3:6278", "ib_mthca", 2.5, 8),
 }
@@ -92,7 +93,11 @@ def test_the_configuration_space_agrees_with_the_other_files(node, kind):
     assert f"Kernel driver in use: {driver}\n" in adapter
     assert re.search(r"secondary=02, subordinate=02.*Root Port", port, re.DOTALL)
     regions = re.findall(r"Region \d: Memory at \w+ \(64-bit, .*\[size=(\w+)\]", adapter)
-    assert regions == {"infinihost": ["1M", "8M"], "infinihost-tavor": ["1M", "8M", "128M"]}.get(kind[0], [])
+    assert regions == {
+        "connectx": ["32M"],
+        "infinihost": ["1M", "8M"],
+        "infinihost-tavor": ["1M", "8M", "128M"],
+    }.get(kind[0], [])
     folder = node.sysfs / f"bus/pci/devices/{DOMAIN}:02:00.0"
     for link in (folder, folder / ".."):
         assert (link / "max_link_speed").read_text() == f"{speed:.1f} GT/s PCIe\n"

@@ -25,6 +25,8 @@ FABRICS = {
     "ib": {},
     "roce": {"link": "roce"},
     "opensm": {"sm": "opensm"},
+    "connectx": {"adapter": "connectx"},
+    "connectx-roce": {"adapter": "connectx,soft", "link": "roce"},
     "infinihost": {"adapter": "infinihost,infinihost-tavor"},
 }
 on_both_links = pytest.mark.parametrize("nodes", ["ib", "roce"], indirect=True)

@@ -70,7 +70,7 @@ def test_perftest_with_64_qps(adapter, operation):
 
 
 def test_verified_data_around_every_mtu(fabric, adapter, tmp_path):
-    mtus = [256, 512, 1024, 2048] + [4096] * (adapter == "soft")
+    mtus = [256, 512, 1024, 2048] + [4096] * (adapter in ("soft", "connectx"))
     verified = sum(verify(*fabric.nodes, tmp_path / str(mtu), "--mtu", mtu) for mtu in mtus)
     for node in fabric.status()["nodes"]:
         assert node["devices"][0]["ports"][0]["counters"]["rcv_data"] * 4 > verified

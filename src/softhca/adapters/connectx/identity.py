@@ -28,7 +28,6 @@ from softhca.wire.roce import GidType
 
 NAME_PATTERN = "mlx5_%d"
 DEVICE_ID = 0x1017
-SUBSYSTEM_ID = 0x0006
 SYSFS_FILES = {"hca_type": f"MT{DEVICE_ID}", "hw_rev": "0x0", "board_id": "MT_0000000010"}
 PCI_LINK = encode_link(generation=3, lanes=16)
 BAR_ADDRESS, BAR_LENGTH = 0xC0000000, 32 << 20
@@ -116,6 +115,6 @@ def describe(adapter: ChannelAdapter) -> DeviceAttributes:
 def describe_pci(class_code: PciClass) -> PciIdentity:
     config = plain_config(DEVICE_ID, class_code, PCI_LINK)
     config.vendor = config.subsystem_vendor = MELLANOX_VENDOR
-    config.subsystem = SUBSYSTEM_ID
+    config.subsystem = DEVICE_ID
     config.put(bar_register(0), u64(0), BAR_ADDRESS | BAR_64_BIT | BAR_PREFETCHABLE)
     return PciIdentity(config, "mlx5_core", {0: Bar(BAR_LENGTH, is_prefetchable=True)})
