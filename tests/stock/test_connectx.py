@@ -84,9 +84,9 @@ def test_the_providers_own_settings_work(infiniband, pingpong, variable):
 @pytest.mark.parametrize("link", ["infiniband", "roce"])
 def test_perftest(request, link, command):
     fabric = request.getfixturevalue(link)
-    before, explained = received(fabric.node("node1")), fabric.explanations()
+    before, explained = sum(map(received, fabric.nodes)), fabric.explanations()
     assert re.search(r"^ 1000 +200 ", pair(fabric, *command.split(), "-F", "-s", 1000, "-n", 200), re.M)
-    assert received(fabric.node("node1")) - before > (200 * 1000 if "read" not in command else 0)
+    assert sum(map(received, fabric.nodes)) - before > 200 * 1000
     assert fabric.explanations() == explained
 
 
