@@ -106,9 +106,7 @@ static void full_device_memory(void)
 		CHECK(!ibv_memcpy_from_dm(bytes, blocks[index], 0, BLOCK) && is_all(bytes, BLOCK, index));
 	CHECK(!ibv_free_dm(blocks[1]) && (blocks[1] = allocate(&near, BLOCK)));
 	CHECK(!ibv_memcpy_from_dm(bytes, blocks[1], 0, BLOCK) && is_all(bytes, BLOCK, 0));
-	CHECK(!ibv_close_device(near.context));
-	for (const time_t deadline = time(NULL) + PATIENCE; !allocate(&far, limits.max_dm_size);)
-		CHECK(time(NULL) < deadline);
+	CHECK(!ibv_close_device(near.context) && allocate(&far, limits.max_dm_size));
 }
 
 static int advise(struct ibv_pd *pd, int advice, int flags, struct ibv_mr *mr, size_t length)

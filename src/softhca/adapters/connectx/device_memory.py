@@ -25,13 +25,16 @@ class DeviceMemoryMap:
     def __init__(self) -> None:
         self.ends: dict[int, int] = {}  # by the address of the block
 
-    def take(self, length: int, alignment: int) -> int:
+    def find_room(self, length: int, alignment: int) -> int | None:
         address = 0
         for start, end in sorted(self.ends.items()):
             if address + length <= start:
                 break
-            address = max(address, end + -end % alignment)
-        if address + length > DEVICE_MEMORY_SIZE:
+            address = end + -end % alignment
+        return address if address + length <= DEVICE_MEMORY_SIZE else None
+
+    def take(self, length: int, alignment: int) -> int:
+        if (address := self.find_room(length, alignment)) is None:
             used = sum(end - start for start, end in self.ends.items())
             raise VerbError(
                 ENOMEM, f"{length} bytes do not fit: {used} of the card's {DEVICE_MEMORY_SIZE} are in use"
@@ -53,6 +56,8 @@ class ConnectXDm(DeviceMemory):
         size = length + -length % GRANULE
         # The provider maps only as many pages as the length needs, so a block must not touch more than that.
         alignment = max(1 << log_alignment, min(power_of_two(size), PAGESIZE))
+        if blocks.find_room(size, alignment) is None:  # Programs that have ended may still hold blocks.
+            device.objects.destroy_abandoned(len(device.objects.abandoned))
         self.blocks = blocks
         self.address = blocks.take(size, alignment)
         first_page = mmap_page(MmapCommand.DEVICE_MEMORY)
