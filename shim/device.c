@@ -107,12 +107,22 @@ struct device *verbs_device_at(int fd)
 	       inode_of(fd) == device->inode ? device : NULL;
 }
 
-/* Sends a command or an ioctl of a verbs device. Returns an errno. */
+/* Sends a command or an ioctl of a verbs device. Returns an errno.
+ *
+ * After EPROTONOSUPPORT, libibverbs repeats its call as a command. We then restore errno, because a caller that is
+ * cleaning up after a failure still needs that failure's. */
 int call_verbs(struct device *device, uint32_t kind, const void *data, size_t size)
 {
+	static _Thread_local int earlier;
+	int error;
+
+	if (errno != EPROTONOSUPPORT)
+		earlier = errno;
 	divert_memory_calls();
 	collect_cq_doorbell(device);
-	return call_daemon(device, kind, data, size);
+	error = call_daemon(device, kind, data, size);
+	errno = earlier;
+	return error;
 }
 
 WRAP(ssize_t, write, int fd, const void *data, size_t size)
