@@ -98,7 +98,7 @@ run-soak: $(BIN)/softhca
 
 # Coverage needs the interpreted modules. The inputs that it finds then go through a sanitized build.
 FUZZ_SECONDS ?= 60
-FUZZ_TARGETS ?= uverbs queue_entries memory_changes umad rdma_cm netlink roce vfio_user topology
+FUZZ_TARGETS ?= uverbs ioctl_methods queue_entries memory_changes umad rdma_cm netlink roce vfio_user topology
 SANITIZED := PYTHONPATH=build/sanitized:tests PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)"
 

@@ -4,7 +4,7 @@ import re
 
 from harness import PROGRAMS, ROOT, run
 
-FEWEST_QUESTIONS = 160
+FEWEST_QUESTIONS = 190
 
 
 def build(folder):
@@ -25,13 +25,13 @@ def documented_differences(heading):
 
 
 def compare(printed_by_linux, program, node, device, *headings):
-    """The answers must differ exactly as the tables for all adapters and under `headings` say."""
+    """The answers must differ exactly as the tables under `headings` say."""
     linux = parse(printed_by_linux)
     ours = parse(run(program, device, node.address, env=node.environment()).stdout)
     assert list(ours) == list(linux)
     assert len(linux) >= FEWEST_QUESTIONS
     expected = {}
-    for heading in ("Every adapter", *headings):
+    for heading in headings:
         expected |= documented_differences(heading)
     found = {
         question: (linux[question], answer) for question, answer in ours.items() if answer != linux[question]
