@@ -64,6 +64,7 @@ class Loop:
         self.epoll_number: int = self.epoll.fileno()
         self.time_unit: int = measure_time_unit(self.epoll_number)
         self.handlers: dict[int, Callable[[], None]] = {}
+        self.unwatched: list[int] = []  # since the last poll
         self.sources: list[PolledSource] = []
         self.is_running = False
         self.polled_at = 0
@@ -86,6 +87,7 @@ class Loop:
         """This must be called before the descriptor is closed."""
         if self.handlers.pop(descriptor, None) is not None:
             self.epoll.unregister(descriptor)
+            self.unwatched.append(descriptor)
 
     def start_polling(self, source: PolledSource) -> None:
         """Looks at a source at every step, until it has been quiet for a while."""
@@ -160,9 +162,12 @@ class Loop:
         """Returns whether any descriptor was ready."""
         descriptors = await_descriptors(self.epoll_number, milliseconds)
         self.scheduler.now = self.polled_at = monotonic_ns()
+        if self.unwatched:
+            self.unwatched = []
         for descriptor in descriptors:
             handler = self.handlers.get(descriptor)
-            if handler is not None:
+            # An earlier handler may have closed this descriptor, and another may have reused its number.
+            if handler is not None and descriptor not in self.unwatched:
                 try:
                     handler()
                 except Exception as error:
