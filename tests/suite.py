@@ -6,15 +6,17 @@ import re
 from harness import PROGRAMS, ROOT, SYSTEM_PYTHON
 
 SOURCE = ROOT / "build/rdma-core/usr/share/doc/rdma-core/tests"  # the Makefile unpacks it
-OTHER_HARDWARE = ("test_mlx5", "test_efa", "test_cuda")
+OTHER_HARDWARE = ("test_efa", "test_cuda")
+NOT_RUN = "-"
 OUTCOMES = ROOT / "tests/suite_outcomes.txt"
 
 
-def unpack(folder):
+def unpack(folder, is_connectx=False):
     """Returns the command that runs the suite."""
+    left_out = OTHER_HARDWARE if is_connectx else (*OTHER_HARDWARE, "test_mlx5")
     (folder / "tests").mkdir()
     for path in SOURCE.iterdir():
-        if not path.name.startswith(OTHER_HARDWARE):
+        if not path.name.startswith(left_out):
             data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
             (folder / "tests" / path.name.removesuffix(".gz")).write_bytes(data)
     scripts = PROGRAMS / "seeded_suite.py", folder / "tests/run_tests.py"
@@ -31,7 +33,7 @@ def outcomes(log):
 
 def expected_outcomes(column):
     header, *rows = (line.split() for line in OUTCOMES.read_text().splitlines() if not line.startswith("#"))
-    return {row[-1]: row[header.index(column)] for row in rows}
+    return {row[-1]: outcome for row in rows if (outcome := row[header.index(column)]) != NOT_RUN}
 
 
 def assert_outcomes(log, column):

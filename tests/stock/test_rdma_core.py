@@ -4,14 +4,14 @@ import pytest
 import suite
 from harness import ADAPTERS, softhca
 
-CONFIGURATIONS = [*((adapter, "ib") for adapter in ADAPTERS), ("soft", "roce")]
+CONFIGURATIONS = [*((adapter, "ib") for adapter in ADAPTERS), ("soft", "roce"), ("connectx", "roce")]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("adapter", "link"), CONFIGURATIONS)
 def test_each_test_of_the_suite_has_its_expected_outcome(adapter, link, tmp_path):
     options = ("--adapter", adapter, "--link", link, "--quiet")
-    log = softhca("run", *options, "--", *suite.unpack(tmp_path), status=None).stderr
+    log = softhca("run", *options, "--", *suite.unpack(tmp_path, adapter == "connectx"), status=None).stderr
     suite.assert_outcomes(log, f"{adapter}/{link}")
 
 
