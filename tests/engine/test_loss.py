@@ -3,56 +3,28 @@
 import random
 import sys
 from collections import Counter
-from itertools import pairwise
 
+from bad_wire import CONSUMES_RECEIVE, OPCODES, psns, rates, seeds, spoil
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rig import Rig, statuses
 
 from softhca.host.hw_counters import hw_counters
-from softhca.scheduler import MICROSECOND, SECOND, Timer
+from softhca.scheduler import MICROSECOND, SECOND
 from softhca.transport.codes import QpState, SendFlags, Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.wire.opcodes import Service
-from softhca.wire.packet import decode, encode
 
 SLOT = 4096
 MAX_REQUESTS = 24
 # Each request has its own slot in each area, apart from the atomics, which share one counter.
 SOURCE, LANDING, COUNTER = 0, SLOT * MAX_REQUESTS, 2 * SLOT * MAX_REQUESTS
 SIZE = COUNTER + 8
-CONSUMES_RECEIVE = (Op.SEND, Op.SEND_WITH_IMM, Op.RDMA_WRITE_WITH_IMM)
-OPCODES = [*CONSUMES_RECEIVE, Op.RDMA_WRITE, Op.RDMA_READ, Op.ATOMIC_FETCH_AND_ADD]
 
 lengths = st.one_of(st.sampled_from([0, 1, 255, 256, 257, 512, SLOT]), st.integers(0, SLOT))
 requests = st.lists(
     st.tuples(st.sampled_from(OPCODES), lengths, st.booleans()), min_size=1, max_size=MAX_REQUESTS
 )
-psns = st.one_of(st.integers(0xFFFFFF - 60, 0xFFFFFF), st.integers(0, 0xFFFFFF))
-rates = st.sampled_from([0, 0.02, 0.1])
-seeds = st.integers(0, 1 << 32)
-
-
-def split(burst, chance):
-    cuts = [0, *(cut for cut in range(1, burst.count) if chance.random() < 0.3), burst.count]
-    return [burst.slice(start, stop) for start, stop in pairwise(cuts)]
-
-
-def spoil(rig, seed, loss=0.0, duplication=0.0, reordering=0.0):
-    chance = random.Random(seed)
-
-    def tamper(burst, destination):
-        for part in split(burst, chance):
-            piece = decode(encode(part)) if part.count == 1 else part
-            copies = 0 if chance.random() < loss else 1 + (chance.random() < duplication)
-            for _ in range(copies):
-                if chance.random() < reordering:
-                    late = Timer(rig.scheduler, lambda piece=piece: destination.arrive(piece))
-                    late.start(chance.choice([1, 100, 10_000]) * MICROSECOND)
-                else:
-                    destination.arrive(piece)
-
-    rig.wire.tamper = tamper
 
 
 def post_receives(end, work, shortfall=0):

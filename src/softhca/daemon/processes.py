@@ -14,7 +14,7 @@ from softhca.wire.opcodes import Service
 
 def describe_qp(qp: VerbsQp, engine: QueuePair | None) -> dict[str, Any]:
     """`engine` is the transport's side of the queue pair (QP). An InfiniHost has none in the RESET state."""
-    known = {"number": qp.number, "service": qp.init.service.name, "state": "RESET", "peer": None}
+    known = {"number": qp.number, "service": qp.init.type.name, "state": "RESET", "peer": None}
     if engine is None:
         return known | {"sends": 0, "receives": 0, "opfn": None}
     if engine.service is not Service.UD and engine.dest_qpn:

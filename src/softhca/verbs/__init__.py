@@ -32,15 +32,20 @@ from softhca.transport.codes import (
     Event,
     MigrationState,
     QpState,
+    QpType,
     Status,
     WorkOpcode,
 )
+from softhca.transport.services import RECEIVING_TYPES, SENDING_TYPES, SERVICE_RULES
 from softhca.transport.windows import WindowType
 from softhca.transport.work import Completion
 
 __all__ = [
     "MAX_MTU",
     "NO_GID",
+    "RECEIVING_TYPES",
+    "SENDING_TYPES",
+    "SERVICE_RULES",
     "Access",
     "AddressVector",
     "AlternatePath",
@@ -54,6 +59,7 @@ __all__ = [
     "PortState",
     "QpAttributes",
     "QpState",
+    "QpType",
     "Speed",
     "Status",
     "WindowType",

@@ -33,6 +33,7 @@ class DeviceFlags(IntFlag):
     RC_RNR_NAK_GEN = 1 << 12
     SRQ_RESIZE = 1 << 13
     MEM_WINDOW = 1 << 17
+    XRC = 1 << 20
     MEM_MGT_EXTENSIONS = 1 << 21
     MEM_WINDOW_TYPE_2B = 1 << 24
 

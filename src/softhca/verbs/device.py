@@ -33,6 +33,7 @@ from softhca.verbs.qp import QpInit, SpecialQp, VerbsQp
 from softhca.verbs.queues import VerbsCq, VerbsSrq
 from softhca.verbs.registry import ObjectRegistry
 from softhca.verbs.user import UserCall
+from softhca.verbs.xrc import XrcOperations
 from softhca.wire.headers import GSI_QPN, GUID_SIZE, SMI_QPN, Grh, Lrh
 from softhca.wire.layout import U64_LIMIT
 from softhca.wire.mad import (
@@ -46,6 +47,7 @@ from softhca.wire.mad import (
     Smp,
     SmpAttribute,
 )
+from softhca.wire.opcodes import Service
 from softhca.wire.roce import GidType
 
 WRITING_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
@@ -135,6 +137,9 @@ class Device(ABC):
     user_interface: UserInterface
     pci_identity: PciIdentity
     min_srq_wr = 1
+    services: tuple[Service, ...] = (Service.RC, Service.UC, Service.UD)
+    xrc: XrcOperations | None = None
+    """A device whose `services` include XRC has this."""
     has_fixed_tables = False
     """Whether the driver itself refuses objects when a table is full, which may be past the stated limit."""
     reports_sm_change = False
@@ -187,6 +192,10 @@ class Device(ABC):
 
     def check_address(self, av: AddressVector) -> None:
         """Refuses an address vector that this device could not send to."""
+        self.check_source(av)
+
+    def check_source(self, av: AddressVector) -> None:
+        """Checks the parts of an address vector that do not name the destination."""
         self.check_port(av.port)
         if av.route is None and self.protocol(av.port).needs_grh:
             raise invalid("a RoCE address needs a GRH: set is_global, and give a GID index")
@@ -402,17 +411,25 @@ class Device(ABC):
         self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None = None
     ) -> VerbsSrq:
         """`max_wr` limits its work requests, and `max_sge` the scatter/gather entries of each."""
+        self.check_srq(max_wr, max_sge)
+        return self.objects.create(
+            VerbsSrq.KIND, self.attributes.max_srq, lambda: self._create_srq(pd, max_wr, max_sge, user), pd
+        )
+
+    def check_srq(self, max_wr: int, max_sge: int) -> None:
         limits = self.attributes
         if not limits.max_srq:
             raise unsupported("SRQs")
         check_range("max_wr", max_wr, self.min_srq_wr, limits.max_srq_wr)
         check_range("max_sge", max_sge, 0, limits.max_srq_sge)
-        return self.objects.create(
-            VerbsSrq.KIND, limits.max_srq, lambda: self._create_srq(pd, max_wr, max_sge, user), pd
-        )
+
+    def check_service(self, service: Service) -> None:
+        if service not in self.services:
+            raise unsupported(f"{service.name} QPs, only {', '.join(one.name for one in self.services)}")
 
     def create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None = None) -> VerbsQp:
         limits, asked = self.attributes, init.capacity
+        self.check_service(init.service)
         check_range("max_send_wr", asked.max_send_wr, 0, limits.max_qp_wr)
         check_range("max_send_sge", asked.max_send_sge, 0, limits.max_sge)
         if init.srq is None:

@@ -1,11 +1,13 @@
 """The queue pair (QP), as a user of a device sees it.
 
 A QP is a send queue and a receive queue. Its service is reliable connected (RC), unreliable connected (UC) or
-unreliable datagram (UD). A new QP is in the state RESET. `modify` takes it through INIT, where receives can
-be posted, and "ready to receive" (RTR) to "ready to send" (RTS). Each step requires some attributes, such as
-the peer's address and QP number. "Send queue drained" (SQD) pauses sending, and an error leads to "send queue
-error" (SQE) or to ERR, where work requests complete without being executed. This module checks what the user
-asks for. transport/ executes the work.
+unreliable datagram (UD). Some devices also have XRC and DC, which transport/services.py explains.
+
+A new QP is in the state RESET. `modify` takes it through INIT, where receives can be posted, and "ready to
+receive" (RTR) to "ready to send" (RTS). Each step requires some attributes, such as the peer's address and QP
+number. "Send queue drained" (SQD) pauses sending, and an error leads to "send queue error" (SQE) or to ERR,
+where work requests complete without being executed. This module checks what the user asks for. transport/
+executes the work.
 """
 
 from __future__ import annotations
@@ -79,14 +81,17 @@ class QpInit:
     """What is fixed when a QP is created. With `signals_all`, every send gets a completion."""
 
     service: Service
-    send_cq: VerbsCq
-    recv_cq: VerbsCq
+    send_cq: VerbsCq | None
+    recv_cq: VerbsCq | None
+    """Only an XRC target has no CQs."""
     capacity: QpCapacity = QpCapacity()
     srq: VerbsSrq | None = None
     signals_all: bool = False
     special: SpecialQp | None = None
     is_target: bool = False
     """On XRC and DC, a QP is either an initiator, which only sends, or a target, which only receives."""
+    dc_key: int = 0
+    """A DC target serves only the initiators that know this key."""
 
     @property
     def type(self) -> QpType:
@@ -149,7 +154,8 @@ class VerbsQp(Resource):
                 raise invalid(f"path_mtu is {change.path_mtu}, expected a power of two")
         if change.av is not None:
             check_range("ah_attr.port_num", change.av.port, port, port)
-            device.check_address(change.av)
+            is_destination = self.init.service is not Service.DC  # There each request has its own.
+            (device.check_address if is_destination else device.check_source)(change.av)
         if (alternate := change.alt_path) is not None:
             if device.protocol(port).is_roce:
                 raise invalid("a RoCE port has no alternate path")

@@ -44,9 +44,13 @@ class SendRequest:
     rkey: int = 0
     swap_add: int = 0
     compare: int = 0
+    swap_mask: int = 0
+    compare_mask: int = 0
+    remote_srqn: int = 0
     binding: Binding | None = None
     ah: AddressHandle | None = None
     remote_qpn: int = 0
     qkey: int = 0
+    dc_key: int = 0
     pkey_index: int = 0
     """Only QP1 chooses a partition key for each send. Other queue pairs have it as an attribute."""

@@ -12,14 +12,19 @@ from softhca.wire.layout import Layout, Nested, Octets, bits
 from softhca.wire.mad import MAD_SIZE, Mad
 
 CM_CLASS_VERSION: Final = 2
+EXTENDED_XRC: Final = 1
 TIME_UNIT: Final = 4096  # Nanoseconds. A timeout field with the value n means this unit times 2 to the n.
 
 
 class TransportType(IntEnum):
-    """The service of the two queue pairs (QPs): reliable connected, or unreliable connected."""
+    """The service of the two queue pairs (QPs): reliable connected, unreliable connected, or extended.
+
+    XRC is the only extended service. The client's QP is the initiator, and the server's is the target.
+    """
 
     RC = 0
     UC = 1
+    XRC = 3
 
 
 class Subject(IntEnum):
@@ -95,6 +100,7 @@ class Req(CmMessage, size=MAD_SIZE):
     rnr_retry_count = bits(72, 8, 3)  # How often the receiver's QP retries after "receiver not ready".
     max_retries = bits(72, 4, 4)  # How often the CMs retransmit a message.
     srq = bits(72, 3, 1)  # Whether the sender's QP uses a shared receive queue.
+    extended_transport = bits(72, 0, 3)  # With the transport XRC, this is EXTENDED_XRC.
     path = Nested(76, RequestPath)
     private_data = Octets(164, 92)  # The CM passes it from program to program without reading it.
 
@@ -123,6 +129,7 @@ class Rep(ConnectionMessage, size=MAD_SIZE):
 
     ATTRIBUTE = 0x13
     qpn = bits(36, 8, 24)
+    xrc_qpn = bits(40, 8, 24)  # An XRC target's number stands here instead, in the field "local EECN".
     starting_psn = bits(44, 8, 24)
     responder_resources = bits(48, 24, 8)
     initiator_depth = bits(48, 16, 8)
@@ -132,6 +139,10 @@ class Rep(ConnectionMessage, size=MAD_SIZE):
     srq = bits(48, 4, 1)
     guid = bits(52, 0, 64)
     private_data = Octets(60, 196)
+
+
+def sender_qpn(message: Req | Rep) -> int:
+    return message.qpn if isinstance(message, Req) else message.qpn or message.xrc_qpn
 
 
 class Rtu(ConnectionMessage, size=MAD_SIZE):

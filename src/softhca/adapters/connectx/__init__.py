@@ -12,6 +12,7 @@ the provider and do that themselves.
 | address_vectors.py, umr.py | The segments that name a destination, and that bind a window |
 | work_queues.py | A QP's queues together, and their doorbells |
 | device.py, identity.py, context.py, cq.py, srq.py, qp.py | The verbs |
+| xrc.py, dc.py | The verbs of XRC and DC |
 | kernel_qp.py, kernel_users.py | Posting and polling from Python, in the same formats |
 | devx/ | The firmware's commands, which a program can give in the place of verbs |
 """

@@ -165,3 +165,8 @@ class Mlx5CreateQp(Layout, size=48):
 
 class Mlx5QpResponse(Layout, size=40):
     register_index = u32(0)
+
+
+class Mlx5ModifyQpResponse(Layout, size=8):
+    response_length = u32(0)
+    dct_number = u32(4)

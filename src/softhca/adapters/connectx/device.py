@@ -15,12 +15,14 @@ from softhca.adapters.connectx.abi import (
 from softhca.adapters.connectx.address_vectors import PathCache
 from softhca.adapters.connectx.context import ConnectXContext
 from softhca.adapters.connectx.cq import ConnectXCq
+from softhca.adapters.connectx.dc import ConnectXDct, with_dc_role
 from softhca.adapters.connectx.device_memory import DeviceMemoryMap
 from softhca.adapters.connectx.formats import MAX_MESSAGE_SIZE
 from softhca.adapters.connectx.kernel_qp import ConnectXAh, KernelQp
 from softhca.adapters.connectx.methods import METHODS
 from softhca.adapters.connectx.qp import ConnectXQp
 from softhca.adapters.connectx.srq import ConnectXSrq
+from softhca.adapters.connectx.xrc import ConnectXXrc
 from softhca.adapters.direct.device import DirectDevice
 from softhca.adapters.direct.memory import NUMBER_LIMIT, DirectPd
 from softhca.fabric.channel_adapter import ChannelAdapter
@@ -35,6 +37,7 @@ from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain
 from softhca.verbs.qp import QpInit
 from softhca.verbs.user import UserCall
+from softhca.wire.opcodes import Service
 from softhca.wire.roce import mac_of
 
 
@@ -42,6 +45,7 @@ class ConnectXDevice(DirectDevice):
     name_pattern = identity.NAME_PATTERN
     max_message = MAX_MESSAGE_SIZE
     min_srq_wr = 0
+    services = tuple(Service)
     user_interface = UserInterface(
         provider="mlx5",
         abi_version=ABI_VERSION,
@@ -56,6 +60,7 @@ class ConnectXDevice(DirectDevice):
         self.pci_identity = identity.describe_pci(self.pci_class)
         self.cq_numbers = NumberPool(1, NUMBER_LIMIT, self.first_skip)
         self.srq_numbers = NumberPool(1, NUMBER_LIMIT, self.first_skip)
+        self.xrc = ConnectXXrc(self, self.srq_numbers)
         self.umem_numbers = NumberPool(1, NUMBER_LIMIT, self.first_skip)
         self.memory_map = DeviceMemoryMap()
         self.paths = {number: PathCache(port, self.checked_path) for number, port in adapter.ports.items()}
@@ -102,4 +107,8 @@ class ConnectXDevice(DirectDevice):
     def _create_qp(self, pd: ProtectionDomain, init: QpInit, user: UserCall | None) -> ConnectXQp:
         if user is None:
             return KernelQp(self, self.paths, pd.number, init)
-        return ConnectXQp(self, self.paths, pd.number, init, user.parse(Mlx5CreateQp), user)
+        request = user.parse(Mlx5CreateQp)
+        init = with_dc_role(init, request)
+        return (ConnectXDct if init.is_target else ConnectXQp)(
+            self, self.paths, pd.number, init, request, user
+        )

@@ -22,6 +22,7 @@ MAX_MESSAGE_SIZE: Final = 1 << 30
 END_OF_LIST: Final = 0x100  # This key ends a scatter list before the end of its WQE.
 LENGTH_OF_ZERO: Final = 1 << 31  # A data segment cannot be empty: its length of 0 stands for 2 GiB.
 ALWAYS_COMPLETE: Final = 2
+MASKED_SIZES: Final[dict[int, int]] = {0x08: 4, 0x09: 8}  # A masked atomic's size, by its WQE's `modifier`
 
 
 class WqeOpcode(IntEnum):
@@ -34,6 +35,8 @@ class WqeOpcode(IntEnum):
     RDMA_READ = 0x10
     ATOMIC_CMP_AND_SWP = 0x11
     ATOMIC_FETCH_AND_ADD = 0x12
+    MASKED_ATOMIC_CMP_AND_SWP = 0x14
+    MASKED_ATOMIC_FETCH_AND_ADD = 0x15
     UMR = 0x25  # "User-mode memory registration" changes a key. See umr.py.
 
 
@@ -70,6 +73,7 @@ class CompactAv(Layout, size=16):
     """The start of an address vector. It suffices where no global route header is needed."""
 
     qkey = bits(0, 0, 32)
+    dc_key = bits(0, 0, 64)
     pkey_index = bits(4, 0, 16)  # This is our own use of a reserved field, for the management QP1.
     is_extended = bits(8, 31, 1)
     remote_qpn = bits(8, 0, 24)
@@ -89,6 +93,10 @@ class ExtendedAv(CompactAv, size=48):
     dgid = Octets(32, GID_SIZE)
 
 
+class XrcSegment(Layout, size=16):
+    srqn = bits(0, 0, 24)
+
+
 class RemoteSegment(Layout, size=16):
     address = bits(0, 0, 64)
     rkey = bits(8, 0, 32)
@@ -97,6 +105,22 @@ class RemoteSegment(Layout, size=16):
 class AtomicOperands(Layout, size=16):
     swap_add = bits(0, 0, 64)
     compare = bits(8, 0, 64)
+
+
+class MaskedOperands(AtomicOperands, size=32):
+    """Those of a masked atomic of 8 bytes. A fetch-and-add has only the first two."""
+
+    swap_mask = bits(16, 0, 64)
+    compare_mask = bits(24, 0, 64)
+
+
+class ShortOperands(Layout, size=16):
+    """Those of a masked atomic of 4 bytes."""
+
+    swap_add = bits(0, 0, 32)
+    compare = bits(4, 0, 32)
+    swap_mask = bits(8, 0, 32)
+    compare_mask = bits(12, 0, 32)
 
 
 class PointerSegment(Layout, size=16):
@@ -239,6 +263,7 @@ SYNDROMES: Final[dict[Status, tuple[int, int]]] = {
     Status.REM_OP_ERR: (0x14, 0x89),
     Status.RETRY_EXC_ERR: (0x15, 0x81),
     Status.RNR_RETRY_EXC_ERR: (0x16, 0x87),
+    Status.REM_ABORT_ERR: (0x22, 0x99),
 }
 RECEIVE_SYNDROMES: Final[dict[Status, tuple[int, int]]] = SYNDROMES | {Status.LOC_PROT_ERR: (0x04, 0x32)}
 

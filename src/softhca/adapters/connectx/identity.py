@@ -53,6 +53,7 @@ CAPABILITIES = (
     | DeviceFlags.SYS_IMAGE_GUID
     | DeviceFlags.RC_RNR_NAK_GEN
     | DeviceFlags.MEM_WINDOW
+    | DeviceFlags.XRC
     | DeviceFlags.MEM_MGT_EXTENSIONS
     | DeviceFlags.MEM_WINDOW_TYPE_2B
 )

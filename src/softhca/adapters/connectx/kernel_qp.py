@@ -39,14 +39,20 @@ class ConnectXAh(AddressHandle):
         """The adapter keeps nothing of it."""
 
 
+def next_user_index(device: DirectDevice) -> int:
+    """A QP's number cannot serve: QP0 and QP1 have the same on every port, and an XRC SRQ has no QP."""
+    return device.objects.created.total() % DISCARDED
+
+
 def plan_queues(init: QpInit) -> Mlx5CreateQp:
     """Chooses the queues' sizes, with room for the longest WQE in every place."""
     asked = init.capacity
     headers = ControlSegment.SIZE + ExtendedAv.SIZE if init.service is Service.UD else KLM_OFFSET + BLOCK_SIZE
     check_inline_limit(asked.max_inline_data, MAX_SEND_WQE_SIZE - headers - InlineHeader.SIZE)
     payload = max(asked.max_send_sge * PointerSegment.SIZE, InlineHeader.SIZE + asked.max_inline_data)
+    blocks = power_of_two(-(-(headers + payload) // BLOCK_SIZE))
     return Mlx5CreateQp(
-        send_blocks=power_of_two(asked.max_send_wr) * power_of_two(-(-(headers + payload) // BLOCK_SIZE)),
+        send_blocks=0 if init.is_target else power_of_two(asked.max_send_wr) * blocks,
         receives=0 if init.srq else power_of_two(asked.max_recv_wr),
         log_receive_size=0
         if init.srq
@@ -58,14 +64,13 @@ class KernelQp(ConnectXQp):
     def __init__(self, device: DirectDevice, paths: dict[int, PathCache], pd: int, init: QpInit) -> None:
         super().__init__(device, paths, pd, init, plan_queues(init), None)
         self.capacity = replace(self.capacity, max_send_wr=power_of_two(init.capacity.max_send_wr))
-        # QP0 and QP1 have the same number on every port, so a QP's number cannot be its user index.
-        self.queues.user_index = device.objects.created[self.KIND] % DISCARDED
+        self.queues.user_index = next_user_index(device)
         assert isinstance(init.send_cq, ConnectXCq)
         assert isinstance(init.recv_cq, ConnectXCq)
         assert init.send_cq.poller is not None
         assert init.recv_cq.poller is not None
         self.send_poller, self.receive_poller = init.send_cq.poller, init.recv_cq.poller
-        self.sends = SendPoster(self.queues.send_queue, self.capacity, init.signals_all)
+        self.sends = SendPoster(self.queues.send_queue, init.service, self.capacity, init.signals_all)
         shared = init.srq.poster if isinstance(init.srq, ConnectXSrq) else None
         self.receives = shared or ReceivePoster(self.queues.receive_queue)
         self.send_poller.senders[self.queues.user_index] = self.sends
@@ -87,12 +92,12 @@ class KernelQp(ConnectXQp):
         self.engine.ring_send_doorbell()
         for request in requests:
             self.sends.post(
-                request, self.destination_of(request) if self.init.service is Service.UD else None
+                request, None if self.engine.rules.has_fixed_peer else self.destination_of(request)
             )
 
     def destination_of(self, request: SendRequest) -> ExtendedAv:
         if not isinstance(request.ah, ConnectXAh):
-            raise invalid("a datagram needs an address handle")
+            raise invalid(f"a request on {self.init.service.name} needs an address handle")
         self.check_pkey_index(request)
         return request.ah.av
 

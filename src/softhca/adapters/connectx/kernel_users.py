@@ -16,6 +16,7 @@ from softhca.adapters.connectx.formats import (
     ALWAYS_COMPLETE,
     BLOCK_SIZE,
     END_OF_LIST,
+    MASKED_SIZES,
     MAX_SEND_WQE_SIZE,
     SYNDROMES,
     UNIT,
@@ -30,10 +31,13 @@ from softhca.adapters.connectx.formats import (
     FenceMode,
     InlineHeader,
     LinkSegment,
+    MaskedOperands,
     PointerSegment,
     QueueRecord,
     RemoteSegment,
+    ShortOperands,
     WqeOpcode,
+    XrcSegment,
 )
 from softhca.adapters.connectx.receive_queue import ReceiveWorkQueue
 from softhca.adapters.connectx.send_queue import SendWorkQueue
@@ -41,17 +45,18 @@ from softhca.adapters.connectx.umr import write_umr
 from softhca.native import U64, Buffer
 from softhca.transport.codes import CompletionFlags, CompletionOpcode, SendFlags, Status, WorkOpcode
 from softhca.transport.qp import QueuePair
-from softhca.transport.work import WORK_KINDS, Completion, WorkKind
+from softhca.transport.work import SHORT_ATOMIC_SIZE, WORK_KINDS, Completion, WorkKind
 from softhca.verbs.errors import VerbError, check_range, invalid
 from softhca.verbs.qp import QpCapacity
 from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
-from softhca.wire.opcodes import Operation
+from softhca.wire.opcodes import Operation, Service
 
 WQE_OPCODES: Final[dict[WorkOpcode, WqeOpcode]] = {opcode: code for code, opcode in WORK_OPCODES.items()} | {
     WorkOpcode.BIND_MW: WqeOpcode.UMR,
     WorkOpcode.LOCAL_INV: WqeOpcode.UMR,
 }
 STATUSES: Final[dict[int, Status]] = {syndromes[0]: status for status, syndromes in SYNDROMES.items()}
+MODIFIERS: Final[dict[int, int]] = {size: modifier for modifier, size in MASKED_SIZES.items()}
 DISCARDED: Final = (1 << Cqe64.user_index.width) - 1  # No QP has this user index.
 DRAFT: Final[Buffer] = Buffer(MAX_SEND_WQE_SIZE)  # The WQE that is being written
 
@@ -74,8 +79,11 @@ def write_pointers(wqe: Buffer, at: int, segments: Sequence[Segment], max_sge: i
 
 @final
 class SendPoster:
-    def __init__(self, queue: SendWorkQueue, capacity: QpCapacity, signals_all: bool) -> None:
+    def __init__(
+        self, queue: SendWorkQueue, service: Service, capacity: QpCapacity, signals_all: bool
+    ) -> None:
         self.queue = queue
+        self.service = service
         self.depth: int = capacity.max_send_wr
         self.max_sge: int = capacity.max_send_sge
         self.max_inline: int = capacity.max_inline_data
@@ -112,7 +120,7 @@ class SendPoster:
         if opcode is WqeOpcode.UMR:
             size = write_umr(DRAFT, request.binding, request.invalidate_rkey)
         elif opcode is not WqeOpcode.NOP:
-            size = self.write_payload(request, write_headers(request, av))
+            size = self.write_payload(request, write_headers(request, self.service, av))
         DRAFT.put(0, ControlSegment.opcode, opcode)
         DRAFT.put(0, ControlSegment.index, self.counter)
         DRAFT.put(0, ControlSegment.units, (size + UNIT - 1) // UNIT)
@@ -143,7 +151,7 @@ class SendPoster:
             completion.flags = CompletionFlags.WITH_IMM
 
 
-def write_headers(request: SendRequest, av: ExtendedAv | None) -> int:
+def write_headers(request: SendRequest, service: Service, av: ExtendedAv | None) -> int:
     """Writes the segments between the control segment and the payload, and returns their end."""
     kind: WorkKind = WORK_KINDS[request.opcode]
     is_invalidating: bool = kind.opcode is WorkOpcode.SEND_WITH_INV
@@ -151,19 +159,40 @@ def write_headers(request: SendRequest, av: ExtendedAv | None) -> int:
     at: int = ControlSegment.SIZE
     if av is not None:
         DRAFT.copy(at, av, 0, ExtendedAv.SIZE)
-        DRAFT.put(at, CompactAv.qkey, request.qkey)
-        DRAFT.put(at, CompactAv.pkey_index, request.pkey_index)
         DRAFT.put(at, CompactAv.remote_qpn, request.remote_qpn)
-        return at + ExtendedAv.SIZE
+        if service is Service.UD:
+            DRAFT.put(at, CompactAv.qkey, request.qkey)
+            DRAFT.put(at, CompactAv.pkey_index, request.pkey_index)
+            return at + ExtendedAv.SIZE
+        DRAFT.put(at, CompactAv.dc_key, request.dc_key)
+        at += ExtendedAv.SIZE
+    elif service is Service.XRC:
+        DRAFT.put(at, XrcSegment.srqn, request.remote_srqn)
+        at += XrcSegment.SIZE
     if kind.operation is not Operation.SEND:
         DRAFT.put(at, RemoteSegment.address, request.remote_address)
         DRAFT.put(at, RemoteSegment.rkey, request.rkey)
         at += RemoteSegment.SIZE
-    if kind.is_atomic:
-        DRAFT.put(at, AtomicOperands.swap_add, request.swap_add)
-        DRAFT.put(at, AtomicOperands.compare, request.compare)
-        at += AtomicOperands.SIZE
-    return at
+    return write_operands(request, kind, at) if kind.is_atomic else at
+
+
+def write_operands(request: SendRequest, kind: WorkKind, at: int) -> int:
+    if kind.is_masked:
+        size: int = sum([segment.length for segment in request.segments])
+        DRAFT.put(0, ControlSegment.modifier, MODIFIERS.get(size, 0))
+        if size == SHORT_ATOMIC_SIZE:
+            DRAFT.put(at, ShortOperands.swap_add, request.swap_add)
+            DRAFT.put(at, ShortOperands.compare, request.compare)
+            DRAFT.put(at, ShortOperands.swap_mask, request.swap_mask)
+            DRAFT.put(at, ShortOperands.compare_mask, request.compare_mask)
+            return at + ShortOperands.SIZE
+    DRAFT.put(at, AtomicOperands.swap_add, request.swap_add)
+    DRAFT.put(at, AtomicOperands.compare, request.compare)
+    if kind.operation is not Operation.MASKED_COMPARE_SWAP:
+        return at + AtomicOperands.SIZE
+    DRAFT.put(at, MaskedOperands.swap_mask, request.swap_mask)
+    DRAFT.put(at, MaskedOperands.compare_mask, request.compare_mask)
+    return at + MaskedOperands.SIZE
 
 
 @final
@@ -220,7 +249,7 @@ class CqPoller:
         self.entries: Buffer = ring.memory.buffer
         self.consumer = 0
         self.senders: dict[int, SendPoster] = {}
-        self.receivers: dict[int, tuple[ReceivePoster, QueuePair]] = {}
+        self.receivers: dict[int, tuple[ReceivePoster, QueuePair | None]] = {}  # An XRC SRQ has no QP.
 
     def offset(self, index: int) -> int:
         return index * Cqe64.SIZE % self.entries.size
@@ -247,9 +276,9 @@ class CqPoller:
             sender.finish(cqe.get(at, Cqe64.wqe_counter), completion)
         else:
             receiver: ReceivePoster = self.receivers[user_index][0]
-            qp: QueuePair = self.receivers[user_index][1]
+            qp: QueuePair | None = self.receivers[user_index][1]
             completion.wr_id = receiver.finish(cqe.get(at, Cqe64.wqe_counter))
-            completion.port = qp.port.number
+            completion.port = 0 if qp is None else qp.port.number
             read_origin(cqe, at, kind, completion)
         if kind == CqeKind.SEND_ERROR or kind == CqeKind.RECEIVE_ERROR:
             completion.status = STATUSES[cqe.get(at, Cqe64.syndrome)]

@@ -63,6 +63,8 @@ class ConnectXQp(DirectQp):
     ) -> None:
         super().__init__(device, init)
         check_request(request)
+        if init.is_target and (init.srq is None or request.send_blocks or request.receives):
+            raise invalid("a DCT needs an SRQ, and has no queues of its own")
         assert isinstance(init.send_cq, ConnectXCq)
         assert isinstance(init.recv_cq, ConnectXCq)
         if user is not None:
@@ -71,7 +73,7 @@ class ConnectXQp(DirectQp):
         send_offset = request.receives * wqe_size
         with ExitStack() as cleanup:
             memory = take_queue(cleanup, user, request.buffer, send_offset + request.send_blocks * BLOCK_SIZE)
-            record = take_record(cleanup, user, request.record)
+            record = take_record(cleanup, None if init.is_target else user, request.record)  # A DCT has none.
             send = SendWorkQueue(memory, send_offset, request.send_blocks, record, paths)
             receive = ReceiveWorkQueue(pd, False, memory, 0, request.receives, wqe_size, record)
             if request.flags & Mlx5QpFlags.SIGNATURE:

@@ -3,7 +3,7 @@
 The program writes a WQE into the ring, and then stores in the doorbell record how many blocks it has posted
 in all. A WQE has these segments, of which the service and the opcode decide which are present:
 
-    control | address vector | remote address | atomic operands | pointers and inline data
+    control | address vector or SRQ number | remote address | atomic operands | pointers and inline data
 
 The program can change any byte at any time, so each WQE is copied before it is read.
 """
@@ -18,6 +18,7 @@ from softhca.adapters.connectx.formats import (
     BLOCK_SIZE,
     COUNTER_MASK,
     LENGTH_OF_ZERO,
+    MASKED_SIZES,
     MAX_MESSAGE_SIZE,
     MAX_SEND_WQE_SIZE,
     OPCODE_SHIFT,
@@ -29,20 +30,23 @@ from softhca.adapters.connectx.formats import (
     ExtendedAv,
     FenceMode,
     InlineHeader,
+    MaskedOperands,
     PointerSegment,
     QueueRecord,
     RemoteSegment,
+    ShortOperands,
     WqeOpcode,
+    XrcSegment,
 )
 from softhca.adapters.connectx.umr import read_umr
 from softhca.native import Buffer, allocate, order
 from softhca.transport.codes import SendFlags, Status
 from softhca.transport.context import TransportContext
 from softhca.transport.queues import SendQueue
-from softhca.transport.work import WORK_KINDS, SendWqe, WorkError, WorkKind, Wqe
+from softhca.transport.work import SHORT_ATOMIC_SIZE, WORK_KINDS, SendWqe, WorkError, WorkKind, Wqe
 from softhca.verbs.queue_memory import QueueMemory
 from softhca.wire.headers import GSI_QPN
-from softhca.wire.opcodes import Operation
+from softhca.wire.opcodes import Operation, Service
 
 KINDS_BY_OPCODE: Final[dict[int, WorkKind]] = {
     code.value: WORK_KINDS[opcode] for code, opcode in WORK_OPCODES.items()
@@ -149,11 +153,16 @@ class SendWorkQueue(SendQueue):
         if kind.operation is None or not (qp.rules.is_connected or kind.operation is Operation.SEND):
             return
         at: int = ControlSegment.SIZE
-        if not qp.rules.is_connected:
+        if not qp.rules.has_fixed_peer:
             at = self.read_destination(wqe, qp, at, size)
+        elif qp.service is Service.XRC:
+            at = read_srqn(wqe, at, size)
         if kind.operation is not Operation.SEND:
             at = read_operands(wqe, at, size)
         read_payload(wqe, at, size)
+        if kind.is_masked and wqe.length != masked_size():
+            reason = f"its operands have {masked_size()} bytes, and its data segments {wqe.length}"
+            raise WorkError(Status.LOC_LEN_ERR, reason)
 
     def read_destination(self, wqe: SendWqe, qp: TransportContext, at: int, size: int) -> int:
         av_size: int = ExtendedAv.SIZE if ENTRY.get(at, CompactAv.is_extended) else CompactAv.SIZE
@@ -162,6 +171,7 @@ class SendWorkQueue(SendQueue):
         wqe.path = paths.find(ENTRY, at, av_size)
         wqe.remote_qpn = ENTRY.get(at, CompactAv.remote_qpn)
         wqe.qkey = ENTRY.get(at, CompactAv.qkey)
+        wqe.dc_key = ENTRY.get64(at, CompactAv.dc_key)
         if qp.wire_number == GSI_QPN:
             wqe.pkey = qp.port.pkeys[ENTRY.get(at, CompactAv.pkey_index)]
         return at + av_size
@@ -186,17 +196,49 @@ def read_control(wqe: SendWqe) -> int:
     return opcode
 
 
+def read_srqn(wqe: SendWqe, at: int, size: int) -> int:
+    check_segment("XRC segment", at + XrcSegment.SIZE, size)
+    wqe.remote_srqn = ENTRY.get(at, XrcSegment.srqn)
+    return at + XrcSegment.SIZE
+
+
 def read_operands(wqe: SendWqe, at: int, size: int) -> int:
     check_segment("remote address", at + RemoteSegment.SIZE, size)
     wqe.remote_address = ENTRY.get64(at, RemoteSegment.address)
     wqe.rkey = ENTRY.get(at, RemoteSegment.rkey)
     at += RemoteSegment.SIZE
+    if wqe.kind.is_masked and masked_size() == SHORT_ATOMIC_SIZE:
+        return read_short_operands(wqe, at, size)
     if wqe.kind.is_atomic:
         check_segment("atomic segment", at + AtomicOperands.SIZE, size)
         wqe.swap_add = ENTRY.get64(at, AtomicOperands.swap_add)
         wqe.compare = ENTRY.get64(at, AtomicOperands.compare)
-        at += AtomicOperands.SIZE
+        if wqe.kind.operation is not Operation.MASKED_COMPARE_SWAP:
+            return at + AtomicOperands.SIZE
+        check_segment("atomic segment", at + MaskedOperands.SIZE, size)
+        wqe.swap_mask = ENTRY.get64(at, MaskedOperands.swap_mask)
+        wqe.compare_mask = ENTRY.get64(at, MaskedOperands.compare_mask)
+        at += MaskedOperands.SIZE
     return at
+
+
+def masked_size() -> int:
+    modifier: int = ENTRY.get(0, ControlSegment.modifier)
+    if modifier not in MASKED_SIZES:
+        reason = (
+            f"its opcode modifier is {modifier:#x}, and only masked atomics of 4 and 8 bytes are supported"
+        )
+        raise WorkError(Status.LOC_QP_OP_ERR, reason)
+    return MASKED_SIZES[modifier]
+
+
+def read_short_operands(wqe: SendWqe, at: int, size: int) -> int:
+    check_segment("atomic segment", at + ShortOperands.SIZE, size)
+    wqe.swap_add = ENTRY.get(at, ShortOperands.swap_add)
+    wqe.compare = ENTRY.get(at, ShortOperands.compare)
+    wqe.swap_mask = ENTRY.get(at, ShortOperands.swap_mask)
+    wqe.compare_mask = ENTRY.get(at, ShortOperands.compare_mask)
+    return at + ShortOperands.SIZE
 
 
 def read_payload(wqe: SendWqe, at: int, size: int) -> None:

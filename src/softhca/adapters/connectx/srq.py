@@ -22,6 +22,7 @@ class ConnectXSrq(VerbsSrq):
     ) -> None:
         super().__init__(device)
         request = Mlx5CreateSrq() if user is None else user.parse(Mlx5CreateSrq)
+        self.user_index = request.user_index  # Only the CQEs of an XRC SRQ carry it.
         count = power_of_two(max_wr + 1)
         wqe_size = power_of_two(LinkSegment.SIZE + max(max_sge, 1) * PointerSegment.SIZE)
         with ExitStack() as cleanup:

@@ -12,6 +12,7 @@ from softhca.native import U64
 from softhca.transport.codes import QpState
 from softhca.transport.context import Queues
 from softhca.transport.qp import QueuePair
+from softhca.transport.queues import CompletionQueue
 from softhca.transport.work import Completion
 from softhca.verbs.doorbell import Doorbell, RecordWatch, RecordWatcher
 from softhca.verbs.qp import SENDING_STATES
@@ -90,3 +91,20 @@ class WorkQueues(Queues):
 
     def add_receipt(self, completion: Completion) -> None:
         completion.qp_handle = self.user_index
+
+
+@final
+class SrqCompletions(CompletionQueue):
+    """The CQ as one XRC SRQ uses it. Its CQEs carry the SRQ's user index, since the QP may be another's."""
+
+    def __init__(self, cq: CqeRing, user_index: int) -> None:
+        CompletionQueue.__init__(self)
+        self.cq = cq
+        self.user_index = user_index
+
+    def name_request(self, what: str, wr_id: U64) -> str:
+        return self.cq.name_request(what, wr_id)
+
+    def add(self, completion: Completion) -> bool:
+        completion.qp_handle = self.user_index
+        return self.cq.add(completion)

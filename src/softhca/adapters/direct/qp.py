@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 from softhca.adapters.direct.device import DirectDevice
 from softhca.transport.attributes import QpAttributes
-from softhca.transport.codes import QpState
+from softhca.transport.codes import QpState, QpType
 from softhca.transport.context import Queues
 from softhca.transport.windows import Window
 from softhca.verbs.errors import check_range, invalid
@@ -23,7 +23,10 @@ class DirectQp(VerbsQp):
         hca, init = self.device.hca, self.init
         if init.special is None:
             self.number = self.device.qp_numbers.take()
-            self.engine = hca.create_qp(self.number, init.service, pd, queues)
+            if init.type is QpType.DCT:
+                self.engine = hca.create_dct(self.number, pd, queues, init.dc_key)
+            else:
+                self.engine = hca.create_qp(self.number, init.service, pd, queues)
         else:
             self.number, port = init.special
             self.engine = hca.create_special_qp(self.number, self.number, port, pd, queues)
@@ -56,7 +59,7 @@ class DirectQp(VerbsQp):
             if av is not None and av.static_rate not in STATIC_RATES:
                 raise invalid(f"static_rate is {av.static_rate}, which is no value of enum ibv_rate")
         self.engine.modify(change)
-        if change.av is not None:
+        if change.av is not None and self.engine.rules.has_fixed_peer:
             self.engine.path = self.device.path_to(change.av)
 
     def _attach_multicast(self, gid: bytes, lid: int) -> None:

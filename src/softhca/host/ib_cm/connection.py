@@ -24,7 +24,19 @@ from softhca.host.ib_cm.base import (
 from softhca.host.ib_cm.handler import IGNORE_EVENTS, CmHandler
 from softhca.mad.dispatch import MadError
 from softhca.mad.messages import MadAddress
-from softhca.wire.cm import ConnectionMessage, Drep, Dreq, Mra, Rej, RejectReason, Rep, Req, Rtu, Subject
+from softhca.wire.cm import (
+    ConnectionMessage,
+    Drep,
+    Dreq,
+    Mra,
+    Rej,
+    RejectReason,
+    Rep,
+    Req,
+    Rtu,
+    Subject,
+    sender_qpn,
+)
 from softhca.wire.headers import GUID_SIZE
 
 # The states in which we owe the peer an answer, or wait for one, and the message that is to be answered.
@@ -107,7 +119,7 @@ class IbCmId(BaseCmId):
     def send_dreq(self) -> None:
         assert self.remote is not None
         self.transaction = self.port.next_number()
-        self.send_until_answered(self.with_ids(Dreq(remote_qpn=self.remote.qpn)))
+        self.send_until_answered(self.with_ids(Dreq(remote_qpn=sender_qpn(self.remote))))
         self.set_state(CmState.DREQ_SENT)
 
     def send_drep(self) -> None:
@@ -186,7 +198,7 @@ class IbCmId(BaseCmId):
         self.handler.on_rej(rej)
 
     def on_dreq(self, dreq: Dreq) -> None:
-        if self.local is None or dreq.remote_qpn != self.local.qpn:
+        if self.local is None or dreq.remote_qpn != sender_qpn(self.local):
             return
         self.transaction = dreq.transaction
         if self.state is CmState.TIMEWAIT:
@@ -233,12 +245,12 @@ class IbCmId(BaseCmId):
     def record_remote(self, remote: Req | Rep) -> None:
         self.remote = remote
         self.index.by_id[remote.guid, remote.local_id] = self
-        self.index.by_qpn[remote.guid, remote.qpn] = self
+        self.index.by_qpn[remote.guid, sender_qpn(remote)] = self
 
     def forget_remote_qp(self) -> None:
         remote = self.remote
-        if remote is not None and self.index.by_qpn.get((remote.guid, remote.qpn)) is self:
-            del self.index.by_qpn[remote.guid, remote.qpn]
+        if remote is not None and self.index.by_qpn.get((remote.guid, sender_qpn(remote))) is self:
+            del self.index.by_qpn[remote.guid, sender_qpn(remote)]
 
     def release(self) -> None:
         super().release()

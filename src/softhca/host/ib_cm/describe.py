@@ -37,7 +37,7 @@ def describe_peer(peer: MadAddress) -> str:
 
 
 def describe_qp(message: cm.Req | cm.Rep) -> str:
-    return f"QPN {message.qpn:#x}, starting PSN {message.starting_psn:#x}"
+    return f"QPN {cm.sender_qpn(message):#x}, starting PSN {message.starting_psn:#x}"
 
 
 def describe_fields(message: cm.CmMessage) -> str:

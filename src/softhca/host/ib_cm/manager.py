@@ -96,7 +96,9 @@ class CommunicationManager(Agent):
             # restarted. Both the request and the old connection must end (IBA 12.9.8.3).
             self.reject_without_id(req, cm.RejectReason.STALE_CONNECTION, peer)
             stale.disconnect()
-        elif req.transport not in list(cm.TransportType):
+        elif req.transport not in list(cm.TransportType) or (
+            req.transport == cm.TransportType.XRC and req.extended_transport != cm.EXTENDED_XRC
+        ):
             self.reject_without_id(req, cm.RejectReason.INVALID_TRANSPORT, peer)
         elif req.mtu not in MTU_BY_CODE:
             self.reject_without_id(req, cm.RejectReason.INVALID_MTU, peer)

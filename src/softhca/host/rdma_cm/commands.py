@@ -79,7 +79,7 @@ def clamp_timeout(milliseconds: int) -> int:
 def create_id(call: UcmCall, request: abi.CreateId) -> Layout:
     is_ib_space = request.port_space == abi.PortSpace.IB
     service = SERVICES.get(request.qp_type) if is_ib_space else SPACE_SERVICES.get(request.port_space)
-    if service is None:
+    if service is None or service is Service.DC:
         raise invalid(f"there is no port space {request.port_space:#x} for QP type {request.qp_type}")
     cm_id = call.stack.create_id(call.channel, request.port_space, service)
     cm_id.user_handle = request.user_handle

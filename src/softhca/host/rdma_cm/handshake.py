@@ -28,7 +28,18 @@ from softhca.host.rdma_cm.cm_id import RdmaCmId, RdmaCmState
 from softhca.host.rdma_cm.endpoints import AF_IB, write_ip_header
 from softhca.host.uverbs.addresses import write_ah_attributes
 from softhca.verbs.errors import RoutineRefusal, check_range
-from softhca.wire.cm import Rej, RejectReason, Rep, Req, SidrRep, SidrReq, SidrStatus, TransportType
+from softhca.wire.cm import (
+    EXTENDED_XRC,
+    Rej,
+    RejectReason,
+    Rep,
+    Req,
+    SidrRep,
+    SidrReq,
+    SidrStatus,
+    TransportType,
+    sender_qpn,
+)
 from softhca.wire.headers import QPN_MASK
 from softhca.wire.layout import Octets
 from softhca.wire.opcodes import Service
@@ -75,7 +86,8 @@ def peer_parameters(message: Req | Rep, private_data: bytes) -> ConnectionParame
         initiator_depth=message.responder_resources,
         private_data=private_data,
         private_data_size=len(private_data),
-        **{name: getattr(message, name) for name in ("qpn", "srq", "flow_control", "rnr_retry_count")},
+        qpn=sender_qpn(message),
+        **{name: getattr(message, name) for name in ("srq", "flow_control", "rnr_retry_count")},
     )
 
 
@@ -100,6 +112,7 @@ def connect(cm_id: RdmaCmId, parameters: ConnectionParameters) -> None:
         req = Req(
             service_id=cm_id.service_id,
             transport=TransportType[cm_id.service.name],
+            extended_transport=EXTENDED_XRC if cm_id.service is Service.XRC else 0,
             retry_count=min(parameters.retry_count, MAX_RETRY_COUNT),
             private_data=checked_private_data(Req, data, header),
             **qp_fields(cm_id, parameters),
@@ -120,6 +133,8 @@ def accept(cm_id: RdmaCmId, parameters: ConnectionParameters) -> None:
         cm_id.ib_id.send_sidr_rep(sidr_rep)
     elif parameters.is_valid:
         rep = Rep(private_data=checked_private_data(Rep, data), **qp_fields(cm_id, parameters))
+        if cm_id.service is Service.XRC:
+            rep.qpn, rep.xrc_qpn, rep.srq, rep.initiator_depth = 0, rep.qpn, True, 0
         rep.target_ack_delay = cm_id.require_interface().device.attributes.local_ca_ack_delay
         cm_id.require_connection().send_rep(rep)
     else:

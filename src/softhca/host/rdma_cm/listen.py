@@ -67,6 +67,9 @@ class IncomingRequest:
         assert bound is not None
         if isinstance(self.ib_id, SidrRequest) != (listener.service is Service.UD):
             return False
+        is_xrc = isinstance(self.message, Req) and self.message.transport == TransportType.XRC
+        if is_xrc != (listener.service is Service.XRC):
+            return False
         # A program that listens on a loopback address does not expect requests from the real network.
         if network.node.is_machine and network.is_loopback(bound.host):
             route = self.ib_id.peer.route

@@ -15,9 +15,10 @@ from softhca.host.uverbs.addresses import write_ah_attributes
 from softhca.host.uverbs.qp import MASK_BITS
 from softhca.verbs import Access, QpState
 from softhca.verbs.errors import invalid
-from softhca.wire.cm import Rep, Req
+from softhca.wire.cm import Rep, Req, sender_qpn
 from softhca.wire.opcodes import Service
 
+RELIABLE = (Service.RC, Service.XRC)  # Each end of XRC ignores the attributes that are for the other.
 LONGEST_RNR_TIMER = 0  # The code for a wait of 655 ms after "receiver not ready", which Linux gives too.
 
 
@@ -63,10 +64,10 @@ def rtr_attributes(cm_id: RdmaCmId) -> dict[str, Any]:
     values = {
         "av": write_ah_attributes(cm_id.require_interface().address_vector(cm_id.path)),
         "path_mtu": cm_id.path.mtu,
-        "dest_qpn": remote.qpn,
+        "dest_qpn": sender_qpn(remote),
         "rq_psn": cm_id.starting_psn,
     }
-    if cm_id.service is Service.RC:
+    if cm_id.service in RELIABLE:
         values |= {
             "max_dest_rd_atomic": read_limits(connection).responder_resources,
             "min_rnr_timer": LONGEST_RNR_TIMER,
@@ -78,7 +79,7 @@ def rts_attributes(cm_id: RdmaCmId) -> dict[str, Any]:
     connection, remote = require_remote(cm_id)
     req = connection.request
     values = {"sq_psn": remote.starting_psn}
-    if cm_id.service is Service.RC:
+    if cm_id.service in RELIABLE:
         values |= {
             "timeout": req.path.ack_timeout if cm_id.ack_timeout is None else cm_id.ack_timeout,
             "retry_cnt": req.retry_count,

@@ -6,6 +6,6 @@ name an object by its handle, a number that is valid only for that open file. Se
 commands: they go through queues that the program maps from the file.
 
 file.py is the open file, and resources.py holds what the program owns through it. dispatch.py finds a
-command's handler in table.py. The handlers are in device.py, memory.py, queues.py and qp.py, and abi.py has
-the layouts. ioctl/ serves what the `write` ABI cannot express.
+command's handler in table.py. The handlers are in device.py, memory.py, queues.py, qp.py and xrc.py, and
+abi.py has the layouts. ioctl/ serves what the `write` ABI cannot express.
 """

@@ -4,12 +4,12 @@ A classic command that has a response begins with the response's address, and an
 address in its header. The layouts start after it, so that both forms of a command can share one.
 """
 
-from enum import IntFlag
+from enum import IntEnum, IntFlag
 
 from softhca.wire.layout import Layout, Nested, Octets, bits, u8, u16, u32, u64
 
 ABI_VERSION = 6
-NO_CHANNEL = 0xFFFFFFFF
+NO_CHANNEL = NO_FILE = 0xFFFFFFFF  # A descriptor of -1
 LINK_LAYER_INFINIBAND = 1
 LINK_LAYER_ETHERNET = 2
 ODP_EXPLICIT, ODP_IMPLICIT = 1, 2
@@ -274,7 +274,7 @@ class Capacity(Layout, size=20):
 
 class CreateQp(Layout, size=48):
     user_handle = u64(0)
-    pd = u32(8)
+    pd = u32(8)  # For an XRC target, this is its XRC domain.
     send_cq = u32(12)
     recv_cq = u32(16)
     srq = u32(20)
@@ -382,6 +382,33 @@ class CreateSrq(Layout, size=24):
     pd = u32(8)
     max_wr = u32(12)
     max_sge = u32(16)
+
+
+class SrqType(IntEnum):
+    BASIC = 0
+    XRC = 1
+
+
+class CreateXsrq(Layout, size=40):
+    user_handle = u64(0)
+    srq_type = u32(8)
+    pd = u32(12)
+    max_wr = u32(16)
+    max_sge = u32(20)
+    xrcd = u32(32)
+    cq = u32(36)
+
+
+class OpenXrcd(Layout, size=8):
+    descriptor = u32(0)
+    flags = u32(4)
+
+
+class OpenQp(Layout, size=24):
+    user_handle = u64(0)
+    xrcd = u32(8)
+    qpn = u32(12)
+    qp_type = u8(16)
 
 
 class SrqResponse(Handle, size=16):

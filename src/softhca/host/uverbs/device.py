@@ -46,6 +46,7 @@ def query_device_ex(call: UverbsCall, request: abi.QueryDeviceEx, response: abi.
         response.odp_ud = abi.OdpOperation.SEND | abi.OdpOperation.RECEIVE | abi.OdpOperation.SRQ_RECEIVE
         response.odp_uc = response.odp_ud | abi.OdpOperation.WRITE
         response.odp_rc = sum(abi.OdpOperation)
+        response.odp_xrc = 0 if call.device.xrc is None else response.odp_rc & ~abi.OdpOperation.RECEIVE
 
 
 @command(UverbsOpcode.QUERY_PORT, abi.QueryPort, abi.PortResponse)

@@ -10,7 +10,7 @@ from typing import Any
 
 from softhca.host.device_file import Caller
 from softhca.host.protocol import StepKind
-from softhca.host.uverbs import device, memory, qp, queues  # noqa: F401 (they fill COMMANDS)
+from softhca.host.uverbs import device, memory, qp, queues, xrc  # noqa: F401 (they fill COMMANDS)
 from softhca.host.uverbs.abi import ExtendedHeader, ResponseAddress, UverbsHeader
 from softhca.host.uverbs.process import CallingProcess
 from softhca.host.uverbs.resources import FileResources

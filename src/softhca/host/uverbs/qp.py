@@ -12,19 +12,34 @@ from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address, write_address
 from softhca.host.uverbs.resources import FileResources, UserObject
 from softhca.host.uverbs.table import UverbsCall, command
-from softhca.verbs import AlternatePath, AttributeMask, MigrationState, QpAttributes, QpState
+from softhca.verbs import (
+    SERVICE_RULES,
+    AlternatePath,
+    AttributeMask,
+    MigrationState,
+    QpAttributes,
+    QpState,
+    QpType,
+)
 from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 from softhca.verbs.errors import check_range, invalid, unsupported
 from softhca.verbs.qp import SENDING_STATES, QpCapacity, QpInit, VerbsQp
+from softhca.verbs.xrc import XrcOperations, is_xrc_srq
 from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
 from softhca.wire.opcodes import Service
 
 E = TypeVar("E", bound=IntEnum)
 RAW_PACKET = 8
-# The keys of these two tables are values of `ibv_qp_type`.
-SERVICES = {2: Service.RC, 3: Service.UC, 4: Service.UD}
-OTHER_QP_TYPES = {RAW_PACKET: "raw packet", 9: "XRC", 10: "XRC", 0xFF: "a vendor's own"}
+DRIVER_QP = 0xFF  # This type stands for a vendor's own. The only such QPs here are those of DC.
+USER_TYPES = {one: DRIVER_QP if SERVICE_RULES[one].service is Service.DC else one.value for one in QpType}
+"""The `ibv_qp_type` of each type of QP."""
+SERVICES = {value: SERVICE_RULES[one].service for one, value in USER_TYPES.items()}
+# Programs set up both ends of XRC with the code for RC, so Linux ignores what belongs to the other end.
+IGNORED_ATTRIBUTES = {
+    QpType.XRC_INI: ("max_dest_rd_atomic", "min_rnr_timer"),
+    QpType.XRC_TGT: ("max_qp_rd_atomic", "retry_cnt", "rnr_retry"),
+}
 CONTROLLED_QKEY = 1 << 31  # Queue keys with this bit are reserved for privileged software (IBA 10.2.5).
 MASK_BITS = {name.lower(): flag.value for name, flag in AttributeMask.__members__.items()}
 
@@ -53,31 +68,44 @@ def connect_doorbell(resources: FileResources, entry: UserObject[VerbsQp]) -> No
 def service_of(call: UverbsCall, qp_type: int) -> Service:
     if qp_type == RAW_PACKET:
         require_capability(call.caller.process.pid, Capability.NET_RAW, EPERM, "a raw packet QP")
-    if qp_type in OTHER_QP_TYPES:
-        raise unsupported(f"{OTHER_QP_TYPES[qp_type]} QPs, only RC, UC and UD")
+        raise unsupported("raw packet QPs")
     if qp_type not in SERVICES:
         raise invalid(f"a program cannot create a QP of type {qp_type}")
+    call.device.check_service(SERVICES[qp_type])
     return SERVICES[qp_type]
+
+
+def xrc_of(call: UverbsCall) -> XrcOperations:
+    if call.device.xrc is None:
+        raise unsupported("XRC")
+    return call.device.xrc
+
+
+def add_qp(call: UverbsCall, qp: VerbsQp, user_handle: int, response: abi.CreateQpResponse) -> None:
+    """A DC target reports its number only when it goes to RTR, as in Linux."""
+    entry = call.resources.qps.add(qp, user_handle)
+    call.resources.report_events(entry)
+    connect_doorbell(call.resources, entry)
+    response.handle, response.qpn = entry.handle, 0 if qp.init.type is QpType.DCT else qp.number
+    response.capacity = abi.Capacity(**asdict(qp.capacity))
 
 
 @command(UverbsOpcode.CREATE_QP, abi.CreateQp, abi.CreateQpResponse)
 def create_qp(call: UverbsCall, request: abi.CreateQp, response: abi.CreateQpResponse) -> None:
     resources, service = call.resources, service_of(call, request.qp_type)
-    send_cq, recv_cq = resources.cqs.entry(request.send_cq), resources.cqs.entry(request.recv_cq)
-    init = QpInit(
-        service,
-        send_cq.resource,
-        recv_cq.resource,
-        QpCapacity(**{name: getattr(request.capacity, name) for name in abi.Capacity.FIELDS}),
-        resources.srqs[request.srq] if request.has_srq else None,
-        bool(request.signals_all),
-    )
+    if request.qp_type == QpType.XRC_TGT:
+        add_qp(call, xrc_of(call).create_target(resources.xrcds[request.pd]), request.user_handle, response)
+        return
+    receives = request.qp_type != QpType.XRC_INI
+    send_cq = resources.cqs.entry(request.send_cq)
+    recv_cq = resources.cqs.entry(request.recv_cq) if receives else send_cq
+    srq = resources.srqs[request.srq] if request.has_srq and receives else None
+    if srq is not None and is_xrc_srq(srq):
+        raise invalid("a QP cannot be attached to an XRC SRQ: the peer's requests name such an SRQ")
+    capacity = QpCapacity(**{name: getattr(request.capacity, name) for name in abi.Capacity.FIELDS})
+    init = QpInit(service, send_cq.resource, recv_cq.resource, capacity, srq, bool(request.signals_all))
     qp = call.device.create_qp(resources.pds[request.pd], init, call.user)
-    entry = resources.qps.add(qp, request.user_handle)
-    resources.report_events(entry)
-    connect_doorbell(resources, entry)
-    response.handle, response.qpn = entry.handle, qp.number
-    response.capacity = abi.Capacity(**asdict(qp.capacity))
+    add_qp(call, qp, request.user_handle, response)
     # The provider fills in an extended CQ after the command that creates it, so it can be hooked only here.
     if call.device.user_interface.has_extended_cqs:
         for cq in (send_cq, recv_cq):
@@ -121,7 +149,8 @@ def modify_qp(call: UverbsCall, request: abi.ModifyQp, response: None) -> None:
     qp = find_qp(call, request.handle)
     if unknown := request.mask & ~sum(MASK_BITS.values()):
         raise unsupported(f"the attributes {unknown:#x} in the mask")
-    given = [name for name, bit in MASK_BITS.items() if request.mask & bit]
+    ignored = IGNORED_ATTRIBUTES.get(qp.init.type, ())
+    given = [name for name, bit in MASK_BITS.items() if request.mask & bit and name not in ignored]
     if "qkey" in given and request.values.qkey & CONTROLLED_QKEY:
         what = f"Q_Key {request.values.qkey:#x}, whose top bit is set,"
         require_capability(call.caller.process.pid, Capability.NET_RAW, EPERM, what)

@@ -8,6 +8,7 @@ from softhca.host.uverbs import abi
 from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.errors import VerbError, check_range, invalid, unsupported
+from softhca.verbs.queues import VerbsSrq
 from softhca.verbs.user import COMPLETION_VECTORS
 
 CQ_MODERATE = 1  # This is the only bit of the mask in MODIFY_CQ.
@@ -83,12 +84,15 @@ def destroy_cq(call: UverbsCall, request: abi.Handle, response: abi.DestroyCqRes
 
 @command(UverbsOpcode.CREATE_SRQ, abi.CreateSrq, abi.SrqResponse)
 def create_srq(call: UverbsCall, request: abi.CreateSrq, response: abi.SrqResponse) -> None:
-    resources = call.resources
-    srq = call.device.create_srq(resources.pds[request.pd], request.max_wr, request.max_sge, call.user)
-    entry = resources.srqs.add(srq, request.user_handle)
-    resources.report_events(entry)
+    srq = call.device.create_srq(call.resources.pds[request.pd], request.max_wr, request.max_sge, call.user)
+    add_srq(call, srq, request.user_handle, response)
+
+
+def add_srq(call: UverbsCall, srq: VerbsSrq, user_handle: int, response: abi.SrqResponse) -> None:
+    entry = call.resources.srqs.add(srq, user_handle)
+    call.resources.report_events(entry)
     response.handle, response.max_wr, response.max_sge = entry.handle, srq.max_wr, srq.max_sge
-    call.caller.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
+    call.caller.reply.add(StepKind.HOOK_CONTEXT, user_handle)
 
 
 @command(UverbsOpcode.MODIFY_SRQ, abi.ModifySrq)

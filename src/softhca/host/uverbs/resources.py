@@ -33,6 +33,7 @@ from softhca.verbs.objects import (
 from softhca.verbs.qp import VerbsQp
 from softhca.verbs.queues import VerbsCq, VerbsSrq
 from softhca.verbs.user import QUEUE_HANDLES
+from softhca.verbs.xrc import OpenedDomain
 
 R = TypeVar("R", bound=Resource)
 HANDLES = 1 << 24
@@ -135,12 +136,14 @@ class FileResources:
         self.qps = HandleTable[VerbsQp]("QP", self.everything, NumberPool(0, QUEUE_HANDLES))
         srq_handles = NumberPool(QUEUE_HANDLES, 2 * QUEUE_HANDLES)
         self.srqs = HandleTable[VerbsSrq]("SRQ", self.everything, srq_handles)
+        self.xrcds = HandleTable[OpenedDomain](OpenedDomain.KIND, self.everything, handles)
         self.driver_objects = HandleTable[Resource]("driver's object", self.everything, handles)
         self.tables: list[HandleTable[Any]] = [
             self.ahs,
             self.mws,
             self.qps,
             self.srqs,
+            self.xrcds,
             self.cqs,
             self.mrs,
             self.dms,

@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING
 
 from softhca.host.netlink.rdma import abi
 from softhca.host.netlink.rdma.owners import OwnedObject
-from softhca.host.uverbs.qp import SERVICES
-from softhca.verbs import QpState
+from softhca.host.uverbs.abi import SrqType
+from softhca.host.uverbs.qp import USER_TYPES
+from softhca.verbs import RECEIVING_TYPES, SENDING_TYPES, SERVICE_RULES, QpState
 from softhca.verbs.objects import MemoryRegion, ProtectionDomain, Resource, UserContext
 from softhca.verbs.qp import VerbsQp
 from softhca.verbs.queues import VerbsCq, VerbsSrq
-from softhca.wire.opcodes import Service
+from softhca.verbs.xrc import is_xrc_srq
 
 if TYPE_CHECKING:  # rdma_cm is imported on first use.
     from softhca.host.rdma_cm.cm_id import RdmaCmId
 
-QP_TYPES = {service: qp_type for qp_type, service in SERVICES.items()}
-BASIC_SRQ = 0  # The other types of shared receive queue (SRQ) are for XRC and for tag matching.
 POLLED_BY_WORKQUEUE = 2  # A kernel user polls its completion queue in a task, as in a Linux workqueue.
 MAX_QP_RANGES = 128  # With more, the entry of an SRQ might not fit into a datagram.
 SOCKADDR_STORAGE_SIZE = 128
@@ -76,25 +75,27 @@ def describe_qp_ranges(numbers: list[int]) -> Iterator[bytes]:
 def describe_srq(owned: OwnedObject[VerbsSrq], port: int | None) -> bytes:
     srq = owned.subject
     ranges = describe_qp_ranges([user.number for user in srq.users if isinstance(user, VerbsQp)])
-    return abi.RES_TYPE(BASIC_SRQ) + name_pd(srq) + abi.RES_QP(*islice(ranges, MAX_QP_RANGES))
+    cq = b"".join(abi.RES_CQN(used.serial) for used in srq.uses if isinstance(used, VerbsCq))
+    srq_type = SrqType.XRC if is_xrc_srq(srq) else SrqType.BASIC
+    return abi.RES_TYPE(srq_type) + name_pd(srq) + cq + abi.RES_QP(*islice(ranges, MAX_QP_RANGES))
 
 
 def describe_qp(owned: OwnedObject[VerbsQp], port: int | None) -> bytes | None:
     qp = owned.subject
-    present, service, special = qp.query(), qp.init.service, qp.init.special
+    present, qp_type, special = qp.query(), qp.init.type, qp.init.special
     # A queue pair gets its port on the way out of the state RESET.
     own_port = None if present.state is QpState.RESET else present.port
     if port not in (None, own_port):
         return None
     parts = [
         # The types of the special queue pairs, SMI and GSI, have the same values as their numbers.
-        abi.RES_TYPE(QP_TYPES[service] if special is None else special.number),
+        abi.RES_TYPE(USER_TYPES[qp_type] if special is None else special.number),
         abi.RES_STATE(present.state or QpState.RESET),
         abi.RES_SQ_PSN(present.sq_psn or 0),
     ]
     if own_port:
         parts.append(abi.PORT_INDEX(own_port))
-    if service is not Service.UD:
+    if SERVICE_RULES[qp_type].has_fixed_peer:
         parts += [abi.RES_RQPN(present.dest_qpn or 0), abi.RES_RQ_PSN(present.rq_psn or 0)]
         parts.append(abi.RES_PATH_MIG_STATE(present.path_mig_state or 0))
     if not owned.belongs_to_kernel:
@@ -104,6 +105,7 @@ def describe_qp(owned: OwnedObject[VerbsQp], port: int | None) -> bytes | None:
 
 def describe_cm_id(owned: "OwnedObject[RdmaCmId]", port: int | None) -> bytes | None:
     from softhca.host.ib_cm.connection import IbCmId
+    from softhca.wire.cm import sender_qpn
 
     cm_id = owned.subject
     own_port = None if cm_id.interface is None else cm_id.interface.number
@@ -113,7 +115,8 @@ def describe_cm_id(owned: "OwnedObject[RdmaCmId]", port: int | None) -> bytes | 
     if own_port is not None:
         parts.append(abi.PORT_INDEX(own_port))
     if isinstance(cm_id.ib_id, IbCmId) and cm_id.ib_id.local is not None:
-        parts += [abi.RES_LQPN(cm_id.ib_id.local.qpn), abi.RES_TYPE(QP_TYPES[cm_id.service])]
+        types = SENDING_TYPES if cm_id.ib_id.local is cm_id.ib_id.request else RECEIVING_TYPES
+        parts += [abi.RES_LQPN(sender_qpn(cm_id.ib_id.local)), abi.RES_TYPE(types[cm_id.service])]
     for attribute, endpoint in ((abi.RES_SRC_ADDR, cm_id.source), (abi.RES_DST_ADDR, cm_id.destination)):
         if endpoint is not None:
             parts.append(attribute(bytes(endpoint).ljust(SOCKADDR_STORAGE_SIZE, b"\0")))

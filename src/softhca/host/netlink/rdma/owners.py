@@ -13,6 +13,7 @@ from softhca.verbs.device import Device
 from softhca.verbs.objects import MemoryRegion, ProtectionDomain, Resource, UserContext
 from softhca.verbs.qp import VerbsQp
 from softhca.verbs.queues import VerbsCq, VerbsSrq
+from softhca.verbs.xrc import OpenedTarget
 
 if TYPE_CHECKING:  # rdma_cm is imported on first use.
     from softhca.host.rdma_cm.cm_id import RdmaCmId
@@ -62,8 +63,10 @@ def objects_of_programs(host: Host, device: Device, kind: str) -> Iterator[Owned
             continue
         file = opened.file.resources
         if kind != UserContext.KIND:
-            for entry in TABLES[kind](file).entries.values():
-                yield OwnedObject(entry.resource, number_of(entry.resource), opened.pid, file.context)
+            for resource in (entry.resource for entry in TABLES[kind](file).entries.values()):
+                # An XRC target is listed once, with the process that has had it open for longest.
+                if not isinstance(resource, OpenedTarget) or resource is resource.target.openers[0]:
+                    yield OwnedObject(resource, number_of(resource), opened.pid, file.context)
         elif file.context is not None:
             yield OwnedObject(file.context, file.context.serial, opened.pid)
 

@@ -1,0 +1,532 @@
+"""XRC, DC and masked atomics, which only the ConnectX has."""
+
+import random
+import sys
+from dataclasses import replace
+from errno import EAGAIN, EBUSY, EINVAL, EOPNOTSUPP
+
+import pytest
+from bad_wire import CONSUMES_RECEIVE, OPCODES, psns, rates, seeds, spoil
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rig import BASE, CAPACITY, EVERYTHING, REMOTE, Rig, noise, statuses
+
+from softhca.native import Buffer, LocalSpace
+from softhca.scheduler import MILLISECOND, SECOND
+from softhca.transport.attributes import AddressVector, QpAttributes
+from softhca.transport.codes import Event, QpState, Status
+from softhca.transport.codes import WorkOpcode as Op
+from softhca.verbs.device import Memory
+from softhca.verbs.errors import VerbError
+from softhca.verbs.qp import QpCapacity, QpInit
+from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
+from softhca.wire.opcodes import Service
+from softhca.wire.packet import encode
+
+KEY = 0xFEDC_BA98_7654_3210
+MTU, SLOT, SLOTS = 256, 2048, 16
+SOURCE, LANDING, COUNTER = 0, SLOT * SLOTS, 2 * SLOT * SLOTS
+RETRIES = {"timeout": 10, "retry_cnt": 7, "rnr_retry": 7, "max_qp_rd_atomic": 4}
+INIT = {"state": QpState.INIT, "pkey_index": 0, "port": 1}
+BOTH = pytest.mark.parametrize("service", [Service.XRC, Service.DC], ids=["xrc", "dc"])
+
+
+@pytest.fixture
+def rig():
+    return Rig("connectx", nodes=3)
+
+
+def modify(qp, **attributes):
+    qp.modify(QpAttributes(**attributes))
+
+
+class Process:
+    """A PD, a CQ and memory of its own."""
+
+    def __init__(self, rig, node, seed=0):
+        self.rig, self.device, self.lid = rig, rig.devices[node], rig.subnet.adapters[node].ports[1].lid
+        self.memory = Buffer(COUNTER + 8)
+        self.memory.write(SOURCE, noise(LANDING, seed))
+        self.pd, self.cq = self.device.alloc_pd(), self.device.create_cq(256)
+        memory = Memory(LocalSpace(self.memory, BASE), BASE, self.memory.size)
+        self.mr = self.device.register_memory(self.pd, memory, EVERYTHING)
+
+    def segments(self, length, offset):
+        return [Segment(BASE + offset, length, self.mr.lkey)] if length else []
+
+    def receive(self, length=SLOT, slot=0):
+        self.srq.post_receive(ReceiveRequest(self.segments(length, LANDING + slot * SLOT), slot))
+
+    def completions(self, wait=MILLISECOND):
+        self.rig.run(wait)
+        return self.cq.poll(1000)
+
+    def counter(self):
+        return int.from_bytes(self.memory.read(COUNTER, 8), sys.byteorder)
+
+
+class XrcReceiver(Process):
+    def __init__(self, rig, node, seed=0, file="shared"):
+        super().__init__(rig, node, seed)
+        self.domain = self.device.xrc.open_domain(file)
+        self.srq = self.device.xrc.create_srq(self.domain, self.pd, self.cq, 32, 1)
+        self.address = {"remote_srqn": self.srq.number}
+
+
+class DcReceiver(Process):
+    def __init__(self, rig, node, seed=0):
+        super().__init__(rig, node, seed)
+        self.srq = self.device.create_srq(self.pd, 32, 1)
+        init = QpInit(Service.DC, self.cq, self.cq, QpCapacity(0, 0), self.srq, is_target=True, dc_key=KEY)
+        self.qp = self.device.create_qp(self.pd, init)
+        modify(self.qp, **INIT, access_flags=REMOTE)
+        modify(self.qp, state=QpState.RTR, av=AddressVector(0), path_mtu=MTU, min_rnr_timer=12)
+        self.connections = self.qp.engine.dct.connections
+        self.address = {"remote_qpn": self.qp.number, "dc_key": KEY}
+
+
+class Sender(Process):
+    def __init__(self, rig, service, node=0):
+        super().__init__(rig, node, seed=99)
+        self.service = service
+        self.create_qp()
+
+    def create_qp(self):
+        self.qp = self.device.create_qp(self.pd, QpInit(self.service, self.cq, self.cq, CAPACITY))
+
+    def start_dc(self, psn=0, **retries):
+        modify(self.qp, **INIT)
+        modify(self.qp, state=QpState.RTR, path_mtu=MTU)
+        modify(self.qp, state=QpState.RTS, sq_psn=psn, **RETRIES | retries)
+        return self
+
+    def start_xrc(self, receiver, psn=0):
+        """`target` is the other end, in the receiver's domain."""
+        self.target, self.events = receiver.device.xrc.create_target(receiver.domain), []
+        self.target.on_event = self.events.append
+        common = {"state": QpState.RTR, "path_mtu": MTU, "rq_psn": psn}
+        for qp in (self.qp, self.target):
+            modify(qp, **INIT, access_flags=REMOTE)
+        modify(self.qp, **common, av=AddressVector(receiver.lid), dest_qpn=self.target.number)
+        modify(self.qp, state=QpState.RTS, sq_psn=psn, **RETRIES)
+        responder = {"max_dest_rd_atomic": 4, "min_rnr_timer": 12}
+        modify(self.target, **common, **responder, av=AddressVector(self.lid), dest_qpn=self.qp.number)
+        modify(self.target, state=QpState.RTS, sq_psn=0, timeout=10)
+        return self
+
+    def post(self, receiver, opcode=Op.SEND, length=8, offset=SOURCE, to=LANDING, **fields):
+        ah = self.device.create_ah(self.pd, AddressVector(receiver.lid))
+        request = SendRequest(opcode, self.segments(length, offset), remote_address=BASE + to, ah=ah)
+        self.qp.post_send(replace(request, **{"rkey": receiver.mr.rkey} | receiver.address | fields))
+
+    def do(self, *arguments, **fields):
+        self.post(*arguments, **fields)
+        (completion,) = self.completions(60 * MILLISECOND)
+        return completion.status
+
+
+def prepare(rig, service, psn=0):
+    """A sender and three receivers. On DC, two of those share a node."""
+    if service is Service.DC:
+        receivers = [DcReceiver(rig, node, seed) for seed, node in enumerate((1, 1, 2))]
+        return Sender(rig, service).start_dc(psn), receivers
+    receivers = [XrcReceiver(rig, 1, seed) for seed in range(3)]
+    return Sender(rig, service).start_xrc(receivers[0], psn), receivers
+
+
+def hold_packets(rig, is_held):
+    """Keeps back the packets that `is_held` chooses. The function that is returned delivers them."""
+    held = []
+
+    def tamper(burst, destination):
+        for packet in burst.packets():
+            if is_held(packet):
+                held.append((packet, destination))
+            else:
+                destination.arrive(packet)
+
+    def release():
+        rig.wire.tamper = None
+        for packet, destination in held:
+            destination.arrive(packet)
+
+    rig.wire.tamper = tamper
+    return release
+
+
+# Both services, on a bad wire
+
+requests = st.lists(
+    st.tuples(st.sampled_from(OPCODES), st.integers(0, SLOT), st.integers(0, 2)), min_size=1, max_size=SLOTS
+)
+
+
+@BOTH
+@settings(max_examples=150)
+@given(
+    work=requests, psn=psns, seed=seeds, loss=rates, duplication=rates, reordering=rates, late=st.booleans()
+)
+def test_each_message_reaches_its_own_receiver_once_in_order_and_intact(
+    service, work, psn, seed, loss, duplication, reordering, late
+):
+    rig = Rig("connectx", nodes=3)
+    sender, receivers = prepare(rig, service, psn)
+    spoil(rig, seed, loss, duplication, reordering)
+    for slot, (opcode, length, index) in enumerate(work):
+        own, theirs = SOURCE + slot * SLOT, LANDING + slot * SLOT
+        if opcode is Op.RDMA_READ:
+            own, theirs = theirs, own
+        elif opcode is Op.ATOMIC_FETCH_AND_ADD:
+            own, theirs, length = theirs, COUNTER, 8
+        sender.post(receivers[index], opcode, length, own, theirs, wr_id=slot, swap_add=1)
+    if late:  # RNR NAKs are then lost and repeated too.
+        rig.run(3 * MILLISECOND)
+    for slot, (opcode, _, index) in enumerate(work):
+        if opcode in CONSUMES_RECEIVE:
+            receivers[index].receive(slot=slot)
+
+    sent = sender.completions(60 * SECOND)
+    done = statuses(sent).count(Status.SUCCESS)
+    assert [one.wr_id for one in sent] == list(range(len(work)))
+    assert done == len(work) or (sent[done].status is Status.RETRY_EXC_ERR and loss + reordering > 0.1)
+    for index, receiver in enumerate(receivers):
+        own = [(slot, opcode, length) for slot, (opcode, length, to) in enumerate(work) if to == index]
+        messages = [(slot, length) for slot, opcode, length in own if opcode in CONSUMES_RECEIVE]
+        got = [(one.wr_id, one.byte_len) for one in receiver.completions() if one.status is Status.SUCCESS]
+        assert got == messages[: max(len(got), sum(slot < done for slot, _ in messages))]
+        added = 0
+        for slot, opcode, length in (request for request in own if request[0] < done):
+            source, target = (receiver, sender) if opcode is Op.RDMA_READ else (sender, receiver)
+            expected = source.memory.read(SOURCE + slot * SLOT, length)
+            if opcode is Op.ATOMIC_FETCH_AND_ADD:
+                target, expected, added = sender, added.to_bytes(8, sys.byteorder), added + 1
+            assert target.memory.read(LANDING + slot * SLOT, SLOT) == expected.ljust(SLOT, b"\0")
+        assert added <= receiver.counter() <= sum(opcode is Op.ATOMIC_FETCH_AND_ADD for _, opcode, _ in own)
+        assert service is Service.XRC or not receiver.connections
+
+
+@BOTH
+def test_the_counters_of_a_burst_include_the_header_that_each_packet_has(rig, service):
+    sender, (receiver, *_) = prepare(rig, service)
+    counters = rig.subnet.adapters[0].ports[1].counters
+    before = counters.xmit_data
+    assert sender.do(receiver, Op.RDMA_WRITE, 5 * MTU) is Status.SUCCESS
+    sizes = [len(encode(packet)) // 4 + 1 for packet in rig.wire.packets if not packet.head.is_response]
+    assert counters.xmit_data - before == sum(sizes)
+
+
+@BOTH
+def test_a_key_of_one_receiver_is_of_no_use_at_another(rig, service):
+    sender, (first, second, _) = prepare(rig, service)
+    assert sender.do(second, Op.RDMA_WRITE, rkey=first.mr.rkey) is Status.REM_ACCESS_ERR
+    assert rig.explained("REM_ACCESS_ERR", "another protection domain")
+
+
+@pytest.mark.parametrize("kind", ["soft", "infinihost"])
+@BOTH
+def test_the_other_adapters_refuse_them(kind, service):
+    with pytest.raises(VerbError, match="only RC, UC, UD") as refusal:
+        Sender(Rig(kind), service)
+    assert refusal.value.errno == EOPNOTSUPP
+
+
+# XRC
+
+
+@pytest.mark.parametrize("opcode", [Op.SEND, Op.RDMA_WRITE_WITH_IMM, Op.RDMA_READ])
+@pytest.mark.parametrize("problem", ["does not exist", "belongs to another XRC domain"])
+def test_a_request_for_an_srq_outside_the_domain_ends_both_qps(rig, opcode, problem):
+    sender, (receiver, *_) = prepare(rig, Service.XRC)
+    stranger = XrcReceiver(rig, 1, file="another")
+    for one in (receiver, receiver, stranger):
+        one.receive()
+    assert sender.do(receiver) is Status.SUCCESS
+    number = stranger.srq.number + (problem == "does not exist")
+    assert sender.do(stranger, opcode, remote_srqn=number) is Status.REM_INV_REQ_ERR
+    assert rig.explained(f"XRC SRQ {number:#x} {problem}")
+    assert sender.events == [Event.QP_ACCESS_ERR, Event.QP_LAST_WQE_REACHED]
+    assert (sender.qp.query().state, sender.target.query().state) == (QpState.ERR, QpState.ERR)
+    assert (len(receiver.completions()), stranger.completions()) == (1, [])
+
+
+def test_an_srq_can_be_destroyed_in_the_middle_of_a_message(rig):
+    sender, (_, receiver, _) = prepare(rig, Service.XRC)
+    receiver.receive()
+    release = hold_packets(rig, lambda packet: packet.head.name == "XRC_SEND_LAST")
+    sender.post(receiver, length=2 * MTU)
+    rig.run()
+    receiver.srq.destroy()
+    release()
+    assert statuses(sender.completions()) == [Status.REM_INV_REQ_ERR]
+    assert receiver.completions() == []
+    assert receiver.memory.read(LANDING + MTU, MTU) == bytes(MTU)
+
+
+def test_a_target_lives_until_its_last_opener_closes_it_and_each_gets_its_events(rig):
+    sender, (_, second, third) = prepare(rig, Service.XRC)
+    xrc, number = second.device.xrc, sender.target.number
+    openers, events = [xrc.open_target(one.domain, number) for one in (second, third)], []
+    for opener in openers:
+        opener.on_event = events.append
+    sender.target.destroy()
+    second.receive()
+    assert sender.do(second) is Status.SUCCESS
+    assert [one.qpn for one in second.completions()] == [number]
+    modify(openers[0], state=QpState.ERR)
+    assert (openers[1].query().state, sender.events) == (QpState.ERR, [])
+    assert events == [Event.QP_LAST_WQE_REACHED] * 2
+    with pytest.raises(VerbError, match="no target QP"):
+        xrc.open_target(xrc.open_domain("another"), number)
+    for opener in openers:
+        opener.destroy()
+    with pytest.raises(VerbError, match="no target QP"):
+        xrc.open_target(second.domain, number)
+
+
+def test_a_domain_is_created_and_closed_with_the_errors_of_linux(rig):
+    def errno_of(action):
+        with pytest.raises(VerbError) as refusal:
+            action()
+        return refusal.value.errno
+
+    xrc, receiver = rig.devices[1].xrc, XrcReceiver(rig, 1, file="file")
+    assert errno_of(lambda: xrc.open_domain("file", is_exclusive=True)) == EINVAL
+    assert errno_of(receiver.domain.destroy) == EBUSY
+    second = xrc.open_domain("file", may_create=False)
+    assert xrc.open_domain().domain is not xrc.open_domain().domain
+    for resource in (receiver.srq, receiver.domain, second):
+        resource.destroy()
+    assert errno_of(lambda: xrc.open_domain("file", may_create=False)) == EAGAIN
+
+
+def test_an_initiator_executes_no_requests(rig):
+    senders = [Sender(rig, Service.XRC, node) for node in (0, 1)]
+    for one, other in (senders, senders[::-1]):
+        modify(one.qp, **INIT, access_flags=REMOTE)
+        peer = {"av": AddressVector(other.lid), "dest_qpn": other.qp.number}
+        modify(one.qp, state=QpState.RTR, path_mtu=MTU, rq_psn=0, **peer)
+        modify(one.qp, state=QpState.RTS, sq_psn=0, **RETRIES)
+    senders[1].address = {}
+    assert senders[0].do(senders[1], Op.RDMA_WRITE) is Status.RETRY_EXC_ERR
+    assert rig.explained("that QP is of the type XRC_INI")
+
+
+# DC
+
+
+def test_a_dci_keeps_its_connection_until_it_turns_away_or_is_idle(rig):
+    sender, (first, second, _) = prepare(rig, Service.DC)
+    for receiver in (first, first, second):
+        assert sender.do(receiver, Op.RDMA_WRITE) is Status.SUCCESS
+    rig.run(SECOND)
+    opening, write = ["DC_CONNECT", "DC_ACCEPT"], ["DC_RDMA_WRITE_ONLY", "DC_ACKNOWLEDGE"]
+    assert rig.wire.names() == [*opening, *write, *write, "DC_DISCONNECT", *opening, *write, "DC_DISCONNECT"]
+    assert (first.connections, second.connections, rig.explanations) == ({}, {}, [])
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"dc_key": 7}, f"has the access key {KEY:#x}, not 0x7"), ({"remote_qpn": 0x999}, "has no such QP")],
+)
+def test_a_wrong_key_or_number_uses_up_the_retries_and_harms_nobody_else(rig, fields, cause):
+    sender, (receiver, *_) = prepare(rig, Service.DC)
+    assert sender.do(receiver, Op.RDMA_WRITE) is Status.SUCCESS
+    assert sender.do(receiver, Op.RDMA_WRITE, to=LANDING + SLOT, **fields) is Status.RETRY_EXC_ERR
+    assert rig.explained("RETRY_EXC_ERR", cause)
+    assert receiver.memory.read(LANDING + SLOT, 8) == bytes(8)
+    assert Sender(rig, Service.DC).start_dc().do(receiver, Op.RDMA_WRITE) is Status.SUCCESS
+
+
+def test_an_error_ends_only_the_connection_of_the_dci_that_caused_it(rig):
+    sender, (receiver, *_) = prepare(rig, Service.DC)
+    other = Sender(rig, Service.DC, node=2).start_dc()
+    receiver.receive(length=4)
+    receiver.receive(slot=1)
+    assert other.do(receiver, Op.RDMA_WRITE) is Status.SUCCESS
+    assert sender.do(receiver) is Status.REM_INV_REQ_ERR
+    assert other.do(receiver) is Status.SUCCESS
+    short, whole = receiver.completions()
+    assert (short.status, whole.status) == (Status.LOC_LEN_ERR, Status.SUCCESS)
+    assert (whole.qpn, whole.source_qp, whole.slid) == (receiver.qp.number, other.qp.number, other.lid)
+
+
+def restart_by_reset(sender):
+    modify(sender.qp, state=QpState.RESET)
+
+
+def restart_with_the_same_number(sender):
+    number = sender.qp.number
+    sender.qp.destroy()
+    sender.device.qp_numbers.turns -= 1
+    sender.create_qp()
+    assert sender.qp.number == number
+
+
+@pytest.mark.parametrize("restart", [restart_by_reset, restart_with_the_same_number])
+@pytest.mark.parametrize("wait", [MILLISECOND, 100 * SECOND], ids=["connected", "forgotten"])
+def test_no_packet_of_an_earlier_connection_is_ever_executed(rig, restart, wait):
+    """Every packet comes again later, in any order, although each start uses the same PSN."""
+    for seed in range(10):
+        receiver, sender, copies = DcReceiver(rig, 1), Sender(rig, Service.DC).start_dc(), []
+
+        def record(burst, destination, copies=copies):
+            copies.append((burst, destination))
+            if burst.head.name != "DC_DISCONNECT":
+                destination.arrive(burst)
+
+        rig.wire.tamper = record
+        for step in range(1, 5):
+            assert sender.do(receiver, Op.ATOMIC_FETCH_AND_ADD, to=COUNTER, swap_add=1) is Status.SUCCESS
+            rig.run(wait)
+            for burst, destination in random.Random(seed).sample(copies, len(copies)):
+                if burst.head.name != "DC_DISCONNECT":
+                    destination.arrive(burst)
+            rig.run()
+            assert receiver.counter() == step
+            restart(sender)
+            sender.start_dc()
+        rig.run(100 * SECOND)
+        assert not receiver.connections
+
+
+def test_a_message_from_before_a_reset_cannot_follow_one_from_after_it(rig):
+    sender, (receiver, *_) = prepare(rig, Service.DC)
+    for slot in range(2):
+        receiver.receive(slot=slot)
+    release = hold_packets(rig, lambda packet: packet.length == 1 or packet.head.name == "DC_DISCONNECT")
+    sender.post(receiver, length=1)
+    rig.run()
+    restart_by_reset(sender)
+    assert sender.start_dc().do(receiver, length=2) is Status.SUCCESS
+    release()
+    assert [one.byte_len for one in receiver.completions()] == [2]
+
+
+@pytest.mark.parametrize("lost", ["DC_SEND_LAST", "DC_DISCONNECT"])
+def test_the_receive_of_an_unfinished_message_is_aborted(rig, lost):
+    sender, (receiver, *_) = prepare(rig, Service.DC)
+    receiver.receive()
+    hold_packets(rig, lambda packet: packet.head.name in ("DC_SEND_LAST", lost))
+    sender.post(receiver, length=2 * MTU)
+    rig.run()
+    sender.qp.destroy()
+    assert statuses(receiver.completions(10 * SECOND)) == [Status.REM_ABORT_ERR]
+    assert not receiver.connections
+    assert rig.explained("has not finished its message")
+
+
+def test_a_connection_outlasts_a_slow_read_and_a_late_receive(rig):
+    """The DCT hears no request for eight seconds, which is twice as long as it would wait."""
+    receiver, sender = DcReceiver(rig, 1), Sender(rig, Service.DC).start_dc(timeout=18, retry_cnt=0)
+    sender.post(receiver, Op.RDMA_WRITE)
+    rig.run()
+    responses = []
+    rig.wire.tamper = lambda burst, port: (
+        responses.extend((packet, port) for packet in burst.packets())
+        if burst.head.is_response
+        else port.arrive(burst)
+    )
+    sender.post(receiver, Op.RDMA_READ, SLOT, LANDING, SOURCE)
+    rig.run()
+    for packet, port in responses:
+        rig.run(SECOND)
+        port.arrive(packet)
+    rig.wire.tamper = None
+    sender.post(receiver)
+    rig.run(10 * SECOND)
+    receiver.receive()
+    assert statuses(sender.completions(SECOND)) == [Status.SUCCESS] * 3
+    assert sender.memory.read(LANDING, SLOT) == receiver.memory.read(SOURCE, SLOT)
+
+
+def test_a_dct_has_a_bounded_number_of_connections(rig):
+    sender, (receiver, *_) = prepare(rig, Service.DC)
+    assert sender.do(receiver, Op.RDMA_WRITE) is Status.SUCCESS
+    connect, port = rig.wire.packets[0], rig.subnet.adapters[1].ports[1]
+    limit = 4096
+    for number in range(limit + 10):
+        forged = connect.copy()
+        forged.source_qp = 0x800000 + number
+        port.arrive(forged)
+    late = Sender(rig, Service.DC).start_dc(retry_cnt=0)
+    late.post(receiver, Op.RDMA_WRITE)
+    assert statuses(late.completions(10 * MILLISECOND)) == [Status.RETRY_EXC_ERR]
+    assert rig.explained(f"has {limit} connections already")
+    assert len(receiver.connections) == limit
+    rig.run(10 * SECOND)
+    assert not receiver.connections
+
+
+def test_dc_has_only_the_transitions_of_linux(rig):
+    sender, (receiver, *_) = prepare(rig, Service.DC)
+    with pytest.raises(VerbError, match="cannot go from RTR to RTS, nor to any other state"):
+        modify(receiver.qp, state=QpState.RTS)
+    with pytest.raises(VerbError, match="cannot go from RTS to SQD"):
+        modify(sender.qp, state=QpState.SQD)
+    with pytest.raises(VerbError, match="on DCI does not allow IBV_QP_ACCESS_FLAGS"):
+        modify(Sender(rig, Service.DC).qp, **INIT, access_flags=REMOTE)
+
+
+# Masked atomics
+
+
+def model(opcode, bits, old, swap_add, compare, swap_mask, compare_mask):
+    """One bit at a time, so that it shares no formula with the adapter."""
+    new = carry = 0
+    matches = all(old >> bit & 1 == compare >> bit & 1 for bit in range(bits) if compare_mask >> bit & 1)
+    for bit in range(bits):
+        if opcode is Op.MASKED_ATOMIC_FETCH_AND_ADD:
+            carry, value = divmod((old >> bit & 1) + (swap_add >> bit & 1) + carry, 2)
+            carry = 0 if compare >> bit & 1 else carry
+        else:
+            value = (swap_add if matches and swap_mask >> bit & 1 else old) >> bit & 1
+        new |= value << bit
+    return new
+
+
+words = st.one_of(st.sampled_from([0, 1, (1 << 64) - 1]), st.integers(0, (1 << 64) - 1))
+masked = st.sampled_from([Op.MASKED_ATOMIC_CMP_AND_SWP, Op.MASKED_ATOMIC_FETCH_AND_ADD])
+places = st.sampled_from([(0, 8), (0, 4), (4, 4)])
+
+
+@pytest.mark.parametrize("service", [Service.RC, Service.XRC, Service.DC], ids=["rc", "xrc", "dc"])
+@settings(max_examples=60)
+@given(work=st.lists(st.tuples(masked, places, st.tuples(*[words] * 4)), max_size=SLOTS), seed=seeds)
+def test_masked_atomics_are_executed_once_on_a_bad_wire(service, work, seed):
+    rig = Rig("connectx", nodes=3)
+    if service is Service.RC:
+        sender, receiver = rig.connect(size=COUNTER + 8)
+    else:
+        sender, (receiver, *_) = prepare(rig, service)
+    spoil(rig, seed, loss=0.05, duplication=0.1, reordering=0.05)
+    expected, results = bytearray(noise(8, seed)), []
+    receiver.memory.write(COUNTER, expected)
+    for slot, (opcode, (offset, size), operands) in enumerate(work):
+        fields = dict(zip(("swap_add", "compare", "swap_mask", "compare_mask"), operands, strict=True))
+        arguments = opcode, size, LANDING + 8 * slot, COUNTER + offset
+        sender.post(*arguments, **fields) if service is Service.RC else sender.post(
+            receiver, *arguments, **fields
+        )
+        old = int.from_bytes(expected[offset : offset + size], sys.byteorder)
+        expected[offset : offset + size] = model(opcode, 8 * size, old, *operands).to_bytes(
+            size, sys.byteorder
+        )
+        results.append(old.to_bytes(size, sys.byteorder if size == 8 else "big").ljust(8, b"\0"))
+    rig.run(10 * SECOND)
+    assert receiver.memory.read(COUNTER, 8) == expected
+    assert sender.memory.read(LANDING, 8 * len(work)) == b"".join(results)
+
+
+@pytest.mark.parametrize(
+    ("size", "to", "status", "cause"),
+    [(4, 2, Status.REM_INV_REQ_ERR, "4 aligned bytes"), (16, 0, Status.LOC_QP_OP_ERR, "of 4 and 8 bytes")],
+)
+def test_a_masked_atomic_needs_a_known_size_and_an_aligned_address(rig, size, to, status, cause):
+    a, _ = rig.connect()
+    assert a.do(Op.MASKED_ATOMIC_FETCH_AND_ADD, size, to=to).status is status
+    assert rig.explained(cause)
+
+
+def test_the_soft_adapter_has_no_masked_atomics(soft):
+    a, _ = soft.connect()
+    assert a.do(Op.MASKED_ATOMIC_FETCH_AND_ADD, 8).status is Status.LOC_QP_OP_ERR
