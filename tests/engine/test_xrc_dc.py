@@ -177,8 +177,9 @@ def test_each_message_reaches_its_own_receiver_once_in_order_and_intact(
         if opcode is Op.RDMA_READ:
             own, theirs = theirs, own
         elif opcode is Op.ATOMIC_FETCH_AND_ADD:
-            own, theirs, length = theirs, COUNTER, 8
-        sender.post(receivers[index], opcode, length, own, theirs, wr_id=slot, swap_add=1)
+            own, theirs = theirs, COUNTER
+        size = 8 if opcode is Op.ATOMIC_FETCH_AND_ADD else length
+        sender.post(receivers[index], opcode, size, own, theirs, wr_id=slot, swap_add=1)
     if late:  # RNR NAKs are then lost and repeated too.
         rig.run(3 * MILLISECOND)
     for slot, (opcode, _, index) in enumerate(work):

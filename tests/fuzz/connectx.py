@@ -16,6 +16,7 @@ PROVIDER_DATA = {
     UverbsOpcode.CREATE_QP: abi.Mlx5CreateQp,
     UverbsOpcode.CREATE_QP_EX: abi.Mlx5CreateQp,
     UverbsOpcode.CREATE_SRQ: abi.Mlx5CreateSrq,
+    UverbsOpcode.CREATE_XSRQ: abi.Mlx5CreateSrq,
 }
 USUAL_VALUES = {
     "registers": REGISTERS,
@@ -25,12 +26,19 @@ USUAL_VALUES = {
     "receives": RECEIVES,
     "log_receive_size": LOG_RECEIVE_SIZE,
 }
+DESTINATIONS = {
+    Service.UD: formats.ExtendedAv,
+    Service.DC: formats.ExtendedAv,
+    Service.XRC: formats.XrcSegment,
+}
 OPERANDS = {
     WqeOpcode.RDMA_WRITE: [formats.RemoteSegment],
     WqeOpcode.RDMA_WRITE_WITH_IMM: [formats.RemoteSegment],
     WqeOpcode.RDMA_READ: [formats.RemoteSegment],
     WqeOpcode.ATOMIC_CMP_AND_SWP: [formats.RemoteSegment, formats.AtomicOperands],
     WqeOpcode.ATOMIC_FETCH_AND_ADD: [formats.RemoteSegment, formats.AtomicOperands],
+    WqeOpcode.MASKED_ATOMIC_CMP_AND_SWP: [formats.RemoteSegment, formats.MaskedOperands],
+    WqeOpcode.MASKED_ATOMIC_FETCH_AND_ADD: [formats.RemoteSegment, formats.ShortOperands],
     WqeOpcode.UMR: [formats.UmrControl, formats.KeyContext, formats.Klm],
 }
 
@@ -62,23 +70,25 @@ def change_record(memory, field, name, likely, draw):
 
 def draw_send(qp, draw):
     opcode = draw.choice(WqeOpcode)
-    kinds = [formats.ExtendedAv] if qp.init.service is Service.UD and opcode is not WqeOpcode.UMR else []
+    service = qp.init.service
+    kinds = [DESTINATIONS[service]] if service in DESTINATIONS and opcode is not WqeOpcode.UMR else []
     kinds += OPERANDS.get(opcode, [])
     body = b"".join(bytes(draw.layout(kind)) for kind in kinds)
     for _ in range(0 if opcode is WqeOpcode.UMR else draw.choice([1, 1, 1, 0, 2])):
         inline = bytes(formats.InlineHeader(is_inline=1, length=draw.number("inline_length", 31))).ljust(UNIT)
         body += bytes(draw.layout(formats.PointerSegment)) if draw.below(4) else inline
-    draw.hints |= {"opcode": [opcode], "units": [1 + len(body) // UNIT]}
+    draw.hints |= {"opcode": [opcode], "units": [1 + len(body) // UNIT], "modifier": formats.MASKED_SIZES}
     return bytes(draw.layout(formats.ControlSegment)) + body
 
 
 def post_on_a_connectx(user, draw):
     qp = draw.choice(user.file.qps.entries.values()).resource
-    send, receive = qp.queues.send_queue, qp.queues.receive_queue
-    draw.hints |= dict.fromkeys(("is_extended", "sets_free"), (1,)) | {"inline_length": [0, 8, 12]}
-    draw.hints |= {"completion": [0, 2, 2], "fence": range(5), "key": user.keys[:1], "immediate": user.keys}
-    draw.hints |= dict.fromkeys(("is_free", "sets_qpn", "has_grh", "solicited"), (0, 0, 1))
+    draw.hints |= {"key": user.keys[:1], "immediate": user.keys}
+    post_receive(qp.queues.receive_queue, draw)
+    post_send(qp, draw)
 
+
+def post_receive(receive, draw):
     draw.hints["next_index"] = [receive.index + 1]
     wqe = bytes(draw.layout(formats.LinkSegment))[: receive.header_size]
     wqe += bytes(draw.layout(formats.PointerSegment)) + bytes(
@@ -87,6 +97,12 @@ def post_on_a_connectx(user, draw):
     write(receive.memory, receive.index * receive.wqe_size, wqe[: receive.wqe_size])
     change_record(receive.record, formats.QueueRecord.receives, "posted", [receive.counter + 1], draw)
 
+
+def post_send(qp, draw):
+    send = qp.queues.send_queue
+    draw.hints |= dict.fromkeys(("is_extended", "sets_free"), (1,)) | {"inline_length": [0, 8, 12]}
+    draw.hints |= {"completion": [0, 2, 2], "fence": range(5)}
+    draw.hints |= dict.fromkeys(("is_free", "sets_qpn", "has_grh", "solicited"), (0, 0, 1))
     wqe, counter = draw_send(qp, draw), send.counter
     for start in range(0, len(wqe), BLOCK_SIZE):
         write(send.memory, send.offset + counter % send.blocks * BLOCK_SIZE, wqe[start : start + BLOCK_SIZE])

@@ -18,7 +18,7 @@ from softhca.host.uverbs import abi
 from softhca.host.uverbs.qp import MASK_BITS, SERVICES
 from softhca.host.uverbs.table import COMMANDS
 from softhca.scheduler import MILLISECOND
-from softhca.transport.codes import QpState, WorkOpcode
+from softhca.transport.codes import QpState, QpType, WorkOpcode
 from softhca.transport.states import TRANSITIONS, attributes_of
 from softhca.verbs.commands import EXTENDED, UverbsOpcode
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
@@ -98,7 +98,7 @@ class User:
         self.handles["srq"] = self.create(
             UverbsOpcode.CREATE_SRQ, self.queue(UverbsOpcode.CREATE_SRQ, 1), max_wr=DEPTH - 1, max_sge=2
         )
-        numbers = [self.create_qp(handle, qp_type) for handle, qp_type in enumerate(SERVICES)]
+        numbers = [self.create_qp(*pair) for pair in enumerate((QpType.RC, QpType.UC, QpType.UD))]
         self.command(
             UverbsOpcode.CREATE_AH, abi.CreateAh(pd=self.handles["pd"], av=abi.AhAttributes(**self.av))
         )
