@@ -67,7 +67,7 @@ def address_of(memory):
 def shared_queues():
     """The address and size of each mapping that this process shares with a device, less its first bytes."""
     for line in Path("/proc/self/maps").read_text().splitlines():
-        if "softhca-device" in line:
+        if "softhca-device" in line and "w" in line.split()[1]:
             low, high = (int(limit, 16) for limit in line.split()[0].split("-"))
             yield low + RING_GEOMETRY, high - low - RING_GEOMETRY
 

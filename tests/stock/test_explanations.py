@@ -5,7 +5,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from harness import scenario, softhca
+from harness import ADAPTERS, scenario, softhca
 
 LIBRARIES = Path("/usr/lib") / sysconfig.get_config_var("MULTIARCH")
 
@@ -32,6 +32,7 @@ def test_each_error_completion_gets_one_line_with_its_key(adapter):
 
 
 @pytest.mark.parametrize(("sizes", "lines"), [("{0}", 1), ("{0} {0} 64", 0), ("64 {0} {0}", 0)])
+@pytest.mark.parametrize("adapter", [one for one in ADAPTERS if one != "connectx"])  # mlx5 refuses by itself.
 def test_too_much_inline_data_is_explained_unless_the_program_searches_for_the_limit(adapter, sizes, lines):
     too_much = 2000 if adapter == "soft" else 1020  # The mthca provider itself refuses over 1,024 bytes.
     command = scenario("ask_for_inline_data", *sizes.format(too_much).split())

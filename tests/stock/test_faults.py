@@ -110,8 +110,8 @@ def test_a_fault_at_one_adapter_spares_the_other(two_rails):
         0,
         7,
     ]
-    with pytest.raises(FabricError, match=f"node1 has no device 'mlx5_0': it has {first}, {second}"):
-        fabric.counters("node1", device="mlx5_0")
+    with pytest.raises(FabricError, match=f"node1 has no device 'mlx4_0': it has {first}, {second}"):
+        fabric.counters("node1", device="mlx4_0")
 
 
 def test_a_fatal_error_of_one_adapter_spares_the_other(two_rails):

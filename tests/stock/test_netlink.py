@@ -83,7 +83,9 @@ def test_rdma_shows_the_objects_and_counters_of_a_program(node):
     assert [mr["mrlen"] for mr in own["mr"]] == [mr["length"] for mr in process["mrs"]]
     objects = status["devices"][0]["objects"]
     assert {kind.replace("ctx", "context").lower(): len(rows) for kind, rows in own.items()} == {
-        kind.lower(): count for kind, count in objects.items()
+        kind.lower(): count
+        for kind, count in objects.items()
+        if kind != "UAR"  # `rdma` does not know it.
     }
     for kind, rows in shown.items():
         assert summary[kind] == sum(row["ifname"] == process["device"] for row in rows)
