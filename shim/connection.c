@@ -111,6 +111,15 @@ static int take_step(struct device *device, const struct step *step, const int *
 	case STEP_HOOK_CLOCK:
 		hook_clock(address);
 		break;
+	case STEP_HOOK_EXTENDED_QP:
+		hook_extended_qp(device, address);
+		break;
+	case STEP_WATCH_PROVIDER:
+		snprintf(device->provider_library, sizeof device->provider_library, "%.*s", (int)step->size,
+			 (const char *)(step + 1));
+		break;
+	case STEP_SHARE_BLOCK:
+		return share_block(device, step->address, map->offset);
 	case STEP_TOKEN:
 		device->token = step->address;
 		break;
@@ -249,6 +258,8 @@ void disconnect(struct device *device)
 void close_device(struct device *device)
 {
 	device->is_closing = true;
+	if (has_records(device))
+		unshare_blocks(device);
 	unmap_doorbells(device);
 	disconnect(device);
 	tell_daemon(REQUEST_AWAIT_CLOSED);

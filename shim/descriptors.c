@@ -74,6 +74,21 @@ bool is_device(dev_t file_system, ino_t inode, dev_t *number)
 	return false;
 }
 
+/* No other thread can close a device while it is visited. If one is changing the table, we visit none. */
+void for_each_record_device(void (*visit)(struct device *device))
+{
+	int cancel_state;
+
+	if (pthread_mutex_trylock(&table_lock))
+		return;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	FOR_EACH_ENTRY(entry) {
+		if (has_records(&entry->device) && device_at(entry->device.fd) == &entry->device)
+			visit(&entry->device);
+	}
+	unlock(&table_lock, cancel_state);
+}
+
 /* Moves a descriptor to a high number, because programs count on getting the lowest free ones. */
 int renumber_high(int fd)
 {

@@ -8,14 +8,18 @@
 #include <sys/socket.h>
 
 enum { BUSY_PAUSE_US = 50000 };
+static const char VERBS_DEVICE[] = "uverbs";
 
 /* Returns an errno. */
-static int ask_for_device(struct device *device, const char *name, int *fds)
+static int ask_for_device(struct device *device, const char *name, bool may_have_uars, int *fds)
 {
 	struct greeting greeting = { .token = device->token };
 
 	snprintf(greeting.path, sizeof greeting.path, "%s/%s", node_name(), name);
-	return introduce_process(&greeting) ? greet(device, REQUEST_OPEN, &greeting, NULL, fds) : errno;
+	if (!introduce_process(&greeting))
+		return errno;
+	return may_have_uars ? open_with_userfaultfd(device, &greeting, fds) :
+			       greet(device, REQUEST_OPEN, &greeting, NULL, fds);
 }
 
 /* Gives a child its own connection to a device that it has inherited. Until then, its copy of the parent's socket keeps
@@ -26,7 +30,8 @@ int reconnect_inherited(struct device *device)
 	int fds[MAX_DESCRIPTORS], error;
 
 	own.token = device->token;
-	if (!(error = ask_for_device(&own, "", fds)) && LIBC(dup3)(own.socket, device->socket, O_CLOEXEC) < 0)
+	error = ask_for_device(&own, "", has_records(device), fds);
+	if (!error && LIBC(dup3)(own.socket, device->socket, O_CLOEXEC) < 0)
 		error = errno;
 	if (!error) {
 		device->socket_inode = own.socket_inode;
@@ -40,7 +45,7 @@ static int try_open(const char *name, dev_t number, int flags)
 {
 	struct device device = UNCONNECTED_DEVICE;
 	int fds[MAX_DESCRIPTORS] = { -1, -1 };
-	const int error = ask_for_device(&device, name, fds);
+	const int error = ask_for_device(&device, name, !strncmp(name, VERBS_DEVICE, strlen(VERBS_DEVICE)), fds);
 	struct stat memfd = { 0 };
 
 	device.number = number;
@@ -121,6 +126,8 @@ int call_verbs(struct device *device, uint32_t kind, const void *data, size_t si
 	divert_memory_calls();
 	collect_cq_doorbell(device);
 	error = call_daemon(device, kind, data, size);
+	if (has_records(device))
+		hook_libraries(device);
 	errno = earlier;
 	return error;
 }

@@ -11,6 +11,7 @@ struct doorbells {
 	_Alignas(CACHE_LINE) _Atomic uint32_t produced;
 	_Alignas(CACHE_LINE) _Atomic uint32_t consumed;
 	_Alignas(CACHE_LINE) _Atomic uint32_t wants_kick;
+	_Atomic uint32_t wants_scan;
 	_Alignas(CACHE_LINE) struct {
 		uint64_t target, value;
 	} ring[RING_ENTRIES];

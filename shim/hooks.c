@@ -1,5 +1,6 @@
 /* Hooks on the provider's functions that post work requests and that arm a completion queue. See hooks.h. */
 #include "shim.h"
+#include "doorbell.h"
 #include "hooks.h"
 
 #include <time.h>
@@ -7,7 +8,17 @@
 struct ibv_qp {
 	struct ibv_context *context;
 	void *qp_context, *pd, *send_cq, *recv_cq, *srq;
-	uint32_t handle;
+	uint32_t handle, qp_num, state, qp_type;
+	pthread_mutex_t mutex;
+	pthread_cond_t cond;
+	uint32_t events_completed;
+};
+enum { WR_BUILDERS = 17, QP_READY_TO_SEND = 3 };
+struct ibv_qp_ex {
+	struct ibv_qp qp;
+	uint64_t comp_mask, wr_id;
+	unsigned wr_flags;
+	void *builders[WR_BUILDERS], *wr_start, *wr_complete;
 };
 struct ibv_srq {
 	struct ibv_context *context;
@@ -75,12 +86,49 @@ static int post_in_parts(struct device *device, post_function *post, void *queue
 	return error;
 }
 
+/* Passes on the provider's result. Even a call that has failed may have posted a part of its list. */
+static int after_posting(struct device *device, int error)
+{
+	ask_for_scan(device, GATE_SEND);
+	return error;
+}
+
 static int post_send(void *qp, void *requests, void *bad)
 {
 	struct device *device = device_of(qp);
 
-	return device ? post_in_parts(device, device->provider.post_send, qp, requests, bad, true) :
-			refuse(requests, bad);
+	if (!device || device->is_lost)
+		return refuse(requests, bad);
+	if (has_records(device))
+		return after_posting(device, device->provider.post_send(qp, requests, bad));
+	return post_in_parts(device, device->provider.post_send, qp, requests, bad, true);
+}
+
+static int bind_mw(void *qp, void *window, void *binding)
+{
+	struct device *device = device_of(qp);
+
+	return device ? after_posting(device, device->provider.bind_mw(qp, window, binding)) : EIO;
+}
+
+static int wr_complete(void *qp)
+{
+	struct device *device = device_of(qp);
+
+	return device ? after_posting(device, device->provider.wr_complete(qp)) : EIO;
+}
+
+/* The provider sets a queue pair's wr_complete again after the command that makes it ready to send, so we can hook that
+ * only here. In earlier states it has a function that always fails. */
+static void wr_start(struct ibv_qp_ex *qp)
+{
+	struct device *device = device_of(qp);
+
+	if (!device)
+		return;
+	device->provider.wr_start(qp);
+	if (qp->qp.state == QP_READY_TO_SEND)
+		HOOK(qp->wr_complete, wr_complete)
 }
 
 static int post_srq_recv(struct ibv_srq *srq, void *requests, void *bad)
@@ -109,7 +157,10 @@ static int post_recv(struct ibv_qp *qp, void *requests, void *bad)
 					      device->provider.post_recv, qp, requests, bad);
 	else
 		error = device->provider.post_recv(qp, requests, bad);
-	ring_for_receive(device, qp->handle);
+	if (has_records(device))
+		ask_for_scan(device, GATE_RECEIVE);
+	else
+		ring_for_receive(device, qp->handle);
 	return error;
 }
 
@@ -120,6 +171,8 @@ static int req_notify_cq(void *cq, int solicited_only)
 
 	if (!device)
 		return EIO;
+	if (has_records(device))
+		return after_posting(device, device->provider.req_notify_cq(cq, solicited_only));
 	lock_uar(device);
 	error = device->provider.req_notify_cq(cq, solicited_only);
 	ring_and_unlock_uar(device, true);
@@ -154,10 +207,17 @@ void hook_context(struct device *device, void *object)
 	device->context = context;
 	hook_polling(device, context);
 	HOOK(ops[OP_POST_RECV], post_recv)
-	if (device->uar) {
+	if (has_records(device))
+		HOOK(ops[OP_BIND_MW], bind_mw)
+	if (device->uar || has_records(device)) {
 		HOOK(ops[OP_POST_SEND], post_send)
 		HOOK(ops[OP_REQ_NOTIFY_CQ], req_notify_cq)
 	}
 	if (device->rings_on_poll || device->slots)
 		HOOK(ops[OP_POST_SRQ_RECV], post_srq_recv)
+}
+
+void hook_extended_qp(struct device *device, void *qp)
+{
+	HOOK(((struct ibv_qp_ex *)qp)->wr_start, wr_start)
 }

@@ -7,7 +7,8 @@
 #include "slots.h"
 
 /* The first members of libibverbs' structures. Programs have their layout compiled in, so it cannot change. */
-enum { OP_POLL_CQ = 11, OP_REQ_NOTIFY_CQ, OP_POST_SRQ_RECV = 20, OP_POST_SEND = 25, OP_POST_RECV, OPS = 32 };
+enum { OP_BIND_MW = 8, OP_POLL_CQ = 11, OP_REQ_NOTIFY_CQ };
+enum { OP_POST_SRQ_RECV = 20, OP_POST_SEND = 25, OP_POST_RECV, OPS = 32 };
 struct ibv_context {
 	void *device, *ops[OPS];
 	int cmd_fd;

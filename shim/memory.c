@@ -39,11 +39,6 @@ static struct page_range pages_at(uint64_t address, uint64_t length)
 	return address % getpagesize() || range.end <= range.start ? NO_PAGES : range;
 }
 
-static size_t size_of(struct page_range range)
-{
-	return range.end - range.start;
-}
-
 static void unmap(uintptr_t address, size_t length)
 {
 	raw_syscall(CALL(SYS_munmap, address, length));
@@ -324,4 +319,20 @@ void check_pinned(void)
 {
 	if (may_be_pinned(ALL_PAGES))
 		tell_daemon(REQUEST_CHECK_PINNED);
+}
+
+/* Prepares for a raw call by which we replace pages ourselves. Their regions are to go on with the new pages. Returns
+ * whether the caller must call resume_dma afterwards. */
+bool pause_dma(struct page_range range, struct thread_state *saved)
+{
+	if (!may_be_pinned(range) || !lock_process_socket(saved))
+		return false;
+	send_memory_request(REQUEST_BEGIN_LOSS, CHANGE_UNMAP, &(struct memory_request){ range, 0, 0 });
+	return true;
+}
+
+void resume_dma(struct thread_state *saved)
+{
+	send_memory_request(REQUEST_END_LOSS, false, NULL);
+	unlock_process_socket(saved);
 }

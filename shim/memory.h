@@ -37,6 +37,16 @@ static inline bool has_failed(long outcome)
 	return outcome < 0 && outcome >= -MAX_ERRNO;
 }
 
+static inline size_t size_of(struct page_range range)
+{
+	return range.end - range.start;
+}
+
+struct thread_state {
+	uint64_t signal_mask;
+	int error;
+};
+
 /* machine.c */
 long raw_syscall(const struct call *call);
 bool is_under_valgrind(void);
@@ -53,13 +63,12 @@ long intercept_syscall(const struct call *call);
 void free_kept(uintptr_t place, size_t length);
 void prepare_for_brk(uint64_t new_end);
 void check_pinned(void);
+bool pause_dma(struct page_range range, struct thread_state *saved);
+void resume_dma(struct thread_state *saved);
 
 /* process.c */
-struct thread_state {
-	uint64_t signal_mask;
-	int error;
-};
 bool introduce_process(struct greeting *greeting);
+int open_with_userfaultfd(struct device *device, const struct greeting *greeting, int *fds);
 bool map_pin_table(int fd);
 bool may_be_pinned(struct page_range range);
 uintptr_t map_at_random(size_t length, int protection, uintptr_t aligned_like);

@@ -17,8 +17,10 @@ struct ibv_cq_ex {
 	pthread_mutex_t mutex;
 	pthread_cond_t cond;
 	uint32_t comp_events_completed, async_events_completed;
-	/* The thread that holds the provider's lock, or 0. This is comp_mask, which libibverbs does not use. */
-	_Atomic uint32_t polling_thread;
+	union { /* This is comp_mask, which libibverbs does not use. */
+		_Atomic uint32_t polling_thread; /* The thread that holds the provider's lock, or 0. */
+		_Atomic uint32_t variant;	 /* An index into `start_variants`. */
+	};
 	uint32_t status;
 	uint64_t wr_id;
 	void *start_poll, *next_poll, *end_poll, *read_opcode, *read_vendor_err;
@@ -157,6 +159,31 @@ static uint32_t read_wc_flags(struct ibv_cq_ex *cq)
 	return device ? (struct receipt){ .wc_flags = device->provider.read_wc_flags(cq) }.flags : 0;
 }
 
+/* The mlx5 provider chooses among several functions to start a batch, according to the CQ's options. */
+enum { MAX_VARIANTS = 64 };
+static void *_Atomic start_variants[MAX_VARIANTS];
+
+static int start_poll_of_variant(struct ibv_cq_ex *cq, void *attributes)
+{
+	struct device *device = device_of(cq);
+	const int error = device ? ((typeof(&start_poll))start_variants[cq->variant])(cq, attributes) : EIO;
+
+	return error != ENOENT || yield_to_daemon(device) ? error : EIO;
+}
+
+static void hook_variant(struct ibv_cq_ex *cq)
+{
+	for (uint32_t index = 0; index < MAX_VARIANTS && cq->start_poll != start_poll_of_variant; index++) {
+		void *known = NULL;
+
+		if (atomic_compare_exchange_strong(&start_variants[index], &known, cq->start_poll) ||
+		    known == cq->start_poll) {
+			cq->variant = index;
+			cq->start_poll = start_poll_of_variant;
+		}
+	}
+}
+
 void hook_polling(struct device *device, struct ibv_context *context)
 {
 	HOOK(context->ops[OP_POLL_CQ], poll_cq)
@@ -166,6 +193,8 @@ void hook_extended_cq(struct device *device, void *object)
 {
 	struct ibv_cq_ex *cq = object;
 
+	if (has_records(device) && cq->start_poll)
+		hook_variant(cq);
 	if (!device->slots || !cq->start_poll)
 		return;
 	HOOK(cq->read_vendor_err, read_vendor_err)

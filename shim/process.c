@@ -152,6 +152,20 @@ bool introduce_process(struct greeting *greeting)
 	return is_known;
 }
 
+/* Greets the daemon for a verbs device, and offers it a userfaultfd for that device's doorbell pages. No child may get a
+ * copy of that, or a thread that it has stopped would stay stopped after the daemon's death. The lock holds a fork back.
+ * Returns an errno. */
+int open_with_userfaultfd(struct device *device, const struct greeting *greeting, int *fds)
+{
+	const int cancel_state = lock(&introduction_lock);
+	const int offered[MAX_DESCRIPTORS] = { renumber_high(open_userfaultfd()), -1 };
+	const int error = greet(device, REQUEST_OPEN, greeting, offered, fds);
+
+	LIBC(close)(offered[0]);
+	unlock(&introduction_lock, cancel_state);
+	return error;
+}
+
 /* Locks the connection of the process, for one or more requests. We block signals meanwhile, because a handler could
  * need the connection too. Returns false if the process has no connection. */
 bool lock_process_socket(struct thread_state *saved)

@@ -15,11 +15,11 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-enum { PROTOCOL_VERSION = 3, MAX_MESSAGE = 4096, MAX_DESCRIPTORS = 2 };
+enum { PROTOCOL_VERSION = 4, MAX_MESSAGE = 4096, MAX_DESCRIPTORS = 2 };
 
 /* Each comment says what the request's `value` is, and then what data follows. */
 enum request_kind {
-	REQUEST_OPEN,	   /* value: the version; then a struct greeting */
+	REQUEST_OPEN,	   /* value: the version; then a struct greeting; for a verbs device, with a userfaultfd */
 	REQUEST_WRITE,	   /* value: an enum populated; then the bytes that the program wrote */
 	REQUEST_INSTALLED, /* value: the number that a descriptor got; has no reply */
 	REQUEST_DRAIN,	   /* the doorbell ring is full, and the reply comes once it has room */
@@ -37,6 +37,8 @@ enum request_kind {
 	REQUEST_STOP_WATCHING, /* the daemon is to close the userfaultfd */
 	REQUEST_AWAIT_CLOSED,  /* the reply comes once the devices that the process has closed are gone */
 	REQUEST_AWAIT_SENT,    /* the reply comes once the work that it has posted is sent */
+	REQUEST_ALLOCATED,     /* the provider has allocated these pages (see blocks.c) */
+	REQUEST_FREED,	       /* the provider is about to free them */
 
 	REQUEST_SOCKET, /* the only request on its connection; value: the version; then a struct socket_request */
 };
@@ -113,6 +115,9 @@ enum step_kind {
 	STEP_POPULATE,	       /* a struct range_step: see whether the pages at `address` could be pinned */
 	STEP_UNMAP,	       /* a struct range_step: no region has the kept pages at `address` any more */
 	STEP_HOOK_CLOCK,       /* `address` is an ibv_cq: its device's clock is CLOCK_MONOTONIC, in nanoseconds */
+	STEP_WATCH_PROVIDER,   /* the step's bytes begin the file name of a provider that allocates its own queues */
+	STEP_SHARE_BLOCK,      /* like STEP_MAP, for the provider's block at `address` */
+	STEP_HOOK_EXTENDED_QP, /* `address` has room for an ibv_qp_ex: watch its posting */
 };
 
 struct step {

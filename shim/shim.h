@@ -3,7 +3,7 @@
  * - It shows the node's files in /sys and /dev (paths.c).
  * - It gives the node its own host name, addresses and TCP and UDP ports (names.c, interfaces.c, sockets.c).
  * - It forwards what the program does with a device to the fabric's daemon (device.c, protocol.h).
- * - It tells the daemon when the program has posted work (doorbell.c, hooks.c).
+ * - It tells the daemon when the program has posted work (doorbell.c, records.c, hooks.c).
  * - It keeps registered memory reachable when the program unmaps it (memory.c).
  *
  * A "provider" is the library that libibverbs loads for one kind of adapter. Providers run unchanged. */
@@ -77,7 +77,7 @@ void check_providers(const char *folder, const void *caller);
 __attribute__((format(printf, 1, 2))) void print_warning(const char *format, ...);
 bool explain_limit(int error);
 
-enum { WINDOWS = 24 };
+enum { WINDOWS = 24, LIBRARY_NAME_SIZE = 32 };
 struct doorbells;
 struct slot_table;
 /* The provider's own functions, which our hooks call. */
@@ -87,6 +87,9 @@ struct provider_ops {
 	int (*post_send)(void *qp, void *requests, void *bad);
 	int (*post_recv)(void *qp, void *requests, void *bad);
 	int (*post_srq_recv)(void *srq, void *requests, void *bad);
+	int (*bind_mw)(void *qp, void *window, void *binding);
+	void (*wr_start)(void *qp);
+	int (*wr_complete)(void *qp);
 	int (*start_poll)(void *cq, void *attributes);
 	void (*end_poll)(void *cq);
 	uint32_t (*read_vendor_err)(void *cq);
@@ -113,6 +116,7 @@ struct device {
 	struct slot_table *slots;
 	char *_Atomic windows[WINDOWS]; /* Our own mappings of the device, for slots.c. */
 	_Atomic uint64_t *uar;
+	char provider_library[LIBRARY_NAME_SIZE]; /* It is empty unless the daemon watches doorbell records. */
 	bool rings_on_poll, is_stream, is_channel;
 	_Atomic bool is_closing, is_lost;
 	_Atomic long checked_at;
@@ -127,7 +131,18 @@ struct device {
 	  .call_lock = PTHREAD_MUTEX_INITIALIZER, .read_lock = PTHREAD_MUTEX_INITIALIZER, \
 	  .write_lock = PTHREAD_MUTEX_INITIALIZER }
 
+static inline bool has_records(const struct device *device)
+{
+	return *device->provider_library;
+}
+
+/* blocks.c */
+void hook_provider_allocations(const char *library);
+int share_block(struct device *device, uint64_t address, off_t offset);
+void unshare_blocks(struct device *device);
+
 /* descriptors.c */
+void for_each_record_device(void (*visit)(struct device *device));
 struct device *device_at(int fd);
 bool is_device(dev_t file_system, ino_t inode, dev_t *number);
 struct device *register_device(const struct device *device);
@@ -164,6 +179,16 @@ void ring_for_receive(struct device *device, uint32_t qp_handle);
 /* hooks.c */
 void hook_context(struct device *device, void *object);
 void hook_clock(void *cq);
+void hook_extended_qp(struct device *device, void *qp);
+
+/* imports.c */
+struct import_hook {
+	const char *caller; /* How the file names of the libraries begin whose calls we hook. NULL stands for all. */
+	const char *name;
+	void *replacement, *_Atomic original;
+};
+void hook_import(struct import_hook *hook);
+unsigned long long count_loads(void);
 
 /* interfaces.c */
 bool is_interface_request(unsigned long request);
@@ -171,6 +196,10 @@ int answer_interface_request(unsigned long request, void *argument);
 
 /* polling.c */
 void hook_extended_cq(struct device *device, void *cq);
+
+/* records.c */
+void ask_for_scan(struct device *device, uint32_t kind);
+void hook_libraries(struct device *device);
 
 /* slots.c */
 bool map_slots(struct device *device, off_t offset);

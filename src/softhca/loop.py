@@ -66,6 +66,7 @@ class Loop:
         self.handlers: dict[int, Callable[[], None]] = {}
         self.unwatched: list[int] = []  # since the last poll
         self.sources: list[PolledSource] = []
+        self.polled_after_sleep: list[PolledSource] = []
         self.is_running = False
         self.polled_at = 0
         self.idle_since = 0
@@ -96,6 +97,11 @@ class Loop:
             source.is_polled = True
             self.sources.append(source)
 
+    def poll_after_sleep(self, source: PolledSource) -> None:
+        """Starts to poll a source again once the loop has slept, whatever has woken it."""
+        if source not in self.polled_after_sleep:
+            self.polled_after_sleep.append(source)
+
     def expect_requests(self) -> None:
         """A program that has asked through a descriptor is likely to ask again at once."""
         self.expects_requests_until = self.scheduler.now + BUSY_WAIT_TIME * self.time_unit
@@ -122,6 +128,8 @@ class Loop:
                 self.busy_wait(now)
             else:
                 self.poll(self.time_to_alarm(now))
+                while self.polled_after_sleep:
+                    self.start_polling(self.polled_after_sleep.pop())
             if scheduler.is_busy():
                 self.idle_since = NEVER
                 if self.after_work is not None and not self.after_work.is_running():

@@ -28,13 +28,18 @@ struct end {
 };
 static struct end near, far;
 
-static void make_qp(struct end *end)
+static void make_qp_in_its_pd(struct end *end)
 {
 	struct ibv_qp_init_attr init = { .cap = { DEPTH, DEPTH, 1, 1 }, .qp_type = IBV_QPT_RC };
 
-	CHECK(end->pd = ibv_alloc_pd(end->context));
 	CHECK(init.send_cq = init.recv_cq = end->cq = ibv_create_cq(end->context, 2 * DEPTH, NULL, NULL, 0));
 	CHECK(end->qp = ibv_create_qp(end->pd, &init));
+}
+
+static void make_qp(struct end *end)
+{
+	CHECK(end->pd = ibv_alloc_pd(end->context));
+	make_qp_in_its_pd(end);
 }
 
 static void open_end(struct end *end)

@@ -56,7 +56,8 @@ static void locked_memory(void)
 	const size_t half = LOCKED_PAGES / 2 * PAGE;
 	char *pages = new_pages(2 * half);
 
-	open_end(&near);
+	/* We make no queues, because they would count too. */
+	CHECK((near.context = ibv_open_device(*ibv_get_device_list(NULL))) && (near.pd = ibv_alloc_pd(near.context)));
 	struct ibv_mr *mr = expose(&near, pages, half);
 
 	CHECK(move_region(mr, pages, half + PAGE) && errno == ENOMEM);

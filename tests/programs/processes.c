@@ -93,12 +93,23 @@ static void admit_any_tracer(void)
 	CHECK(child_may_read_us());
 }
 
+/* On a ConnectX a child has only copies of its parent's queues, as on hardware. It inherits everything else. */
+static void inherit_or_replace_queues(void)
+{
+	if (strncmp(ibv_get_device_name(near.context->device), "mlx5", strlen("mlx5")))
+		return;
+	make_qp_in_its_pd(&near);
+	make_qp_in_its_pd(&far);
+	connect_ends();
+}
+
 static void use_the_parents_qps(void)
 {
 	pid_t child;
 
 	open_ends();
 	if (!(child = fork())) {
+		inherit_or_replace_queues();
 		check_a_write();
 		exit(0);
 	}
@@ -150,6 +161,7 @@ static void leave_the_parents_region_to_the_parent(void)
 	open_ends();
 	remote = expose(&far, target, PAGE);
 	if (!(child = fork())) {
+		inherit_or_replace_queues();
 		CHECK(!perform(IBV_WR_RDMA_WRITE, expose(&near, memset(new_pages(PAGE), 'c', PAGE), PAGE), 0, remote, 0, PAGE));
 		CHECK(is_all(target, PAGE, 0) && !munmap(target, PAGE));
 		exit(0);
@@ -168,6 +180,7 @@ static void close_in_the_parent_first(void)
 	CHECK(!pipe(closed));
 	if (!(child = fork())) {
 		CHECK(read(closed[0], &nothing, 1) == 1);
+		inherit_or_replace_queues();
 		check_a_write();
 		exit(0);
 	}
@@ -186,6 +199,7 @@ static void daemonise(void)
 	CHECK(!daemon(1, 1));
 	for (int tries = 0; getppid() == parent; tries++)
 		CHECK(tries < ROUNDS && !usleep(PAUSE_US));
+	inherit_or_replace_queues();
 	check_a_write();
 	CHECK(perform(IBV_WR_RDMA_WRITE, parents, 0, expose(&far, new_pages(PAGE), PAGE), 0, PAGE) == IBV_WC_LOC_PROT_ERR);
 	puts("went on");

@@ -42,6 +42,12 @@ class DeviceFile:
         """The last process has closed the file, or its adapter is being removed."""
         raise NotImplementedError
 
+    def admit(self, caller: Caller, descriptors: list[int]) -> None:
+        """A process has opened the file, or inherited it. The file removes the descriptors that it keeps."""
+
+    def dismiss(self, caller: Caller) -> None:
+        """That process has closed the file."""
+
     def task_queue(self) -> TaskQueue | None:
         """The task queue in which a new call waits for its turn. With None it is served at once."""
         return None

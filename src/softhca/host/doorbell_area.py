@@ -13,12 +13,14 @@ class DoorbellHeader(Layout, size=192):
     """The start of the area. The ring's entries follow, and then the gates.
 
     The shim counts in `produced`, and the daemon in `consumed`. While `wants_kick` is set, the daemon is not
-    polling the ring, and the shim must wake it. Each field has a cache line of its own.
+    polling the ring, and the shim must wake it. `wants_scan` says the same of the doorbell records, with a
+    bit for each kind of post that must wake it. The two counters have a cache line each.
     """
 
     produced = u32(0)
     consumed = u32(64)
     wants_kick = u32(128)
+    wants_scan = u32(132)
 
 
 class DoorbellEntry(Layout, size=16):

@@ -8,12 +8,13 @@ from errno import ENOMEM
 
 from softhca.verbs.errors import VerbError
 from softhca.verbs.objects import Resource
+from softhca.verbs.queue_memory import QueueMemory
 
 
 class MemoryLocks:
     def __init__(self) -> None:
         self.limit: int | None = None
-        self.regions: dict[Resource, tuple[int, int]] = {}
+        self.regions: dict[Resource | QueueMemory, tuple[int, int]] = {}
         """For each object that holds pages, the pid of the process that registered them, and their size."""
 
     def check(self, pid: int, size: int) -> None:

@@ -62,12 +62,15 @@ class OpenDevice:
 class DeviceSession(Session):
     """Serves one process's calls on an open device file, of whatever kind."""
 
-    def __init__(self, connection: ShimConnection, device: OpenDevice, process: Process) -> None:
+    def __init__(
+        self, connection: ShimConnection, device: OpenDevice, process: Process, descriptors: list[int]
+    ) -> None:
         self.connection = connection
         self.device = device
         self.file = device.file
         self.process = process
         self.caller = device.new_caller(process, ShimReply())
+        self.file.admit(self.caller, descriptors)
         device.connections.add(connection)
         process.device_connections.add(connection)
 
@@ -109,6 +112,7 @@ class DeviceSession(Session):
         return self.process.take_steps() + own.steps
 
     def close(self) -> None:
+        self.file.dismiss(self.caller)
         self.process.device_connections.remove(self.connection)
         self.device.connections.remove(self.connection)
         if not self.device.connections:

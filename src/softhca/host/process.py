@@ -12,9 +12,10 @@ from contextlib import ExitStack, suppress
 
 from softhca.host.connection import Session, ShimConnection
 from softhca.host.memory.access import NO_FILE, ProcessMemory
+from softhca.host.memory.blocks import ProviderBlocks
 from softhca.host.memory.table import PinTable
 from softhca.host.memory.tracker import PinTracker
-from softhca.host.memory.userfaults import Userfaults
+from softhca.host.memory.userfaults import RAW_CALLS, Feature, Userfaults
 from softhca.host.protocol import (
     Change,
     Greeting,
@@ -82,6 +83,7 @@ class Process(Session):
         self.memory = ProcessMemory(pid, greeting.guard, NO_FILE if memory_file is None else memory_file)
         self.resources.callback(self.memory.close)
         self.tracker = PinTracker(self.memory, table)
+        self.blocks = ProviderBlocks()
         if (userfaultfd := take_descriptor(descriptors, USERFAULTFD)) is not None:
             self.watch_raw_calls(Userfaults(userfaultfd))
         self.exec_timer = Timer(self.loop.scheduler, self.on_exit)
@@ -97,7 +99,7 @@ class Process(Session):
     def watch_raw_calls(self, userfaults: Userfaults) -> None:
         """Follows the memory calls that bypass libc, which the shim cannot see."""
         self.tracker.userfaults = userfaults
-        if userfaults.enable():
+        if userfaults.enable(RAW_CALLS | Feature.WP_ASYNC) or userfaults.enable(RAW_CALLS):
             self.loop.watch(userfaults.descriptor, self.tracker.on_raw_calls)
         else:
             self.stop_watching_raw_calls()
@@ -128,6 +130,12 @@ class Process(Session):
                 self.tracker.lose_unmapped()
             case RequestKind.STOP_WATCHING:
                 self.stop_watching_raw_calls()
+            case RequestKind.ALLOCATED:
+                pages, _ = parse_memory_request(request)
+                self.blocks.add(pages.start, pages.end - pages.start)
+            case RequestKind.FREED:
+                pages, _ = parse_memory_request(request)
+                self.blocks.remove(pages.start)
             case RequestKind.AWAIT_CLOSED:
                 reply.awaited_queue = self.queue_of_closed_device
             case RequestKind.AWAIT_SENT:

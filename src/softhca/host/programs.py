@@ -84,7 +84,7 @@ class Programs:
         except OSError as error:
             host.explain(f"process {pid} cannot open a device: in the fabric's daemon, {cause_of(error)}")
             raise VerbError(ENOMEM, str(error)) from None
-        return DeviceSession(connection, device, process)
+        return DeviceSession(connection, device, process, descriptors)
 
     def require_host(self, node: str) -> Host:
         if (host := self.find_host(node)) is None:

@@ -17,7 +17,7 @@ from softhca.verbs.errors import VerbError
 from softhca.wire.layout import Layout, Octets, u32, u64
 
 L = TypeVar("L", bound=Layout)
-PROTOCOL_VERSION: Final = 3
+PROTOCOL_VERSION: Final = 4
 MAX_MESSAGE: Final = 4096
 MAX_DESCRIPTORS: Final = 2
 STEP_ALIGNMENT: Final = 8
@@ -39,7 +39,9 @@ class RequestKind(IntEnum):
     STOP_WATCHING = 12
     AWAIT_CLOSED = 13
     AWAIT_SENT = 14
-    SOCKET = 15
+    ALLOCATED = 15
+    FREED = 16
+    SOCKET = 17
 
 
 class StepKind(IntEnum):
@@ -60,6 +62,9 @@ class StepKind(IntEnum):
     POPULATE = 14
     UNMAP = 15
     HOOK_CLOCK = 16
+    WATCH_PROVIDER = 17
+    SHARE_BLOCK = 18
+    HOOK_EXTENDED_QP = 19
 
 
 class Change(IntEnum):

@@ -65,6 +65,8 @@ class UserInterface:
     """A bit for each command of commands.py that the device supports."""
     has_extended_cqs: bool = False
     """Whether the provider can make an `ibv_cq_ex`, whose polling the shim must then hook too."""
+    watches_records: bool = False
+    """Whether the driver uses `watch_records`, `queue_memory` and `record_memory` of verbs/user.py."""
     fixed_pages: int = 1
     """How many pages at the start of the device file the provider maps at offsets that it computes itself."""
     sysfs: dict[str, str] = field(default_factory=dict)

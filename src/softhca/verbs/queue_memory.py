@@ -7,6 +7,7 @@ calls `load` before it reads `buffer`, and `store` after it has written there.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import final
 
 from softhca.native import U64, AddressSpace, Buffer, Transfer
@@ -17,6 +18,7 @@ class QueueMemory:
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
+        self.on_release: list[Callable[[], object]] = []
 
     def load(self, offset: int, length: int) -> bool:
         """Brings these bytes of `buffer` up to date. Returns False if the program's memory is gone."""
@@ -28,6 +30,8 @@ class QueueMemory:
 
     def release(self) -> None:
         """The adapter has finished with the queue. The program keeps its memory, with the contents."""
+        while self.on_release:
+            self.on_release.pop()()
 
 
 @final

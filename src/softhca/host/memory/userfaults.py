@@ -3,6 +3,8 @@
 A userfaultfd is meant for handling page faults. We register pinned pages with it in write-protect mode, but
 never protect one, so there are no faults. The kernel still reports each munmap, mremap and madvise on those
 pages, and holds the calling thread until we have read the report.
+
+provider_queues/traps.py uses a second userfaultfd, with which it does protect pages.
 """
 
 import fcntl
@@ -15,6 +17,7 @@ from softhca.wire.layout import Layout, u8, u64
 
 API_VERSION = 0xAA
 WRITE_PROTECT_MODE = 2
+PROTECT = 1
 EVENTS_AT_ONCE = 64
 
 
@@ -22,6 +25,7 @@ class UserfaultIoctl(IntEnum):
     API = 0xC018AA3F
     REGISTER = 0xC020AA00
     UNREGISTER = 0x8010AA01
+    WAKE = 0x8010AA02
     WRITE_PROTECT = 0xC018AA06
 
 
@@ -29,11 +33,17 @@ class Feature(IntFlag):
     EVENT_REMAP = 1 << 2
     EVENT_REMOVE = 1 << 3
     EVENT_UNMAP = 1 << 6
+    WP_SHMEM = 1 << 12
+    """From Linux 5.19. It lets us protect shared memory."""
     WP_ASYNC = 1 << 15
     """From Linux 6.7. It lets us watch the mappings of ordinary files too."""
 
 
+RAW_CALLS = Feature.EVENT_REMAP | Feature.EVENT_REMOVE | Feature.EVENT_UNMAP
+
+
 class UserfaultKind(IntEnum):
+    FAULT = 0x12
     REMAP = 0x14
     REMOVE = 0x15
     UNMAP = 0x16
@@ -57,6 +67,8 @@ class UserfaultEvent(Layout, size=32):
     target = u64(16)
     """A REMAP has this and `length` in place of `end`."""
     length = u64(24)
+    address = u64(16)
+    """A FAULT has only this."""
 
 
 class Userfaults:
@@ -72,13 +84,9 @@ class Userfaults:
             return error.errno or 0
         return 0
 
-    def enable(self) -> bool:
-        """Asks for the reports, with WP_ASYNC if the kernel has it. Returns whether that has worked."""
-        events = Feature.EVENT_REMAP | Feature.EVENT_REMOVE | Feature.EVENT_UNMAP
-        return any(
-            not self.control(UserfaultIoctl.API, Handshake(version=API_VERSION, features=features))
-            for features in (events | Feature.WP_ASYNC, events)
-        )
+    def enable(self, features: Feature) -> bool:
+        """Returns False if the kernel lacks one of them."""
+        return not self.control(UserfaultIoctl.API, Handshake(version=API_VERSION, features=features))
 
     def watch(self, start: int, length: int) -> bool:
         """Returns False for memory that Linux cannot watch, or that the program's own userfaultfd watches."""
@@ -91,6 +99,14 @@ class Userfaults:
 
     def unwatch(self, start: int, length: int) -> None:
         self.control(UserfaultIoctl.UNREGISTER, RangeArgument(start=start, length=length))
+
+    def protect(self, start: int, length: int, is_protected: bool) -> bool:
+        """Returns whether that has worked. Lifting the protection also lets the stopped threads go on."""
+        argument = RangeArgument(start=start, length=length, mode=PROTECT * is_protected)
+        return not self.control(UserfaultIoctl.WRITE_PROTECT, argument)
+
+    def wake(self, start: int, length: int) -> None:
+        self.control(UserfaultIoctl.WAKE, RangeArgument(start=start, length=length))
 
     def events(self) -> Iterator[UserfaultEvent]:
         try:

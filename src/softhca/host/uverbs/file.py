@@ -37,16 +37,29 @@ class VerbsFile(DeviceFile):
             os.close(self.kick)
             raise
         self.doorbells = self.resources.doorbells
+        self.queues = self.resources.provider_queues
+        wake = self.doorbells.wake if self.queues is None else self.queues.source.wake
         # Edge-triggered, so that the eventfd's counter never has to be read.
-        self.loop.watch(self.kick, self.doorbells.wake, select.EPOLLIN | select.EPOLLET)
+        self.loop.watch(self.kick, wake, select.EPOLLIN | select.EPOLLET)
         opener.reply.add(StepKind.DOORBELLS, self.resources.doorbell_offset)
         opener.reply.descriptors += [self.resources.shared.memfd, self.kick]
+        if self.queues is not None:
+            opener.reply.add(StepKind.WATCH_PROVIDER, 0, f"lib{device.user_interface.provider}".encode())
+
+    def admit(self, caller: Caller, descriptors: list[int]) -> None:
+        if self.queues is not None:
+            self.queues.admit(caller, descriptors)
+
+    def dismiss(self, caller: Caller) -> None:
+        if self.queues is not None:
+            self.queues.dismiss(caller)
 
     def task_queue(self) -> TaskQueue:
         """Hardware would have seen the earlier doorbells first, so a command waits behind their work."""
         self.loop.poll_sources(self.loop.scheduler.now)
         self.doorbells.fetch()
-        self.resources.records.fetch()
+        if self.queues is not None:
+            self.queues.source.catch_up()
         return self.doorbells.task_queue
 
     def write(self, caller: Caller, data: Buffer) -> None:

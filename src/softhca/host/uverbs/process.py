@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from errno import ERESTART
 from mmap import PAGESIZE
+from typing import TYPE_CHECKING
 
 from softhca.host.device_file import Caller
 from softhca.host.memory.pins import page_span
@@ -10,9 +11,12 @@ from softhca.host.protocol import MapStep, Populated, RangeStep, StepKind
 from softhca.host.uverbs.resources import FileResources
 from softhca.native import Buffer
 from softhca.verbs.doorbell import Doorbell, RecordWatcher
-from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
-from softhca.verbs.queue_memory import CopiedQueueMemory, QueueMemory
+from softhca.verbs.errors import RoutineRefusal, invalid
+from softhca.verbs.queue_memory import QueueMemory
 from softhca.verbs.user import RECORD_SIZE, SharedMemory, UserProcess
+
+if TYPE_CHECKING:
+    from softhca.host.provider_queues.file import ProviderQueues
 
 # Populating a region allocates its pages. A region that is larger than this may be mostly unused, and need
 # not fit into this machine's memory, so it is checked against the list of mappings instead.
@@ -54,28 +58,27 @@ class CallingProcess(UserProcess):
     def adopt(self, address: int, length: int) -> Buffer:
         if address % PAGESIZE:
             raise invalid(f"the provider's queue at {address:#x} does not begin a page")
-        space, shared = self.caller.process.memory.space, self.share(length)
-        if space.copy(shared.buffer, address, False) < shared.buffer.size:
-            shared.buffer.discard()
-            raise VerbError(space.error, f"the provider's queue at {address:#x} cannot be read")
+        shared = self.resources.shared.share_copy(self.caller.process.memory.space, address, length)
         self.caller.unconditional.add(
             StepKind.MAP, address, bytes(MapStep(offset=shared.offset, length=shared.buffer.size))
         )
         return shared.buffer
 
     def queue_memory(self, address: int, length: int) -> QueueMemory:
-        memory = self.caller.process.memory
-        memory.check_pinnable(address, max(length, 1), True)
-        return CopiedQueueMemory(memory.physical_space, address, length)
+        return self.provider_queues().memories.queue(self.caller, address, length)
 
     def record_memory(self, address: int) -> QueueMemory:
-        return self.queue_memory(address, RECORD_SIZE)
+        return self.provider_queues().memories.reach(self.caller, address, RECORD_SIZE, holds_records=True)
 
     def fixed_page(self, index: int, count: int = 1) -> Buffer:
         return self.resources.fixed_pages.part(index * PAGESIZE, count * PAGESIZE)
 
     def watch_records(self) -> RecordWatcher:
-        return self.resources.records
+        return self.provider_queues()
+
+    def provider_queues(self) -> "ProviderQueues":
+        assert self.resources.provider_queues is not None, "the driver has not set `watches_records`"
+        return self.resources.provider_queues
 
     def serve_uar(self, doorbells: dict[int, Doorbell], rings_on_poll: bool) -> Callable[[], object]:
         self.resources.doorbells.targets.update(doorbells)

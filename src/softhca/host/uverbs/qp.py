@@ -110,6 +110,8 @@ def create_qp(call: UverbsCall, request: abi.CreateQp, response: abi.CreateQpRes
     if call.device.user_interface.has_extended_cqs:
         for cq in (send_cq, recv_cq):
             call.caller.reply.add(StepKind.HOOK_EXTENDED_CQ, cq.user_handle)
+    if call.device.user_interface.watches_records:
+        call.caller.reply.add(StepKind.HOOK_EXTENDED_QP, request.user_handle)
 
 
 @command(UverbsOpcode.CREATE_QP_EX, abi.CreateQpEx, abi.CreateQpResponseEx)

@@ -11,10 +11,9 @@ from softhca.host.events import EventFile, ObjectEvents
 from softhca.host.memlock import MemoryLocks
 from softhca.host.memory.pins import Pin
 from softhca.host.network.interfaces import NodeInterfaces
-from softhca.host.records import RecordScanner
+from softhca.host.shared_file import SharedFile
 from softhca.host.uverbs.abi import AsyncEvent, CompletionEvent
 from softhca.host.uverbs.probing import InlineSearch
-from softhca.host.uverbs.shared_file import SharedFile
 from softhca.loop import Loop
 from softhca.scheduler import Scheduler, Task, TaskQueue
 from softhca.verbs import Event
@@ -118,7 +117,11 @@ class FileResources:
             explain(f"cannot be opened: {error}")
             raise
         self.doorbells = DoorbellRing(area.buffer, loop)
-        self.records = RecordScanner(loop, self.doorbells.task_queue)
+        self.provider_queues = None
+        if device.user_interface.watches_records:
+            from softhca.host.provider_queues.file import ProviderQueues  # Only one adapter needs it.
+
+            self.provider_queues = ProviderQueues(self.shared, self.doorbells, locks)
         self.doorbell_offset = area.offset
         self.pins: dict[Resource, Pin] = {}
         self.context: UserContext | None = None
@@ -188,7 +191,8 @@ class FileResources:
         self.shared.close()
         self.device.listeners.remove(self.device_event)
         self.doorbells.targets.clear()
-        self.records.close()
+        if self.provider_queues is not None:
+            self.provider_queues.close()
         for file in list(self.event_files):
             file.close()
         for entry in self.qps.entries.values():

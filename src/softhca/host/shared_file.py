@@ -4,7 +4,7 @@ import os
 from errno import ENOMEM
 from mmap import PAGESIZE
 
-from softhca.native import Buffer, create_memfd, forbid_shrinking, map_file
+from softhca.native import AddressSpace, Buffer, create_memfd, forbid_shrinking, map_file
 from softhca.support.shortages import cause_of
 from softhca.verbs.errors import VerbError
 from softhca.verbs.user import SharedMemory
@@ -43,3 +43,11 @@ class SharedFile:
         start = self.chunk_used
         self.chunk_used += size
         return SharedMemory(self.chunk.part(start, size), self.chunk_offset + start)
+
+    def share_copy(self, space: AddressSpace, address: int, length: int) -> SharedMemory:
+        """Like `share`, with the contents of the pages that hold a program's queue."""
+        shared = self.share(length)
+        if space.copy(shared.buffer, address, False) < shared.buffer.size:
+            shared.buffer.discard()
+            raise VerbError(space.error, f"the provider's queue at {address:#x} cannot be read")
+        return shared
