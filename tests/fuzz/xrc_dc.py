@@ -54,6 +54,7 @@ class XrcDcUser(User):
         draw.hints |= {"srqn": [self.xrc_srq.number], "qpn": [self.target.number], "srq_type": [1, 1, 0]}
         draw.hints |= {"remote_qpn": [self.dct.number], "dc_key": [KEY], "dlid": [1], "pkey": [DEFAULT_PKEY]}
         draw.hints |= {"descriptor": [abi.NO_FILE, 0, 1], "qp_type": [QpType.XRC_TGT], "ack_request": [0, 1]}
+        draw.hints["length"] = [4, 8, 8, 8, 1024, 3000]
         draw.hints |= {"dma_length": [0, 4, 8, 1024, 1032], "ack_kind": [0, 1, 3], "ack_code": range(4)}
 
     def add_qp(self, qp_type, record, flags, **fields):

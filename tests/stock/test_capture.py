@@ -46,6 +46,25 @@ def test_every_opcode_dissects(tmp_path):
     assert dissect(tmp_path / "file", "infiniband.bth.opcode") == list(map(str, OPCODES))
 
 
+def test_an_xrc_connection_dissects(tmp_path):
+    """Wireshark knows XRC's opcodes, and shows the headers after the BTH as plain bytes."""
+    with Fabric(adapter="connectx", capture=tmp_path / "file") as fabric:
+        one, other = fabric.nodes
+        serve_and_call((one, ["rdma_xserver", "-cx"]), (other, ["rdma_xclient", "-cx", "-s", one.address]))
+
+    def first(*fields):
+        return next(row for row in dissect(tmp_path / "file", *fields) if all(row))
+
+    request = first(*(f"infiniband.cm.req.{name}" for name in ("localqpn", "transpsvctype", "ext_transport")))
+    target, private_data = first("infiniband.cm.rep.localeecn", "infiniband.cm.rep.private")
+    rows = dissect(tmp_path / "file", "infiniband.bth.opcode", "infiniband.bth.destqp", "infiniband.vendor")
+    send, ack = (row for row in rows if int(row[0]) >= 0xA0)
+    assert [int(value, 0) for value in request[1:]] == [3, 1]
+    assert (send[:2], ack[:2]) == ((str(0xA4), target), (str(0xB1), request[0]))
+    # The server has put the number of its SRQ into the private data, and the XRCETH must have the same.
+    assert send[2].split(",")[-1][:8] == private_data[:8] != "00000000"
+
+
 def test_opensms_sweep_and_a_cm_handshake_dissect_and_outlive_a_crash(tmp_path):
     with pytest.raises(InternalError), Fabric(sm="opensm", capture=tmp_path / "file") as fabric:  # noqa: PT012
         one, other = fabric.nodes
