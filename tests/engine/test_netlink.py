@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from netlink_client import PORT_ID, NetlinkProgram, request
 
-from softhca.adapters.mthca.abi import MthcaCreateQp
 from softhca.host.netlink import messages
 from softhca.host.netlink.connection import NETLINK_RDMA, NETLINK_ROUTE
 from softhca.host.netlink.dispatch import DATAGRAM_SIZE
@@ -154,7 +153,7 @@ def test_a_program_can_hang_up_while_answers_wait(lab):
 def test_a_long_dump_comes_in_pages_and_leaves_out_what_is_destroyed_meanwhile(adapter):
     with Lab(adapter=adapter) as lab, NetlinkProgram(lab, NETLINK_RDMA) as program:
         user = User(lab, Draw(b""))
-        provider_data = user.queue(MthcaCreateQp, receive_record=9)
+        provider_data = user.queue(UverbsOpcode.CREATE_QP, 9)
         for _ in range(200):
             user.must(UverbsOpcode.CREATE_QP, provider_data, qp_type=2, capacity=Capacity(max_send_wr=1))
         ask_for_qps = request(NldevCommand.RES_QP_GET, FIRST_DEVICE, flags=NLM_F_DUMP)
