@@ -5,17 +5,23 @@
 
 #define CHECK(condition) ((condition) ? (void)0 : (printf("line %d: %s\n", __LINE__, #condition), exit(1)))
 
-enum { MULTICAST_LID = 0xc001, EVERY_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ };
+enum { CONNECTX_5 = 4119, MULTICAST_LID = 0xc001, EVERY_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ };
 
 static struct ibv_context *context;
 static struct ibv_device_attr device;
 static struct ibv_pd *pd;
 static char byte;
 
+/* A ConnectX's max_qp_wr counts the blocks of a send queue, and one request can take 16 of them. */
+static int send_depth(int depth)
+{
+	return device.vendor_part_id == CONNECTX_5 ? (depth + 15) / 16 : depth;
+}
+
 static struct ibv_qp *create_qp(enum ibv_qp_type type, int depth, int sges)
 {
 	static struct ibv_cq *cq;
-	struct ibv_qp_init_attr init = { .cap = { depth, depth, sges, sges }, .qp_type = type, .sq_sig_all = 1 };
+	struct ibv_qp_init_attr init = { .cap = { send_depth(depth), depth, sges, sges }, .qp_type = type, .sq_sig_all = 1 };
 
 	init.send_cq = init.recv_cq = cq = cq ? cq : ibv_create_cq(context, 1, NULL, NULL, 0);
 	return ibv_create_qp(pd, &init);
@@ -114,7 +120,9 @@ static void fill_the_largest_queues(void)
 	CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_SQD }, IBV_QP_STATE));
 	receive.num_sge = device.max_sge;
 	for (int i = 0; i < device.max_qp_wr; i++)
-		CHECK(!ibv_post_recv(qp, &receive, &bad) && !ibv_post_send(qp, &write, &bad_send));
+		CHECK(!ibv_post_recv(qp, &receive, &bad));
+	for (int i = 0; i < send_depth(device.max_qp_wr); i++)
+		CHECK(!ibv_post_send(qp, &write, &bad_send));
 	receive.num_sge = device.max_srq_sge;
 	for (int i = 0; i < device.max_srq_wr; i++)
 		CHECK(!ibv_post_srq_recv(srq, &receive, &bad));

@@ -44,6 +44,7 @@ def test_it_has_the_identity_and_the_limits_of_a_connectx_5(infiniband):
     ):
         assert part in shown
     assert "CA type: MT4119" in tool(node, "ibstat")
+    assert " np_cnp_sent 0 " in tool(node, "rdma", "statistic", "show")
 
 
 @pytest.mark.parametrize(

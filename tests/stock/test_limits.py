@@ -1,7 +1,8 @@
 """One process reaches the limits that ibv_devinfo -v states.
 
 Reaching all of them takes several minutes. So `make test-slow` reaches a selection of the slow ones,
-and all of them only if ALL_LIMITS=1 is set.
+and all of them only if ALL_LIMITS=1 is set. A ConnectX states the real card's millions of objects, which
+would not fit into memory.
 """
 
 import os
@@ -13,7 +14,7 @@ from harness import ADAPTERS, PROGRAMS, run, softhca
 QUICK = ["sizes", "max_mcast_qp_attach"]
 SLOW = ["qp", "cq", "pd", "mr", "mw", "ah", "srq", "mcast_grp", "total_mcast_qp_attach"]
 if os.environ.get("ALL_LIMITS"):
-    SLOW_CASES = [*product(ADAPTERS, [f"max_{name}" for name in SLOW])]
+    SLOW_CASES = [*product(sorted({*ADAPTERS} - {"connectx"}), [f"max_{name}" for name in SLOW])]
 else:
     SELECTED = ["max_qp", "max_cq", "max_mcast_grp", "max_total_mcast_qp_attach"]
     SLOW_CASES = [*product(["soft", "infinihost"], SELECTED), ("infinihost", "max_pd")]

@@ -56,6 +56,7 @@ class HwCounters:
         self.rx_write_requests = 0
         self.rx_read_requests = 0
         self.rx_atomic_requests = 0
+        self.rx_dct_connect = 0
         self.out_of_buffer = 0
         self.out_of_sequence = 0
         self.duplicate_request = 0

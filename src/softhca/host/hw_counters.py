@@ -11,8 +11,8 @@ from softhca.verbs.device import Device
 
 # They are in the order in which Linux lists them.
 HW_COUNTER_NAMES = (
-    *("rx_write_requests", "rx_read_requests", "rx_atomic_requests", "out_of_buffer", "out_of_sequence"),
-    *("duplicate_request", "rnr_nak_retry_err", "packet_seq_err", "implied_nak_seq_err"),
+    *("rx_write_requests", "rx_read_requests", "rx_atomic_requests", "rx_dct_connect", "out_of_buffer"),
+    *("out_of_sequence", "duplicate_request", "rnr_nak_retry_err", "packet_seq_err", "implied_nak_seq_err"),
     *("local_ack_timeout_err", "resp_local_length_error", "resp_cqe_error", "req_cqe_error"),
     *("req_remote_invalid_request", "req_remote_access_errors", "resp_remote_access_errors"),
     *("resp_cqe_flush_error", "req_cqe_flush_error", "req_transport_retries_exceeded"),
@@ -26,4 +26,4 @@ def by_name(counters: HwCounters) -> dict[str, int]:
 
 
 def hw_counters(device: Device, port: int) -> dict[str, int]:
-    return by_name(device.hw_counters[port])
+    return by_name(device.hw_counters[port]) | dict.fromkeys(device.idle_hw_counters, 0)

@@ -186,6 +186,7 @@ class DcTarget:
         connection = DcConnection(self, connect, request)
         self.connections[connection.own_number] = connection
         self.by_sender[connection.sender] = connection
+        self.qp.port.hw_counters.rx_dct_connect += 1
         if TRACE_STATE.is_on:
             self.qp.trace(TRACE_STATE, f"accepts a connection from {connection.describe_peer()}")
         connection.accept(connect)
