@@ -39,7 +39,7 @@ from softhca.wire.opcodes import SEQUENCES, Opcode, Operation, Service
 CONNECT: Final[Opcode] = SEQUENCES[Service.DC, Operation.CONNECT, None].only
 KEEP_ALIVE: Final[Opcode] = SEQUENCES[Service.DC, Operation.KEEP_ALIVE, None].only
 DISCONNECT: Final[Opcode] = SEQUENCES[Service.DC, Operation.DISCONNECT, None].only
-NO_CONNECTION: Final = 0
+NO_CONNECTION: Final[U64] = 0
 IDLE_TIME: Final = 100 * MILLISECOND
 
 
