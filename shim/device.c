@@ -121,7 +121,7 @@ int call_verbs(struct device *device, uint32_t kind, const void *data, size_t si
 	static _Thread_local int earlier;
 	int error;
 
-	if (errno != EPROTONOSUPPORT)
+	if (kind == REQUEST_IOCTL || errno != EPROTONOSUPPORT)
 		earlier = errno;
 	divert_memory_calls();
 	collect_cq_doorbell(device);
