@@ -2,6 +2,8 @@
 
 import gzip
 import re
+from importlib.util import find_spec
+from pathlib import Path
 
 from harness import PROGRAMS, ROOT, SYSTEM_PYTHON
 
@@ -15,6 +17,8 @@ def unpack(folder, is_connectx=False):
     """Returns the command that runs the suite."""
     left_out = OTHER_HARDWARE if is_connectx else (*OTHER_HARDWARE, "test_mlx5")
     (folder / "tests").mkdir()
+    if is_connectx:  # The tests of DevX write their commands with scapy, which the system's Python may lack.
+        (folder / "scapy").symlink_to(Path(find_spec("scapy").origin).parent)
     for path in SOURCE.iterdir():
         if not path.name.startswith(left_out):
             data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()

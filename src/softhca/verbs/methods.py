@@ -150,10 +150,6 @@ class MethodCall(ABC):
     def objects_of(self, kind: type[R]) -> Iterator[R]:
         """The objects of this class that the program has in the same context, the newest first."""
 
-    @abstractmethod
-    def explain(self, text: str) -> None:
-        """Tells the user something. A VerbError that is no RoutineRefusal is explained without this."""
-
 
 class VerbsMethod(NamedTuple):
     name: str

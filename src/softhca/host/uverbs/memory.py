@@ -58,7 +58,7 @@ def rereg_mr(call: UverbsCall, request: abi.ReregMr, response: abi.ReregResponse
         raise unsupported(f"the flags {unknown:#x}")
     region = call.subject = call.resources.mrs[request.handle]
     if (wanted := region.registration) is None:
-        raise invalid("a region of device memory cannot be changed")
+        raise invalid("only a region that ibv_reg_mr has made can be changed")
     memory, pinning = wanted.memory, None
     if request.flags & abi.ReregFlags.ACCESS:
         wanted = replace(wanted, access=region_access(request.access))

@@ -29,9 +29,8 @@ def execute_method(resources: FileResources, caller: Caller, request: IoctlReque
     except RoutineRefusal:
         raise
     except VerbError as error:
-        resources.explain(
-            f"{'' if call.subject is None else f'{call.subject}: '}{method.name} failed: {error}"
-        )
+        subject = "" if call.subject is None else f"{call.subject}: "
+        resources.explain(f"{subject}{method.name} failed: {error}")
         raise RoutineRefusal(error.errno, "it has been explained") from None
 
 

@@ -33,6 +33,3 @@ class IoctlCall(MethodCall):
     def objects_of(self, kind: type[R]) -> Iterator[R]:
         entries = reversed(self.resources.table_for(kind).entries.values())
         return (entry.resource for entry in entries if isinstance(entry.resource, kind))
-
-    def explain(self, text: str) -> None:
-        self.resources.explain(text)
