@@ -20,9 +20,9 @@ class Pingpong:
         return preloading(self.library, f"{folder}/ibv_{service}_pingpong", *options)
 
 
-def is_server_listening():
+def is_server_listening(port=TCP_PORT):
     tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
-    return bool(re.search(rf":{TCP_PORT:04X} 0+:0000 {LISTEN:02X} ", tables))
+    return bool(re.search(rf":{port:04X} 0+:0000 {LISTEN:02X} ", tables))
 
 
 def assert_verified(printed, iterations=1000):

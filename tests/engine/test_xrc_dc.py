@@ -263,6 +263,19 @@ def test_an_srq_can_be_destroyed_in_the_middle_of_a_message(rig):
     assert receiver.memory.read(LANDING + MTU, MTU) == bytes(MTU)
 
 
+def test_a_message_cannot_change_its_srq(rig):
+    sender, (first, second, _) = prepare(rig, Service.XRC)
+
+    def redirect(burst, destination):
+        for packet in burst.packets():
+            packet.srqn = second.srq.number if packet.tail.ends else packet.srqn
+            destination.arrive(packet)
+
+    rig.wire.tamper = redirect
+    assert sender.do(first, Op.RDMA_WRITE, 2 * MTU) is Status.REM_INV_REQ_ERR
+    assert rig.explained("is not the one to which the message began")
+
+
 def test_a_target_lives_until_its_last_opener_closes_it_and_each_gets_its_events(rig):
     sender, (_, second, third) = prepare(rig, Service.XRC)
     xrc, number = second.device.xrc, sender.target.number
@@ -401,6 +414,32 @@ def test_a_message_from_before_a_reset_cannot_follow_one_from_after_it(rig):
     assert sender.start_dc().do(receiver, length=2) is Status.SUCCESS
     release()
     assert [one.byte_len for one in receiver.completions()] == [2]
+
+
+def test_late_packets_of_an_earlier_connection_do_not_disturb_the_next(rig):
+    sender, (receiver, *_) = prepare(rig, Service.DC)
+    assert sender.do(receiver, Op.RDMA_WRITE) is Status.SUCCESS
+    connect, _, _, ack = rig.wire.packets
+    restart_by_reset(sender)
+    release = hold_packets(rig, lambda packet: packet.head.name == "DC_RDMA_WRITE_ONLY")
+    sender.start_dc().post(receiver, Op.RDMA_WRITE)
+    rig.run()
+    for node, packet in enumerate((ack, connect)):
+        rig.subnet.adapters[node].ports[1].arrive(packet)
+    assert sender.completions() == []
+    release()
+    assert statuses(sender.completions()) == [Status.SUCCESS]
+
+
+def test_a_whole_message_that_arrives_with_the_disconnect_is_delivered(rig):
+    sender, (receiver, *_) = prepare(rig, Service.DC)
+    receiver.receive()
+    release = hold_packets(rig, lambda packet: packet.head.name in ("DC_SEND_ONLY", "DC_DISCONNECT"))
+    sender.post(receiver)
+    rig.run()
+    sender.qp.destroy()
+    release()
+    assert statuses(receiver.completions()) == [Status.SUCCESS]
 
 
 @pytest.mark.parametrize("lost", ["DC_SEND_LAST", "DC_DISCONNECT"])

@@ -17,6 +17,7 @@ from harness import (
     wait_for,
     watched_fabric,
 )
+from pingpongs import is_server_listening
 
 GID_INDEXES = {"ib": 0, "roce": 3}
 BAD_CABLES = "drop=1%,corrupt=1%,duplicate=1%,reorder=1%"
@@ -121,3 +122,26 @@ def test_status_and_the_rdma_tool_show_each_type(fabric, program, tmp_path):
     assert Counter(srq["type"] for srq in srqs) == {"XRC": 2, "BASIC": 1}
     shown = Counter(re.findall(r"QP 0x\w+ +([A-Z_]+ RT.)", status))
     assert shown == {"XRC_INI RTS": 1, "XRC_TGT RTS": 2, "DCI RTS": 1, "DCT RTR": 1}
+
+
+@pytest.mark.parametrize("service", ["XRC", "DC"])
+def test_they_work_between_two_fabrics(service):
+    first, second = ({"adapter": "connectx", "link": "roce", "listen": f"127.0.61.{n}"} for n in (1, 2))
+    with watched_fabric(**first) as near, watched_fabric(**second) as far:
+        server, client = near.node("node1"), far.node("node1")
+        command = [
+            "ib_read_bw",
+            "-c",
+            service,
+            "-x",
+            str(GID_INDEXES["roce"]),
+            "-n",
+            "20",
+            "-F",
+            "-p",
+            "18561",
+        ]
+        serve_and_call(
+            (server, command), (client, [*command, server.address]), lambda: is_server_listening(18561)
+        )
+        assert sum(received_by_rail(client)) > 20 * 65536
