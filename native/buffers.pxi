@@ -1,6 +1,7 @@
 # Buffers, in which every access is checked against the bounds, and the fields in them.
 
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.mem cimport PyMem_Calloc
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 
@@ -95,8 +96,11 @@ cdef class Buffer:
     def __init__(self, longlong size):
         if self.data != NULL:
             raise TypeError("a buffer keeps its memory")
-        reserve(self, size)
-        memset(self.data, 0, size)
+        # Unlike memset, this leaves the pages of a large buffer unallocated until they are used.
+        self.data = <unsigned char *>PyMem_Calloc(1, size)
+        if self.data == NULL:
+            raise MemoryError
+        self.size = size
 
     def __dealloc__(self):
         if self.owner is None:

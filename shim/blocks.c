@@ -85,7 +85,8 @@ static void unshare_block(struct block *block, bool is_freed)
 	struct thread_state saved;
 	const bool is_paused = pause_dma(block->pages, &saved);
 
-	if (is_freed)
+	/* A child that was made without libc's fork shares the pages with its parent, which may still need them. */
+	if (is_freed && block->shared_with->owner == getpid())
 		raw_syscall(CALL(SYS_madvise, block->pages.start, size_of(block->pages), MADV_REMOVE));
 	make_private(block, !is_freed);
 	if (is_paused)
@@ -203,8 +204,8 @@ static void after_fork_in_parent(void)
 /* Linux also gives a child copies of pinned pages, and leaves the adapter with the parent's. */
 static void after_fork_in_child(void)
 {
-	blocks_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	twalk(blocks, unshare_in_child);
+	pthread_mutex_unlock(&blocks_lock);
 }
 
 /* This runs after each command, because UCX can overwrite the same slots. A command always comes before the provider

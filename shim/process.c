@@ -97,7 +97,7 @@ static void after_fork_in_child(void)
 	const struct pin_table *table = atomic_exchange(&pins, NULL);
 	struct device *parent = atomic_exchange(&process, NULL);
 
-	introduction_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	pthread_mutex_unlock(&introduction_lock);
 	if (table)
 		munmap((void *)table, sizeof *table);
 	if (parent)

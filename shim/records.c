@@ -21,7 +21,8 @@ void ask_for_scan(struct device *device, uint32_t kind)
 
 static void ask_for_scan_of_sends(struct device *device)
 {
-	ask_for_scan(device, GATE_SEND);
+	if (!is_lost(device))
+		ask_for_scan(device, GATE_SEND);
 }
 
 static unsigned progress_and_yield(void *worker);

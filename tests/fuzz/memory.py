@@ -11,6 +11,7 @@ from softhca.verbs.commands import UverbsOpcode
 
 PAGES = 8
 REQUESTS = [kind for kind in RequestKind if RequestKind.FIND_PINNED <= kind <= RequestKind.CHECK_PINNED]
+REQUESTS += [RequestKind.ALLOCATED, RequestKind.FREED]
 
 
 def memory_changes(data):

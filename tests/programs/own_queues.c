@@ -11,7 +11,6 @@ enum { ARM_SEQUENCE_SHIFT = 28, ARM_SEQUENCES = 4, CQ_INDEX_MASK = 0xffffff, COU
 
 struct queues {
 	struct end end;
-	struct ibv_comp_channel *channel;
 	struct mlx5dv_qp qp;
 	struct mlx5dv_cq cq;
 	uint32_t sends, receives, polled, events;
@@ -19,6 +18,7 @@ struct queues {
 };
 static struct queues sender, receiver;
 static struct ibv_pd *domain;
+static struct ibv_comp_channel *channel;
 static bool yields = true;
 
 static void open_device(void)
@@ -27,20 +27,19 @@ static void open_device(void)
 
 	CHECK(*devices && (near.context = ibv_open_device(*devices)));
 	CHECK(domain = near.pd = ibv_alloc_pd(near.context));
+	CHECK(channel = ibv_create_comp_channel(near.context));
 }
 
 static void make_queues(struct queues *queues)
 {
 	struct end *end = &queues->end;
-	struct ibv_cq_init_attr_ex cq = { .cqe = 2 * SLOTS, .parent_domain = domain,
+	struct ibv_cq_init_attr_ex cq = { .cqe = 2 * SLOTS, .channel = channel, .parent_domain = domain,
 					  .comp_mask = domain == near.pd ? 0 : IBV_CQ_INIT_ATTR_MASK_PD };
 	struct ibv_qp_init_attr_ex qp = { .cap = { SLOTS, SLOTS, 1, 1 }, .qp_type = IBV_QPT_RC, .pd = domain,
 					  .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 					  .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE };
-	static struct ibv_comp_channel *channel;
 
 	*queues = (struct queues){ .end = near };
-	CHECK(cq.channel = queues->channel = channel = channel ?: ibv_create_comp_channel(end->context));
 	CHECK(qp.send_cq = qp.recv_cq = end->cq = ibv_cq_ex_to_cq(ibv_create_cq_ex(end->context, &cq)));
 	CHECK(end->qp = ibv_create_qp_ex(end->context, &qp));
 	CHECK(!mlx5dv_init_obj(&(struct mlx5dv_obj){ .qp = { end->qp, &queues->qp }, .cq = { end->cq, &queues->cq } },
@@ -48,12 +47,17 @@ static void make_queues(struct queues *queues)
 	queues->mr = expose(end, malloc(MESSAGE), MESSAGE);
 }
 
+static void connect_pair(struct queues *one, struct queues *other)
+{
+	connect_end(&one->end, lid_of(&near), other->end.qp->qp_num);
+	connect_end(&other->end, lid_of(&near), one->end.qp->qp_num);
+}
+
 static void make_pair(struct queues *one, struct queues *other)
 {
 	make_queues(one);
 	make_queues(other);
-	connect_end(&one->end, lid_of(&near), other->end.qp->qp_num);
-	connect_end(&other->end, lid_of(&near), one->end.qp->qp_num);
+	connect_pair(one, other);
 }
 
 static void point_at(struct mlx5_wqe_data_seg *segment, struct ibv_mr *mr)
@@ -97,7 +101,7 @@ static void await_event(struct queues *queues)
 	struct ibv_cq *cq;
 	void *context;
 
-	CHECK(!ibv_get_cq_event(queues->channel, &cq, &context) && cq == queues->end.cq);
+	CHECK(!ibv_get_cq_event(channel, &cq, &context) && cq == queues->end.cq);
 	ibv_ack_cq_events(cq, 1);
 	queues->events++;
 }
@@ -371,6 +375,20 @@ static void child_makes_its_own_queues(void)
 	await_success(child);
 }
 
+static void send_and_close(void)
+{
+	make_queues(&receiver);
+	open_device();
+	make_queues(&sender);
+	connect_pair(&sender, &receiver);
+	memset(sender.mr->addr, 's', MESSAGE);
+	write_receive(&receiver);
+	write_send(&sender);
+	CHECK(!ibv_close_device(sender.end.context));
+	take_entry(&receiver, MLX5_CQE_RESP_SEND, 0);
+	CHECK(is_all(receiver.mr->addr, MESSAGE, 's'));
+}
+
 static void write_by_verbs(bool is_extended)
 {
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(sender.end.qp);
@@ -447,6 +465,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(register_the_heap),
 	SCENARIO(child_overwrites_the_queues),
 	SCENARIO(child_makes_its_own_queues),
+	SCENARIO(send_and_close),
 	SCENARIO(obey_commands),
 };
 

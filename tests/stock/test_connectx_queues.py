@@ -81,6 +81,7 @@ def kicks(program):
         "exchange_on_many_copied_pairs",
         "child_overwrites_the_queues",
         "child_makes_its_own_queues",
+        "send_and_close",
     ],
 )
 def test_a_program_writes_its_own_requests_and_reads_its_own_completions(node, built, scenario, refused):

@@ -40,6 +40,9 @@ class RecordWatcher:
         """
         raise NotImplementedError
 
-    def add_uar(self, page_index: int) -> None:
-        """Names a page of the device file as a UAR."""
+    def add_uar(self, page_index: int, is_initial: bool = False) -> None:
+        """Names a page of the device file as a UAR, before the first watch of a queue that uses it.
+
+        The provider maps an initial UAR while it opens the device, or else never.
+        """
         raise NotImplementedError

@@ -46,7 +46,8 @@ class CopiedQueueMemory(QueueMemory):
 
     def load(self, offset: int, length: int) -> bool:
         self.transfer.add(self.space, self.address + offset, length)
-        self.buffer.copy(offset, self.transfer.read(), 0, self.transfer.moved)
+        data = self.transfer.read()
+        self.buffer.copy(offset, data, 0, self.transfer.moved)
         return not self.transfer.error
 
     def store(self, offset: int, length: int) -> bool:

@@ -76,7 +76,7 @@ class ConnectXContext(UserContext):
         self.shared_registers = cycle(range(1, registers - request.low_latency_registers) or [0])
         for index in range(pages):
             for command in (MmapCommand.UAR, MmapCommand.UNCACHED_UAR):
-                self.watcher.add_uar(mmap_page(command, index))
+                self.watcher.add_uar(mmap_page(command, index), is_initial=True)
         return registers
 
     def describe_clock(self) -> ClockInfo:

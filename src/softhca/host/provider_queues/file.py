@@ -38,14 +38,15 @@ class ProviderQueues(RecordWatcher):
     def watch(
         self, memory: QueueMemory, offset: int, doorbell: Doorbell, is_announced: bool = True
     ) -> RecordWatch:
-        if is_announced:  # The program may have mapped a new UAR for this queue.
-            for traps in self.source.traps:
-                traps.must_search = True
+        for traps in self.source.traps:
+            traps.expect_queue()
         self.source.reconsider()
         return self.source.words.add(memory, offset, doorbell, is_announced)
 
-    def add_uar(self, page_index: int) -> None:
+    def add_uar(self, page_index: int, is_initial: bool = False) -> None:
         self.uars.offsets.add(page_index * PAGESIZE)
+        if not is_initial:
+            self.uars.later_offsets.add(page_index * PAGESIZE)
 
     def close(self) -> None:
         self.source.close()

@@ -95,7 +95,7 @@ class RecordSource(PolledSource):
     def set_traps(self) -> bool:
         """Returns whether the next store to a UAR will wake the daemon, in whichever process it is made."""
         for traps in self.traps:
-            if not traps.set():
+            if not traps.protect_all():
                 if traps.awaits_store():
                     self.loop.poll_after_sleep(self)
                 return False

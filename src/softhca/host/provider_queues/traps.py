@@ -35,6 +35,8 @@ class UarPages:
         status = os.fstat(memfd)
         self.identity = (os.major(status.st_dev), os.minor(status.st_dev)), status.st_ino
         self.offsets: set[int] = set()
+        self.later_offsets: set[int] = set()
+        """Those that a program may map at any time."""
         self.views: dict[int, Buffer] = {}
 
     def view(self, offset: int) -> Buffer:
@@ -75,7 +77,7 @@ class UarTraps(Task):
         descriptor: int | None,
         on_fault: Callable[[], None],
     ) -> None:
-        """`descriptor` is the userfaultfd. Without one, `set` always fails."""
+        """`descriptor` is the userfaultfd. Without one, `protect_all` always fails."""
         super().__init__()
         self.loop = loop
         self.task_queue = task_queue
@@ -102,8 +104,12 @@ class UarTraps(Task):
         self.userfaults = None
         self.loop.scheduler.forget((self,))
 
-    def set(self) -> bool:
-        """Protects all UARs of the process. Returns False if that is not possible, or not yet."""
+    def expect_queue(self) -> None:
+        """The program may have mapped another UAR for a new queue."""
+        self.must_search |= not self.pages.later_offsets.issubset(self.offsets.values())
+
+    def protect_all(self) -> bool:
+        """Returns False if that is not possible, or not yet."""
         if self.userfaults is None or self.awaits_store() or (self.must_search and not self.search()):
             return False
         self.unprotected = {
