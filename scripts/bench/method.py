@@ -44,9 +44,8 @@ def output(*command: object, env: Mapping[str, str] | None = None) -> str:
     return subprocess.run(words, env=env, check=True, capture_output=True, text=True, timeout=TIMEOUT).stdout
 
 
-def perftest(ends: Ends, program: str, size: int, iterations: int, column: int) -> float:
-    command = [program, "-F", "-s", str(size), "-n", str(iterations), *ends.options]
-    command += ["--noPeak"] * program.endswith("_bw")
+def serve_and_call(ends: Ends, command: Sequence[str]) -> str:
+    """Runs a command as the server, and then with the server's address as the client. Returns its output."""
     silent = subprocess.DEVNULL
     with subprocess.Popen(command, env=ends.server, stdout=silent, stderr=silent) as server:
         try:
@@ -58,6 +57,12 @@ def perftest(ends: Ends, program: str, size: int, iterations: int, column: int) 
             server.wait(TIMEOUT)
         finally:
             server.kill()
+    return report
+
+
+def perftest(ends: Ends, program: str, size: int, iterations: int, column: int) -> float:
+    command = [program, "-F", "-s", str(size), "-n", str(iterations), *ends.options]
+    report = serve_and_call(ends, command + ["--noPeak"] * program.endswith("_bw"))
     return float(re.findall(rf"^ {size} .*", report, re.MULTILINE)[0].split()[column])
 
 
