@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import SOFTHCA, nuisance, run, scenario, verify, wait_for
+from harness import SOFTHCA, compile_program, nuisance, run, scenario, verify, wait_for
 from soak import soak
 
 
@@ -33,7 +33,10 @@ def test_a_reused_pid_receives_no_dma(adapter, tmp_path):
         "--kill-child",
         "--mount-proc",
     ]
-    run(*alone, SOFTHCA, "run", "--adapter", adapter, "--", *scenario("reuse_a_pid", tmp_path))
+    command = scenario("reuse_a_pid", tmp_path)
+    if adapter == "connectx":  # With userfaultfd, the post would wait for the daemon, which the test stops.
+        command = [compile_program("refuse", tmp_path), "userfaultfd", "--", *command]
+    run(*alone, SOFTHCA, "run", "--adapter", adapter, "--", *command)
     assert json.loads((tmp_path / "verdict").read_text()) == "untouched"
 
 
