@@ -36,13 +36,15 @@ class RecordWatcher:
     ) -> RecordWatch:
         """From now on, rings with the big-endian 32-bit word at `offset` whenever that has changed.
 
-        `is_announced` says that the program stores to a user access region (UAR) after each change.
+        The word is loaded into the memory's buffer at once, and again before each ring. `is_announced` says
+        that the program stores to a user access region (UAR) after each change.
         """
         raise NotImplementedError
 
-    def add_uar(self, page_index: int, is_initial: bool = False) -> None:
-        """Names a page of the device file as a UAR, before the first watch of a queue that uses it.
+    def add_uar(self, page_index: int, doorbells: list[int], is_initial: bool = False) -> None:
+        """Names one of the device file's fixed pages as a UAR, before a queue that uses it is watched.
 
-        The provider maps an initial UAR while it opens the device, or else never.
+        `doorbells` are the offsets of its 64-bit registers. The provider maps an initial UAR while it opens
+        the device, or else never.
         """
         raise NotImplementedError

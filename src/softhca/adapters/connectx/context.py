@@ -45,6 +45,13 @@ REGISTERS_PER_UAR = 4  # Programs may use only the first two.
 USABLE_REGISTERS_PER_UAR = 2
 REGISTERS_PER_PAGE = UARS_PER_PAGE * USABLE_REGISTERS_PER_UAR
 MAX_REGISTERS = 512
+CQ_DOORBELL, FIRST_REGISTER = 0x20, 0x800  # These are offsets in a UAR.
+# Sends use the two halves of a register in turn.
+DOORBELL_OFFSETS = [
+    uar + offset
+    for uar in range(0, PAGESIZE, 1 << LOG_UAR_SIZE)
+    for offset in (CQ_DOORBELL, *range(FIRST_REGISTER, 1 << LOG_UAR_SIZE, REGISTER_SIZE // 2))
+]
 DYNAMIC_PAGES = (1 << MMAP_INDEX_BITS) - 1
 DYNAMIC_REGISTERS = DYNAMIC_PAGES * REGISTERS_PER_PAGE
 CACHE_LINE_SIZE = 64
@@ -76,7 +83,7 @@ class ConnectXContext(UserContext):
         self.shared_registers = cycle(range(1, registers - request.low_latency_registers) or [0])
         for index in range(pages):
             for command in (MmapCommand.UAR, MmapCommand.UNCACHED_UAR):
-                self.watcher.add_uar(mmap_page(command, index), is_initial=True)
+                self.watcher.add_uar(mmap_page(command, index), DOORBELL_OFFSETS, is_initial=True)
         return registers
 
     def describe_clock(self) -> ClockInfo:
@@ -119,7 +126,9 @@ class ConnectXContext(UserContext):
     def use_dynamic_register(self, index: int) -> None:
         """A QP of a thread domain has a register of its own, in a page that is mapped for it."""
         check_range("the BlueFlame register", index, 0, DYNAMIC_REGISTERS - 1)
-        self.watcher.add_uar(mmap_page(MmapCommand.DYNAMIC_UAR, index // REGISTERS_PER_PAGE))
+        self.watcher.add_uar(
+            mmap_page(MmapCommand.DYNAMIC_UAR, index // REGISTERS_PER_PAGE), DOORBELL_OFFSETS
+        )
 
 
 class Uar(Resource):
@@ -132,7 +141,7 @@ class Uar(Resource):
         self.indexes = context.uar_indexes
         self.index = self.indexes.take()
         self.page = mmap_page(MmapCommand.DYNAMIC_UAR, self.index)
-        context.watcher.add_uar(self.page)
+        context.watcher.add_uar(self.page, DOORBELL_OFFSETS)
 
     def _destroy(self) -> None:
         self.indexes.give_back(self.index)

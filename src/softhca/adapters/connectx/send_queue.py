@@ -93,7 +93,8 @@ class SendWorkQueue(SendQueue):
         return wqe
 
     def load_posted(self) -> bool:
-        if not self.blocks or not self.record.load(0, QueueRecord.SIZE):
+        """The record needs no `load`, because it is watched in every state in which the QP fetches."""
+        if not self.blocks:
             return False
         posted: int = (self.record.buffer.get(0, QueueRecord.send_blocks) - self.counter) & COUNTER_MASK
         if not posted:

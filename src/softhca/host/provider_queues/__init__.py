@@ -10,5 +10,6 @@ It does so at every step while the program is active. Before it sleeps, it arran
 2. Otherwise the shim wakes it after each verb that posts (shim/records.c).
 3. For programs that post without verbs, a timer then runs too, less often the longer they are quiet.
 
-memory.py decides whether the daemon shares a queue's pages or copies them.
+memory.py decides whether the daemon shares a queue's pages or copies them. registers.py spares it most copies
+of records that have not changed.
 """

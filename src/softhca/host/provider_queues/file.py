@@ -10,15 +10,16 @@ from softhca.host.provider_queues.memory import QueueMemories
 from softhca.host.provider_queues.source import RecordSource
 from softhca.host.provider_queues.traps import UarPages, UarTraps
 from softhca.host.shared_file import SharedFile
+from softhca.native import Buffer
 from softhca.verbs.doorbell import Doorbell, RecordWatch, RecordWatcher
 from softhca.verbs.queue_memory import QueueMemory
 
 
 class ProviderQueues(RecordWatcher):
-    def __init__(self, file: SharedFile, ring: DoorbellRing, locks: MemoryLocks) -> None:
+    def __init__(self, file: SharedFile, fixed_pages: Buffer, ring: DoorbellRing, locks: MemoryLocks) -> None:
         self.memories = QueueMemories(file, locks)
         self.source = RecordSource(ring)
-        self.uars = UarPages(file.memfd)
+        self.uars = UarPages(file.memfd, fixed_pages)
         self.traps: dict[Caller, UarTraps] = {}
 
     def admit(self, caller: Caller, descriptors: list[int]) -> None:
@@ -43,10 +44,13 @@ class ProviderQueues(RecordWatcher):
         self.source.reconsider()
         return self.source.words.add(memory, offset, doorbell, is_announced)
 
-    def add_uar(self, page_index: int, is_initial: bool = False) -> None:
-        self.uars.offsets.add(page_index * PAGESIZE)
+    def add_uar(self, page_index: int, doorbells: list[int], is_initial: bool = False) -> None:
+        offset = page_index * PAGESIZE
+        if offset not in self.uars.offsets:
+            self.source.registers.add(self.uars.view(offset), doorbells)
+        self.uars.offsets.add(offset)
         if not is_initial:
-            self.uars.later_offsets.add(page_index * PAGESIZE)
+            self.uars.later_offsets.add(offset)
 
     def close(self) -> None:
         self.source.close()

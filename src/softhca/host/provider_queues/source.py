@@ -6,13 +6,16 @@ from typing import Final, final
 
 from softhca.host.doorbell_area import DoorbellHeader
 from softhca.host.doorbells import DoorbellRing
+from softhca.host.provider_queues.registers import UarRegisters
 from softhca.host.provider_queues.traps import UarTraps
 from softhca.host.provider_queues.words import WatchedWords
 from softhca.loop import Loop, PolledSource
 from softhca.native import Buffer, fence
-from softhca.scheduler import MILLISECOND, SECOND, TaskQueue, Timer
+from softhca.scheduler import MICROSECOND, MILLISECOND, SECOND, TaskQueue, Timer
 from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 
+# Copying records takes a system call. Unless a UAR shows that the program has rung, we do it only this often.
+COPY_INTERVAL: Final = 50 * MICROSECOND
 # The timer waits for a fraction of the time for which the program has been quiet, within these bounds.
 QUIET_FRACTION: Final = 16
 SHORTEST_WAIT: Final = MILLISECOND
@@ -28,11 +31,19 @@ class RecordSource(PolledSource):
         self.area: Buffer = ring.area
         self.task_queue: TaskQueue = ring.task_queue
         self.words = WatchedWords()
+        self.registers = UarRegisters()
         self.traps: list[UarTraps] = []
         """One for each process that uses the device."""
         self.timer = Timer(self.loop.scheduler, self.on_timer)
 
     def fetch(self) -> bool:
+        now = self.loop.scheduler.now
+        if (
+            self.words.copied
+            and not self.registers.have_changed(now)
+            and now < self.words.looked_at + COPY_INTERVAL
+        ):
+            return False
         return self.look(False)
 
     def look(self, at_all: bool) -> bool:
@@ -103,4 +114,5 @@ class RecordSource(PolledSource):
 
     def close(self) -> None:
         self.words.clear()
+        self.registers.words.clear()
         self.timer.cancel()

@@ -16,7 +16,7 @@ from mmap import PAGESIZE
 from softhca.host.memory.mappings import Mappings
 from softhca.host.memory.userfaults import Feature, UserfaultKind, Userfaults
 from softhca.loop import Loop
-from softhca.native import Buffer, map_file, monotonic_ns
+from softhca.native import Buffer, monotonic_ns
 from softhca.scheduler import MILLISECOND, Task, TaskQueue
 
 MAX_MAPPED_UARS = 4096
@@ -30,19 +30,16 @@ STORE_TIME = 100 * MILLISECOND
 class UarPages:
     """The pages of a device file that are UARs."""
 
-    def __init__(self, memfd: int) -> None:
-        self.memfd = memfd
+    def __init__(self, memfd: int, fixed_pages: Buffer) -> None:
+        self.fixed_pages = fixed_pages
         status = os.fstat(memfd)
         self.identity = (os.major(status.st_dev), os.minor(status.st_dev)), status.st_ino
         self.offsets: set[int] = set()
         self.later_offsets: set[int] = set()
         """Those that a program may map at any time."""
-        self.views: dict[int, Buffer] = {}
 
     def view(self, offset: int) -> Buffer:
-        if offset not in self.views:
-            self.views[offset] = map_file(self.memfd, offset, PAGESIZE)
-        return self.views[offset]
+        return self.fixed_pages.part(offset, PAGESIZE)
 
     def find(self, mappings: Mappings) -> Iterator[tuple[int, int]]:
         """Yields the address and the offset of each UAR that a process has mapped."""

@@ -130,13 +130,14 @@ class WatchedWords:
         self.shared_so_far = 0
         self.announced = 0
         self.unannounced = 0
+        self.copied = 0
         self.transfer = Transfer()
 
     def add(self, memory: QueueMemory, offset: int, doorbell: Doorbell, is_announced: bool) -> WatchedWord:
         group = self.group_for(memory, offset)
         word = WatchedWord(group, memory, offset, doorbell, is_announced)
         group.set_words([*group.words, word])
-        self.count(word, 1)
+        self.count(word, group, 1)
         return word
 
     def group_for(self, memory: QueueMemory, offset: int) -> WordGroup:
@@ -152,12 +153,14 @@ class WatchedWords:
 
     def remove(self, word: WatchedWord, group: WordGroup) -> None:
         group.set_words([other for other in group.words if other is not word])
-        self.count(word, -1)
+        self.count(word, group, -1)
         if not group.words:
             del self.by_key[group.space, group.number]
             self.groups = list(self.by_key.values())
 
-    def count(self, word: WatchedWord, change: int) -> None:
+    def count(self, word: WatchedWord, group: WordGroup, change: int) -> None:
+        if group.space is not None:
+            self.copied += change
         if word.is_announced:
             self.announced += change
         else:
@@ -170,7 +173,7 @@ class WatchedWords:
             for word in group.words:
                 word.group = None
         self.by_key, self.groups, self.active = {}, [], []
-        self.announced = self.unannounced = 0
+        self.announced = self.unannounced = self.copied = 0
 
     def look_at_all(self, now: int) -> bool:
         """Rings the doorbell of every word that has changed. Returns whether there was one."""

@@ -121,7 +121,7 @@ class FileResources:
         if device.user_interface.watches_records:
             from softhca.host.provider_queues.file import ProviderQueues  # Only one adapter needs it.
 
-            self.provider_queues = ProviderQueues(self.shared, self.doorbells, locks)
+            self.provider_queues = ProviderQueues(self.shared, self.fixed_pages, self.doorbells, locks)
         self.doorbell_offset = area.offset
         self.pins: dict[Resource, Pin] = {}
         self.context: UserContext | None = None

@@ -1,0 +1,42 @@
+"""Notices stores to the doorbell registers of a program's user access regions (UARs).
+
+One store can hide another, so the registers cannot say which queues have work. But they are shared memory,
+and say cheaply whether it pays to look at doorbell records that must be copied.
+"""
+
+from __future__ import annotations
+
+from typing import Final, final
+
+from softhca.host.provider_queues.words import RecordWord, WatchedWords
+from softhca.native import U64, Buffer
+from softhca.verbs.doorbell import Doorbell
+from softhca.verbs.queue_memory import QueueMemory
+
+REGISTER_SIZE: Final = 8
+
+
+@final
+class UarRegisters(Doorbell):
+    """It is the doorbell of all its own words."""
+
+    def __init__(self) -> None:
+        self.words = WatchedWords()
+        self.unwatched: list[tuple[Buffer, list[int]]] = []
+
+    def add(self, page: Buffer, offsets: list[int]) -> None:
+        """Most programs have no copied records, so a page is not touched until `have_changed` is asked."""
+        self.unwatched.append((page, offsets))
+
+    def have_changed(self, now: int) -> bool:
+        """It may miss a store, or report it late."""
+        while self.unwatched:
+            page, offsets = self.unwatched.pop()
+            memory = QueueMemory(page)
+            for offset in offsets:
+                for half in range(offset, offset + REGISTER_SIZE, RecordWord.SIZE):
+                    self.words.add(memory, half, self, True)
+        return self.words.look_at_some(now)
+
+    def ring(self, value: U64) -> None:
+        """Only the fact of a change matters, and `look_at_some` returns that."""
