@@ -12,7 +12,7 @@ BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv
 RUN_PACKAGES := $(BUILD_PACKAGES) libibverbs1 ibverbs-providers ibverbs-utils perftest
 BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iproute2 opensm python3-pyverbs qperf ucx-utils
 TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping \
-	libfabric-bin libopenmpi-dev librdmacm-dev openmpi-bin rdmacm-utils \
+	libfabric-bin libopenmpi-dev librdmacm-dev libucx-dev openmpi-bin rdmacm-utils \
 	bubblewrap hwloc-nox libhwloc-plugins pciutils pdsh \
 	libibverbs-dev libnl-route-3-dev prometheus-node-exporter strace tshark valgrind
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common

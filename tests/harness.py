@@ -76,6 +76,12 @@ def scenario(*arguments):
     return [SYSTEM_PYTHON, "-B", str(PROGRAMS / "scenarios.py"), *map(str, arguments)]
 
 
+def devx_program(*arguments):
+    """The command that runs a function of programs/devx.py, with its arguments."""
+    script = PROGRAMS / "devx.py"
+    return ["env", f"PYTHONPATH={PROGRAMS.parent}", sys.executable, "-B", str(script), *map(str, arguments)]
+
+
 def verifier(side, folder, *options):
     """The command for side "a" or "b" of programs/verify.py, which exchanges data and checks every byte."""
     return [SYSTEM_PYTHON, "-B", str(PROGRAMS / "verify.py"), side, str(folder), *map(str, options)]

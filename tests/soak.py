@@ -1,5 +1,6 @@
 """Sixteen programs exchange verified data on mixed adapters, among random kills and faults.
-They also poll on flags, and unmap memory that is still registered.
+They also poll on flags, and unmap memory that is still registered. Beside them, one more program gives a
+ConnectX DevX commands, many of which are wrong.
 
     soak.py [SECONDS [SEED]]
 
@@ -10,6 +11,7 @@ wrong byte. After each phase all programs end, and the daemon's memory and descr
 import math
 import random
 import re
+import signal
 import sys
 import tempfile
 import time
@@ -22,6 +24,7 @@ from harness import (
     ADAPTERS,
     PATIENCE,
     descriptors,
+    devx_program,
     is_idle,
     resident_kilobytes,
     verifier,
@@ -133,10 +136,17 @@ class Soak:
             self.fabric.fault(self.chance.choice(OUTAGES), at=node.name)
         self.tally[f"{kind}s"] += 1
 
+    def start_mutator(self):
+        command = devx_program("mutate_commands", self.chance.randrange(1 << 30))
+        mutator = self.nodes[ADAPTERS.index("connectx")].popen(command, stdout=PIPE, stderr=PIPE, text=True)
+        assert mutator.stdout.readline() == "ready\n", mutator.communicate()
+        return mutator
+
     def phase(self, seconds):
         start = time.monotonic()
         kinds = [kind for kind, interval in INTERVALS.items() for _ in range(math.ceil(seconds / interval))]
         plan = sorted((start + self.chance.uniform(0, seconds), kind) for kind in kinds)
+        mutator = self.start_mutator()
         try:
             while plan or time.monotonic() < start + seconds:
                 self.replace_pairs()
@@ -146,12 +156,16 @@ class Soak:
                     self.disturb(plan.pop(0)[1])
                 time.sleep(TICK)
         finally:
+            mutator.kill()
             for pair in self.pairs:
                 pair.hit()
                 for program in pair.programs:
                     program.kill()
         while self.pairs:
             self.pairs.pop().finish()
+        counts, errors = mutator.communicate()
+        assert (mutator.returncode, errors) == (-signal.SIGKILL, "")
+        self.tally["DevX commands accepted"] += sum(map(int, counts.split()))
         self.repair()
         return self.measure()
 

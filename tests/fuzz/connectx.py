@@ -26,6 +26,9 @@ USUAL_VALUES = {
     "receives": RECEIVES,
     "log_receive_size": LOG_RECEIVE_SIZE,
 }
+CONTEXT = abi.Mlx5ContextRequest(
+    registers=REGISTERS, max_cqe_version=abi.CQE_VERSION, flags=abi.ContextFlags.DEVX
+)
 DESTINATIONS = {
     Service.UD: formats.ExtendedAv,
     Service.DC: formats.ExtendedAv,

@@ -30,11 +30,12 @@ class Draw:
         return self.below(256) >= UNUSUAL
 
     def number(self, name, width):
-        limit, sane = 1 << width, self.choice(self.hints.get(name, [0]))
+        sane = self.choice(self.hints.get(name, [0]))
         sane = 0 if isinstance(sane, bytes) else sane
-        if not self.is_unusual():
-            return sane % limit
-        power = 1 << self.below(width)
+        return self.unusual(sane, width) if self.is_unusual() else sane % (1 << width)
+
+    def unusual(self, sane, width):
+        limit, power = 1 << width, 1 << self.below(width)
         return (
             self.choice([self.below(8), sane + 1, sane - 1, power, power - 1, -1, self.below(limit)]) % limit
         )

@@ -1,17 +1,22 @@
 """A few seeded inputs for each target, and what longer runs have found."""
 
 import random
+from dataclasses import replace
 from errno import EINVAL
 from ipaddress import IPv4Address, IPv6Address
 from socket import AF_INET
 
 import pytest
+from devx_user import Refusal
 from rig import Rig
 
 from fuzz import INPUT_SIZE, targets
+from fuzz.devx import LabUser
+from fuzz.draw import Draw
 from fuzz.lab import Lab, dma_target
 from fuzz.management import PORT, cm_command, listen, new_id
 from fuzz.verbs import lab_for
+from softhca.adapters.connectx.devx.table import DevxStatus
 from softhca.fabric.topology.plan import TopologyError
 from softhca.fabric.topology.reader import read_topology
 from softhca.host.rdma_cm import abi
@@ -48,6 +53,18 @@ def test_a_card_checks_the_receive_depth_of_a_qp_with_an_srq():
     with pytest.raises(VerbError, match="max_recv_wr") as refusal:
         device.create_qp(pd, init)
     assert refusal.value.errno == EINVAL
+
+
+def test_devx_objects_count_against_the_limits_of_the_verbs():
+    with Lab(adapter="connectx") as lab:
+        user = LabUser(lab, Draw(b""))
+        user.file.device.attributes = replace(
+            user.file.device.attributes, max_cq=2
+        )  # The user has one already.
+        user.make(user.cq_input())
+        with pytest.raises(Refusal) as refusal:
+            user.make(user.cq_input())
+        assert refusal.value.output.status == DevxStatus.EXCEEDS_LIMIT
 
 
 def test_rdma_cm_cuts_a_qp_number_to_its_field():

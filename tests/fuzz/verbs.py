@@ -85,7 +85,7 @@ class User:
         self.record_page = arena + ARENA_SIZE - PAGESIZE
         self.is_connectx = self.file.device.user_interface.provider == "mlx5"
         self.handles = {}  # by the names of the fields that take them
-        self.must(UverbsOpcode.GET_CONTEXT, connectx.usual_data(UverbsOpcode.GET_CONTEXT, 0, 0, 0))
+        self.must(UverbsOpcode.GET_CONTEXT, connectx.CONTEXT)
         self.handles["pd"] = self.create(UverbsOpcode.ALLOC_PD)
         self.keys = [self.register(arena, DATA_SIZE)]
         self.buffers = []  # on a card, the keys of the provider's queues

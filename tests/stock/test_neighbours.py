@@ -44,3 +44,4 @@ def test_a_short_soak():
     tally = soak(seconds=12, seed=2, phases=2)
     assert (tally["kills"], tally["impairments"], tally["outages"]) == (10, 10, 2)
     assert tally["pairs finished"] > 0
+    assert tally["DevX commands accepted"] > 0

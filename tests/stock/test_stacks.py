@@ -25,15 +25,19 @@ from harness import (
 )
 
 LINKS = ["ib", "roce"]
-NEWEST_UCX, NEWEST_LIBFABRIC = "1.22", "2.6"
+DEBIANS_UCX, NEWEST_UCX, NEWEST_LIBFABRIC = "1.13", "1.22", "2.6"
 NIXL = "nixl-cu12==1.5.*"
 TAGGED_ROUNDS, TAGGED_BYTES = 44, 2 * ((4 << 20) - 1)
+RMA_BYTES, ATOMICS = (2 << 20) - 1, 48
 LOST_PEER = 3
+ON_A_CONNECTX = [pytest.param(f"{link} connectx", marks=pytest.mark.slow) for link in LINKS]
 
 
 @pytest.fixture(params=LINKS)
 def nodes(request):
-    with watched_fabric(nodes=4, link=request.param) as fabric:
+    """The parameter is a kind of link, and optionally of adapter."""
+    link, _, adapter = request.param.partition(" ")
+    with watched_fabric(nodes=4, link=link, adapter=adapter or "soft") as fabric:
         yield fabric.nodes
         assert fabric.explanations() == []
 
@@ -43,6 +47,7 @@ def received(node):
 
 
 def compile_against(prefix, name, *libraries):
+    """With an empty folder as the prefix, the libraries are the system's."""
     paths = (f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib")
     run("gcc", "-O1", PROGRAMS / f"{name}.c", *paths, *libraries, "-o", prefix / name)
     return prefix / name
@@ -77,6 +82,15 @@ def ucx_rma(newest_libraries):
     return compile_against(newest_libraries, "ucx_rma", "-lucp")
 
 
+@pytest.fixture(scope="module", params=[DEBIANS_UCX, pytest.param(NEWEST_UCX, marks=pytest.mark.slow)])
+def ucx(request, tmp_path_factory):
+    """A version of UCX, and the programs that use it, by their names."""
+    is_newest = request.param == NEWEST_UCX
+    prefix = request.getfixturevalue("newest_libraries") if is_newest else tmp_path_factory.mktemp("ucx")
+    names = ("ucx_tags", "ucx_rma", "ucx_atomics")
+    return request.param, {name: compile_against(prefix, name, "-lucp", "-lucs") for name in names}
+
+
 @pytest.fixture(scope="module")
 def ucx_tags(newest_libraries):
     return compile_against(newest_libraries, "ucx_tags", "-lucp", "-lucs")
@@ -84,17 +98,22 @@ def ucx_tags(newest_libraries):
 
 @pytest.mark.parametrize(
     ("link", "adapter", "devices"),
-    [("roce", "soft", 1), ("ib", "soft", 2), ("ib", "infinihost,infinihost-tavor", 1)],
+    [
+        ("roce", "soft", 1),
+        ("ib", "soft", 2),
+        ("ib", "infinihost,infinihost-tavor", 1),
+        ("ib", "connectx,soft", 1),
+        ("ib", "connectx", 2),
+    ],
 )
 @pytest.mark.slow
 def test_the_newest_ucx_puts_fences_and_gets(ucx_rma, link, adapter, devices, tmp_path):
-    size = (2 << 20) - 1
     with watched_fabric(link=link, adapter=adapter, devices=devices) as fabric:
         sides = zip(fabric.nodes, ("origin", "target"), strict=True)
         for result in together(*((node, [ucx_rma, side, tmp_path]) for node, side in sides)):
             assert (result.returncode, result.stderr) == (0, "")
-            assert result.stdout.startswith(f"verified {size} bytes with UCX {NEWEST_UCX}.")
-        assert min(map(received, fabric.nodes)) > size
+            assert result.stdout.startswith(f"verified {RMA_BYTES} bytes with UCX {NEWEST_UCX}.")
+        assert min(map(received, fabric.nodes)) > RMA_BYTES
         assert fabric.explanations() == []
 
 
@@ -116,10 +135,13 @@ def test_the_newest_ucx_can_sleep_while_it_waits(nodes, ucx_tags, tmp_path):
     assert min(map(received, nodes[:2])) > TAGGED_BYTES
 
 
-@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize(
+    ("link", "adapter", "rail"),
+    [("ib", "soft", "softhca1"), ("roce", "soft", "softhca1"), ("ib", "connectx", "mlx5_1")],
+)
 @pytest.mark.slow
-def test_the_newest_ucx_uses_two_rails_and_after_a_cut_the_other(ucx_tags, link, tmp_path):
-    with watched_fabric(link=link, devices=2) as fabric:
+def test_the_newest_ucx_uses_two_rails_and_after_a_cut_the_other(ucx_tags, link, adapter, rail, tmp_path):
+    with watched_fabric(link=link, adapter=adapter, devices=2) as fabric:
         one, two = fabric.nodes
         exchange_tags(ucx_tags, fabric.nodes, tmp_path / "both")
         assert min(received_by_rail(two)) > TAGGED_BYTES // 3
@@ -135,7 +157,7 @@ def test_the_newest_ucx_uses_two_rails_and_after_a_cut_the_other(ucx_tags, link,
         sides = [node.popen(command, env=impatient, stdout=PIPE, text=True) for node, command in jobs]
         try:
             wait_for(lambda: received_by_rail(two)[1] > 2 * TAGGED_BYTES)
-            fabric.fault("down", at="node2:softhca1")
+            fabric.fault("down", at=f"node2:{rail}")
             for side in sides:
                 assert "bytes, and then: " in side.communicate(timeout=PATIENCE)[0]
                 assert side.returncode == LOST_PEER
@@ -148,6 +170,85 @@ def test_the_newest_ucx_uses_two_rails_and_after_a_cut_the_other(ucx_tags, link,
         exchange_tags(ucx_tags, (one, two), tmp_path / "one")
         first, second = (now - earlier for now, earlier in zip(received_by_rail(two), before, strict=True))
         assert (first > TAGGED_BYTES, second) == (True, 0)
+
+
+def run_on_both(ucx, name, nodes, folder, *options, **variables):
+    """Runs the two sides of one of the UCX programs, and returns what the first has printed."""
+    version, programs = ucx
+    (folder := folder / name).mkdir()
+    sides = zip(nodes, ("ping", "pong") if name == "ucx_tags" else ("origin", "target"), strict=True)
+    settings = [f"{variable}={value}" for variable, value in variables.items()]
+    results = together(
+        *((node, ["env", *settings, programs[name], side, folder, *options]) for node, side in sides)
+    )
+    for result in results:
+        assert (result.returncode, result.stderr) == (0, ""), result.stdout
+        assert f"with UCX {version}." in result.stdout
+        assert not re.search(r"UCX +(WARN|ERROR)", result.stdout)
+    return results[0].stdout
+
+
+def hw_counter(node, name):
+    (state,) = (one for one in node.fabric.status()["nodes"] if one["name"] == node.name)
+    return state["devices"][0]["ports"][0]["hw_counters"][name]
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_on_a_connectx_ucx_chooses_its_mlx5_transports_and_devx(ucx, link, tmp_path):
+    with watched_fabric(adapter="connectx", link=link) as fabric:
+        run_on_both(
+            ucx, "ucx_rma", fabric.nodes, tmp_path, UCX_LOG_LEVEL="debug", UCX_LOG_FILE=tmp_path / "%h"
+        )
+        log = (tmp_path / "node1").read_text()
+        assert re.search(r"(rma\(|zero-copy +\| )rc_mlx5/mlx5_0:1", log)
+        assert "connected rc devx qp" in log
+        assert min(map(received, fabric.nodes)) > RMA_BYTES
+        assert fabric.explanations() == []
+
+
+@pytest.mark.parametrize("waiting", [(), ("sleep",)], ids=["polling", "sleeping"])
+@pytest.mark.parametrize("transport", ["rc_x", "ud_x", "dc_x"])
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.slow
+def test_on_a_connectx_ucx_checks_tags_puts_gets_and_atomics(ucx, link, transport, waiting, tmp_path):
+    """A datagram carries only messages, so over ud_x the peer's processor executes the atomics."""
+    with watched_fabric(adapter="connectx", link=link) as fabric:
+        for name, arguments, count in (
+            ("ucx_tags", [str(TAGGED_ROUNDS // 2)], TAGGED_BYTES // 2),
+            ("ucx_rma", [], RMA_BYTES),
+            ("ucx_atomics", [], ATOMICS),
+        ):
+            before = list(map(received, fabric.nodes))
+            report = run_on_both(ucx, name, fabric.nodes, tmp_path, *arguments, *waiting, UCX_TLS=transport)
+            assert report.startswith(f"verified {count} ")
+            assert all(received(node) - old > count for node, old in zip(fabric.nodes, before, strict=True))
+        on_the_adapter = [hw_counter(node, "rx_atomic_requests") for node in fabric.nodes]
+        assert on_the_adapter == [0 if transport == "ud_x" else ATOMICS] * 2
+        assert fabric.explanations() == []
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.slow
+def test_ucx_can_connect_the_qps_of_the_verbs_with_devx(ucx, link, tmp_path):
+    with watched_fabric(adapter="connectx", link=link) as fabric:
+        run_on_both(ucx, "ucx_rma", fabric.nodes, tmp_path, UCX_IB_MLX5_DEVX_OBJECTS="")
+        assert min(map(received, fabric.nodes)) > RMA_BYTES
+        assert fabric.explanations() == []
+
+
+@pytest.mark.parametrize(
+    ("adapter", "is_weak"), [("connectx", False), ("connectx,soft", True), ("soft", True)]
+)
+def test_the_fence_is_weak_unless_every_node_has_a_connectx(adapter, is_weak):
+    settings = softhca("run", "--adapter", adapter, "--", "cat", "/etc/softhca/ucx.conf").stdout
+    assert ("UCX_FENCE_MODE=weak" in settings) == is_weak
+
+
+def test_ucx_checks_atomics_between_a_connectx_and_another_adapter(ucx, tmp_path):
+    with watched_fabric(adapter="connectx,soft") as fabric:
+        run_on_both(ucx, "ucx_atomics", fabric.nodes, tmp_path)
+        assert min(map(received, fabric.nodes)) > ATOMICS * 8
+        assert fabric.explanations() == []
 
 
 # libfabric
@@ -197,9 +298,12 @@ def nixl(tmp_path_factory):
     return folder
 
 
+@pytest.mark.parametrize("nodes", [*LINKS, *ON_A_CONNECTX, "ib connectx,soft"], indirect=True)
 @pytest.mark.slow
 def test_nixl_reads_and_writes_host_memory(nodes, nixl, tmp_path):
-    preload = 'LD_PRELOAD="libibverbs.so.1:$LD_PRELOAD" PYTHONPATH="$0" exec "$@"'
+    """The wheel's own libibverbs can drive only a ConnectX."""
+    needs_ours = any(not (node.sysfs / "class/infiniband/mlx5_0").exists() for node in nodes)
+    preload = 'LD_PRELOAD="libibverbs.so.1:$LD_PRELOAD" ' * needs_ours + 'PYTHONPATH="$0" exec "$@"'
     program = ["sh", "-c", preload, nixl, sys.executable, "-B", PROGRAMS / "nixl_transfer.py"]
     sides = zip(nodes, ("initiator", "target"), strict=False)
     for result in together(*((node, [*program, side, tmp_path]) for node, side in sides)):
@@ -248,6 +352,7 @@ def check_job(nodes, *command, **variables):
     "mpi",
     ["debians_mpi", *(pytest.param(name, marks=pytest.mark.slow) for name in ("open_mpi_5", "mpich_4"))],
 )
+@pytest.mark.parametrize("nodes", [*LINKS, *ON_A_CONNECTX], indirect=True)
 def test_mpi_runs_with_a_list_of_hosts_and_nothing_else(nodes, mpi, request):
     launcher, program = request.getfixturevalue(mpi)
     check_job(nodes, launcher, "-hosts" if mpi == "mpich_4" else "-H", HOSTS, program)
@@ -263,7 +368,7 @@ def test_mpi_runs_with_a_list_of_hosts_and_nothing_else(nodes, mpi, request):
 )
 def test_mpi_runs_with_a_host_file_on_every_kind_of_adapter(mpi, line, request, tmp_path):
     launcher, program = request.getfixturevalue(mpi)
-    with watched_fabric(nodes=4, adapter="infinihost,soft,infinihost-tavor") as fabric:
+    with watched_fabric(nodes=4, adapter="infinihost,soft,infinihost-tavor,connectx") as fabric:
         (tmp_path / "hosts").write_text("".join(f"{line.format(node.name)}\n" for node in fabric.nodes))
         check_job(fabric.nodes, launcher, "-hostfile", tmp_path / "hosts", program)
         # MPICH 4 flushes its connections after its last barrier, when a peer may be gone. On an InfiniHost,

@@ -155,7 +155,8 @@ class Cluster:
                 machine.name, interfaces, self.root(machine), self.scheduler, explain, self.start_cm_at
             )
             machine.host.locks.limit = self.options.memlock_bytes
-            machine.host.files.tree.write(UCX_SETTINGS_FILE, ucx_settings(machine))
+            settings = ucx_settings(machine, self.options, len(self.machines))
+            machine.host.files.tree.write(UCX_SETTINGS_FILE, settings)
             self.hosts.append(machine.host)
             for adapter in machine.adapters.values():
                 adapter.port_listeners.append(lambda port: self.boot(machine).on_port_change())

@@ -23,7 +23,7 @@ def find_direct(keys: KeyTable, key: int, pd: int) -> Region:
     """The region of a part. It must not be indirect itself, or parts could form a loop."""
     region = keys.find(key)
     if region is None or region.key != key or region.pd != pd or region.is_window or region.is_indirect:
-        raise AccessError(f"the key {key:#x} of one part is not that of a memory region in the same PD")
+        raise AccessError(f"one part has the key {key:#x}, which no memory region of the same PD has")
     return region
 
 

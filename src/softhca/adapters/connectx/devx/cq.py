@@ -35,4 +35,6 @@ def create_cq(call: DevxCall, request: CreateCqInput) -> DevxCq:
     )
     flags = CqFlags.IGNORE_OVERRUN if context.ignores_overrun else CqFlags.NONE
     make = partial(DevxCq, device, device.cq_numbers, (1 << context.log_cq_size) - 1, flags, user)
-    return device.objects.create(DevxCq.KIND, device.attributes.max_cq, make, place.buffer, place.record)
+    cq = device.objects.create(DevxCq.KIND, device.attributes.max_cq, make, place.buffer, place.record)
+    cq.entries = cq.queue.size  # The verbs keep one entry back for a resize, and DevX does not.
+    return cq

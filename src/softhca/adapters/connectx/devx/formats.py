@@ -328,7 +328,7 @@ class QueryQpOutput(DevxOutput, size=0x110):
     context = Nested(0x18, DevxQpContext)
 
 
-class DctContext(Layout, size=0x70):
+class DctContext(Layout, size=0x40):
     offload_type = bits(0x0, 4, 4)
     user_index = bits(0x4, 0, 24)
     cqn = bits(0x8, 0, 24)
@@ -348,5 +348,5 @@ class DctContext(Layout, size=0x70):
     hop_limit = bits(0x2C, 0, 8)
 
 
-class CreateDctInput(DevxInput, size=0xB0):
+class CreateDctInput(DevxInput, size=0x80):
     context = Nested(0x10, DctContext)

@@ -7,7 +7,7 @@ from typing import Any
 
 from softhca.adapters.connectx.context import context_of
 from softhca.adapters.connectx.device import ConnectXDevice
-from softhca.adapters.connectx.devx import cq, mkey, qp, queries, rmp, states  # noqa: F401 (they fill COMMANDS)
+from softhca.adapters.connectx.devx import cq, dct, mkey, qp, queries, rmp, states  # noqa: F401 (they fill COMMANDS)
 from softhca.adapters.connectx.devx.events import EVENT_QUEUE_NUMBER, DevxChannel, DevxObject
 from softhca.adapters.connectx.devx.formats import CreateOutput, DevxInput, DevxOpcode, DevxOutput
 from softhca.adapters.connectx.devx.table import COMMANDS, Carrier, DevxCall, DevxError, DevxStatus
@@ -81,7 +81,9 @@ def check_carrier(call: MethodCall, carrier: Carrier, header: DevxInput, subject
     name = DevxOpcode(header.opcode).name
     if row.details.carrier is not carrier:
         raise invalid(f"{name} must be given to {row.details.carrier.value}")
-    if subject is not None and not (isinstance(subject, ConnectXQp) and subject.number == header.number):
+    if subject is not None and not (
+        isinstance(subject, ConnectXQp) and not subject.init.is_target and subject.number == header.number
+    ):
         raise invalid(f"{name} names QP {header.number:#x}, and the handle is that of another object")
 
 

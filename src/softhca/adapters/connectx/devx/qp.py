@@ -11,16 +11,23 @@ from softhca.adapters.connectx.devx.umem import QueuePlace
 from softhca.adapters.connectx.formats import UNIT
 from softhca.adapters.connectx.qp import ConnectXQp
 from softhca.adapters.connectx.srq import ConnectXSrq
+from softhca.adapters.connectx.xrc import XrcSrq
 from softhca.adapters.direct.memory import DirectPd
 from softhca.verbs.errors import invalid
 from softhca.verbs.qp import QpCapacity, QpInit
 from softhca.wire.opcodes import Service
 
-SERVICES: dict[int, Service] = {DevxService.RC: Service.RC}
+SERVICES: dict[int, Service] = {DevxService.RC: Service.RC, DevxService.DC: Service.DC}
 
 
 class DevxQp(ConnectXQp, DevxObject):
     pass
+
+
+def find_srq(call: DevxCall, number: int) -> ConnectXSrq:
+    if isinstance(srq := call.find(ConnectXSrq, "srqn", number), XrcSrq):
+        raise invalid(f"srqn is {number:#x}, and that SRQ serves only the QPs of its XRC domain")
+    return srq
 
 
 @command(Carrier.CREATE, CreateQpInput, DevxOpcode.CREATE_QP)
@@ -33,12 +40,13 @@ def create_qp(call: DevxCall, request: CreateQpInput) -> DevxQp:
         raise invalid(f"st is {context.service}, expected {DevxService.RC} (RC) or {DevxService.DC} (DCI)")
     if context.rq_type not in list(RqType):
         raise invalid(f"rq_type is {context.rq_type}, expected 0 (its own), 1 (an RMP) or 3 (none)")
+    # A DC initiator (DCI) receives nothing, whatever its context says.
     rq_type = RqType.NONE if context.service == DevxService.DC else context.rq_type
     call.check_uar(context.uar_page)
     pd = call.find(DirectPd, "pd", context.pd)
     send_cq = call.find(ConnectXCq, "cqn_snd", context.cqn_snd)
     recv_cq = call.find(ConnectXCq, "cqn_rcv", context.cqn_rcv)
-    srq = call.find(ConnectXSrq, "srqn_rmpn_xrqn", context.srqn) if rq_type == RqType.SHARED else None
+    srq = find_srq(call, context.srqn) if rq_type == RqType.SHARED else None
     place = QueuePlace(call, request.umem_id, context.dbr_umem_id)
     queues = Mlx5CreateQp(
         buffer=request.umem_offset,

@@ -20,9 +20,13 @@ from softhca.adapters.connectx.devx.formats import (
     VportContext,
 )
 from softhca.adapters.connectx.devx.table import Carrier, DevxCall, command, refuse_features
-from softhca.adapters.connectx.formats import MAX_QUEUE_LENGTH, MAX_RECEIVE_WQE_SIZE, MAX_SEND_WQE_SIZE
+from softhca.adapters.connectx.formats import (
+    MASKED_SIZES,
+    MAX_QUEUE_LENGTH,
+    MAX_RECEIVE_WQE_SIZE,
+    MAX_SEND_WQE_SIZE,
+)
 from softhca.transport.indirect import MAX_PARTS
-from softhca.transport.work import ATOMIC_SIZE
 from softhca.wire.layout import Layout
 
 
@@ -62,7 +66,7 @@ def general_capabilities(device: ConnectXDevice) -> GeneralCapabilities:
         cq_oi=True,
         compact_address_vector=True,
         rc=True,
-        dct=False,
+        dct=True,
         atomic=True,
         log_pg_sz=LOG_UAR_SIZE,
         bf=True,
@@ -74,9 +78,9 @@ def atomic_capabilities(device: ConnectXDevice) -> AtomicCapabilities:
     return AtomicCapabilities(
         is_host_endian=True,
         supports_host_endian=True,
-        atomic_operations=AtomicOperations.COMPARE_SWAP | AtomicOperations.FETCH_ADD,
-        atomic_size_qp=ATOMIC_SIZE,
-        atomic_size_dc=ATOMIC_SIZE,
+        atomic_operations=sum(AtomicOperations),
+        atomic_size_qp=sum(MASKED_SIZES.values()),
+        atomic_size_dc=sum(MASKED_SIZES.values()),
     )
 
 
