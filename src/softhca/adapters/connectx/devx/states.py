@@ -123,7 +123,8 @@ def advance_qp(call: DevxCall, request: ModifyQpInput, qp: ConnectXQp) -> None:
 
 @command(Carrier.MODIFY, DevxInput, DevxOpcode.TO_ERR_QP, DevxOpcode.TO_RST_QP)
 def stop_qp(call: DevxCall, request: DevxInput, qp: ConnectXQp) -> None:
-    qp.modify(QpAttributes(state=QpState.ERR if request.opcode == DevxOpcode.TO_ERR_QP else QpState.RESET))
+    """Unlike the verbs, the firmware allows both in every state."""
+    qp.engine.set_state(QpState.ERR if request.opcode == DevxOpcode.TO_ERR_QP else QpState.RESET)
 
 
 @command(Carrier.QUERY, DevxInput, DevxOpcode.QUERY_QP)
