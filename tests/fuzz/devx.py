@@ -24,7 +24,9 @@ from softhca.adapters.connectx.formats import (
 from softhca.adapters.connectx.methods import METHODS
 from softhca.adapters.connectx.umr import read_umr
 from softhca.host.protocol import IoctlRequest, RequestKind
+from softhca.host.uverbs.abi import Nothing
 from softhca.host.uverbs.ioctl.abi import RDMA_VERBS_IOCTL, IoctlAttribute, IoctlHeader
+from softhca.host.uverbs.table import COMMANDS
 from softhca.native import Buffer, Transfer
 from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import Access, QpState
@@ -135,16 +137,31 @@ def post(user, draw):
     connectx.post_send(qp, draw)
 
 
+def give_verb(user, draw):
+    """The objects of DevX have handles, so the commands of the verbs can name them too."""
+    draw.hints |= dict.fromkeys(
+        ("handle", "send_cq", "recv_cq", "cq", "srq"), list(user.file.everything) or [0]
+    )
+    draw.hints |= connectx.command_hints(user.address + DATA_SIZE + UMEM_SIZE, user.user.record_page)
+    draw.hints["pd"] = [user.user.handles["pd"]]
+    opcode = draw.choice(COMMANDS)
+    private = draw.layout(connectx.PROVIDER_DATA.get(opcode, Nothing))
+    user.user.command(opcode, draw.layout(COMMANDS[opcode].details.request), private)
+
+
 def devx(data):
     lab, draw = lab_for("connectx"), Draw(data)
     try:
         user = LabUser(lab, draw)
         user.user.keys.append(user.make(*user.mkey_input(0, PAGESIZE, umr_en=1)).number << 8)
         user.prepare_to_misbehave()
-        while draw:
+        while draw.at < len(data) * 3 // 4:
             for _ in range(4):
                 user.misbehave(draw)
             draw.choice([interleave, post, post])(user, draw)
             lab.run(MILLISECOND)
+        while draw:
+            give_verb(user, draw)
+            lab.run()
     finally:
         lab.end_programs()

@@ -71,7 +71,9 @@ def answer(output: Output, result: Layout | None) -> None:
     output.store((b"" if result is None else bytes(result)).ljust(output.room, b"\0"))
 
 
-def check_carrier(call: MethodCall, carrier: Carrier, header: DevxInput, subject: Resource | None) -> None:
+def check_carrier(
+    call: MethodCall, carrier: Carrier, header: DevxInput, subject: Resource | None = None
+) -> None:
     """Linux makes these checks itself, so they give no status."""
     row = COMMANDS.get(header.opcode)
     if row is None or row.details.needs_devx:
@@ -89,7 +91,7 @@ def check_carrier(call: MethodCall, carrier: Carrier, header: DevxInput, subject
 
 def run_command(call: MethodCall, opcode: int, data: bytes, *subject: Resource) -> Any:
     if (row := COMMANDS.get(opcode)) is None:
-        raise DevxError(DevxStatus.BAD_OP, "this adapter does not have that command; see docs/devx.md")
+        raise DevxError(DevxStatus.BAD_OP, "this adapter does not have that command")
     layout = row.details.request
     if len(data) < layout.SIZE:
         raise DevxError(
@@ -108,7 +110,7 @@ def execute(call: MethodCall, carrier: Carrier, data: bytes, output: Output, *su
     """Returns what the handler returns. A card's syndromes are not public, so ours is the opcode."""
     header = DevxInput.parse(data)
     call.subject = subject[0] if subject else None
-    check_carrier(call, carrier, header, *subject or (None,))
+    check_carrier(call, carrier, header, *subject)
     try:
         return run_command(call, header.opcode, data, *subject)
     except DevxError as error:
