@@ -46,6 +46,12 @@ class RecordSource(PolledSource):
             return False
         return self.look(False)
 
+    def look_at_all(self) -> bool:
+        """Thousands of copied records take milliseconds, so they are skipped unless the program has rung."""
+        if self.words.copied and not self.words.unannounced and not self.registers.take_stores():
+            return False
+        return self.look(True)
+
     def look(self, at_all: bool) -> bool:
         scheduler = self.loop.scheduler
         # The tasks that these records start belong to this program's task queue, whichever one is running.
@@ -58,7 +64,7 @@ class RecordSource(PolledSource):
 
     def catch_up(self) -> None:
         """Takes all work that the program has posted so far."""
-        if self.look(True):
+        if self.look_at_all():
             self.start_polling()
 
     def start_polling(self) -> None:
@@ -66,6 +72,7 @@ class RecordSource(PolledSource):
         self.loop.start_polling(self)
 
     def on_fault(self) -> None:
+        """The store has not been made yet, so the registers cannot show it."""
         self.look(True)
         self.start_polling()
 
@@ -91,7 +98,7 @@ class RecordSource(PolledSource):
             wanted |= SEND_POSTED
         self.area.put(0, DoorbellHeader.wants_scan, wanted)
         fence()
-        if self.look(True):  # The program may have posted just before the traps or the flag could catch it.
+        if self.look_at_all():  # The program may have posted before the traps or the flag were set.
             self.area.put(0, DoorbellHeader.wants_scan, 0)
             self.active_at = self.loop.scheduler.now
             return False
