@@ -46,7 +46,7 @@ bench:
 	scripts/as-ordinary-user $(MAKE) measure
 
 soak fuzz:
-	scripts/install-packages $(RUN_PACKAGES) python3-pyverbs
+	scripts/install-packages $(RUN_PACKAGES) libibverbs-dev librdmacm-dev python3-pyverbs
 	$(MAKE) $(BIN)/softhca
 	scripts/as-ordinary-user $(MAKE) run-$@
 
@@ -98,7 +98,7 @@ run-soak: $(BIN)/softhca
 
 # Coverage needs the interpreted modules. The inputs that it finds then go through a sanitized build.
 FUZZ_SECONDS ?= 60
-FUZZ_TARGETS ?= uverbs ioctl_methods queue_entries memory_changes umad rdma_cm netlink roce vfio_user topology
+FUZZ_TARGETS ?= $$(PYTHONPATH=tests $(BIN)/python -c 'import fuzz; print(*fuzz.targets())')
 SANITIZED := PYTHONPATH=build/sanitized:tests PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)"
 

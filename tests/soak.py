@@ -1,6 +1,6 @@
 """Sixteen programs exchange verified data on mixed adapters, among random kills and faults.
-They also poll on flags, and unmap memory that is still registered. Beside them, one more program gives a
-ConnectX DevX commands, many of which are wrong.
+They also poll on flags, and unmap memory that is still registered. Beside them, two more programs give a
+ConnectX DevX commands, WQEs and doorbell records, many of which are wrong.
 
     soak.py [SECONDS [SEED]]
 
@@ -17,12 +17,13 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-from subprocess import PIPE
+from subprocess import DEVNULL, PIPE
 from typing import NamedTuple
 
 from harness import (
     ADAPTERS,
     PATIENCE,
+    compile_program,
     descriptors,
     devx_program,
     is_idle,
@@ -97,6 +98,8 @@ class Soak:
         self.pairs = []
         self.broken = None  # the node that has an outage
         self.tally = Counter()
+        self.connectx_node = self.nodes[ADAPTERS.index("connectx")]
+        self.wqe_program = compile_program("mutate_wqes", folder, "-lmlx5")
 
     def pairs_on(self, node):
         return [pair for pair in self.pairs if node in pair.nodes]
@@ -138,7 +141,7 @@ class Soak:
 
     def start_mutator(self):
         command = devx_program("mutate_commands", self.chance.randrange(1 << 30))
-        mutator = self.nodes[ADAPTERS.index("connectx")].popen(command, stdout=PIPE, stderr=PIPE, text=True)
+        mutator = self.connectx_node.popen(command, stdout=PIPE, stderr=PIPE, text=True)
         assert mutator.stdout.readline() == "ready\n", mutator.communicate()
         return mutator
 
@@ -147,6 +150,8 @@ class Soak:
         kinds = [kind for kind, interval in INTERVALS.items() for _ in range(math.ceil(seconds / interval))]
         plan = sorted((start + self.chance.uniform(0, seconds), kind) for kind in kinds)
         mutator = self.start_mutator()
+        command = [self.wqe_program, str(self.chance.randrange(1 << 30))]
+        wqe_mutator = self.connectx_node.popen(command, stdout=PIPE, stderr=DEVNULL, text=True)
         try:
             while plan or time.monotonic() < start + seconds:
                 self.replace_pairs()
@@ -157,6 +162,7 @@ class Soak:
                 time.sleep(TICK)
         finally:
             mutator.kill()
+            wqe_mutator.kill()
             for pair in self.pairs:
                 pair.hit()
                 for program in pair.programs:
@@ -166,6 +172,8 @@ class Soak:
         counts, errors = mutator.communicate()
         assert (mutator.returncode, errors) == (-signal.SIGKILL, "")
         self.tally["DevX commands accepted"] += sum(map(int, counts.split()))
+        for succeeded, failed in map(str.split, wqe_mutator.communicate()[0].splitlines()):
+            self.tally.update({"own WQEs executed": int(succeeded), "own WQEs failed": int(failed)})
         self.repair()
         return self.measure()
 

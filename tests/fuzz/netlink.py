@@ -61,7 +61,12 @@ def netlink(data):
             objects.context,
             *(table[min(table.entries)] for table in (objects.pds, objects.mrs, objects.cqs, objects.srqs)),
         ]
-        numbers = [0, 1, objects.qps[0].number, *(one.serial for one in held)]
+        numbers = [
+            0,
+            1,
+            next(iter(objects.qps.entries.values())).resource.number,
+            *(one.serial for one in held),
+        ]
         with NetlinkProgram(lab, NETLINK_RDMA) as rdma, NetlinkProgram(lab, NETLINK_ROUTE) as route:
             while draw:
                 program, make = draw.choice(

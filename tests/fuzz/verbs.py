@@ -148,13 +148,13 @@ class User:
         records = {name: record for name in ("record", "receive_record") if name in kind.FIELDS}
         return kind(lkey=self.buffers[-1], **pages, **records)
 
-    def create_qp(self, handle, qp_type):
+    def create_qp(self, index, qp_type):
         capacity = abi.Capacity(max_send_wr=DEPTH, max_recv_wr=DEPTH, max_send_sge=2, max_recv_sge=2)
-        private = self.queue(UverbsOpcode.CREATE_QP, 2 + handle)
+        private = self.queue(UverbsOpcode.CREATE_QP, 2 + index)
         created = self.must(
-            UverbsOpcode.CREATE_QP, private, qp_type=qp_type, capacity=capacity, has_srq=handle == 1
+            UverbsOpcode.CREATE_QP, private, qp_type=qp_type, capacity=capacity, has_srq=index == 1
         )
-        self.connect(handle)
+        self.connect(abi.CreateQpResponse.parse(created).handle)
         return abi.CreateQpResponse.parse(created).qpn
 
     def connect(self, handle):

@@ -44,4 +44,5 @@ def test_a_short_soak():
     tally = soak(seconds=12, seed=2, phases=2)
     assert (tally["kills"], tally["impairments"], tally["outages"]) == (10, 10, 2)
     assert tally["pairs finished"] > 0
+    assert min(tally["own WQEs executed"], tally["own WQEs failed"]) > 0
     assert tally["DevX commands accepted"] > 0

@@ -13,6 +13,6 @@ the provider and do that themselves.
 | work_queues.py | A QP's queues together, and their doorbells |
 | device.py, identity.py, context.py, cq.py, srq.py, qp.py | The verbs |
 | xrc.py, dc.py | The verbs of XRC and DC |
+| methods.py, device_memory.py, devx/ | What the driver adds to the verbs by ioctl |
 | kernel_qp.py, kernel_users.py | Posting and polling from Python, in the same formats |
-| devx/ | The firmware's commands, which a program can give in the place of verbs |
 """

@@ -136,8 +136,13 @@ class FileResources:
         self.mws = HandleTable[MemoryWindow]("MW", self.everything, handles)
         self.ahs = HandleTable[AddressHandle]("AH", self.everything, handles)
         self.cqs = HandleTable[VerbsCq]("CQ", self.everything, handles)
-        self.qps = HandleTable[VerbsQp]("QP", self.everything, NumberPool(0, QUEUE_HANDLES))
-        srq_handles = NumberPool(QUEUE_HANDLES, 2 * QUEUE_HANDLES)
+        qp_handles = srq_handles = handles
+        if self.provider_queues is None:  # The shim then keeps tables with a row for each of these handles.
+            qp_handles, srq_handles = (
+                NumberPool(0, QUEUE_HANDLES),
+                NumberPool(QUEUE_HANDLES, 2 * QUEUE_HANDLES),
+            )
+        self.qps = HandleTable[VerbsQp]("QP", self.everything, qp_handles)
         self.srqs = HandleTable[VerbsSrq]("SRQ", self.everything, srq_handles)
         self.xrcds = HandleTable[OpenedDomain](OpenedDomain.KIND, self.everything, handles)
         self.driver_objects = HandleTable[Resource]("driver's object", self.everything, handles)
