@@ -16,6 +16,7 @@ from softhca.adapters.connectx.formats import (
     OPCODE_SHIFT,
     RECEIVE_SYNDROMES,
     SYNDROMES,
+    CqDoorbellRegister,
     Cqe64,
     CqeKind,
     CqRecord,
@@ -53,6 +54,9 @@ class CqeRing(CompletionQueue):
         self.producer = 0
         self.consumer = 0  # The program has polled at least so far.
         self.arming_word: int = NEVER_ARMED
+        # A record that must be copied is worth loading only if the CQ's doorbell register has changed.
+        self.register: Buffer | None = None
+        self.register_value: U64 = 0
         # Moderation holds an event back for a time, unless a number of completions has come before that.
         self.moderation_time = 0
         self.moderation_count = 0
@@ -84,6 +88,13 @@ class CqeRing(CompletionQueue):
             self.arming_word = word
             self.arm_with(self.count_beyond(word & CQ_INDEX_MASK), word & SOLICITED_ONLY != 0)
 
+    def may_have_been_armed(self) -> bool:
+        if self.register is None:
+            return True
+        earlier: U64 = self.register_value
+        self.register_value = self.register.get64(0, CqDoorbellRegister.value)
+        return self.register_value != earlier
+
     def notify(self) -> None:
         if not self.moderation_time:
             CompletionQueue.notify(self)
@@ -101,7 +112,8 @@ class CqeRing(CompletionQueue):
     def store(self, completion: Completion) -> bool:
         if self.is_full():
             return False
-        if self.on_completion is not None:  # The program may have armed the CQ a moment ago.
+        # The watch on the record may not have noticed yet that the program has armed the CQ.
+        if self.on_completion is not None and self.may_have_been_armed():
             self.check_arming()
         cqe: Buffer = self.memory.buffer
         at: int = self.begin_entry()

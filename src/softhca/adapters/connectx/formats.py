@@ -203,6 +203,12 @@ class QueueRecord(Layout, size=8):
     send_blocks = bits(4, 0, 16)
 
 
+class CqDoorbellRegister(Layout, size=8):
+    """What a program stores to a UAR after it has armed a CQ. Several CQs share the register."""
+
+    value = bits(0, 0, 64)
+
+
 class CqRecord(Layout, size=8):
     consumer = bits(0, 0, 24)
     arming = bits(4, 0, 32)

@@ -7,7 +7,7 @@ program posts a WQE again as soon as it is free.
 
 from __future__ import annotations
 
-from typing import final
+from typing import Final, final
 
 from softhca.adapters.connectx.formats import (
     COUNTER_MASK,
@@ -21,6 +21,8 @@ from softhca.native import Buffer, order
 from softhca.transport.queues import ReceiveQueue
 from softhca.transport.work import Wqe
 from softhca.verbs.queue_memory import QueueMemory
+
+LOADED_AT_ONCE: Final = 16  # Loading a queue that is copied takes a system call.
 
 
 @final
@@ -48,10 +50,11 @@ class ReceiveWorkQueue(ReceiveQueue):
         self.index = 0  # of the next WQE
         self.counter = 0  # So many WQEs have been fetched, in 16 bits.
         self.ready = 0  # At least so many further WQEs are posted.
+        self.loaded = 0  # So many of those are loaded, if they follow each other in memory.
 
     def reset(self) -> None:
         """The program sets its counter in the record back to 0 too."""
-        self.index = self.counter = self.ready = 0
+        self.index = self.counter = self.ready = self.loaded = 0
 
     def posted(self) -> int:
         if self.count and self.record.load(0, QueueRecord.SIZE):
@@ -63,8 +66,11 @@ class ReceiveWorkQueue(ReceiveQueue):
         if not self.ready and not self.posted():
             return None
         start: int = self.offset + self.index * self.wqe_size
-        if not self.memory.load(start, self.wqe_size):
-            return None
+        if not self.loaded:
+            count: int = min(self.ready, self.count - self.index, LOADED_AT_ONCE)
+            if not self.memory.load(start, count * self.wqe_size):
+                return None
+            self.loaded = count
         queue: Buffer = self.memory.buffer
         wqe = Wqe()
         wqe.wr_id = self.index if self.is_linked else self.counter
@@ -76,6 +82,7 @@ class ReceiveWorkQueue(ReceiveQueue):
             read_pointer(wqe, queue, at, lkey)
             at += PointerSegment.SIZE
         following: int = queue.get(start, LinkSegment.next_index) if self.is_linked else self.index + 1
+        self.loaded = self.loaded - 1 if following == self.index + 1 else 0
         self.index = following & (self.count - 1)
         self.counter = (self.counter + 1) & COUNTER_MASK
         self.ready -= 1

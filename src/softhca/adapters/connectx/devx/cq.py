@@ -3,11 +3,13 @@
 from functools import partial
 
 from softhca.adapters.connectx.abi import Mlx5CreateCq
+from softhca.adapters.connectx.context import CQ_DOORBELL
 from softhca.adapters.connectx.cq import CQE_SIZES, ConnectXCq
 from softhca.adapters.connectx.devx.events import EVENT_QUEUE_NUMBER, DevxChannel, DevxEvent, DevxObject
 from softhca.adapters.connectx.devx.formats import CreateCqInput, DevxOpcode
 from softhca.adapters.connectx.devx.table import Carrier, DevxCall, command, refuse_features
 from softhca.adapters.connectx.devx.umem import QueuePlace
+from softhca.adapters.connectx.formats import CqDoorbellRegister
 from softhca.verbs.attributes import CqFlags
 from softhca.verbs.errors import check_range, invalid
 
@@ -37,4 +39,6 @@ def create_cq(call: DevxCall, request: CreateCqInput) -> DevxCq:
     make = partial(DevxCq, device, device.cq_numbers, (1 << context.log_cq_size) - 1, flags, user)
     cq = device.objects.create(DevxCq.KIND, device.attributes.max_cq, make, place.buffer, place.record)
     cq.entries = cq.queue.size  # The verbs keep one entry back for a resize, and DevX does not.
+    uar = call.method.user.process.fixed_page(context.uar_page)
+    cq.queue.register = CqDoorbellRegister.at(uar, CQ_DOORBELL)
     return cq

@@ -1,10 +1,12 @@
-"""The search for doorbell records that have changed."""
+"""Queues in a program's memory: the search for doorbell records that have changed, and copied receives."""
 
 from mmap import PAGESIZE
 from random import Random
 
 import pytest
 
+from softhca.adapters.connectx.formats import LinkSegment, PointerSegment, QueueRecord
+from softhca.adapters.connectx.receive_queue import ReceiveWorkQueue
 from softhca.host.provider_queues.words import WatchedWords
 from softhca.native import Buffer, LocalSpace
 from softhca.scheduler import MICROSECOND
@@ -74,3 +76,25 @@ def test_a_doorbell_may_cancel_the_watch_on_a_word_that_has_changed_too(first):
     records.listeners[first].then = records.watches[first + 2].cancel
     assert records.words.look_at_all(0)
     assert [records.listeners[index].values for index in indexes] == [[1], [], [1]]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_copied_srq_gives_each_receive_as_it_was_posted(seed):
+    """The adapter loads several at once, while the program posts to the free slots in any order."""
+    random, slots, size = Random(seed), 32, LinkSegment.SIZE + PointerSegment.SIZE
+    memory, record = Buffer(slots * size), QueueRecord()
+    copied = CopiedQueueMemory(LocalSpace(memory, BASE), BASE, memory.size)
+    queue = ReceiveWorkQueue(0, True, copied, 0, slots, size, QueueMemory(record))
+    head, free, posted = 0, list(range(1, slots)), []
+    for address in range(1000):
+        if free and random.random() < 0.5:
+            following = head + 1 if head + 1 in free and random.random() < 0.8 else random.choice(free)
+            free.remove(following)
+            wqe = bytes(LinkSegment(next_index=following)) + bytes(PointerSegment(length=1, address=address))
+            memory.write(head * size, wqe)
+            posted.append((head, address))
+            head, record.receives = following, record.receives + 1
+        elif posted:
+            fetched = queue.fetch()
+            assert (fetched.wr_id, fetched.sges[0].address) == posted.pop(0)
+            free.append(fetched.wr_id)
