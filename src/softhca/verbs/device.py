@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from errno import EBUSY, ENODATA
 from mmap import PAGESIZE
 
@@ -29,10 +29,11 @@ from softhca.verbs.objects import (
     UserContext,
 )
 from softhca.verbs.pci import PciIdentity
+from softhca.verbs.port_events import events_of_set
 from softhca.verbs.qp import QpInit, SpecialQp, VerbsQp
 from softhca.verbs.queues import VerbsCq, VerbsSrq
 from softhca.verbs.registry import ObjectRegistry
-from softhca.verbs.user import UserCall
+from softhca.verbs.user import UserCall, UserInterface
 from softhca.verbs.xrc import XrcOperations
 from softhca.wire.headers import GSI_QPN, GUID_SIZE, SMI_QPN, Grh, Lrh
 from softhca.wire.layout import U64_LIMIT
@@ -43,7 +44,6 @@ from softhca.wire.mad import (
     MadClass,
     MadStatus,
     Method,
-    PortInfo,
     Smp,
     SmpAttribute,
 )
@@ -51,34 +51,6 @@ from softhca.wire.opcodes import Service
 from softhca.wire.roce import GidType
 
 WRITING_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
-PROVIDER_IDS = {"mlx5": 1, "mthca": 5, "rxe": 14}
-
-
-@dataclass(frozen=True)
-class UserInterface:
-    """How user space finds and drives a device."""
-
-    provider: str
-    """The name of the library in rdma-core that is the driver's user-space half."""
-    abi_version: int
-    command_mask: int
-    """A bit for each command of commands.py that the device supports."""
-    has_extended_cqs: bool = False
-    """Whether the provider can make an `ibv_cq_ex`, whose polling the shim must then hook too."""
-    watches_records: bool = False
-    """Whether the driver uses `watch_records`, `queue_memory` and `record_memory` of verbs/user.py."""
-    fixed_pages: int = 1
-    """How many pages at the start of the device file the provider maps at offsets that it computes itself."""
-    sysfs: dict[str, str] = field(default_factory=dict)
-    """The files that the driver adds to the device's folder in sysfs."""
-    modalias: str | None = None
-    """libibverbs finds the provider by the PCI ids in the file `modalias`. For a provider that knows no PCI
-    ids, this text takes their place."""
-
-    @property
-    def driver_id(self) -> int:
-        """The value of Linux's `enum rdma_driver_id`, by which libibverbs chooses a provider."""
-        return PROVIDER_IDS[self.provider]
 
 
 @dataclass(frozen=True)
@@ -100,26 +72,6 @@ class Memory:
 def check_access(access: int) -> None:
     if access & (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC) and not access & Access.LOCAL_WRITE:
         raise invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too")
-
-
-def events_of_set(request: Smp, old: PortAttributes) -> Iterator[Event]:
-    """The events that follow when a subnet manager has changed a port with this request.
-
-    A card reports none of them. Its driver derives them from the subnet management packets (SMPs) that it
-    passes to the firmware. `old` is the port as it was before the request.
-    """
-    if request.attribute == SmpAttribute.PORT_INFO:
-        info = PortInfo.parse(request.payload)
-        if info.client_reregister:
-            yield Event.CLIENT_REREGISTER
-        if info.lid != old.lid:
-            yield Event.LID_CHANGE
-        if (info.sm_lid, info.sm_sl) != (old.sm_lid, old.sm_sl):
-            yield Event.SM_CHANGE
-    elif request.attribute == SmpAttribute.PKEY_TABLE:
-        yield Event.PKEY_CHANGE
-    elif request.attribute == SmpAttribute.GUID_INFO:
-        yield Event.GID_CHANGE
 
 
 class Device(ABC):

@@ -24,6 +24,34 @@ QUEUE_HANDLES: Final = 65536
 """The handles of queue pairs lie below this, and as many of SRQs follow, since they index shared tables."""
 RECORD_SIZE: Final = 8
 COMPLETION_VECTORS: Final = 1
+PROVIDER_IDS = {"mlx5": 1, "mthca": 5, "rxe": 14}
+
+
+@dataclass(frozen=True)
+class UserInterface:
+    """How user space finds and drives a device."""
+
+    provider: str
+    """The name of the library in rdma-core that is the driver's user-space half."""
+    abi_version: int
+    command_mask: int
+    """A bit for each command of commands.py that the device supports."""
+    has_extended_cqs: bool = False
+    """Whether the provider can make an `ibv_cq_ex`, whose polling the shim must then hook too."""
+    watches_records: bool = False
+    """Whether the driver uses `watch_records`, `queue_memory` and `record_memory` of `UserProcess`."""
+    fixed_pages: int = 1
+    """How many pages at the start of the device file the provider maps at offsets that it computes itself."""
+    sysfs: dict[str, str] = field(default_factory=dict)
+    """The files that the driver adds to the device's folder in sysfs."""
+    modalias: str | None = None
+    """libibverbs finds the provider by the PCI ids in the file `modalias`. For a provider that knows no PCI
+    ids, this text takes their place."""
+
+    @property
+    def driver_id(self) -> int:
+        """The value of Linux's `enum rdma_driver_id`, by which libibverbs chooses a provider."""
+        return PROVIDER_IDS[self.provider]
 
 
 @dataclass(frozen=True)

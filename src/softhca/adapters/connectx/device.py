@@ -31,12 +31,11 @@ from softhca.transport.attributes import AddressVector
 from softhca.transport.path import Path
 from softhca.verbs.attributes import CqFlags
 from softhca.verbs.commands import UverbsOpcode, mask_without
-from softhca.verbs.device import UserInterface
 from softhca.verbs.methods import VerbsMethod
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain
 from softhca.verbs.qp import QpInit
-from softhca.verbs.user import UserCall
+from softhca.verbs.user import UserCall, UserInterface
 from softhca.wire.opcodes import Service
 from softhca.wire.roce import mac_of
 

@@ -18,8 +18,8 @@ from softhca.verbs.attributes import (
     firmware_version,
 )
 from softhca.verbs.commands import UverbsOpcode, mask_without
-from softhca.verbs.device import UserInterface
 from softhca.verbs.pci import ConfigSpace, PciIdentity
+from softhca.verbs.user import UserInterface
 from softhca.wire.mad import NodeInfo
 
 PDS = 1 << 15

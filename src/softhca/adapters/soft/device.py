@@ -24,12 +24,11 @@ from softhca.verbs.attributes import (
     firmware_version,
 )
 from softhca.verbs.commands import mask_without
-from softhca.verbs.device import UserInterface
 from softhca.verbs.numbers import NumberPool
 from softhca.verbs.objects import ProtectionDomain
 from softhca.verbs.pci import PciClass, PciIdentity, SofthcaProduct, encode_link, plain_config
 from softhca.verbs.qp import QpInit
-from softhca.verbs.user import UserCall
+from softhca.verbs.user import UserCall, UserInterface
 from softhca.wire.layout import U64_LIMIT
 
 PKEYS = 16
