@@ -16,6 +16,7 @@ from method import (
     latency,
     message_rate,
     serve_and_call,
+    then_settle,
 )
 
 from softhca import Fabric
@@ -56,7 +57,10 @@ def main() -> None:
             ("1 MiB ib_write_bw", "GB/s"): bandwidth,
         }
         for (title, unit), measure in measures.items():
-            ours = {"connectx": measure(ends_of(connectx)), "with 10,000 idle QPs": measure(ends_of(crowded))}
+            ours = {
+                "connectx": measure(ends_of(connectx)),
+                "with 10,000 idle QPs": partial(then_settle, measure(ends_of(crowded))),
+            }
             compare(title, unit, {"soft": measure(ends_of(soft))}, ours, MANY_ROUNDS)
 
 

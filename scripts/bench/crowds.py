@@ -1,13 +1,12 @@
 """What idle QPs, more switches and ill-behaved programs cost a busy QP."""
 
 import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from method import MANY_ROUNDS, Ends, Measure, compare, ends_of, latency, message_rate
+from method import MANY_ROUNDS, Ends, Measure, compare, ends_of, latency, message_rate, then_settle
 
 from softhca import Fabric
 
@@ -17,19 +16,11 @@ from harness import nuisance
 IDLE_QPS = "10000"
 NUISANCES = ("flood_with_work", "flood_with_commands", "stop_reading", "be_suspended", "scribble")
 FEW = 4000
-SETTLING_TIME = 1.7
 
 
 def beside(fabric: Fabric, name: str) -> float:
     with nuisance(fabric.node("node1"), name):
         return latency(ends_of(fabric), FEW)()
-
-
-def then_settle(measure: Measure) -> float:
-    """A daemon collects its garbage a second after its programs have left. The next run waits for that."""
-    figure = measure()
-    time.sleep(SETTLING_TIME)
-    return figure
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ ROUNDS = 5
 MANY_ROUNDS = 9  # for the figures that drift the most
 TIMEOUT = 300
 LOOK_INTERVAL = 0.05
+SETTLING_TIME = 1.7
 SOFTHCA = str(Path(sys.executable).with_name("softhca"))
 MIB = 1 << 20
 GIGA, MEGA, KILO = 1e9, 1e6, 1e3
@@ -96,6 +97,13 @@ def qperf(port: int, test: str, size: int, scale: float) -> Measure:
     """One of qperf's tests. Its result, in nanoseconds or in bytes a second, is divided by `scale`."""
     command = ("qperf", "127.0.0.1", "--listen_port", port, "-t", 1, "-uu", "-m", size, test)
     return lambda: float(re.findall(r"= +([\d.]+)", output(*command))[0]) / scale
+
+
+def then_settle(measure: Measure) -> float:
+    """A daemon collects its garbage a second after its programs have left. The next run waits for that."""
+    figure = measure()
+    time.sleep(SETTLING_TIME)
+    return figure
 
 
 def take_turns(contenders: Mapping[str, Measure], rounds: int = ROUNDS) -> dict[str, Sequence[float]]:
