@@ -9,6 +9,7 @@ from fabrics import LAB, TWIN, field, tool, wait_until_active
 from harness import SHARED, SOFTHCA, serve_and_call, softhca, verify
 
 from softhca import Fabric
+from softhca.fabric.rates import Speed
 
 XDR = LAB.with_name("xdr.topo")
 
@@ -25,12 +26,15 @@ def test_an_xdr_link_carries_data_and_shows_as_on_hardware(sm, newest, tmp_path)
     with Fabric(topology=XDR, sm=sm) as fabric:
         gpu, login = fabric.node("gpu1"), fabric.node("login")
         assert tool(gpu, "cat", "/sys/class/infiniband/mlx5_0/ports/1/rate") == "800 Gb/sec (4X XDR)\n"
-        for prefix, lane in ((Path("/usr"), "106.25"), (newest, "212.5")):  # Debian 12's tools predate XDR.
+        # Debian 12's tools predate XDR.
+        for prefix, lane, speed in ((Path("/usr"), "106.25", Speed.NDR), (newest, "212.5", Speed.XDR)):
             assert "Rate: 800" in tool(gpu, prefix / "sbin/ibstat")
             assert re.search(
                 rf'4X +{lane} Gbps Active.*"gpu1 mlx5_0" \( \)', tool(gpu, prefix / "sbin/iblinkinfo")
             )
-            assert re.search(r"active_speed:.*\(128\)", tool(gpu, prefix / "bin/ibv_devinfo", "-v"))
+            assert re.search(
+                rf"active_speed:.*\({speed.value}\)", tool(gpu, prefix / "bin/ibv_devinfo", "-v")
+            )
         assert tool(gpu, newest / "sbin/ibnetdiscover").count("4xXDR") == 6
         if sm == "builtin":
             assert field(tool(gpu, "saquery", "--src-to-dst", "11:13"), "rate") == "0x97"  # exactly 800 Gb/s

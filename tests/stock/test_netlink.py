@@ -9,8 +9,6 @@ from subprocess import DEVNULL, PIPE
 import pytest
 from harness import ADAPTERS, PROGRAMS, SYSTEM_PYTHON, compile_program, run, softhca, wait_for, watched_fabric
 
-from softhca.adapters.connectx.identity import CONGESTION_COUNTERS
-
 FABRICS = [*((adapter, "ib") for adapter in ADAPTERS), ("soft", "roce")]
 
 
@@ -99,8 +97,7 @@ def test_rdma_shows_the_objects_and_counters_of_a_program(node):
     assert (writer["sq-psn"] - writer["rq-psn"], region["mrlen"]) == (known["writes"], own["mr"][0]["mrlen"])
     assert {qp["lqpn"] for qp in ready} == {writer["lqpn"], writer["rqpn"]}
     for row, (name, port) in zip(counters, ports_of(node), strict=True):
-        idle = dict.fromkeys(CONGESTION_COUNTERS if name.startswith("mlx5") else (), 0)
-        assert row == {"ifname": name, "port": port["port"], **port["hw_counters"], **idle}
+        assert row == {"ifname": name, "port": port["port"], **port["hw_counters"]}
     assert counters[0]["rx_write_requests"] >= known["writes"]
 
 

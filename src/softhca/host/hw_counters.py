@@ -1,7 +1,6 @@
 """The counters that Linux shows in a port's folder `hw_counters`, and through `rdma statistic`.
 
-Each driver chooses its own. Monitoring tools know those of mlx5, so every adapter here has the ones of mlx5
-that softhca can count.
+Each driver chooses its own. Monitoring tools know those of mlx5, so every adapter here has the ones of mlx5.
 """
 
 from operator import attrgetter
@@ -18,12 +17,15 @@ HW_COUNTER_NAMES = (
     *("resp_cqe_flush_error", "req_cqe_flush_error", "req_transport_retries_exceeded"),
     "req_rnr_retries_exceeded",
 )
+# No switch here marks packets as congested, so there is never a congestion notification packet (CNP) either.
+CONGESTION_COUNTERS = ("rp_cnp_ignored", "rp_cnp_handled", "np_ecn_marked_roce_packets", "np_cnp_sent")
 read_hw_counters = attrgetter(*HW_COUNTER_NAMES)
 
 
 def by_name(counters: HwCounters) -> dict[str, int]:
-    return dict(zip(HW_COUNTER_NAMES, read_hw_counters(counters), strict=True))
+    counted = dict(zip(HW_COUNTER_NAMES, read_hw_counters(counters), strict=True))
+    return counted | dict.fromkeys(CONGESTION_COUNTERS, 0)
 
 
 def hw_counters(device: Device, port: int) -> dict[str, int]:
-    return by_name(device.hw_counters[port]) | dict.fromkeys(device.idle_hw_counters, 0)
+    return by_name(device.hw_counters[port])

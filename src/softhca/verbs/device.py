@@ -91,8 +91,6 @@ class Device(ABC):
     user_interface: UserInterface
     pci_identity: PciIdentity
     min_srq_wr = 1
-    idle_hw_counters: tuple[str, ...] = ()
-    """Further counters of the real driver, for events that never occur in our fabric."""
     services: tuple[Service, ...] = (Service.RC, Service.UC, Service.UD)
     xrc: XrcOperations | None = None
     """A device whose `services` include XRC has this."""

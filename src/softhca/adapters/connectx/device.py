@@ -44,7 +44,6 @@ class ConnectXDevice(DirectDevice):
     name_pattern = identity.NAME_PATTERN
     max_message = MAX_MESSAGE_SIZE
     min_srq_wr = 0
-    idle_hw_counters = identity.CONGESTION_COUNTERS
     services = tuple(Service)
     user_interface = UserInterface(
         provider="mlx5",

@@ -44,8 +44,6 @@ MAX_RD_ATOMIC = 16
 MAX_GROUP_MEMBERS = 240
 LOG_ACK_DELAY = 16
 MAX_MODERATION_COUNT, MAX_MODERATION_PERIOD = 0xFFFF, 0xFFF
-# No switch here marks packets as congested, so there is never a congestion notification packet (CNP) either.
-CONGESTION_COUNTERS = ("rp_cnp_ignored", "rp_cnp_handled", "np_ecn_marked_roce_packets", "np_cnp_sent")
 CAPABILITIES = (
     DeviceFlags.BAD_PKEY_CNTR
     | DeviceFlags.BAD_QKEY_CNTR
