@@ -7,7 +7,7 @@
 
 #include <sys/socket.h>
 
-enum { BUSY_PAUSE_US = 50000 };
+enum { BUSY_PAUSE_US = 50000, SHARED_PAUSE_US = 500, MAX_SHARED_PAUSES = 100 };
 static const char VERBS_DEVICE[] = "uverbs";
 
 /* Returns an errno. */
@@ -78,6 +78,23 @@ int open_device(const char *name, dev_t number, int flags)
 	return fd;
 }
 
+/* The daemon may want another thread to read an event before this call. So we pause with no lock held. */
+static int write_to_channel(struct device *device, const void *data, size_t size)
+{
+	const pthread_t last = atomic_exchange(&device->last_thread, pthread_self());
+
+	if (last && last != pthread_self())
+		device->has_several_threads = true;
+	for (int pauses = 0; device->has_several_threads && pauses < MAX_SHARED_PAUSES; pauses++) {
+		const int error = call_daemon(device, REQUEST_SHARED_WRITE, data, size);
+
+		if (error != EINPROGRESS)
+			return error;
+		usleep(SHARED_PAUSE_US);
+	}
+	return call_daemon(device, REQUEST_WRITE, data, size);
+}
+
 /* Makes a call that may have to wait for an event, as rdma_cm's do.
  *
  * We wait in recv with no lock held, so that the wait honours O_NONBLOCK, SA_RESTART and cancellation, as a kernel
@@ -90,7 +107,7 @@ static int call_channel(struct device *device, const void *data, size_t size)
 	char flag;
 
 	for (bool has_waited = false;; has_waited = true) {
-		int error = call_daemon(device, REQUEST_WRITE, data, size);
+		int error = write_to_channel(device, data, size);
 		bool must_wait = error == EAGAIN;
 
 		if (must_wait && !device->is_closing)

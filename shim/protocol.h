@@ -15,7 +15,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-enum { PROTOCOL_VERSION = 4, MAX_MESSAGE = 4096, MAX_DESCRIPTORS = 2 };
+enum { PROTOCOL_VERSION = 5, MAX_MESSAGE = 4096, MAX_DESCRIPTORS = 2 };
 
 /* Each comment says what the request's `value` is, and then what data follows. */
 enum request_kind {
@@ -41,6 +41,8 @@ enum request_kind {
 	REQUEST_FREED,	       /* the provider is about to free them */
 
 	REQUEST_SOCKET, /* the only request on its connection; value: the version; then a struct socket_request */
+
+	REQUEST_SHARED_WRITE, /* like WRITE, for a channel that several threads use; EINPROGRESS asks for a pause */
 };
 
 /* What a memory call is about to do to a range. */

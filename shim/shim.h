@@ -118,7 +118,8 @@ struct device {
 	_Atomic uint64_t *uar;
 	char provider_library[LIBRARY_NAME_SIZE]; /* It is empty unless the daemon watches doorbell records. */
 	bool rings_on_poll, is_stream, is_channel;
-	_Atomic bool is_closing, is_lost;
+	_Atomic bool is_closing, is_lost, has_several_threads;
+	_Atomic pthread_t last_thread; /* The latest to have made a call on a channel. */
 	_Atomic long checked_at;
 	void *context; /* The ibv_context whose calls we have hooked. */
 	struct provider_ops provider;

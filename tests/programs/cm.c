@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <infiniband/ib.h>
 #include <poll.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +13,7 @@
 #include <unistd.h>
 
 #define CHECK(ok) ((ok) ? (void)0 : (fprintf(stderr, "line %d: %s: %m\n", __LINE__, #ok), exit(1)))
-enum { PORT = 7471, TIMEOUT_MS = 500 };
+enum { PORT = 7471, TIMEOUT_MS = 500, SLOW_READER_US = 3000 };
 
 static struct rdma_event_channel *channel;
 static struct sockaddr_storage address;
@@ -173,6 +174,34 @@ static void churn(int count)
 	}
 }
 
+/* This thread has been woken for an event, and is slow to read it, as on a busy machine. */
+static void *read_slowly(void *unused)
+{
+	usleep(SLOW_READER_US);
+	next(channel);
+	show();
+	return unused;
+}
+
+static void *create_an_id(void *unused)
+{
+	(void)unused;
+	return new_id(channel, RDMA_PS_TCP);
+}
+
+static void destroy_under_a_reader(void)
+{
+	struct rdma_cm_id *id;
+	pthread_t reader;
+
+	CHECK(!pthread_create(&reader, NULL, create_an_id, NULL) && !pthread_join(reader, (void **)&id));
+	CHECK(!fcntl(channel->fd, F_SETFL, O_NONBLOCK));
+	CHECK(!rdma_resolve_addr(id, NULL, (void *)&address, TIMEOUT_MS));
+	CHECK(poll(&(struct pollfd){ channel->fd, POLLIN, 0 }, 1, -1) == 1);
+	CHECK(!pthread_create(&reader, NULL, read_slowly, NULL));
+	CHECK(!rdma_destroy_id(id) && !pthread_join(reader, NULL));
+}
+
 int main(int count, char **words)
 {
 	struct sockaddr_in *ipv4 = (void *)&address;
@@ -193,6 +222,8 @@ int main(int count, char **words)
 		try(RDMA_PS_TCP);
 	else if (!strcmp(words[1], "look-up"))
 		try(RDMA_PS_UDP);
+	else if (!strcmp(words[1], "destroy"))
+		destroy_under_a_reader();
 	else if (!strcmp(words[1], "converse"))
 		converse();
 	else

@@ -104,6 +104,10 @@ def test_a_failure_gives_the_event_of_linux_and_says_why(cm, link, case, address
     assert f"{event.split()[0]} for {address} port 7471: no" in result.stderr
 
 
+def test_a_thread_gets_the_event_that_woke_it_although_another_destroys_the_id(cm):
+    assert softhca("run", "--", cm, "destroy", "192.0.2.1").stdout == "ADDR_ERROR -101\n"
+
+
 def test_without_a_subnet_manager_there_is_no_route(cm):
     result = softhca("run", "--sm", "none", "--", cm, "connect", "127.0.0.1")
     assert result.stdout == f"ROUTE_ERROR {-errno.ETIMEDOUT}\n"

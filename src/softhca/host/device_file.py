@@ -75,6 +75,8 @@ class Caller:
         """Steps that the shim takes next, whether the call succeeds or not."""
         self.populated: int = Populated.NOT_TRIED
         """The outcome of a POPULATE step, if this call is the repetition that follows one."""
+        self.can_pause = False
+        """Whether other threads use the file too, and the shim repeats this call after EINPROGRESS."""
         self.is_file_in_use = is_file_in_use
         self.installed = installed
         # After a fork, the same descriptor number can mean different files in parent and child. So a

@@ -81,7 +81,8 @@ class DeviceSession(Session):
         self.device.pid = self.process.pid
         self.caller.reply = reply
         match request.kind:
-            case RequestKind.WRITE:
+            case RequestKind.WRITE | RequestKind.SHARED_WRITE:
+                self.caller.can_pause = request.kind == RequestKind.SHARED_WRITE
                 self.caller.populated = request.value
                 data = Buffer(len(request.data))
                 data.write(0, request.data)

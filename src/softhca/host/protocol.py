@@ -17,7 +17,7 @@ from softhca.verbs.errors import VerbError
 from softhca.wire.layout import Layout, Octets, u32, u64
 
 L = TypeVar("L", bound=Layout)
-PROTOCOL_VERSION: Final = 4
+PROTOCOL_VERSION: Final = 5
 MAX_MESSAGE: Final = 4096
 MAX_DESCRIPTORS: Final = 2
 STEP_ALIGNMENT: Final = 8
@@ -42,6 +42,7 @@ class RequestKind(IntEnum):
     ALLOCATED = 15
     FREED = 16
     SOCKET = 17
+    SHARED_WRITE = 18
 
 
 class StepKind(IntEnum):

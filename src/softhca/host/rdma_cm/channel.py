@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from softhca.host.rdma_cm.abi import RdmaCmEventType
+from softhca.scheduler import MILLISECOND, Scheduler
 
 FLAG = b"!"
+WAKING_TIME = 50 * MILLISECOND  # On a busy machine, a thread may take this long to read an event.
 
 
 class UcmObject:
@@ -43,7 +45,9 @@ class RdmaCmEvent(Generic[Id]):
 
 
 class RdmaEventChannel(Generic[Id]):
-    def __init__(self, pid: int, family: int) -> None:
+    def __init__(self, scheduler: Scheduler, pid: int, family: int) -> None:
+        self.scheduler = scheduler
+        self.posted_at = 0
         self.pid = pid
         """The process that has used the channel last."""
         self.family = family
@@ -63,6 +67,12 @@ class RdmaEventChannel(Generic[Id]):
         if self.events:
             self.remove_flag()
         self.events.append(event)
+        self.posted_at = self.scheduler.now
+
+    def has_new_event_only_for(self, owner: Id) -> bool:
+        """Whether a thread may have just seen the flag, and would find nothing if this id were destroyed."""
+        is_new = self.scheduler.now - self.posted_at < WAKING_TIME
+        return is_new and bool(self.events) and all(event.owner is owner for event in self.events)
 
     def remove_flag(self) -> None:
         with suppress(OSError):  # The program may have read the flag itself.

@@ -6,7 +6,7 @@ the calls of librdmacm. Linux has its counterparts in ucma.c.
 
 import struct
 from dataclasses import dataclass
-from errno import EAGAIN, EFAULT, EINVAL, EISCONN, ENOENT, ENOSYS
+from errno import EAGAIN, EFAULT, EINPROGRESS, EINVAL, EISCONN, ENOENT, ENOSYS
 
 from softhca.host.ib_cm.base import CmState
 from softhca.host.process import Process
@@ -50,6 +50,7 @@ class UcmCall:
     stack: RdmaCmStack
     channel: RdmaEventChannel[RdmaCmId]
     process: Process
+    can_pause: bool
 
     def find_id(self, handle: int) -> RdmaCmId:
         cm_id = self.stack.ids.get(handle)
@@ -88,7 +89,13 @@ def create_id(call: UcmCall, request: abi.CreateId) -> Layout:
 
 @COMMANDS.handles(abi.CommandWithResponse, UcmOpcode.DESTROY_ID)
 def destroy_id(call: UcmCall, request: abi.CommandWithResponse) -> Layout:
+    """Destroying an id withdraws its events, so a thread that `poll` has woken for one would block for ever.
+
+    In Linux that thread needs only microseconds to read the event. Here it is given the time that it needs.
+    """
     cm_id = call.find_id(request.handle)
+    if call.can_pause and call.channel.has_new_event_only_for(cm_id):
+        raise RoutineRefusal(EINPROGRESS, "another thread may be about to read the id's event")
     call.stack.destroy_id(cm_id)
     return abi.NumberResponse(value=cm_id.events_read)
 

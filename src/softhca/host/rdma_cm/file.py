@@ -20,7 +20,9 @@ from softhca.wire.layout import Layout
 class RdmaCmFile(DeviceFile):
     def __init__(self, opener: Caller, stack: RdmaCmStack) -> None:
         self.stack = stack
-        self.channel: RdmaEventChannel[RdmaCmId] = RdmaEventChannel(opener.process.pid, opener.process.family)
+        self.channel: RdmaEventChannel[RdmaCmId] = RdmaEventChannel(
+            stack.scheduler, opener.process.pid, opener.process.family
+        )
         opener.reply.add(StepKind.CHANNEL, 0)
         opener.reply.descriptors.append(self.channel.programs_end.fileno())
 
@@ -55,7 +57,9 @@ class RdmaCmFile(DeviceFile):
             raise VerbError(ENOSPC, "the response does not fit")
         request: Any = layout.parse(body)
         try:
-            response = row.handler(UcmCall(self.stack, self.channel, caller.process), request)
+            response = row.handler(
+                UcmCall(self.stack, self.channel, caller.process, caller.can_pause), request
+            )
         except MadError as error:  # The communication manager refuses this in the connection's state.
             raise invalid(str(error)) from None
         if response is not None:
