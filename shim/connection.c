@@ -2,6 +2,7 @@
  * replies. */
 #include "shim.h"
 #include "memory.h"
+#include "notes.h"
 
 #include <poll.h>
 #include <sys/prctl.h>
@@ -120,6 +121,10 @@ static int take_step(struct device *device, const struct step *step, const int *
 		break;
 	case STEP_SHARE_BLOCK:
 		return share_block(device, step->address, map->offset);
+	case STEP_SANITIZE:
+		add_frames(&(struct note){ 0 }); /* The first backtrace loads a library, which `free` could not do. */
+		is_sanitizing = true;
+		break;
 	case STEP_TOKEN:
 		device->token = step->address;
 		break;
@@ -166,12 +171,12 @@ static int take_reply(struct device *device, int *fds)
 	return error ? error : (int)((struct reply *)bytes)->error;
 }
 
-/* Sends one request, and takes the steps of its reply. Returns an errno. */
+/* Sends one request, and takes the steps of its reply, if it has one. Returns an errno. */
 int exchange(struct device *device, struct request request, const void *data, size_t size, int *fds)
 {
 	const int error = send_request(device->socket, request, data, size, NULL);
 
-	return error ? error : take_reply(device, fds);
+	return error || request.kind == REQUEST_NOTE ? error : take_reply(device, fds);
 }
 
 /* Gives a device a new socket, and makes the first exchange on it. Returns an errno. */
@@ -208,12 +213,20 @@ bool is_connected(struct device *device)
 	return device->socket >= 0 && inode_of(device->socket) == device->socket_inode;
 }
 
+/* The caller must hold the device's lock. Returns an errno. */
+int use_own_socket(struct device *device)
+{
+	return !is_connected(device) ? EIO : device->connected_by == getpid() ? 0 : reconnect_inherited(device);
+}
+
 /* Makes a request on a device, with the lock that keeps other threads from taking its reply. Returns an errno. */
 int call_daemon(struct device *device, uint32_t kind, const void *data, size_t size)
 {
 	int fds[MAX_DESCRIPTORS], cancel_state = lock(&device->call_lock);
-	int error = !is_connected(device) ? EIO : device->connected_by == getpid() ? 0 : reconnect_inherited(device);
+	int error = use_own_socket(device);
 
+	if (!error && is_sanitizing && device->doorbells && kind != REQUEST_DRAIN)
+		note_command(device, kind, data, size);
 	if (!error)
 		error = exchange(device, (struct request){ kind, POPULATED_NOT_TRIED }, data, size, fds);
 	if (error == ERESTART)
@@ -258,6 +271,8 @@ void disconnect(struct device *device)
 void close_device(struct device *device)
 {
 	device->is_closing = true;
+	if (is_sanitizing)
+		note_close(device);
 	if (has_records(device))
 		unshare_blocks(device);
 	unmap_doorbells(device);

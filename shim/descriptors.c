@@ -75,7 +75,7 @@ bool is_device(dev_t file_system, ino_t inode, dev_t *number)
 }
 
 /* No other thread can close a device while it is visited. If one is changing the table, we visit none. */
-void for_each_record_device(void (*visit)(struct device *device))
+void for_each_verbs_device(void (*visit)(struct device *device))
 {
 	int cancel_state;
 
@@ -83,7 +83,7 @@ void for_each_record_device(void (*visit)(struct device *device))
 		return;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	FOR_EACH_ENTRY(entry) {
-		if (has_records(&entry->device) && device_at(entry->device.fd) == &entry->device)
+		if (entry->device.doorbells && device_at(entry->device.fd) == &entry->device)
 			visit(&entry->device);
 	}
 	unlock(&table_lock, cancel_state);

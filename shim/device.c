@@ -4,6 +4,7 @@
  * needs no wrapper. */
 #include "shim.h"
 #include "memory.h"
+#include "notes.h"
 
 #include <sys/socket.h>
 
@@ -143,7 +144,7 @@ int call_verbs(struct device *device, uint32_t kind, const void *data, size_t si
 	divert_memory_calls();
 	collect_cq_doorbell(device);
 	error = call_daemon(device, kind, data, size);
-	if (has_records(device))
+	if (has_records(device) || is_sanitizing)
 		hook_libraries(device);
 	errno = earlier;
 	return error;

@@ -12,6 +12,7 @@ struct doorbells {
 	_Alignas(CACHE_LINE) _Atomic uint32_t consumed;
 	_Alignas(CACHE_LINE) _Atomic uint32_t wants_kick;
 	_Atomic uint32_t wants_scan;
+	_Atomic uint32_t holds_sends, holds_receives; /* See notes.c. */
 	_Alignas(CACHE_LINE) struct {
 		uint64_t target, value;
 	} ring[RING_ENTRIES];

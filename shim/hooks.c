@@ -2,18 +2,11 @@
 #include "shim.h"
 #include "doorbell.h"
 #include "hooks.h"
+#include "notes.h"
 
 #include <time.h>
 
-struct ibv_qp {
-	struct ibv_context *context;
-	void *qp_context, *pd, *send_cq, *recv_cq, *srq;
-	uint32_t handle, qp_num, state, qp_type;
-	pthread_mutex_t mutex;
-	pthread_cond_t cond;
-	uint32_t events_completed;
-};
-enum { WR_BUILDERS = 17, QP_READY_TO_SEND = 3 };
+enum { WR_SET_INLINE_DATA = 13, WR_SET_INLINE_DATA_LIST, WR_BUILDERS = 17, QP_READY_TO_SEND = 3, SEND_INLINE = 8 };
 struct ibv_qp_ex {
 	struct ibv_qp qp;
 	uint64_t comp_mask, wr_id;
@@ -28,6 +21,13 @@ struct ibv_srq {
 struct ibv_wr {
 	uint64_t wr_id;
 	struct ibv_wr *next;
+	struct ibv_sge *sg_list;
+	int num_sge, opcode;
+	unsigned send_flags; /* Only a send has the last two. */
+};
+struct ibv_data_buf {
+	void *addr;
+	size_t length;
 };
 struct ibv_values_ex {
 	uint32_t comp_mask;
@@ -39,6 +39,7 @@ enum { OP_QUERY_RT_VALUES = -16, VALUES_MASK_RAW_CLOCK = 1, NS_PER_SECOND = 1000
 
 /* For a longer list of requests, the provider rings twice, and its second store would overwrite the first. */
 enum { MAX_LIST = 255 };
+enum { MAX_SGES = 32, QP_TYPE_RC = 2, QP_TYPE_UC };
 
 static int refuse(void *requests, void *bad)
 {
@@ -93,15 +94,32 @@ static int after_posting(struct device *device, int error)
 	return error;
 }
 
+/* A provider sets `bad` only if one of the requests is at fault, so we look for it in the list before we read it. */
+static size_t refused_inline_length(const struct ibv_wr *list, const struct ibv_wr *bad)
+{
+	size_t length = 0;
+
+	while (list && list != bad)
+		list = list->next;
+	for (int index = 0; list && list->send_flags & SEND_INLINE && index < list->num_sge && index < MAX_SGES; index++)
+		length += list->sg_list[index].length;
+	return length;
+}
+
 static int post_send(void *qp, void *requests, void *bad)
 {
 	struct device *device = device_of(qp);
+	int error;
 
 	if (!device || device->is_lost)
 		return refuse(requests, bad);
-	if (has_records(device))
-		return after_posting(device, device->provider.post_send(qp, requests, bad));
-	return post_in_parts(device, device->provider.post_send, qp, requests, bad, true);
+	if (device->uar)
+		error = post_in_parts(device, device->provider.post_send, qp, requests, bad, true);
+	else
+		error = after_posting(device, device->provider.post_send(qp, requests, bad));
+	if (is_sanitizing)
+		note_sends(device, qp, error && bad ? refused_inline_length(requests, *(struct ibv_wr **)bad) : 0);
+	return error;
 }
 
 static int bind_mw(void *qp, void *window, void *binding)
@@ -111,11 +129,61 @@ static int bind_mw(void *qp, void *window, void *binding)
 	return device ? after_posting(device, device->provider.bind_mw(qp, window, binding)) : EIO;
 }
 
-static int wr_complete(void *qp)
+/* The most inline bytes that this thread has given to a request since wr_start. Only the sanitizer needs it. */
+static _Thread_local size_t longest_inline;
+
+static void note_inline(size_t length)
+{
+	longest_inline = length > longest_inline ? length : longest_inline;
+}
+
+/* The mlx5 provider has other functions for the types of QP whose requests name their destination. */
+static struct inline_setters *inline_setters_of(struct ibv_qp_ex *qp, struct device *device)
+{
+	return &device->provider.inline_setters[qp->qp.qp_type != QP_TYPE_RC && qp->qp.qp_type != QP_TYPE_UC];
+}
+
+static void wr_set_inline_data(struct ibv_qp_ex *qp, void *data, size_t length)
 {
 	struct device *device = device_of(qp);
 
-	return device ? after_posting(device, device->provider.wr_complete(qp)) : EIO;
+	note_inline(length);
+	if (device)
+		inline_setters_of(qp, device)->one(qp, data, length);
+}
+
+static void wr_set_inline_data_list(struct ibv_qp_ex *qp, size_t count, const struct ibv_data_buf *buffers)
+{
+	struct device *device = device_of(qp);
+	size_t length = 0;
+
+	for (size_t index = 0; index < count; index++)
+		length += buffers[index].length;
+	note_inline(length);
+	if (device)
+		inline_setters_of(qp, device)->list(qp, count, buffers);
+}
+
+static void hook_inline_setters(struct device *device, struct ibv_qp_ex *qp)
+{
+	void **one = &qp->builders[WR_SET_INLINE_DATA], **list = &qp->builders[WR_SET_INLINE_DATA_LIST];
+
+	longest_inline = 0;
+	if (*one && *one != (void *)wr_set_inline_data) {
+		*inline_setters_of(qp, device) = (struct inline_setters){ *one, *list };
+		*one = wr_set_inline_data;
+		*list = wr_set_inline_data_list;
+	}
+}
+
+static int wr_complete(void *qp)
+{
+	struct device *device = device_of(qp);
+	const int error = device ? after_posting(device, device->provider.wr_complete(qp)) : EIO;
+
+	if (device && is_sanitizing)
+		note_sends(device, qp, error ? longest_inline : 0);
+	return error;
 }
 
 /* The provider sets a queue pair's wr_complete again after the command that makes it ready to send, so we can hook that
@@ -129,18 +197,27 @@ static void wr_start(struct ibv_qp_ex *qp)
 	device->provider.wr_start(qp);
 	if (qp->qp.state == QP_READY_TO_SEND)
 		HOOK(qp->wr_complete, wr_complete)
+	if (is_sanitizing)
+		hook_inline_setters(device, qp);
 }
 
 static int post_srq_recv(struct ibv_srq *srq, void *requests, void *bad)
 {
 	struct device *device = device_of(srq);
+	int error;
 
 	if (!device)
 		return refuse(requests, bad);
 	if (device->rings_on_poll)
-		return post_in_parts(device, device->provider.post_srq_recv, srq, requests, bad, false);
-	return post_counted_receives(&device->slots->receive_queues[QUEUE_HANDLES + srq->handle % QUEUE_HANDLES],
-				     device->provider.post_srq_recv, srq, requests, bad);
+		error = post_in_parts(device, device->provider.post_srq_recv, srq, requests, bad, false);
+	else if (device->slots)
+		error = post_counted_receives(&device->slots->receive_queues[QUEUE_HANDLES + srq->handle % QUEUE_HANDLES],
+					      device->provider.post_srq_recv, srq, requests, bad);
+	else
+		error = device->provider.post_srq_recv(srq, requests, bad);
+	if (is_sanitizing && !error)
+		note_receives(device, requests);
+	return error;
 }
 
 static int post_recv(struct ibv_qp *qp, void *requests, void *bad)
@@ -151,16 +228,18 @@ static int post_recv(struct ibv_qp *qp, void *requests, void *bad)
 	if (!device)
 		return refuse(requests, bad);
 	if (device->rings_on_poll)
-		return post_in_parts(device, device->provider.post_recv, qp, requests, bad, false);
-	if (device->slots && !qp->srq)
+		error = post_in_parts(device, device->provider.post_recv, qp, requests, bad, false);
+	else if (device->slots && !qp->srq)
 		error = post_counted_receives(&device->slots->receive_queues[qp->handle % QUEUE_HANDLES],
 					      device->provider.post_recv, qp, requests, bad);
 	else
 		error = device->provider.post_recv(qp, requests, bad);
 	if (has_records(device))
 		ask_for_scan(device, GATE_RECEIVE);
-	else
+	else if (!device->rings_on_poll)
 		ring_for_receive(device, qp->handle);
+	if (is_sanitizing && !error)
+		note_receives(device, requests);
 	return error;
 }
 
@@ -209,15 +288,16 @@ void hook_context(struct device *device, void *object)
 	HOOK(ops[OP_POST_RECV], post_recv)
 	if (has_records(device))
 		HOOK(ops[OP_BIND_MW], bind_mw)
-	if (device->uar || has_records(device)) {
-		HOOK(ops[OP_POST_SEND], post_send)
+	if (device->uar || has_records(device))
 		HOOK(ops[OP_REQ_NOTIFY_CQ], req_notify_cq)
-	}
-	if (device->rings_on_poll || device->slots)
+	if (device->uar || has_records(device) || is_sanitizing)
+		HOOK(ops[OP_POST_SEND], post_send)
+	if (device->rings_on_poll || device->slots || is_sanitizing)
 		HOOK(ops[OP_POST_SRQ_RECV], post_srq_recv)
 }
 
 void hook_extended_qp(struct device *device, void *qp)
 {
-	HOOK(((struct ibv_qp_ex *)qp)->wr_start, wr_start)
+	if (has_records(device) || is_sanitizing)
+		HOOK(((struct ibv_qp_ex *)qp)->wr_start, wr_start)
 }

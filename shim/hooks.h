@@ -13,10 +13,22 @@ struct ibv_context {
 	void *device, *ops[OPS];
 	int cmd_fd;
 };
+struct ibv_qp {
+	struct ibv_context *context;
+	void *qp_context, *pd, *send_cq, *recv_cq, *srq;
+	uint32_t handle, qp_num, state, qp_type;
+	pthread_mutex_t mutex;
+	pthread_cond_t cond;
+	uint32_t events_completed;
+};
+struct ibv_sge {
+	uint64_t addr;
+	uint32_t length, lkey;
+};
 struct ibv_recv_wr {
 	uint64_t wr_id;
 	struct ibv_recv_wr *next;
-	void *sg_list;
+	struct ibv_sge *sg_list;
 	int num_sge;
 };
 

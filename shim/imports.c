@@ -129,11 +129,11 @@ static void overwrite(const struct import *import, void *replacement)
 		mprotect(page_of(import->slot), getpagesize(), PROT_READ);
 }
 
-/* If a process has two functions of this name, only the callers of the first are hooked. Two threads must not call this
- * at once. */
-void hook_import(struct import_hook *hook)
+/* Returns whether further slots may be left. */
+static bool hook_some_slots(struct import_hook *hook)
 {
 	struct search search = { .hook = hook };
+	bool has_advanced = false;
 
 	dl_iterate_phdr(search_object, &search);
 	for (const struct import *import = search.found; import < search.found + search.count; import++) {
@@ -143,8 +143,18 @@ void hook_import(struct import_hook *hook)
 			hook->original = target;
 			overwrite(import, hook->replacement);
 			search.has_hooked_slot = true;
+			has_advanced |= *import->slot == hook->replacement;
 		}
 	}
+	return has_advanced && search.count == MAX_SLOTS;
+}
+
+/* If a process has two functions of this name, only the callers of the first are hooked. Two threads must not call this
+ * at once. */
+void hook_import(struct import_hook *hook)
+{
+	while (hook_some_slots(hook))
+		continue;
 }
 
 static int note_loads(struct dl_phdr_info *object, size_t size, void *loads)

@@ -9,6 +9,7 @@
  * This code runs inside malloc and in signal handlers, so it must not allocate. */
 #include "shim.h"
 #include "memory.h"
+#include "notes.h"
 
 #include <sys/shm.h>
 
@@ -195,6 +196,8 @@ static __attribute__((noinline)) long keep_and_call(const struct call *call, enu
 
 	if (!lock_process_socket(&saved))
 		return raw_syscall(call);
+	if (is_sanitizing)
+		send_process_note(REQUEST_NOTE, NOTE_UNMAPS, &(struct note){ 0 });
 	kept_count = 0;
 	has_begun_loss = false;
 	keep_pinned(first, change);
@@ -327,6 +330,8 @@ bool pause_dma(struct page_range range, struct thread_state *saved)
 {
 	if (!may_be_pinned(range) || !lock_process_socket(saved))
 		return false;
+	if (is_sanitizing)
+		send_process_note(REQUEST_NOTE, NOTE_REPLACES, &(struct note){ 0 });
 	send_memory_request(REQUEST_BEGIN_LOSS, CHANGE_UNMAP, &(struct memory_request){ range, 0, 0 });
 	return true;
 }

@@ -1,6 +1,7 @@
 /* Hooks on the provider's polling of a completion queue (CQ): ibv_poll_cq, and the functions of an extended CQ. */
 #include "shim.h"
 #include "hooks.h"
+#include "notes.h"
 
 #include <sched.h>
 
@@ -31,8 +32,20 @@ struct ibv_cq_ex {
  * program waits for. Returns false if the device is lost. */
 static bool yield_to_daemon(struct device *device)
 {
+	if (is_sanitizing)
+		note_empty_poll(device);
 	sched_yield();
 	return !is_lost(device);
+}
+
+/* Returns the CQ's device, or NULL. An ordinary CQ begins as an extended one does. */
+static struct device *begin_polling(struct ibv_cq_ex *cq)
+{
+	struct device *device = device_of(cq);
+
+	if (is_sanitizing && device)
+		note_poll(device, 1U << cq->handle % CQ_BITS);
+	return device;
 }
 
 /* Returns the completions without their receipts (see slots.h), and drops those of a queue pair that was reset or
@@ -63,7 +76,7 @@ static int poll_and_free_slots(struct device *device, void *cq, int count, struc
 
 static int poll_cq(void *cq, int count, void *completions)
 {
-	struct device *device = device_of(cq);
+	struct device *device = begin_polling(cq);
 	int found;
 
 	if (!device)
@@ -105,7 +118,7 @@ static int take_completion(struct device *device, struct ibv_cq_ex *cq, void *at
 
 static int start_poll(struct ibv_cq_ex *cq, void *attributes)
 {
-	struct device *device = device_of(cq);
+	struct device *device = begin_polling(cq);
 	int error = device ? take_completion(device, cq, attributes) : EIO;
 
 	return error != ENOENT || yield_to_daemon(device) ? error : EIO;
@@ -165,7 +178,7 @@ static void *_Atomic start_variants[MAX_VARIANTS];
 
 static int start_poll_of_variant(struct ibv_cq_ex *cq, void *attributes)
 {
-	struct device *device = device_of(cq);
+	struct device *device = begin_polling(cq);
 	const int error = device ? ((typeof(&start_poll))start_variants[cq->variant])(cq, attributes) : EIO;
 
 	return error != ENOENT || yield_to_daemon(device) ? error : EIO;

@@ -2,6 +2,7 @@
  * requests of memory.c. softhca/host/process.py is the daemon's side. */
 #include "shim.h"
 #include "memory.h"
+#include "notes.h"
 
 #include <linux/futex.h>
 #include <signal.h>
@@ -190,6 +191,15 @@ void send_memory_request(uint32_t kind, uint32_t value, const struct memory_requ
 	int fds[MAX_DESCRIPTORS];
 
 	exchange(process, (struct request){ kind, value }, request, request ? sizeof *request : 0, fds);
+}
+
+/* The caller must hold the lock. */
+void send_process_note(uint32_t request, enum note_kind kind, struct note *note)
+{
+	int fds[MAX_DESCRIPTORS];
+
+	add_frames(note);
+	exchange(process, (struct request){ request, kind }, note, sizeof *note, fds);
 }
 
 void unlock_process_socket(struct thread_state *saved)

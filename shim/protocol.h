@@ -43,6 +43,10 @@ enum request_kind {
 	REQUEST_SOCKET, /* the only request on its connection; value: the version; then a struct socket_request */
 
 	REQUEST_SHARED_WRITE, /* like WRITE, for a channel that several threads use; EINPROGRESS asks for a pause */
+
+	/* Under --sanitize, these go over both kinds of connection. value: an enum note_kind; then a struct note */
+	REQUEST_NOTE, /* has no reply */
+	REQUEST_AWAITED_NOTE,
 };
 
 /* What a memory call is about to do to a range. */
@@ -120,6 +124,7 @@ enum step_kind {
 	STEP_WATCH_PROVIDER,   /* the step's bytes begin the file name of a provider that allocates its own queues */
 	STEP_SHARE_BLOCK,      /* like STEP_MAP, for the provider's block at `address` */
 	STEP_HOOK_EXTENDED_QP, /* `address` has room for an ibv_qp_ex: watch its posting */
+	STEP_SANITIZE,	       /* from now on, send the notes of notes.h */
 };
 
 struct step {

@@ -2,6 +2,7 @@
  * softhca/host/provider_queues/__init__.py explains the ways in which the daemon learns of such work. */
 #include "shim.h"
 #include "doorbell.h"
+#include "notes.h"
 
 #include <sched.h>
 #include <sys/eventfd.h>
@@ -21,8 +22,13 @@ void ask_for_scan(struct device *device, uint32_t kind)
 
 static void ask_for_scan_of_sends(struct device *device)
 {
-	if (!is_lost(device))
+	if (has_records(device) && !is_lost(device))
 		ask_for_scan(device, GATE_SEND);
+}
+
+static void note_poll_of_all(struct device *device)
+{
+	note_poll(device, ALL_CQS);
 }
 
 static unsigned progress_and_yield(void *worker);
@@ -34,13 +40,18 @@ static struct import_hook progress_hook = { NULL, "ucp_worker_progress", progres
 static unsigned progress_and_yield(void *worker)
 {
 	static _Thread_local unsigned empty_polls;
-	const unsigned events = ((typeof(&progress_and_yield))progress_hook.original)(worker);
+	unsigned events;
 
+	if (is_sanitizing)
+		for_each_verbs_device(note_poll_of_all);
+	events = ((typeof(&progress_and_yield))progress_hook.original)(worker);
 	empty_polls = events ? 0 : empty_polls + 1;
 	if (events)
 		return events;
 	if (!(empty_polls & (empty_polls - 1)) || empty_polls % POLLS_BETWEEN_KICKS == 0)
-		for_each_record_device(ask_for_scan_of_sends);
+		for_each_verbs_device(ask_for_scan_of_sends);
+	if (is_sanitizing)
+		for_each_verbs_device(note_empty_poll);
 	sched_yield();
 	return 0;
 }
@@ -50,14 +61,20 @@ static unsigned progress_and_yield(void *worker)
 void hook_libraries(struct device *device)
 {
 	static atomic_flag is_busy = ATOMIC_FLAG_INIT;
-	static unsigned long long searched_loads;
+	static unsigned long long loads_for_records, loads_for_sanitizer;
 	unsigned long long loads;
 
 	if (atomic_flag_test_and_set(&is_busy))
 		return;
-	hook_provider_allocations(device->provider_library);
-	if ((loads = count_loads()) != searched_loads)
-		hook_import(&progress_hook);
-	searched_loads = loads;
+	loads = count_loads();
+	if (has_records(device)) {
+		hook_provider_allocations(device->provider_library);
+		if (loads != loads_for_records)
+			hook_import(&progress_hook);
+		loads_for_records = loads;
+	}
+	if (is_sanitizing && loads != loads_for_sanitizer)
+		hook_for_sanitizer();
+	loads_for_sanitizer = loads;
 	atomic_flag_clear(&is_busy);
 }

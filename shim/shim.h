@@ -90,6 +90,10 @@ struct provider_ops {
 	int (*bind_mw)(void *qp, void *window, void *binding);
 	void (*wr_start)(void *qp);
 	int (*wr_complete)(void *qp);
+	struct inline_setters {
+		void (*one)(void *qp, void *data, size_t length);
+		void (*list)(void *qp, size_t count, const void *buffers);
+	} inline_setters[2];
 	int (*start_poll)(void *cq, void *attributes);
 	void (*end_poll)(void *cq);
 	uint32_t (*read_vendor_err)(void *cq);
@@ -143,7 +147,7 @@ int share_block(struct device *device, uint64_t address, off_t offset);
 void unshare_blocks(struct device *device);
 
 /* descriptors.c */
-void for_each_record_device(void (*visit)(struct device *device));
+void for_each_verbs_device(void (*visit)(struct device *device));
 struct device *device_at(int fd);
 bool is_device(dev_t file_system, ino_t inode, dev_t *number);
 struct device *register_device(const struct device *device);
@@ -154,6 +158,7 @@ ino_t inode_of(int fd);
 /* connection.c */
 int greet(struct device *device, uint32_t kind, const struct greeting *greeting, const int *offered, int *fds);
 int exchange(struct device *device, struct request request, const void *data, size_t size, int *fds);
+int use_own_socket(struct device *device);
 int call_daemon(struct device *device, uint32_t kind, const void *data, size_t size);
 int ask_for_socket(int family, int type, int protocol);
 bool is_connected(struct device *device);

@@ -11,6 +11,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from softhca.api import persistent
 from softhca.api.environment import FABRIC_VARIABLE, LOCAL_URI, NODE_VARIABLE, launcher_uris, node_variables
+from softhca.api.findings import Finding
 from softhca.api.folder import CONTROL_SOCKET, INTERNAL_ERROR_FLAG, socket_path
 from softhca.api.launcher import STOP_TIMEOUT, Report, await_start, died_error, spawn_daemon, stop_daemon
 from softhca.api.options import Options
@@ -313,6 +315,17 @@ class Fabric:
     def explanations_so_far(self) -> int:
         """Returns how many explanations there have been, for use as the `start` of `explanations`."""
         return int(self._request("explanations", start=0)[0])
+
+    def findings(self, start: int = 0) -> list[Finding]:
+        """Returns the mistakes that `sanitize` has found, of those that occurred after the first `start`."""
+        if (found := self._request("findings", start=start)) is None:
+            raise FabricError("this fabric looks for no mistakes: start it with sanitize=True")
+        return list(map(Finding.from_json, found[1]))
+
+    def findings_so_far(self) -> int | None:
+        """Returns a `start` for `findings`, or None if the fabric does not sanitize."""
+        found = self._request("findings", start=sys.maxsize)
+        return None if found is None else int(found[0])
 
     @property
     def nodes(self) -> list[Node]:

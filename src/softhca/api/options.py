@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from softhca.api.findings import FINDING_KINDS
 from softhca.support.errors import FabricError
 from softhca.trace import TOPICS
 
@@ -65,6 +66,9 @@ class Options:
     quiet: bool = False
     trace: bool | str | Sequence[str] = False
     """True turns on every topic of the trace. A list, or a string with commas, names some."""
+    sanitize: bool = False
+    suppress: str | Sequence[str] = ()
+    """The findings of `sanitize` that are to be ignored, each as "KIND" or "KIND:FUNCTION"."""
 
     def __post_init__(self) -> None:
         for name, highest in (("nodes", MAX_NODES), ("devices", MAX_DEVICES)):
@@ -77,6 +81,7 @@ class Options:
             raise FabricError(f"--sm is {self.sm!r}, expected {' or '.join(MANAGERS)}")
         self.check_link()
         self.check_inspection()
+        self.check_suppressions()
         if self.topology is not None:
             object.__setattr__(self, "topology", os.fspath(self.topology))
             if self.nodes != Options.nodes or (
@@ -121,6 +126,21 @@ class Options:
                 raise FabricError(
                     f"the OPFN word {word:#x} needs 64 bits at most, and a code in the low four"
                 )
+
+    def check_suppressions(self) -> None:
+        given = (self.suppress,) if isinstance(self.suppress, str) else tuple(self.suppress)
+        object.__setattr__(self, "suppress", given)
+        if given and not self.sanitize:
+            raise FabricError("--suppress needs --sanitize")
+        for kind, _ in self.suppressions:
+            if kind not in FINDING_KINDS:
+                raise FabricError(f"--suppress has {kind!r}, expected one of {', '.join(FINDING_KINDS)}")
+
+    @property
+    def suppressions(self) -> list[tuple[str, str]]:
+        """The kind of each, and its pattern for functions, which may be empty."""
+        parts = (str(one).partition(":") for one in self.suppress)
+        return [(kind.strip().lower(), function.strip()) for kind, _, function in parts]
 
     @property
     def memlock_bytes(self) -> int | None:

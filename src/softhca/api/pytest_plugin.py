@@ -15,8 +15,8 @@ from softhca.support.errors import FabricError, InternalError
 if TYPE_CHECKING:
     import pluggy
 
-# A test's fabric, and the number of explanations that it had given before the test began.
-WATCHED = pytest.StashKey[tuple[Fabric, int]]()
+# A test's fabric, and the numbers of explanations and of findings that it had before the test began.
+WATCHED = pytest.StashKey[tuple[Fabric, int, int | None]]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -29,7 +29,7 @@ def fabric(request: pytest.FixtureRequest) -> Iterator[Fabric]:
     marker = request.node.get_closest_marker("fabric")
     joined = Fabric.current() if marker is None and NODE_VARIABLE in os.environ else None
     with joined or Fabric(**({} if marker is None else marker.kwargs)) as running:
-        request.node.stash[WATCHED] = running, running.explanations_so_far()
+        request.node.stash[WATCHED] = running, running.explanations_so_far(), running.findings_so_far()
         yield running
         if joined is not None:
             joined.fault("clear")
@@ -48,13 +48,27 @@ def fail_on_internal_error(watched: Fabric, report: pytest.TestReport) -> None:
             vars(report).pop("wasxfail", None)
 
 
+def fail_on_findings(item: pytest.Item) -> None:
+    watched, _, start = item.stash[WATCHED]
+    if start is not None and (findings := watched.findings(start)):
+        pytest.fail("\n\n".join(map(str, findings)), pytrace=False)
+
+
+# This fails the test's call itself, so an xfail mark can expect a finding.
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    if WATCHED in item.stash:
+        with suppress(FabricError):  # The report of the internal error follows.
+            fail_on_findings(item)
+
+
 # With `tryfirst`, this wrapper is the last to change the report, so an xfail mark cannot hide an internal
 # error.
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, "pluggy.Result[pytest.TestReport]", None]:
     report = (yield).get_result()
     if report.when == "call" and WATCHED in item.stash:
-        watched, start = item.stash[WATCHED]
+        watched, start, _ = item.stash[WATCHED]
         fail_on_internal_error(watched, report)
         if report.failed:
             with suppress(FabricError):

@@ -42,6 +42,10 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
             metavar="[=TOPIC,...]",
             help=f"Print every step, or those of: {', '.join(TRACE_TOPICS)}.",
         ),
+        click.option("--suppress", multiple=True, metavar="KIND[:FUNCTION]", help="Ignore these findings."),
+        click.option(
+            "--sanitize", is_flag=True, default=None, help="Find the RDMA mistakes that hardware hides."
+        ),
         click.option(
             "--quiet", is_flag=True, default=None, help="Do not explain failed verbs and work requests."
         ),

@@ -12,13 +12,14 @@ from typing import Any, Self
 from softhca.api.client import Fabric, Node
 from softhca.api.scripts import launch
 from softhca.cli.processes import process_tree
-from softhca.cli.programs import CannotRun
+from softhca.cli.programs import CannotRun, print_message
 from softhca.native import adopt_orphans, signal_when_orphaned
 
 ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 WATCHED_SIGNALS = {*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}
 SI_KERNEL = 0x80
 KILLED_BY_SIGNAL = 128
+HAS_FINDINGS = 123
 GRACE_PERIOD = 2.0
 POLL_INTERVAL = 0.01
 HEALTH_INTERVAL = 1.0
@@ -37,6 +38,8 @@ class Supervisor:
         self.failures: list[int] = []
         self.interruption: int | None = None
         self.has_given_up = False
+        is_own_plain_fabric = fabric.pid is not None and not fabric.options.sanitize
+        self.earlier_findings = None if is_own_plain_fabric else fabric.findings_so_far()
 
     def __enter__(self) -> Self:
         self.ignored = {number for number in WATCHED_SIGNALS if signal.getsignal(number) is signal.SIG_IGN}
@@ -136,4 +139,15 @@ class Supervisor:
         if self.has_given_up:
             self.fabric.check()
         self.wait_until(lambda: not self.running(), GRACE_PERIOD)
-        return self.failures[0] if self.failures else 0
+        status = HAS_FINDINGS if self.sum_up_findings() else 0
+        return self.failures[0] if self.failures else status
+
+    def sum_up_findings(self) -> bool:
+        """Returns whether there are any. A fabric that we have only joined has printed them elsewhere."""
+        findings = [] if self.earlier_findings is None else self.fabric.findings(self.earlier_findings)
+        for finding in findings if self.fabric.pid is None else ():
+            for line in finding.lines():
+                print_message(line)
+        for number, finding in enumerate(findings, start=1):
+            print_message(f"finding {number} of {len(findings)}: {finding.summary()}")
+        return bool(findings)

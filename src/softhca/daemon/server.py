@@ -10,9 +10,10 @@ import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from softhca.api.environment import FABRIC_VARIABLE
+from softhca.api.findings import Finding
 from softhca.api.folder import CONTROL_SOCKET, DEVICE_SOCKET, INTERPRETER
 from softhca.api.options import Options
 from softhca.daemon.address_range import AddressRange
@@ -23,6 +24,7 @@ from softhca.daemon.guests import Guests
 from softhca.daemon.injector import Injector
 from softhca.daemon.internal_errors import InternalErrors
 from softhca.daemon.listener import Listener
+from softhca.daemon.log import DAEMON_LOG
 from softhca.daemon.status import Json, describe, describe_node
 from softhca.host.node import Host
 from softhca.host.programs import Programs
@@ -32,6 +34,9 @@ from softhca.native import trim_heap
 from softhca.scheduler import MILLISECOND, Timer
 from softhca.support.errors import FabricError
 from softhca.trace import EXPLANATIONS
+
+if TYPE_CHECKING:  # Only a fabric with --sanitize imports it.
+    from softhca.sanitizer.log import FindingLog
 
 POLL_INTERVAL = 20 * MILLISECOND
 COLLECTION_DELAY = 1000 * MILLISECOND
@@ -86,14 +91,30 @@ class Server:
             "start_capture": injector.start_capture,
             "stop_capture": injector.stop_capture,
             "explanations": self.explainer.recent,
+            "findings": self.list_findings,
             "internal_errors": errors.describe,
             "default_nodes": self.default_nodes,
         }
         Listener(self.loop, folder / CONTROL_SOCKET, socket.SOCK_STREAM, self.admit_controller)
         programs = Programs(self.loop, self.find_host, self.on_program_exit)
+        self.findings: FindingLog | None = None
+        if options.sanitize:
+            self.start_sanitizer(programs)
         self.program_listener = Listener(
             self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, programs.admit
         )
+
+    def start_sanitizer(self, programs: Programs) -> None:
+        from softhca.sanitizer.log import FindingLog
+        from softhca.sanitizer.sessions import Sanitizer
+
+        options, machines = self.cluster.options, self.cluster.machines
+        self.findings = FindingLog(self.loop, DAEMON_LOG.warning, options.suppressions, options.quiet)
+        sanitizer = Sanitizer(self.findings, lambda node, device: machines[node].adapters[device])
+        programs.wrap_session = sanitizer.wrap_session
+
+    def list_findings(self, start: int) -> tuple[int, list[Finding]] | None:
+        return None if self.findings is None else self.findings.since(start)
 
     def stop(self) -> None:
         self.is_stopped = True
@@ -116,6 +137,8 @@ class Server:
             self.program_listener.close()
             finish_disconnects(self.cluster, self.run_for)
         self.explainer.report_suppressed()
+        if self.findings is not None:
+            self.findings.publish_all()
 
     def detach(self) -> Json:
         """Lets the fabric outlive its owner, for `softhca up`."""

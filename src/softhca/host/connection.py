@@ -10,9 +10,9 @@ from select import POLLHUP, poll
 from softhca.host.protocol import (
     MAX_DESCRIPTORS,
     MAX_MESSAGE,
+    UNANSWERED,
     ReplyHeader,
     RequestHeader,
-    RequestKind,
     ShimReply,
     ShimRequest,
 )
@@ -104,19 +104,23 @@ class ShimConnection(Task):
             return
         header, reply = RequestHeader.parse(message), ShimReply()
         request = ShimRequest(header.kind, header.value, message[RequestHeader.SIZE :])
+        error = 0
         try:
             if self.session is None:
                 self.session = self.begin(self, request, descriptors, reply)
             else:
                 self.session.serve(request, reply)
         except VerbError as failure:
-            self.send(reply, failure.errno)
+            error = failure.errno
         except Exception as bug:
             self.loop.scheduler.on_internal_error(bug)
-            self.send(reply, EIO)
+            error = EIO
+        if request.kind in UNANSWERED and self.session is not None:
+            return
+        if error:
+            self.send(reply, error)
         else:
-            if request.kind != RequestKind.INSTALLED:  # That is the only request without a reply.
-                self.send_when_due(reply)
+            self.send_when_due(reply)
 
     def send_when_due(self, reply: ShimReply) -> None:
         """Sends the reply, or queues this task again while the reply has to wait for other tasks."""

@@ -15,12 +15,16 @@ class DoorbellHeader(Layout, size=192):
     The shim counts in `produced`, and the daemon in `consumed`. While `wants_kick` is set, the daemon is not
     polling the ring, and the shim must wake it. `wants_scan` says the same of the doorbell records, with a
     bit for each kind of post that must wake it. The two counters have a cache line each.
+
+    The last two fields tell the shim that the sanitizer holds work back (see sanitizer/holding.py).
     """
 
     produced = u32(0)
     consumed = u32(64)
     wants_kick = u32(128)
     wants_scan = u32(132)
+    holds_sends = u32(136)
+    holds_receives = u32(140)
 
 
 class DoorbellEntry(Layout, size=16):

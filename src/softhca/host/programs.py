@@ -45,6 +45,8 @@ class Programs:
         self.loop = loop
         self.find_host = find_host
         self.on_close = on_close
+        self.wrap_session: Callable[[Session, Host, ShimReply], Session] = lambda session, *_: session
+        """The sanitizer replaces this, to stand between the shim and each process or device file."""
         self.processes: dict[tuple[int, int], Process] = {}
         """By pid and guard page, because a pid stays the same when an exec replaces the address space."""
         self.devices: dict[int, OpenDevice] = {}
@@ -75,7 +77,8 @@ class Programs:
         key = (pid, greeting.guard)
         try:
             if request.kind == RequestKind.INTRODUCE:
-                return self.add_process(key, partial(Process, connection, pid, greeting, descriptors, reply))
+                new = self.add_process(key, partial(Process, connection, pid, greeting, descriptors, reply))
+                return self.wrap_session(new, host, reply)
             if (process := self.processes.get(key)) is None:
                 raise VerbError(EIO, "the process has not introduced itself")
             device = (
@@ -84,7 +87,7 @@ class Programs:
         except OSError as error:
             host.explain(f"process {pid} cannot open a device: in the fabric's daemon, {cause_of(error)}")
             raise VerbError(ENOMEM, str(error)) from None
-        return DeviceSession(connection, device, process, descriptors)
+        return self.wrap_session(DeviceSession(connection, device, process, descriptors), host, reply)
 
     def require_host(self, node: str) -> Host:
         if (host := self.find_host(node)) is None:

@@ -43,6 +43,11 @@ class RequestKind(IntEnum):
     FREED = 16
     SOCKET = 17
     SHARED_WRITE = 18
+    NOTE = 19
+    AWAITED_NOTE = 20
+
+
+UNANSWERED: Final = frozenset((RequestKind.INSTALLED, RequestKind.NOTE))
 
 
 class StepKind(IntEnum):
@@ -66,6 +71,7 @@ class StepKind(IntEnum):
     WATCH_PROVIDER = 17
     SHARE_BLOCK = 18
     HOOK_EXTENDED_QP = 19
+    SANITIZE = 20
 
 
 class Change(IntEnum):

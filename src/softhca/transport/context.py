@@ -13,6 +13,7 @@ from softhca.transport.attributes import AddressVector, AlternatePath
 from softhca.transport.codes import Event, MigrationState, QpState, QpType, Status
 from softhca.transport.extension import Extension
 from softhca.transport.keys import KeyTable
+from softhca.transport.observer import QpObserver
 from softhca.transport.path import Path
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
 from softhca.transport.services import SERVICE_RULES, ServiceRules
@@ -103,6 +104,7 @@ class TransportContext(Task):
         self.own_target = Target(queues.receive, queues.receive_cq, pd)
         self.xrc_domain: int = NO_XRC_DOMAIN  # Only an XRC target has one.
         self.extension: Extension | None = None
+        self.observer: QpObserver | None = None
         self.signals_all = False  # Every send gets a completion, whether it asks for one or not.
         self.on_event: Callable[[Event], None] | None = None
         self.on_state: Callable[[QpState], None] | None = None

@@ -57,6 +57,7 @@ class Hca(Inbox):
         self.xrc_targets: set[QueuePair] = set()
         self.recent: QueuePair | None = None  # The next packet is most often for the same QP as the last.
         self.make_extension: Callable[[QueuePair], Extension] | None = None
+        self.on_new_qp: Callable[[QueuePair], None] | None = None
         resources.adapter.inbox = self
 
     def create_qp(self, number: int, service: Service, pd: int, queues: Queues) -> QueuePair:
@@ -84,6 +85,8 @@ class Hca(Inbox):
     def add_qp(self, number: int, qp_type: QpType, pd: int, queues: Queues) -> QueuePair:
         qp = QueuePair(self.resources, number, qp_type, pd, queues)
         self.qps[number] = qp
+        if self.on_new_qp is not None:
+            self.on_new_qp(qp)
         return qp
 
     def add_xrc_srq(self, number: int, domain: int, queue: ReceiveQueue, cq: CompletionQueue) -> None:
@@ -110,6 +113,8 @@ class Hca(Inbox):
 
     def destroy_qp(self, qp: QueuePair) -> None:
         qp.on_state = qp.on_event = None
+        if qp.observer is not None:
+            qp.observer.on_destroy()
         qp.stop()
         if qp.wire_number <= GSI_QPN:
             del self.special_qps[qp.port.number, qp.wire_number]

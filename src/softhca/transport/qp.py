@@ -102,6 +102,8 @@ class QueuePair(TransportContext):
         )
 
     def set_state(self, state: QpState) -> None:
+        if self.observer is not None:
+            self.observer.before_state(state)
         previous = self.state
         if TRACE_STATE.is_on and state is not previous:
             self.trace(TRACE_STATE, f"goes from {previous.name} to {state.name}{self.describe_entry(state)}")

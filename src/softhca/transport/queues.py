@@ -51,6 +51,10 @@ class ReceiveQueue:
     def posted(self) -> int:
         raise NotImplementedError
 
+    def peek_all(self) -> list[Wqe]:
+        """Copies of the posted receives, which stay in the queue."""
+        raise NotImplementedError
+
     def reset(self) -> None:
         """Drops what is posted."""
 
@@ -80,6 +84,9 @@ class NoReceiveQueue(ReceiveQueue):
 
     def posted(self) -> int:
         return 0
+
+    def peek_all(self) -> list[Wqe]:
+        return []
 
 
 class CompletionQueue:

@@ -237,3 +237,5 @@ class Requester(Task):
                 self.outstanding.take_back(wqe, burst.psn)
                 return
             burst.payload = payload
+            if self.qp.observer is not None:
+                self.qp.observer.on_payload(wqe, burst)

@@ -317,7 +317,8 @@ class Responder(Task):
             self.receiver.flush()
         elif qp.state is not QpState.RESET:
             self.send_data()
-            self.write()
+            if qp.observer is None or not qp.observer.holds_writes():
+                self.write()
             if self.rules.is_reliable:
                 self.finish_turn()
 

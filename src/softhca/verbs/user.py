@@ -36,8 +36,8 @@ class UserInterface:
     abi_version: int
     command_mask: int
     """A bit for each command of commands.py that the device supports."""
-    has_extended_cqs: bool = False
-    """Whether the provider can make an `ibv_cq_ex`, whose polling the shim must then hook too."""
+    has_extended_queues: bool = False
+    """Whether the provider can make an `ibv_cq_ex` and an `ibv_qp_ex`, which the shim must then hook too."""
     watches_records: bool = False
     """Whether the driver uses `watch_records`, `queue_memory` and `record_memory` of `UserProcess`."""
     fixed_pages: int = 1

@@ -49,7 +49,7 @@ class ConnectXDevice(DirectDevice):
         provider="mlx5",
         abi_version=ABI_VERSION,
         command_mask=mask_without(UverbsOpcode.POST_SEND, UverbsOpcode.REQ_NOTIFY_CQ),
-        has_extended_cqs=True,
+        has_extended_queues=True,
         watches_records=True,
         fixed_pages=FIXED_PAGES,
         sysfs=identity.SYSFS_FILES,

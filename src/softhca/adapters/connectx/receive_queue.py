@@ -87,3 +87,10 @@ class ReceiveWorkQueue(ReceiveQueue):
         self.counter = (self.counter + 1) & COUNTER_MASK
         self.ready -= 1
         return wqe
+
+    def peek_all(self) -> list[Wqe]:
+        index, counter = self.index, self.counter
+        fetched = [self.fetch() for _ in range(min(self.posted(), self.count))]
+        self.index, self.counter = index, counter
+        self.ready = self.loaded = 0
+        return [wqe for wqe in fetched if wqe is not None]

@@ -97,6 +97,12 @@ class CountedReceives(CardReceiveQueue):
         self.taken += 1
         return self.read(self.next_address if self.is_shared else in_ring, self.stride)
 
+    def peek_all(self) -> list[Wqe]:
+        taken, next_address = self.taken, self.next_address
+        fetched = [self.fetch() for _ in range(self.posted())]
+        self.taken, self.next_address = taken, next_address
+        return [wqe for wqe in fetched if wqe is not None]
+
 
 @final
 class ChainedReceives(CardReceiveQueue):
@@ -141,6 +147,17 @@ class ChainedReceives(CardReceiveQueue):
         if not chain.count:
             del self.chains[0]
         return wqe
+
+    def peek_all(self) -> list[Wqe]:
+        chain: WqeChain
+        wqes: list[Wqe] = []
+        self.deliver_doorbells()
+        for chain in self.chains:
+            address, size = chain.address, chain.size
+            for _ in range(chain.count):
+                wqes.append(self.read(address, (self.fixed_size or size) << STRIDE_SHIFT))
+                address, size = self.next_address, self.next_size
+        return wqes
 
     def reset(self) -> None:
         self.chains = []

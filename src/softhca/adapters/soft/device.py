@@ -124,7 +124,7 @@ class SoftDevice(DirectDevice):
         abi_version=ABI_VERSION,
         modalias="rdma_device:Nrxe",
         command_mask=mask_without(),
-        has_extended_cqs=True,
+        has_extended_queues=True,
         sysfs={"hca_type": "softhca", "hw_rev": "0", "board_id": "softhca"},
     )
 

@@ -236,12 +236,19 @@ class ReceiveRing(ReceiveQueue):
     def fetch(self) -> Wqe | None:
         if not self.ring.posted():
             return None
+        wqe = self.read(self.ring.index)
+        self.ring.consume(1)
+        return wqe
+
+    def peek_all(self) -> list[Wqe]:
+        return [self.read(self.ring.index + offset) for offset in range(self.ring.posted())]
+
+    def read(self, index: int) -> Wqe:
         memory = self.ring.memory
-        at = self.ring.slot(self.ring.index)
+        at = self.ring.slot(index)
         wqe = Wqe()
         wqe.wr_id = memory.get64(at, ReceiveEntry.wr_id)
         read_sges(wqe, memory, at + ReceiveEntry.SIZE, memory.get(at, ReceiveEntry.num_sge), self.max_sge)
-        self.ring.consume(1)
         return wqe
 
     def reset(self) -> None:

@@ -107,10 +107,9 @@ def create_qp(call: UverbsCall, request: abi.CreateQp, response: abi.CreateQpRes
     qp = call.device.create_qp(resources.pds[request.pd], init, call.user)
     add_qp(call, qp, request.user_handle, response)
     # The provider fills in an extended CQ after the command that creates it, so it can be hooked only here.
-    if call.device.user_interface.has_extended_cqs:
+    if call.device.user_interface.has_extended_queues:
         for cq in (send_cq, recv_cq):
             call.caller.reply.add(StepKind.HOOK_EXTENDED_CQ, cq.user_handle)
-    if call.device.user_interface.watches_records:
         call.caller.reply.add(StepKind.HOOK_EXTENDED_QP, request.user_handle)
 
 

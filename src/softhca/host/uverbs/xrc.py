@@ -53,7 +53,7 @@ def create_srq_ex(call: UverbsCall, request: abi.CreateXsrq, response: abi.SrqRe
         xrc, cq = xrc_of(call), resources.cqs.entry(request.cq)
         srq = xrc.create_srq(resources.xrcds[request.xrcd], pd, cq.resource, *sizes, call.user)
         response.srqn = srq.number
-        if call.device.user_interface.has_extended_cqs:  # This CQ may never get a QP. See `create_qp`.
+        if call.device.user_interface.has_extended_queues:  # This CQ may never get a QP. See `create_qp`.
             call.caller.reply.add(StepKind.HOOK_EXTENDED_CQ, cq.user_handle)
     else:
         raise unsupported(f"SRQs of type {request.srq_type}, such as those for tag matching")

@@ -1,0 +1,224 @@
+"""What the sanitizer keeps for one open verbs device, and its checks of the commands and of freed memory."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Reversible
+from contextlib import contextmanager
+from errno import ENODATA
+from functools import partial
+from itertools import islice
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from softhca.api.findings import DEREGISTERED_IN_USE, FREED_IN_USE, FindingKind
+from softhca.host.memory.ranges import RangeIndex
+from softhca.host.uverbs.abi import Handle, ResponseAddress, UverbsHeader
+from softhca.host.uverbs.ioctl.abi import IoctlHeader
+from softhca.host.uverbs.resources import FileResources
+from softhca.sanitizer.holding import Holds
+from softhca.sanitizer.log import Culprit, FindingLog
+from softhca.sanitizer.memory import RegionKeys, Span, WatchedRegion
+from softhca.sanitizer.notes import Note
+from softhca.sanitizer.qps import QpOwner, WatchedQp
+from softhca.sanitizer.stacks import Stack
+from softhca.transport.codes import QpState
+from softhca.transport.hca import Hca
+from softhca.transport.qp import QueuePair
+from softhca.transport.queues import ReceiveQueue
+from softhca.transport.work import Sge, Wqe
+from softhca.verbs.commands import UverbsOpcode
+from softhca.verbs.errors import RoutineRefusal
+from softhca.verbs.objects import MemoryRegion
+from softhca.verbs.qp import QpCapacity, VerbsQp
+from softhca.verbs.queues import VerbsCq
+
+# On hardware, the work that was posted before one of these commands would be done by the time it is served.
+ENDING_COMMANDS = frozenset(
+    opcode for opcode in UverbsOpcode if opcode.name.startswith(("DE", "MODIFY", "REREG", "RESIZE", "CLOSE"))
+)
+HANDLE_OFFSETS = {
+    UverbsOpcode.DEREG_MR.value: UverbsHeader.SIZE,
+    UverbsOpcode.REREG_MR.value: UverbsHeader.SIZE + ResponseAddress.SIZE,
+}
+NO_HANDLE = -1
+DRIVER_OBJECTS = 1 << 12  # The ids of a driver's own objects, such as those of DevX, have this bit.
+
+
+class WatchedDevice:
+    def __init__(
+        self,
+        resources: FileResources,
+        hca: Hca,
+        log: FindingLog,
+        keys: RegionKeys,
+        directory: defaultdict[int, list[WatchedQp]],
+        culprit: Culprit,
+    ) -> None:
+        self.resources = resources
+        self.hca = hca
+        self.log = log
+        self.keys = keys
+        self.holds = Holds(resources.doorbells)
+        self.owner = QpOwner(log, self.holds, keys, directory, self.find_receive_cq, culprit)
+        self.regions: dict[int, WatchedRegion] = {}
+        """By their handles."""
+        self.by_address = RangeIndex[WatchedRegion]()
+        self.cq_handles: WeakKeyDictionary[VerbsCq, int] = WeakKeyDictionary()
+        self.verbs_qps: WeakValueDictionary[int, VerbsQp] = WeakValueDictionary()
+        self.reported_receives: set[tuple[int, int]] = set()
+
+    def find_receive_cq(self, number: int) -> int | None:
+        """An XRC target has none of its own."""
+        qp = self.verbs_qps.get(number)
+        return None if qp is None or qp.init.recv_cq is None else self.cq_handles.get(qp.init.recv_cq)
+
+    # Commands
+
+    def before_command(self, command: bytes, stack: Stack) -> None:
+        opcode = UverbsHeader.parse(command).command
+        if opcode == UverbsOpcode.DEREG_MR and (region := self.regions.get(region_handle(command))):
+            whole = region.span(region.iova, region.length)
+            self.check_unused(region, whole, DEREGISTERED_IN_USE, "deregistered", stack)
+        if opcode in ENDING_COMMANDS:
+            self.holds.release_all()
+
+    def before_method(self, header: bytes) -> None:
+        if IoctlHeader.parse(header).object_type & DRIVER_OBJECTS:
+            self.holds.release_all()
+
+    @contextmanager
+    def serving(self, command: bytes, culprit: Culprit, stack: Stack) -> Iterator[None]:
+        """Watches the objects that a command or a method makes. `command` is empty for a method."""
+        owner, resources = self.owner, self.resources
+        if command and UverbsHeader.parse(command).command in ENDING_COMMANDS:
+            self.holds.release_writes()  # The sends that were released for this command may have led to them.
+        owner.culprit, owner.command, self.hca.on_new_qp = culprit, stack, self.watch_qp
+        try:
+            yield
+        finally:
+            owner.command, self.hca.on_new_qp = (), None
+        for handle in (*map(region_handle, [command] if command else []), *newest(resources.mrs.entries)):
+            self.follow_region(handle, stack)
+        for handle in newest(resources.cqs.entries):
+            self.cq_handles[resources.cqs[handle]] = handle
+        for handle in newest(resources.qps.entries):
+            self.verbs_qps[resources.qps[handle].number] = resources.qps[handle]
+
+    def watch_qp(self, qp: QueuePair) -> None:
+        WatchedQp(self.owner, qp)
+
+    def follow_region(self, handle: int, stack: Stack) -> None:
+        """Brings our record of the region with this handle up to date, after a command from this place."""
+        entry, known = self.resources.mrs.entries.get(handle), self.regions.get(handle)
+        pin = None if entry is None else self.resources.pins.get(entry.resource)
+        if known is not None and known.pin is not pin:
+            known.deregistered = stack
+            self.forget_region(handle)
+        if entry is not None and pin is not None and handle not in self.regions:
+            mr: MemoryRegion = entry.resource
+            if (made := mr.registration) is not None:
+                address, culprit = made.memory.address, self.owner.culprit
+                region = WatchedRegion(mr.lkey, address, mr.length, made.iova, pin, culprit, stack)
+                self.regions[handle] = region
+                self.by_address.add(region)
+                self.keys.add(region)
+
+    def forget_region(self, handle: int) -> None:
+        region = self.regions.pop(handle)
+        self.by_address.remove(region)
+        self.keys.remove(region)
+        self.reported_receives = {one for one in self.reported_receives if one[0] != region.key}
+
+    def close(self) -> None:
+        """A provider's own regions, which hold its queues, have no pinned pages."""
+        left = [one for one in self.regions.values() if not one.pin.is_revoked]
+        self.log.sum_up_leftovers(self.owner.culprit, [(one.registered, one.length) for one in left])
+        for region in self.regions.values():
+            self.keys.remove(region)
+        self.regions.clear()
+
+    # Posting
+
+    def on_sends(self, note: Note, stack: Stack) -> None:
+        entry = self.resources.qps.entries.get(note.handle)
+        if entry is None or (qp := self.owner.qps.get(entry.resource.number)) is None:
+            return
+        if note.has_capacity:
+            qp.capacity = QpCapacity(max_send_wr=note.max_send_wr, max_inline_data=note.max_inline_data)
+        if qp.capacity is None:
+            raise RoutineRefusal(
+                ENODATA, "the shim asks the provider for the QP's capacity, and tells us again"
+            )
+        qp.on_announced(stack, note.length)
+
+    def on_receive(self, note: Note, culprit: Culprit, stack: Stack) -> None:
+        self.keys.add_receive(note.key, note.address, stack)
+        if (region := self.keys.find_stale(note.key, note.address, note.length)) is not None:
+            self.keys.report_stale(region, culprit, "a receive", note.address, note.length, stack)
+
+    # Memory that is given up
+
+    def on_freeing(self, pid: int, span: Span, stack: Stack, loses_pages: bool) -> None:
+        for region in list(self.by_address.overlapping(*span)):
+            if region.owner.pid == pid and not region.is_stale(span):
+                self.check_unused(
+                    region, span, FREED_IN_USE, "unmapped or freed" if loses_pages else "freed", stack
+                )
+            if region.owner.pid == pid and loses_pages:
+                region.add_loss(span, stack)
+
+    def check_unused(
+        self, region: WatchedRegion, span: Span, kind: FindingKind, verb: str, stack: Stack
+    ) -> None:
+        """Reports the work that is outstanding on a part of a region, which a call is about to give up."""
+
+        def find_buffer(wqe: Wqe) -> Sge | None:
+            own = (sge for sge in wqe.sges if sge.lkey == region.key and sge.space is None)
+            return next((sge for sge in own if region.span(sge.address, sge.length).overlaps(span)), None)
+
+        def report(qp: WatchedQp, request: str, sge: Sge, posted: Stack) -> None:
+            region.is_reported = True
+            message = (
+                f"the buffer of {request}, at {sge.address:#x} in {region}, is {verb} before its completion"
+            )
+            qp.report(kind, message, (verb, stack), ("posted", posted), ("registered", region.registered))
+
+        self.owner.busy = {qp for qp in self.owner.busy if qp.sends.unfinished}
+        for qp in self.owner.busy:
+            for send in qp.sends.unfinished.values():
+                if not send.is_reported and (sge := find_buffer(send.wqe)) is not None:
+                    send.is_reported = True
+                    report(qp, qp.name(send.wqe), sge, send.stack)
+        for qp, receive in self.posted_receives() if region.has_receives else ():
+            if (sge := find_buffer(receive)) is not None and (
+                sge.lkey,
+                sge.address,
+            ) not in self.reported_receives:
+                self.reported_receives.add((sge.lkey, sge.address))
+                name = qp.qp.queues.receive_cq.name_request("a receive", receive.wr_id)
+                finding = partial(report, qp, name, sge, self.keys.receives.get((sge.lkey, sge.address), ()))
+                if qp.qp.state is QpState.INIT:  # It does no harm unless the QP is connected after all.
+                    qp.when_connected.append(finding)
+                else:
+                    finding()
+
+    def posted_receives(self) -> Iterator[tuple[WatchedQp, Wqe]]:
+        """Those that a message may still take, each with one QP that would."""
+        seen: set[ReceiveQueue] = set()
+        qps = self.owner.qps.values()
+        for qp in (
+            *filter(WatchedQp.may_receive, qps),
+            *(one for one in qps if one.qp.state is QpState.INIT),
+        ):
+            if (queue := qp.qp.queues.receive) not in seen:
+                seen.add(queue)
+                yield from ((qp, receive) for receive in queue.peek_all())
+
+
+def region_handle(command: bytes) -> int:
+    """The handle of the region that a command ends or changes. For any other command it is NO_HANDLE."""
+    offset = HANDLE_OFFSETS.get(UverbsHeader.parse(command).command)
+    return NO_HANDLE if offset is None else Handle.parse(command, offset).handle
+
+
+def newest(entries: Reversible[int]) -> list[int]:
+    """The handle that was added last, if there is any."""
+    return list(islice(reversed(entries), 1))

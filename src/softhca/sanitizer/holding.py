@@ -1,0 +1,124 @@
+"""Decides when the work that is held back for one open device may go on.
+
+A send, READ or atomic waits in its queue until the program polls in vain, or sleeps on a completion event.
+A message that has arrived is acknowledged, but is written to its receive only when the program polls that
+receive's completion queue (CQ). Both are legal: nothing is promised about a buffer before its completion.
+
+Some programs never poll, and watch their memory instead. So all work goes on by itself after a short time.
+"""
+
+from collections import deque
+from typing import Protocol
+
+from softhca.host.doorbell_area import DoorbellHeader
+from softhca.host.doorbells import DoorbellRing
+from softhca.native import monotonic_ns
+from softhca.scheduler import MILLISECOND, NEVER, Timer
+
+HOLD_TIME = 8 * MILLISECOND
+# We cannot see the polls of a program that reads its CQs itself, and each of its messages would take the
+# whole time. So after this many holds in a row have run out, those that no verb has announced get shorter.
+PATIENCE = 32
+SHORT_HOLD_TIME = MILLISECOND
+CQ_BITS = DoorbellHeader.holds_receives.width
+ALL_CQS = (1 << CQ_BITS) - 1
+
+
+class SendHolder(Protocol):
+    def release_sends(self, count: int) -> None: ...
+
+    def has_armed_cq(self) -> bool: ...
+
+
+class WriteHolder(Protocol):
+    def release_writes(self) -> None: ...
+
+    def has_armed_cq(self) -> bool: ...
+
+
+class Holds:
+    def __init__(self, ring: DoorbellRing) -> None:
+        self.area = ring.area
+        self.task_queue = ring.task_queue
+        self.scheduler = ring.loop.scheduler
+        self.sends: deque[tuple[int, SendHolder, int]] = deque()
+        """The deadline, the queue and the number of the requests, oldest first."""
+        self.writes: dict[WriteHolder, tuple[int, int]] = {}
+        """The deadline, and the bit of the receive CQ."""
+        self.expired = 0
+        self.timer = Timer(self.scheduler, self.on_timer)
+
+    def new_deadline(self, is_announced: bool) -> int:
+        """It counts from the real time, since copying large buffers may have taken long in this turn."""
+        deadline = monotonic_ns() + (
+            HOLD_TIME if is_announced or self.expired < PATIENCE else SHORT_HOLD_TIME
+        )
+        if deadline < self.timer.deadline:
+            self.timer.start(deadline - self.scheduler.now)
+        return deadline
+
+    def hold_sends(self, queue: SendHolder, count: int, is_announced: bool) -> None:
+        self.sends.append((self.new_deadline(is_announced), queue, count))
+        self.area.put(0, DoorbellHeader.holds_sends, 1)
+
+    def hold_writes(self, qp: WriteHolder, cq_handle: int) -> None:
+        if qp not in self.writes:
+            self.writes[qp] = self.new_deadline(False), 1 << cq_handle % CQ_BITS
+            self.show_writes()
+
+    def forget_writes(self, qp: WriteHolder) -> None:
+        if self.writes.pop(qp, None) is not None:
+            self.show_writes()
+
+    def show_writes(self) -> None:
+        self.area.put(0, DoorbellHeader.holds_receives, sum({bit for _, bit in self.writes.values()}))
+
+    def forget_sends(self, queue: SendHolder) -> None:
+        self.sends = deque(one for one in self.sends if one[1] is not queue)
+
+    def release_sends(self, due_by: int = NEVER) -> None:
+        # The work belongs to this program's task queue, whichever one is running.
+        interrupted, self.scheduler.current_queue = self.scheduler.current_queue, self.task_queue
+        while self.sends and self.sends[0][0] <= due_by:
+            _, queue, count = self.sends.popleft()
+            queue.release_sends(count)
+        self.scheduler.current_queue = interrupted
+        self.area.put(0, DoorbellHeader.holds_sends, bool(self.sends))
+
+    def release_writes(self, cq_bits: int = ALL_CQS, due_by: int = NEVER) -> None:
+        due = [qp for qp, (deadline, bit) in self.writes.items() if bit & cq_bits and deadline <= due_by]
+        for qp in due:
+            del self.writes[qp]
+        self.show_writes()
+        for qp in due:
+            qp.release_writes()
+
+    def release_all(self) -> None:
+        self.release_writes()
+        self.release_sends()
+
+    def on_poll(self, cq_bits: int) -> None:
+        self.expired = 0
+        self.release_writes(cq_bits)
+
+    def on_empty_poll(self) -> None:
+        self.expired = 0
+        self.release_sends()
+
+    def on_sleep(self) -> None:
+        """A program that has armed no CQ waits for something else, such as a socket."""
+        holders: list[SendHolder | WriteHolder] = [*self.writes, *(queue for _, queue, _ in self.sends)]
+        if any(holder.has_armed_cq() for holder in holders):
+            self.expired = 0
+            self.release_all()
+
+    def on_timer(self) -> None:
+        now, held = self.scheduler.now, len(self.sends) + len(self.writes)
+        self.release_writes(due_by=now)
+        self.release_sends(due_by=now)
+        self.expired += len(self.sends) + len(self.writes) < held
+        deadlines = [deadline for deadline, _ in self.writes.values()]
+        if self.sends:
+            deadlines.append(self.sends[0][0])
+        if deadlines:
+            self.timer.start(min(deadlines) - now)

@@ -1,0 +1,121 @@
+"""Follows registered memory: where each region was registered, and what has become of its pages since."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from softhca.api.findings import STALE_KEY, STALE_REGISTRATION
+from softhca.host.memory.pins import Pin
+from softhca.sanitizer.log import Culprit, FindingLog
+from softhca.sanitizer.stacks import Stack
+
+REMEMBERED_KEYS = 4096
+REMEMBERED_LOSSES = 64
+REMEMBERED_RECEIVES = 65536
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+    def overlaps(self, other: "Span") -> bool:
+        return max(self.start, other.start) < min(self.end, other.end)
+
+
+@dataclass(eq=False)
+class WatchedRegion:
+    """A memory region of `length` bytes at `address`, which work requests address from `iova`."""
+
+    key: int
+    address: int
+    length: int
+    iova: int
+    pin: Pin
+    owner: Culprit
+    registered: Stack
+    deregistered: Stack | None = None
+    losses: list[tuple[Span, Stack]] = field(default_factory=list)
+    """The calls that have unmapped its pages."""
+    has_receives: bool = False
+    is_reported: bool = False
+
+    def __str__(self) -> str:
+        return f"MR {self.key:#x}"
+
+    def span(self, iova: int, length: int) -> Span:
+        start = iova - self.iova + self.address
+        return Span(start, start + length)
+
+    def add_loss(self, span: Span, stack: Stack) -> None:
+        if len(self.losses) < REMEMBERED_LOSSES:
+            self.losses.append((span, stack))
+
+    def is_stale(self, span: Span) -> bool:
+        """Whether the program has given up some of these pages. The region keeps them, as on hardware."""
+        for extent in self.pin.extents:
+            is_given_up = extent.is_lost or (extent.kept is not None and extent.kept.is_stale)
+            if is_given_up and span.overlaps(Span(extent.origin, extent.origin + extent.length)):
+                return True
+        return False
+
+    def loss_of(self, span: Span) -> Stack:
+        return next((stack for lost, stack in self.losses if lost.overlaps(span)), ())
+
+
+class RegionKeys:
+    """The regions of one adapter by their keys, and the latest of those that have been deregistered."""
+
+    def __init__(self, log: FindingLog) -> None:
+        self.log = log
+        self.current: dict[int, WatchedRegion] = {}
+        self.former: OrderedDict[int, WatchedRegion] = OrderedDict()
+        self.receives: OrderedDict[tuple[int, int], Stack] = OrderedDict()
+        """Where each buffer was last posted as a receive, by its key and address."""
+
+    def add(self, region: WatchedRegion) -> None:
+        self.current[region.key] = region
+        self.former.pop(region.key, None)
+        region.pin.explain = lambda text: self.on_stale_dma(region, text)
+
+    def remove(self, region: WatchedRegion) -> None:
+        del self.current[region.key]
+        if region.deregistered is not None:
+            self.former[region.key] = region
+            if len(self.former) > REMEMBERED_KEYS:
+                self.former.popitem(last=False)
+
+    def add_receive(self, key: int, iova: int, stack: Stack) -> None:
+        if key in self.current:
+            self.current[key].has_receives = True
+        self.receives[key, iova] = stack
+        self.receives.move_to_end((key, iova))
+        if len(self.receives) > REMEMBERED_RECEIVES:
+            self.receives.popitem(last=False)
+
+    def find_stale(self, key: int, iova: int, length: int) -> WatchedRegion | None:
+        """The region of a buffer that a request names, if the request must not use it."""
+        if (region := self.current.get(key)) is None:
+            return self.former.get(key) if length else None
+        if not region.is_stale(region.span(iova, length)):
+            return None
+        region.is_reported = True
+        return region
+
+    def report_stale(
+        self, region: WatchedRegion, culprit: Culprit, request: str, iova: int, length: int, posted: Stack
+    ) -> None:
+        whose = "" if region.owner == culprit else f" of process {region.owner.pid} on {region.owner.node}"
+        calls = ("posted", posted), ("registered", region.registered)
+        if region.deregistered is None:
+            message = f"{request} uses {region}{whose}, whose memory at {iova:#x} has been freed or unmapped"
+            freed = region.loss_of(region.span(iova, length))
+            self.log.report(STALE_REGISTRATION, culprit, message, *calls, ("freed", freed))
+        else:
+            message = f"{request} uses the key of {region}{whose}, which has been deregistered"
+            self.log.report(STALE_KEY, culprit, message, *calls, ("deregistered", region.deregistered))
+
+    def on_stale_dma(self, region: WatchedRegion, text: str) -> None:
+        """This catches the uses that no request shows, such as one through a memory window."""
+        if not region.is_reported:
+            calls = ("registered", region.registered), ("freed", region.losses[0][1] if region.losses else ())
+            self.log.report(STALE_REGISTRATION, region.owner, f"{region}: {text.rpartition('; ')[0]}", *calls)

@@ -1,0 +1,129 @@
+"""Names the places in a program's code from which it has made a call.
+
+The shim gives return addresses. While the process lives, each is turned into a module and an offset in it.
+Only a finding needs more, and then the stock symbolizer reads the module's debug information.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from itertools import dropwhile, takewhile
+from typing import NamedTuple
+
+from softhca.api.findings import Frame
+from softhca.host.memory.access import ProcessMemory
+from softhca.native import Buffer
+
+SYMBOLIZERS = ("addr2line", "llvm-addr2line")
+SYMBOLIZER_TIMEOUT = 20
+KNOWN_STACKS = 4096
+ELF_TYPE_OFFSET, ELF_TYPE_SIZE = 16, 2
+FIXED_EXECUTABLE = 2  # This is ET_EXEC. The debug information of any other module counts from its start.
+MAPPED_FILE = re.compile(rb"^(\w+)-(\w+) \S+ (\w+) \S+ \d+ +(/.*)$", re.MULTILINE)
+SOURCE_LINE = re.compile(r"(?!\?\?:)(.+):([1-9]\d*)(?: \(discriminator \d+\))?")
+# A finding is about the program, so it leaves out the layers between the program's call and the shim.
+SYSTEM_MODULE = re.compile(
+    r"lib(softhca_shim|c|pthread|stdc\+\+|c\+\+(abi)?|[at]san|ibverbs|rdmacm|mlx5|rxe|mthca)[-.]"
+)
+SYSTEM_HEADERS = ("infiniband/verbs.h", "rdma/rdma_verbs.h")
+INLINE_VERB = re.compile(
+    r"_*(ibv|rdma)_(post|wr|reg|poll)_"
+)  # Without -O, these are the program's functions.
+
+
+class Place(NamedTuple):
+    module: str
+    offset: int
+
+
+Stack = tuple[Place, ...]
+
+
+class StackReader:
+    """Reads the stacks of one process."""
+
+    def __init__(self, memory: ProcessMemory) -> None:
+        self.memory = memory
+        self.read = lru_cache(KNOWN_STACKS)(self.read_new)
+
+    def read_new(self, frames: bytes) -> Stack:
+        """The mappings are read anew, because a library may have come or gone."""
+        try:
+            listing = self.memory.mappings.path().read_bytes()
+        except OSError:
+            return ()
+        bases: dict[bytes, int] = {}
+        files = []
+        for start, end, offset, path in MAPPED_FILE.findall(listing):
+            if not int(offset, 16):
+                bases[path] = int(start, 16)
+            files.append((int(start, 16), int(end, 16), bases.get(path), os.fsdecode(path)))
+        places = []
+        for address in takewhile(bool, array("Q", frames)):
+            if index := bisect_right(files, address, key=lambda file: file[0]):
+                _, end, base, module = files[index - 1]
+                if address < end and base is not None:
+                    # A return address follows its call, and may belong to the next line.
+                    places.append(Place(module, address - 1 - self.load_bias(base)))
+        return tuple(places)
+
+    def load_bias(self, base: int) -> int:
+        kind = Buffer(ELF_TYPE_SIZE)
+        self.memory.space.copy(kind, base + ELF_TYPE_OFFSET, False)
+        return 0 if array("H", kind.read(0, ELF_TYPE_SIZE))[0] == FIXED_EXECUTABLE else base
+
+
+def is_system_module(module: str) -> bool:
+    return SYSTEM_MODULE.match(os.path.basename(module)) is not None
+
+
+def is_inline_verb(frame: Frame) -> bool:
+    if frame.file is not None:
+        return frame.file.endswith(SYSTEM_HEADERS)
+    return INLINE_VERB.match(frame.function or "") is not None
+
+
+def parse_symbols(module: str, output: str) -> dict[Place, list[Frame]]:
+    """The symbolizer prints each offset, and then two lines for each function that is inlined there."""
+    found: dict[Place, list[Frame]] = {}
+    for offset, text in re.findall(r"^(0x[0-9a-f]+)\n((?:(?!0x).*\n)*)", output, re.MULTILINE):
+        place, lines = Place(module, int(offset, 16)), text.splitlines()
+        for function, position in zip(lines[::2], lines[1::2], strict=False):
+            source = SOURCE_LINE.fullmatch(position)
+            file, line = (None, None) if source is None else (source[1], int(source[2]))
+            found.setdefault(place, []).append(
+                Frame(None if function == "??" else function, file, line, *place)
+            )
+    return found
+
+
+def look_up(module: str, places: Iterable[Place]) -> dict[Place, list[Frame]]:
+    if program := next(filter(None, map(shutil.which, SYMBOLIZERS)), None):
+        with suppress(OSError, subprocess.TimeoutExpired):
+            output = subprocess.run(
+                [program, "-a", "-f", "-i", "-C", "-e", module, *(hex(one.offset) for one in places)],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=SYMBOLIZER_TIMEOUT,
+                env=os.environ | {"DEBUGINFOD_URLS": ""},  # It would otherwise ask servers for symbols.
+                check=False,
+            ).stdout
+            return parse_symbols(module, os.fsdecode(output))
+    return {}
+
+
+@lru_cache(KNOWN_STACKS)
+def symbolize(stack: Stack) -> tuple[Frame, ...]:
+    """The program's own frames, from its call out to `main`. This may take seconds."""
+    own = [place for place in stack if not is_system_module(place.module)]
+    known: dict[Place, list[Frame]] = {}
+    for module in {place.module for place in own}:
+        known |= look_up(module, (place for place in own if place.module == module))
+    frames = (frame for place in own for frame in known.get(place, [Frame(None, None, None, *place)]))
+    return tuple(frame for frame in dropwhile(is_inline_verb, frames) if frame.function != "_start")
