@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from softhca.api.awkward_kinds import AWKWARD_KINDS, DEFAULT_KINDS, LACKING, AwkwardKind
 from softhca.api.findings import FINDING_KINDS
 from softhca.support.errors import FabricError
 from softhca.trace import TOPICS
@@ -38,6 +39,10 @@ def check_real_address(text: str) -> None:
         )
 
 
+def listed_names(given: str | Sequence[str]) -> list[str]:
+    return [str(name).strip().lower() for name in (given.split(",") if isinstance(given, str) else given)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     nodes: int = 2
@@ -66,6 +71,8 @@ class Options:
     quiet: bool = False
     trace: bool | str | Sequence[str] = False
     """True turns on every topic of the trace. A list, or a string with commas, names some."""
+    awkward: bool | str | Sequence[str] = False
+    """True turns on the default kinds of awkwardness. A list, or a string with commas, names some."""
     sanitize: bool = False
     suppress: str | Sequence[str] = ()
     """The findings of `sanitize` that are to be ignored, each as "KIND" or "KIND:FUNCTION"."""
@@ -81,6 +88,7 @@ class Options:
             raise FabricError(f"--sm is {self.sm!r}, expected {' or '.join(MANAGERS)}")
         self.check_link()
         self.check_inspection()
+        self.check_awkwardness()
         self.check_suppressions()
         if self.topology is not None:
             object.__setattr__(self, "topology", os.fspath(self.topology))
@@ -127,6 +135,26 @@ class Options:
                     f"the OPFN word {word:#x} needs 64 bits at most, and a code in the low four"
                 )
 
+    def check_awkwardness(self) -> None:
+        if isinstance(self.awkward, bool):
+            return
+        if not isinstance(self.awkward, Sequence):
+            raise FabricError(f"awkward is {self.awkward!r}, expected True, a list, or a string with commas")
+        in_use = set(self.adapters if self.topology else self.adapters[: self.nodes])
+        for name in listed_names(self.awkward):
+            if name not in AWKWARD_KINDS:
+                raise FabricError(f"--awkward has {name!r}, expected some of {', '.join(AWKWARD_KINDS)}")
+            if (lack := LACKING.get(AWKWARD_KINDS[name])) is not None and in_use <= lack.adapters:
+                raise FabricError(f"--awkward={name} can do nothing here: {lack.reason}")
+
+    def awkward_kinds(self, adapter: str | None = None) -> set[AwkwardKind]:
+        """The kinds that are on, without those that this kind of adapter lacks."""
+        if isinstance(self.awkward, bool):
+            kinds = set(DEFAULT_KINDS if self.awkward else ())
+        else:
+            kinds = {AWKWARD_KINDS[name] for name in listed_names(self.awkward)}
+        return kinds - {kind for kind, lack in LACKING.items() if adapter in lack.adapters}
+
     def check_suppressions(self) -> None:
         given = (self.suppress,) if isinstance(self.suppress, str) else tuple(self.suppress)
         object.__setattr__(self, "suppress", given)
@@ -150,8 +178,7 @@ class Options:
     @property
     def trace_topics(self) -> Sequence[str]:
         if isinstance(self.trace, Sequence):
-            names = self.trace.split(",") if isinstance(self.trace, str) else self.trace
-            return [str(name).strip().lower() for name in names]
+            return listed_names(self.trace)
         return TRACE_TOPICS if self.trace else ()
 
     @property

@@ -5,17 +5,21 @@ from typing import Any
 
 import click
 
+from softhca.api.awkward_kinds import AWKWARD_KINDS
 from softhca.api.options import ADAPTERS, LINKS, MANAGERS, TRACE_TOPICS
 
 ALL = "*"  # The value of an option whose list is left out.
-TRACE_OPTION = "--trace"
+TRACE_OPTION, AWKWARD_OPTION = "--trace", "--awkward"
+# The options whose list may be left out, with what the list's items are called, and all of them.
+LIST_OPTIONS = {TRACE_OPTION: ("Topics", TRACE_TOPICS), AWKWARD_OPTION: ("Kinds", tuple(AWKWARD_KINDS))}
 
 
 class FabricCommand(click.Command):
     """A command that takes `fabric_options`.
 
     click would take the word after a bare `--trace` for its topics. That word may be the user's program, as
-    in `softhca run --trace ibv_devinfo`, so the topics must follow an equals sign.
+    in `softhca run --trace ibv_devinfo`, so the topics must follow an equals sign. So must the kinds of
+    `--awkward`.
     """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -26,10 +30,11 @@ class FabricCommand(click.Command):
                 is_value = False
             elif word == "--" or not (word.startswith("-") or ctx.allow_interspersed_args):
                 break  # The remaining words are the user's command.
-            elif word == TRACE_OPTION:
-                if set(following.split(",")) <= set(TRACE_TOPICS):
-                    raise click.UsageError(f"Topics follow an equals sign: {TRACE_OPTION}={following}")
-                words[index] = f"{TRACE_OPTION}={ALL}"
+            elif word in LIST_OPTIONS:
+                noun, items = LIST_OPTIONS[word]
+                if set(following.split(",")) <= set(items):
+                    raise click.UsageError(f"{noun} follow an equals sign: {word}={following}")
+                words[index] = f"{word}={ALL}"
             elif (option := options.get(word)) is not None and not option.is_flag:
                 is_value = not (option.flag_value == ALL and following.startswith("-"))
         return super().parse_args(ctx, words)
@@ -41,6 +46,11 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
             TRACE_OPTION,
             metavar="[=TOPIC,...]",
             help=f"Print every step, or those of: {', '.join(TRACE_TOPICS)}.",
+        ),
+        click.option(
+            AWKWARD_OPTION,
+            metavar="[=KIND,...]",
+            help=f"Behave in legal but unusual ways: {', '.join(AWKWARD_KINDS)}.",
         ),
         click.option("--suppress", multiple=True, metavar="KIND[:FUNCTION]", help="Ignore these findings."),
         click.option(
@@ -60,7 +70,7 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
             help="Negotiate as Omni-Path does.",
         ),
         click.option("--memlock", metavar="SIZE", help="Limit what a process may register."),
-        click.option("--seed", type=int, metavar="N", help="Repeat the choices of random faults."),
+        click.option("--seed", type=int, metavar="N", help="Repeat the choices of faults and --awkward."),
         click.option("--fault", multiple=True, metavar="SPEC[@PLACE]", help="See `softhca fault --help`."),
         click.option("--capture-headers", is_flag=True, default=None, help="Leave the payload out."),
         click.option("--capture-at", metavar="NODE[:DEVICE][:PORT]", help="Capture only there."),
@@ -80,5 +90,5 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
 
 def given_options(options: dict[str, Any]) -> dict[str, Any]:
     """Returns the options that the user has typed, as keywords for `Fabric`."""
-    options |= {name: True for name in ("opfn", "trace") if options[name] == ALL}
+    options |= {name: True for name in ("opfn", "trace", "awkward") if options[name] == ALL}
     return {name: value for name, value in options.items() if value not in (None, ()) and value is not False}

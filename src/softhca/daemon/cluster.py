@@ -12,9 +12,11 @@ from typing import BinaryIO
 from softhca import trace
 from softhca.adapters.kinds import KINDS, Log
 from softhca.agents.firmware import install_firmware
+from softhca.api.awkward_kinds import RANDOM_KINDS, AwkwardKind
 from softhca.api.folder import ADDRESS_BOOK
 from softhca.api.options import Options
 from softhca.daemon.machines import Machine, plan_cluster
+from softhca.daemon.seed import Seed
 from softhca.daemon.ucx_settings import UCX_SETTINGS_FILE, ucx_settings
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.ethernet import Ethernet
@@ -75,6 +77,13 @@ class Cluster:
         self.is_roce = options.is_roce
         has_manager = options.sm == "builtin" and not self.is_roce
         self.manager = BuiltinManager(self.subnet, scheduler) if has_manager else None
+        self.seed = Seed(options.seed)
+        if options.awkward_kinds() & RANDOM_KINDS:
+            self.seed.announce("awkward")
+        if self.manager is not None and AwkwardKind.LARGE_NUMBERS in options.awkward_kinds():
+            from softhca.awkward.numbers import propose_lids  # Only a fabric with --awkward imports it.
+
+            self.manager.propose_lids = partial(propose_lids, self.seed.value)
         if self.is_roce:
             make_ethernet(self.subnet, machines, self.addresses)
         if self.manager is not None:
@@ -155,6 +164,7 @@ class Cluster:
                 machine.name, interfaces, self.root(machine), self.scheduler, explain, self.start_cm_at
             )
             machine.host.locks.limit = self.options.memlock_bytes
+            machine.host.hides_cm_races = AwkwardKind.CM_RACES not in self.options.awkward_kinds()
             settings = ucx_settings(machine, self.options, len(self.machines))
             machine.host.files.tree.write(UCX_SETTINGS_FILE, settings)
             self.hosts.append(machine.host)
@@ -182,6 +192,10 @@ class Cluster:
             device = KINDS[machine.kind].boot(adapter, self.scheduler, explain_for_device(machine, name))
             if machine in self.opfn_machines:
                 self.enable_opfn(adapter)
+            if kinds := self.options.awkward_kinds(machine.kind):
+                from softhca.awkward.adapter import make_awkward
+
+                make_awkward(device, adapter, kinds, self.seed.value)
             host.register(device, name)
 
     def unload_drivers(self, machine: Machine, names: Sequence[str] = ()) -> None:

@@ -1,6 +1,5 @@
 """Puts faults and captures on the places of a fabric that users name."""
 
-import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,21 +18,17 @@ from softhca.fabric.port import EVERY_RATE, Port
 from softhca.fabric.port_states import PortState
 from softhca.fabric.rates import Speed, Width, speeds_up_to, widths_up_to
 from softhca.support.errors import FabricError
-from softhca.trace import explain
 from softhca.transport.hca import Hca
 
 if TYPE_CHECKING:  # The capture formats are imported on first use, so that a fabric starts sooner.
     from softhca.daemon.capture import Capture
 
-SEEDS = 1_000_000
-
 
 class Injector:
-    def __init__(self, cluster: Cluster, guests: Guests, seed: int | None) -> None:
+    def __init__(self, cluster: Cluster, guests: Guests) -> None:
         self.cluster = cluster
         self.guests = guests
-        self.seed = random.randrange(SEEDS) if seed is None else seed
-        self.is_seed_known = seed is not None
+        self.seed = cluster.seed
         self.original_rates: dict[Link, tuple[Width, Speed]] = {}
         self.pulled: dict[Port, Link] = {}
         self.impairments: dict[Port, Impairment] = {}
@@ -145,10 +140,11 @@ class Injector:
                 setattr(link, "top_width" if isinstance(fault, Width) else "top_speed", fault)
                 link.retrain()
             case faults.Chance() | faults.Nth() | faults.Delay() | faults.Rate():
-                self.announce_seed(fault)
+                if isinstance(fault, faults.Chance):
+                    self.seed.announce("faults")
                 for port in ends:
                     if port not in self.impairments:
-                        self.impairments[port] = Impairment(port, self.cluster.scheduler, self.seed)
+                        self.impairments[port] = Impairment(port, self.cluster.scheduler, self.seed.value)
                     self.impairments[port].add(fault)
 
     def plug(self, link: Link) -> None:
@@ -158,11 +154,6 @@ class Injector:
             for port, mtu in mtus.items():
                 port.mtu = mtu
                 port.set_state(PortState.ACTIVE)
-
-    def announce_seed(self, fault: Fault) -> None:
-        if isinstance(fault, faults.Chance) and not self.is_seed_known:
-            self.is_seed_known = True
-            explain("faults", f"--seed {self.seed} repeats these choices")
 
     def clear(self, link: Link) -> None:
         for port in (link.near, link.far):

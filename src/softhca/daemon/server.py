@@ -68,7 +68,7 @@ class Server:
 
             open_gateway(self.loop, self.cluster)
         guests = Guests(self.loop, self.cluster)
-        injector = Injector(self.cluster, guests, options.seed)
+        injector = Injector(self.cluster, guests)
         for spec in options.fault:
             injector.inject(spec)
         if options.capture is not None:

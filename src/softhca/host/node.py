@@ -57,6 +57,7 @@ class Host:
         self.mad_ports: dict[Device, list[MadPort]] = {}
         self.open_devices: list[OpenDevice] = []
         self.wake = wake
+        self.hides_cm_races = True
         self.cm: RdmaCmStack | None = None
 
     def adapter_folder(self, device: Device) -> str:
@@ -92,7 +93,9 @@ class Host:
         if self.cm is None:
             from softhca.host.rdma_cm.stack import RdmaCmStack
 
-            self.cm = RdmaCmStack(self.name, self.interfaces, self.scheduler, self.explain, self.wake)
+            self.cm = RdmaCmStack(
+                self.name, self.interfaces, self.scheduler, self.explain, self.wake, self.hides_cm_races
+            )
             for device, ports in self.mad_ports.items():
                 self.cm.add_device(device, ports)
         self.cm.network.refresh()  # This tries again to join the broadcast groups, if that has failed.

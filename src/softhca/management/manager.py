@@ -11,6 +11,8 @@ no link to the rest.
 """
 
 from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from softhca.fabric.port import Port
@@ -38,6 +40,8 @@ class SubnetManager:
         self.sm_ports: dict[Port, Port] = {}
         """For each end port that is up, the port on its island where the manager runs."""
         self.is_master = True
+        self.propose_lids: Callable[[Port], Iterable[int]] = lambda port: ()
+        """The LIDs to try for a port that has none, before the lowest free one."""
         for adapter in subnet.adapters:
             adapter.multicast_listeners.append(self.update_group)
 
@@ -89,7 +93,8 @@ class SubnetManager:
             if port not in self.lids and port in self.sm_ports:
                 lowest = max(taken.find(0, lowest), 1)
                 size = 1 << port.lmc
-                for lid in range(lowest + -lowest % size, FIRST_MULTICAST_LID, size):
+                in_order = range(lowest + -lowest % size, FIRST_MULTICAST_LID, size)
+                for lid in chain(self.propose_lids(port), in_order):
                     claim(port, lid)
                     if port in self.lids:
                         break

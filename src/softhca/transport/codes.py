@@ -43,6 +43,7 @@ class Access(IntFlag):
     REMOTE_ATOMIC = 8
     MW_BIND = 16
     ZERO_BASED = 32
+    RELAXED_ORDERING = 1 << 20
 
 
 class WorkOpcode(IntEnum):

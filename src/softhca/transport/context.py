@@ -10,6 +10,7 @@ from softhca.fabric.port import Port
 from softhca.scheduler import Scheduler, Task
 from softhca.trace import TRACE_COMPLETION, TRACE_STATE, Topic
 from softhca.transport.attributes import AddressVector, AlternatePath
+from softhca.transport.choices import AdapterChoices
 from softhca.transport.codes import Event, MigrationState, QpState, QpType, Status
 from softhca.transport.extension import Extension
 from softhca.transport.keys import KeyTable
@@ -40,6 +41,12 @@ class Resources:
         self.explain = explain
         self.xrc_srqs: dict[int, Target] = {}  # By their numbers.
         self.latest_connection = 0
+        self.choices: AdapterChoices | None = None
+
+    def adopt_program_cq(self, cq: CompletionQueue) -> None:
+        """The CQs of kernel users get no choices, since a driver may rely on the habits of its adapter."""
+        if self.choices is not None:
+            cq.choices = self.choices.choices_for_cq()
 
     def number_connection(self) -> int:
         """A number for a DC connection, which is higher than all that this adapter has given out.
@@ -63,6 +70,11 @@ class Queues:
 
     def add_receipt(self, completion: Completion) -> None:
         """An adapter may note in a completion which slots of these queues are free once it is polled."""
+
+    def release_late_entries(self) -> None:
+        """A QP's completions must precede its events, and the cleaning of its CQs after a reset."""
+        self.send_cq.release_late_entries()
+        self.receive_cq.release_late_entries()
 
     def reset(self) -> None:
         """Drops what is posted. The receives of a shared receive queue (SRQ) stay, for the other QPs."""
@@ -150,6 +162,7 @@ class TransportContext(Task):
     def raise_event(self, event: Event) -> None:
         if TRACE_STATE.is_on:
             self.trace(TRACE_STATE, f"raises the event {event.name}")
+        self.queues.release_late_entries()
         if self.on_event is not None:
             self.on_event(event)
 
@@ -159,6 +172,8 @@ class TransportContext(Task):
         if TRACE_COMPLETION.is_on:
             self.trace_completion(cq, completion)
         self.queues.add_receipt(completion)
+        if cq.choices is not None and cq.choices.hold(cq, completion, self):
+            return
         if not cq.add(completion):
             self.scheduler.soon(self)
 

@@ -98,6 +98,9 @@ class Hca(Inbox):
     def remove_xrc_srq(self, number: int) -> None:
         qp: QueuePair
         target: Target = self.resources.xrc_srqs.pop(number)
+        if self.resources.choices is not None:
+            self.resources.choices.finish_writes()
+        target.cq.release_late_entries()
         for qp in self.xrc_targets:
             qp.responder.receiver.forget(target)
 

@@ -141,7 +141,9 @@ class QueuePair(TransportContext):
         """Forgets all work, without completions."""
         self.state = QpState.RESET
         self.completer.stop()
+        self.responder.stop()
         self.end_connections()
+        self.queues.release_late_entries()
         self.scheduler.forget((self.requester, self.completer, self.responder))
         for port in self.adapter.ports.values():
             port.egress.forget((self.requester, self.responder))

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from typing import final
 
 from softhca.native import U64
+from softhca.scheduler import Task
 from softhca.transport.codes import Event, Status
 from softhca.transport.work import Completion, SendWqe, Wqe
 
@@ -89,8 +90,29 @@ class NoReceiveQueue(ReceiveQueue):
         return []
 
 
+class CqChoices:
+    """The points at which a CQ may make another legal choice than a ConnectX's. awkward/ makes them."""
+
+    def hold(self, cq: CompletionQueue, completion: Completion, on_overrun: Task) -> bool:
+        """Whether it keeps this completion, to add it later. If the CQ then overruns, it runs the task."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Adds the completions that it has kept."""
+        raise NotImplementedError
+
+    def on_stored(self, cq: CompletionQueue) -> None:
+        """The program can see a new entry, and the CQ is about to decide on an event for it."""
+        raise NotImplementedError
+
+    def notifies_at_arming(self, newest: int, has_unreported_entry: bool) -> bool:
+        """`newest` is the number of the latest entry of the kind for which the CQ has been armed."""
+        raise NotImplementedError
+
+
 class CompletionQueue:
     def __init__(self) -> None:
+        self.choices: CqChoices | None = None
         self.arming = Arming.DISARMED
         self.is_overrun = False
         # Entries are numbered from 1, and the numbers do not wrap.
@@ -115,6 +137,13 @@ class CompletionQueue:
         """Whether this completion gets an entry. Some drivers make certain completions by themselves."""
         return True
 
+    def notice_arming(self) -> None:
+        """An adapter that learns late of a program's arming catches up with it."""
+
+    def release_late_entries(self) -> None:
+        if self.choices is not None:
+            self.choices.release()
+
     def arm(self, solicited_only: bool) -> None:
         """Asks for one event. An entry that is neither polled nor covered by an event raises it at once.
 
@@ -128,7 +157,10 @@ class CompletionQueue:
         if self.arming is not Arming.ANY:
             self.arming = Arming.SOLICITED if solicited_only else Arming.ANY
         wanted: int = self.newest_solicited if solicited_only else self.newest
-        if wanted > max(self.newest - unpolled, self.newest_notified):
+        is_due: bool = wanted > max(self.newest - unpolled, self.newest_notified)
+        if self.choices is not None:
+            is_due = self.choices.notifies_at_arming(wanted, is_due)
+        if is_due:
             self.notify()
 
     def add(self, completion: Completion) -> bool:
@@ -144,6 +176,8 @@ class CompletionQueue:
         is_solicited: bool = completion.solicited or completion.status is not Status.SUCCESS
         if is_solicited:
             self.newest_solicited = self.newest
+        if self.choices is not None:
+            self.choices.on_stored(self)
         if self.arming is Arming.ANY or (self.arming is Arming.SOLICITED and is_solicited):
             self.notify()
         return True

@@ -21,6 +21,7 @@ from softhca.native import U64
 from softhca.scheduler import Task
 from softhca.trace import TRACE_ACK
 from softhca.transport.atomics import apply_atomic
+from softhca.transport.choices import Reordering
 from softhca.transport.codes import Access, Event, QpState, Status, describe_access
 from softhca.transport.context import NO_XRC_DOMAIN, Target, TransportContext
 from softhca.transport.errors import (
@@ -81,6 +82,13 @@ class Responder(Task):
         self.address: U64 = 0
         self.rkey = 0
         self.dma_length = 0
+        self.reordering: Reordering | None = None
+        if qp.resources.choices is not None:
+            self.reordering = qp.resources.choices.reordering_for(self)
+
+    def stop(self) -> None:
+        if self.reordering is not None:
+            self.reordering.stop()
 
     def receive(self, burst: Burst) -> None:
         if not self.check_sequence(burst):
@@ -176,6 +184,8 @@ class Responder(Task):
         limit = self.qp.max_dest_rd_atomic
         if operation is Operation.ATOMIC_WRITE:
             limit = max(limit, 1)
+        if self.reordering is not None:
+            self.reordering.before_response(operation)
         was_full = self.responses.is_full(limit)
         if was_full or operation is not Operation.RDMA_READ or self.receiver.scatter.placements.count:
             self.send_data()
@@ -236,11 +246,14 @@ class Responder(Task):
             self.queue_response(response)
             return None
         if burst.head.operation is Operation.SEND:
-            self.receiver.fill(burst, self.received)
+            if self.reordering is None or not self.reordering.takes_payload(burst, None):
+                self.receiver.fill(burst, self.received)
         else:
             if burst.tail.has_immediate:  # Only the last packet shows that a WRITE needs a receive.
                 self.take_receive()
-            if region is not None:
+            if region is not None and (
+                self.reordering is None or not self.reordering.takes_payload(burst, region)
+            ):
                 region.map(scatter.prepare(burst), self.address - region.start + self.received, burst.length)
             if burst.tail.ends:
                 self.qp.port.hw_counters.rx_write_requests += 1
@@ -316,6 +329,8 @@ class Responder(Task):
         if qp.state is QpState.ERR:
             self.receiver.flush()
         elif qp.state is not QpState.RESET:
+            if self.reordering is not None and self.reordering.holds_turn():
+                return
             self.send_data()
             if qp.observer is None or not qp.observer.holds_writes():
                 self.write()
@@ -346,6 +361,8 @@ class Responder(Task):
         """Makes the queued writes. Returns False after a fault, which ends the QP."""
         if not self.receiver.scatter.placements.count:
             return True
+        if self.reordering is not None:
+            self.reordering.queue_late_pieces()
         failed = self.receiver.write()
         if failed is not None:
             transfer = self.receiver.scatter.transfer

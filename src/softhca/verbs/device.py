@@ -101,6 +101,10 @@ class Device(ABC):
 
     Linux's drivers that answer SMPs in software do so (qib, hfi1). Those of Mellanox's cards do not.
     """
+    grants_exact_sizes = False
+    """Whether a program's queues get the sizes that it asks for, where the driver would round them up."""
+    has_relaxed_ordering = False
+    """Whether the device acts on a region's flag RELAXED_ORDERING."""
 
     def __init__(self) -> None:
         self.listeners: list[Callable[[Event, int], None]] = []
@@ -240,6 +244,9 @@ class Device(ABC):
         return bytes(response)
 
     # Operations that create objects
+
+    def is_exact_for(self, user: UserCall | None) -> bool:
+        return self.grants_exact_sizes and user is not None
 
     def open_context(self, user: UserCall) -> UserContext:
         """Creates the driver's state for a program that has opened the device."""

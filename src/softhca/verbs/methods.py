@@ -37,6 +37,7 @@ class ObjectType(IntEnum):
     DEVICE = 0
     MR = 7
     DM = 14
+    ASYNC_EVENT = 16
 
 
 class MethodAttribute:
@@ -99,7 +100,7 @@ class NewHandle(MethodAttribute):
 
 
 class NewChannel(MethodAttribute):
-    """The handler returns an `EventChannel`, and the program gets a descriptor from which it reads."""
+    """The handler returns an `EventChannel` or a host's event file. The program gets a descriptor to read."""
 
 
 class DestroyedHandle(HandleIn):

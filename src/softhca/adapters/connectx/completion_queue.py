@@ -88,6 +88,11 @@ class CqeRing(CompletionQueue):
             self.arming_word = word
             self.arm_with(self.count_beyond(word & CQ_INDEX_MASK), word & SOLICITED_ONLY != 0)
 
+    def notice_arming(self) -> None:
+        """The watch on the record may not have noticed yet that the program has armed the CQ."""
+        if self.on_completion is not None and self.may_have_been_armed():
+            self.check_arming()
+
     def may_have_been_armed(self) -> bool:
         if self.register is None:
             return True
@@ -112,9 +117,7 @@ class CqeRing(CompletionQueue):
     def store(self, completion: Completion) -> bool:
         if self.is_full():
             return False
-        # The watch on the record may not have noticed yet that the program has armed the CQ.
-        if self.on_completion is not None and self.may_have_been_armed():
-            self.check_arming()
+        self.notice_arming()
         cqe: Buffer = self.memory.buffer
         at: int = self.begin_entry()
         cqe.put(at, Cqe64.user_index, completion.qp_handle)

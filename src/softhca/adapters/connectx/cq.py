@@ -55,6 +55,7 @@ class ConnectXCq(VerbsCq):
         if user is None:
             self.poller, self.queue.on_completion = CqPoller(self.queue), self.notify
         else:
+            device.hca.resources.adopt_program_cq(self.queue)
             user.response = bytes(NumberResponse(number=self.number))
 
     def connect_channel(self, post_event: Callable[[], None]) -> None:

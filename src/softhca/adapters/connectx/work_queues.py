@@ -100,6 +100,7 @@ class SrqCompletions(CompletionQueue):
     def __init__(self, cq: CqeRing, user_index: int) -> None:
         CompletionQueue.__init__(self)
         self.cq = cq
+        self.choices = cq.choices
         self.user_index = user_index
 
     def name_request(self, what: str, wr_id: U64) -> str:

@@ -5,6 +5,7 @@ adapter may access, under a key. A memory window (MW) gives a peer access to a p
 key.
 """
 
+from collections.abc import Callable
 from errno import EBUSY
 
 from softhca.transport.keys import KEY_TAG_BITS, KeyTable, LinearRegion, Region
@@ -24,6 +25,8 @@ class KeyAllocator:
     def __init__(self, skip: int) -> None:
         self.table = KeyTable()
         self.indexes = NumberPool(FIRST_KEY_INDEX, NUMBER_LIMIT, skip)
+        self.before_change: Callable[[], None] = lambda: None
+        """Is called while a region that is to be changed or destroyed is still valid."""
 
     def new_key(self) -> int:
         return self.indexes.take() << KEY_TAG_BITS | self.indexes.turns // NUMBER_LIMIT & TAG_MASK
@@ -63,11 +66,13 @@ class DirectMr(MemoryRegion):
     def change(self, wanted: Registration) -> None:
         """The region keeps its keys."""
         self.check_unused()
+        self.keys.before_change()
         self.keys.table.remove(self.region)
         self.add_to_table(wanted.pd.number, wanted.memory, wanted.access, wanted.iova)
 
     def _destroy(self) -> None:
         self.check_unused()
+        self.keys.before_change()
         self.keys.revoke(self.region)
 
 

@@ -76,6 +76,9 @@ class CardCq(CompletionQueue):
             self.consumer = self.record.read()
         return self.unpolled()
 
+    def notice_arming(self) -> None:
+        self.deliver_doorbells()
+
     def name_request(self, what: str, wr_id: U64) -> str:
         """The program's wr_id stays in the provider library, so the card never learns it."""
         return what

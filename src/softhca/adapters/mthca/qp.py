@@ -65,6 +65,8 @@ class MthcaQp(VerbsQp):
         self.send_cq, self.recv_cq = init.send_cq, init.recv_cq
         self.srq = init.srq if isinstance(init.srq, MthcaSrq) else None
         receive, send, self.capacity = size_qp(init, hardware.limits, self.is_memfree)
+        if device.is_exact_for(user):  # The provider relies on the other sizes being rounded as it does.
+            self.capacity = replace(self.capacity, max_inline_data=init.capacity.max_inline_data)
         self.access = self.responder_depth = 0
         self.buffer: QueueBuffer | None = None
         self.records: list[int] = []

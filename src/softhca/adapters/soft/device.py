@@ -151,7 +151,10 @@ class SoftDevice(DirectDevice):
         return SoftAh(pd, self.ah_numbers, self.path_to(av), user)
 
     def _create_cq(self, entries: int, flags: CqFlags, user: UserCall | None) -> SoftCq:
-        return SoftCq(self, self.owner_of(user), entries, self.explain, user)
+        cq = SoftCq(self, self.owner_of(user), entries, self.explain, user)
+        if user is not None:
+            self.hca.resources.adopt_program_cq(cq.queue)
+        return cq
 
     def _create_srq(self, pd: ProtectionDomain, max_wr: int, max_sge: int, user: UserCall | None) -> SoftSrq:
         return SoftSrq(self, self.owner_of(user), pd.number, max_wr, max_sge, user)

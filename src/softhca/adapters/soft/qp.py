@@ -26,16 +26,20 @@ if TYPE_CHECKING:  # A device creates its QPs, and each QP uses its device's tra
 MAX_INLINE = 1024
 
 
-def granted_capacity(init: QpInit) -> QpCapacity:
+def inline_room(capacity: QpCapacity) -> int:
     """Inline data and the gather list share the end of a ring's entry, so the larger of them sizes it."""
+    return max(capacity.max_inline_data, max(capacity.max_send_sge, 1) * SgeEntry.SIZE)
+
+
+def granted_capacity(init: QpInit, is_exact: bool) -> QpCapacity:
     asked, has_srq = init.capacity, init.srq is not None
-    max_send_sge = max(asked.max_send_sge, 1)
+    receives = 0 if has_srq else asked.max_recv_wr
     return QpCapacity(
-        max_send_wr=power_of_two(asked.max_send_wr),
-        max_recv_wr=0 if has_srq else power_of_two(asked.max_recv_wr),
-        max_send_sge=max_send_sge,
+        max_send_wr=asked.max_send_wr if is_exact else power_of_two(asked.max_send_wr),
+        max_recv_wr=receives if is_exact else power_of_two(receives),
+        max_send_sge=max(asked.max_send_sge, 1),
         max_recv_sge=0 if has_srq else max(asked.max_recv_sge, 1),
-        max_inline_data=max(asked.max_inline_data, max_send_sge * SgeEntry.SIZE),
+        max_inline_data=asked.max_inline_data if is_exact else inline_room(asked),
     )
 
 
@@ -49,7 +53,7 @@ class SoftQp(DirectQp):
         assert isinstance(init.recv_cq, SoftCq)
         self.owner = device.owner_of(user)
         self.srq = init.srq if isinstance(init.srq, SoftSrq) else None
-        self.capacity = granted_capacity(init)
+        self.capacity = granted_capacity(init, device.is_exact_for(user))
         send = self.make_send_ring(pd)
         receive = self.make_receive_ring(pd) if self.srq is None else self.srq.queue
         self.queues = CountedQueues(send, receive, init.send_cq.queue, init.recv_cq.queue, self.owner.slots)
@@ -64,7 +68,7 @@ class SoftQp(DirectQp):
             user.response = bytes(self.describe_rings())
 
     def make_send_ring(self, pd: SoftPd) -> SendRing:
-        depth, max_inline = self.capacity.max_send_wr, self.capacity.max_inline_data
+        depth, max_inline = self.capacity.max_send_wr, inline_room(self.capacity)
         ring = self.owner.new_ring(depth, SendEntry.SIZE + max_inline)
         paths = pd.paths if self.init.service is Service.UD else None
         return SendRing(ring, depth, self.capacity.max_send_sge, max_inline, paths)

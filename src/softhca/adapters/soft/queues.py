@@ -33,13 +33,14 @@ class SoftCq(VerbsCq):
         super().__init__(device)
         self.owner = owner
         self.explain = explain
-        self.queue = CompletionRing(self.new_ring(entries, user))
+        ring = self.new_ring(entries, user)
+        self.queue = CompletionRing(ring, self.entries)
         self.queue.on_completion = self.notify
         self.queue.on_event = self.report_overrun
 
     def new_ring(self, entries: int, user: UserCall | None) -> Ring:
         ring = self.owner.new_ring(entries, CompletionEntry.SIZE)
-        self.entries = ring.mask
+        self.entries = entries if self.device.is_exact_for(user) else ring.mask
         if user is not None:
             user.response = bytes(map_info(ring))
         return ring
@@ -60,6 +61,7 @@ class SoftCq(VerbsCq):
         count = old.unpolled()
         check_room(entries, count)
         self.queue.ring = self.new_ring(entries, user)
+        self.queue.capacity = self.entries
         self.queue.ring.copy_from(old, old.index - count, count)
         self.queue.ring.produce(count)
         self.owner.free_ring(old)
@@ -77,13 +79,16 @@ class SoftSrq(VerbsSrq):
         self.number = 0  # only the XRC transport would address an SRQ by its number
         self.max_sge = max(max_sge, 1)
         ring = owner.new_receive_ring(max_wr, self.max_sge)
-        self.max_wr = ring.mask
+        self.max_wr = self.granted(ring, max_wr, user)
         self.queue = ReceiveRing(pd, True, ring, self.max_wr, self.max_sge)
         self.queue.on_event = self.raise_event
         if user is None:
             self.set_handle(QUEUE_HANDLES)  # a kernel user never looks an SRQ up by its handle
         else:
             user.response = bytes(RxeCreateSrqResponse(ring=map_info(ring)))
+
+    def granted(self, ring: Ring, max_wr: int, user: UserCall | None) -> int:
+        return max_wr if self.device.is_exact_for(user) else ring.mask
 
     def set_handle(self, handle: int) -> None:
         self.slots_index = handle
@@ -106,9 +111,10 @@ class SoftSrq(VerbsSrq):
         map_info_address = 0 if user is None else user.parse(ModifySrqCommand).map_info_address
         ring = self.owner.new_receive_ring(max_wr, self.max_sge)
         ring.copy_from(old, old.index, count)
-        allow_more_receives(self.slots, ring.mask - self.max_wr)
+        granted = self.granted(ring, max_wr, user)
+        allow_more_receives(self.slots, granted - self.max_wr)
         self.queue.ring = ring
-        self.queue.depth = self.max_wr = ring.mask
+        self.queue.depth = self.max_wr = granted
         if user is not None:
             user.copies.append((map_info_address, bytes(map_info(ring))))
         self.owner.free_ring(old)

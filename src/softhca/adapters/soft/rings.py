@@ -257,15 +257,16 @@ class ReceiveRing(ReceiveQueue):
 
 @final
 class CompletionRing(CompletionQueue):
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, ring: Ring, capacity: int) -> None:
         CompletionQueue.__init__(self)
         self.ring = ring
+        self.capacity = capacity
 
     def unpolled(self) -> int:
         return self.ring.unpolled()
 
     def store(self, completion: Completion) -> bool:
-        if self.ring.unpolled() == self.ring.mask:
+        if self.ring.unpolled() >= self.capacity:
             return False
         opcode: int = completion.opcode
         is_send: bool = not completion.is_receive()

@@ -94,7 +94,7 @@ def destroy_id(call: UcmCall, request: abi.CommandWithResponse) -> Layout:
     In Linux that thread needs only microseconds to read the event. Here it is given the time that it needs.
     """
     cm_id = call.find_id(request.handle)
-    if call.can_pause and call.channel.has_new_event_only_for(cm_id):
+    if call.stack.hides_races and call.can_pause and call.channel.has_new_event_only_for(cm_id):
         raise RoutineRefusal(EINPROGRESS, "another thread may be about to read the id's event")
     call.stack.destroy_id(cm_id)
     return abi.NumberResponse(value=cm_id.events_read)

@@ -40,8 +40,13 @@ class RdmaCmStack:
         scheduler: Scheduler,
         explain: Callable[[str], None],
         wake: Callable[[IpAddress], RdmaPeer],
+        hides_races: bool,
     ) -> None:
-        """`wake` starts the stack of the node that has an address."""
+        """`wake` starts the stack of the node that has an address.
+
+        With `hides_races`, a request waits for its listener, and a destroyed id for the reader of its event.
+        """
+        self.hides_races = hides_races
         self.node_name = node_name
         self.scheduler = scheduler
         self.explain = explain
@@ -112,7 +117,7 @@ class RdmaCmStack:
     def on_request(self, port: MadPort, ib_id: PassiveId) -> None:
         """The communication manager of a port has received a new request."""
         request = IncomingRequest([one for one in self.network.interfaces if one.mad_port is port], ib_id)
-        self.offer(request, LISTEN_GRACE // LISTEN_INTERVAL)
+        self.offer(request, LISTEN_GRACE // LISTEN_INTERVAL if self.hides_races else 0)
 
     def offer_again(self, request: IncomingRequest, tries_left: int) -> None:
         if request.ib_id.state is CmState.REQ_RCVD:  # Otherwise the client has withdrawn it.

@@ -13,9 +13,9 @@ from softhca.verbs.errors import check_range, invalid, unsupported
 ACCESS_ON_DEMAND = 1 << 6
 ACCESS_HUGETLB = 1 << 7
 ACCESS_FLUSH = 1 << 8 | 1 << 9
-ACCESS_OPTIONAL = 0x3FF00000  # These are hints, such as relaxed ordering, that a device may ignore.
+ACCESS_OPTIONAL = 0x3FF00000  # These are hints that a device may ignore.
 # Mellanox's drivers accept ZERO_BASED for a region and ignore it. Only `iova` sets its first address.
-IGNORED_ACCESS = ACCESS_OPTIONAL | ACCESS_HUGETLB | Access.ZERO_BASED.value
+IGNORED_ACCESS = ACCESS_OPTIONAL & ~Access.RELAXED_ORDERING.value | ACCESS_HUGETLB | Access.ZERO_BASED.value
 
 
 @command(UverbsOpcode.ALLOC_PD, abi.Nothing, abi.Handle)
@@ -29,7 +29,7 @@ def dealloc_pd(call: UverbsCall, request: abi.Handle, response: None) -> None:
 
 
 def region_access(flags: int) -> int:
-    """Checks the flags of ibv_reg_mr, and returns the rights among them."""
+    """Checks the flags of ibv_reg_mr, and returns those that a device gets."""
     access = flags & ~(IGNORED_ACCESS | ACCESS_ON_DEMAND | ACCESS_FLUSH)
     if unknown := access & ~sum(Access):
         raise invalid(f"the access flags {unknown:#x} are unknown")

@@ -125,7 +125,7 @@ class FileResources:
         self.doorbell_offset = area.offset
         self.pins: dict[Resource, Pin] = {}
         self.context: UserContext | None = None
-        """The driver's state for this file. GET_CONTEXT creates it, and the file for asynchronous events."""
+        """The driver's state for this file. GET_CONTEXT creates it."""
         self.async_file: EventFile | None = None
         self.event_files: set[EventFile] = set()
         self.everything: dict[int, UserObject[Any]] = {}
@@ -180,7 +180,8 @@ class FileResources:
 
     def report_events(self, entry: UserObject[Any]) -> None:
         """Sends an object's asynchronous events to the program."""
-        assert self.async_file is not None
+        if self.async_file is None:  # After the method GET_CONTEXT, the program has yet to ask for that file.
+            return
         element = bytes(CompletionEvent(element=entry.user_handle))
         events = entry.async_events = ObjectEvents(self.async_file, element)
         entry.resource.on_event = lambda event: events.post(bytes(AsyncEvent(event=event))[len(element) :])

@@ -39,8 +39,7 @@ DEVX_METHODS = MethodTable()
 # The ids of the driver's types of objects. Those of methods and attributes follow mlx5_user_ioctl_cmds.h too.
 DEVX, DEVX_OBJECT, DEVX_UMEM, DEVX_CHANNEL = 0x1000, 0x1001, 0x1002, 0x1005
 OMIT_DATA = 1
-RELAXED_ORDERING = 1 << 20
-UMEM_ACCESS = RELAXED_ORDERING | int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_READ)
+UMEM_ACCESS = int(Access.RELAXED_ORDERING | Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_READ)
 EVENT_NUMBER = struct.Struct("=H")
 MAX_EVENTS = 16  # in one subscription
 COOKIE_SIZE = 8

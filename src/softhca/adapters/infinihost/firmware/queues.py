@@ -107,6 +107,8 @@ def accept_cq(card: CardCore, request: HcrRequest) -> None:
     record = card.record(context.uar, context.consumer_record) if is_memfree else None
     cq = CardCq(context.uar, record, card.posted_writes(context.uar))
     set_cq_buffer(card, cq, context)
+    if context.uar in card.posted_write_flushers:  # Only a program's doorbells are posted.
+        card.hca.resources.adopt_program_cq(cq)
 
     def report_error(event: Event) -> None:
         card.explain(f"CQ {number:#x}: CQ_ERR: {cq.fault or f'its {cq.size} entries overran'}")

@@ -11,6 +11,8 @@ MANDATORY = 1
 VALID_OUTPUT = 2
 INLINE_SIZE = 8
 FREE_DM = 1  # The method that allocates device memory has a driver's attributes, so the driver declares it.
+ALLOC_ASYNC_FILE = 0
+OPTIONAL_MR_ACCESS = 1  # With this bit, GET_CONTEXT says that ibv_reg_mr may pass optional flags.
 
 
 class IoctlHeader(Layout, size=24):
@@ -37,6 +39,7 @@ class IoctlAttribute(Layout, size=16):
 
 class DeviceMethod(IntEnum):
     QUERY_PORT = 2
+    GET_CONTEXT = 3
     QUERY_GID_TABLE = 5
     QUERY_GID_ENTRY = 6
 

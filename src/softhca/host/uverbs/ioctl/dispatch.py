@@ -4,16 +4,17 @@ from errno import EINVAL, EPROTONOSUPPORT
 from mmap import PAGESIZE
 
 from softhca.host.device_file import Caller
+from softhca.host.events import EventFile
 from softhca.host.protocol import IoctlRequest
 from softhca.host.uverbs.ioctl import device, memory  # noqa: F401 (they fill METHODS)
-from softhca.host.uverbs.ioctl.abi import IoctlAttribute, IoctlHeader
+from softhca.host.uverbs.ioctl.abi import DeviceMethod, IoctlAttribute, IoctlHeader
 from softhca.host.uverbs.ioctl.attributes import AttributeList
 from softhca.host.uverbs.ioctl.channels import ChannelFile
 from softhca.host.uverbs.ioctl.table import METHODS, IoctlCall
 from softhca.host.uverbs.resources import FileResources
 from softhca.support.shortages import cause_of
 from softhca.verbs.errors import RoutineRefusal, VerbError, invalid
-from softhca.verbs.methods import EventChannel, NewChannel, NewHandle, VerbsMethod
+from softhca.verbs.methods import EventChannel, NewChannel, NewHandle, ObjectType, VerbsMethod
 from softhca.verbs.objects import Resource
 
 
@@ -22,8 +23,9 @@ def execute_method(resources: FileResources, caller: Caller, request: IoctlReque
     method = find_method(resources, header)
     call = IoctlCall(resources, caller)
     try:
-        if resources.context is None:
-            raise invalid("a device takes GET_CONTEXT before any method")
+        opens = (header.object_type, header.method) == (ObjectType.DEVICE, DeviceMethod.GET_CONTEXT)
+        if (resources.context is None) != opens:
+            raise invalid("a device takes GET_CONTEXT once, before any other method")
         attributes = AttributeList(call, request.address + IoctlHeader.SIZE, header.attribute_count)
         run_method(call, method, attributes)
     except RoutineRefusal:
@@ -43,7 +45,12 @@ def find_method(resources: FileResources, header: IoctlHeader) -> VerbsMethod:
     if header.driver_id != (own_id := resources.device.user_interface.driver_id):
         raise invalid(f"an ioctl has the driver id {header.driver_id}, expected {own_id}")
     ids = header.object_type, header.method
-    if (method := METHODS.get(ids) or resources.device.find_method(*ids)) is None:
+    method = METHODS.get(ids) or resources.device.find_method(*ids)
+    if method is None and resources.device.has_relaxed_ordering:
+        from softhca.host.uverbs.ioctl.context import OPENING_METHODS  # Few fabrics need them.
+
+        method = OPENING_METHODS.get(ids)
+    if method is None:
         raise RoutineRefusal(EPROTONOSUPPORT, "the method is unknown, so libibverbs writes a command")
     return method
 
@@ -89,9 +96,9 @@ def hand_out_object(call: IoctlCall, attributes: AttributeList, result: NewHandl
 
 
 def hand_out_channel(
-    call: IoctlCall, attributes: AttributeList, result: NewChannel, channel: EventChannel
+    call: IoctlCall, attributes: AttributeList, result: NewChannel, channel: EventChannel | EventFile
 ) -> None:
     attributes[result.number].data = 0  # The shim fills in only the low half.
     attributes.write_back()
-    file = ChannelFile(call.resources, channel)
+    file = channel if isinstance(channel, EventFile) else ChannelFile(call.resources, channel)
     call.caller.install(file, file.reader, attributes.address_of_data(result.number))
