@@ -163,7 +163,7 @@ static void unmap_early(void)
 	connect_ends();
 	post(IBV_WR_RDMA_READ, to, 0, from, 0, SIZE, IBV_SEND_SIGNALED); /* unmap_early: posted */
 	if (is_wrong)
-		munmap(to->addr, PAGE); /* unmap_early: unmapped or freed */
+		munmap(to->addr, PAGE); /* unmap_early: unmapped */
 	CHECK(!completion(&near) && !ibv_dereg_mr(to));
 	release(from);
 }

@@ -96,7 +96,7 @@ class Call(NamedTuple):
 
     def lines(self) -> Iterator[str]:
         for depth, frame in enumerate(self.frames[:SHOWN_FRAMES]):
-            yield f"    called {frame}" if depth else f"  {self.role} {frame}"
+            yield f"    by a call {frame}" if depth else f"  {self.role} {frame}"
 
 
 class Finding(NamedTuple):

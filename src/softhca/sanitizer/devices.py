@@ -4,26 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Reversible
 from contextlib import contextmanager
 from errno import ENODATA
-from functools import partial
 from itertools import islice
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from softhca.api.findings import DEREGISTERED_IN_USE, FREED_IN_USE, FindingKind
+from softhca.api.findings import DEREGISTERED_IN_USE, FREED_IN_USE
 from softhca.host.memory.ranges import RangeIndex
 from softhca.host.uverbs.abi import Handle, ResponseAddress, UverbsHeader
 from softhca.host.uverbs.ioctl.abi import IoctlHeader
 from softhca.host.uverbs.resources import FileResources
 from softhca.sanitizer.holding import Holds
 from softhca.sanitizer.log import Culprit, FindingLog
-from softhca.sanitizer.memory import RegionKeys, Span, WatchedRegion
+from softhca.sanitizer.memory import RegionKeys, Release, Span, WatchedRegion
 from softhca.sanitizer.notes import Note
 from softhca.sanitizer.qps import QpOwner, WatchedQp
 from softhca.sanitizer.stacks import Stack
-from softhca.transport.codes import QpState
 from softhca.transport.hca import Hca
 from softhca.transport.qp import QueuePair
-from softhca.transport.queues import ReceiveQueue
-from softhca.transport.work import Sge, Wqe
 from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.errors import RoutineRefusal
 from softhca.verbs.objects import MemoryRegion
@@ -56,14 +52,13 @@ class WatchedDevice:
         self.hca = hca
         self.log = log
         self.keys = keys
-        self.holds = Holds(resources.doorbells)
+        self.holds = Holds(resources.doorbells, culprit.pid)
         self.owner = QpOwner(log, self.holds, keys, directory, self.find_receive_cq, culprit)
         self.regions: dict[int, WatchedRegion] = {}
         """By their handles."""
         self.by_address = RangeIndex[WatchedRegion]()
         self.cq_handles: WeakKeyDictionary[VerbsCq, int] = WeakKeyDictionary()
         self.verbs_qps: WeakValueDictionary[int, VerbsQp] = WeakValueDictionary()
-        self.reported_receives: set[tuple[int, int]] = set()
 
     def find_receive_cq(self, number: int) -> int | None:
         """An XRC target has none of its own."""
@@ -76,7 +71,7 @@ class WatchedDevice:
         opcode = UverbsHeader.parse(command).command
         if opcode == UverbsOpcode.DEREG_MR and (region := self.regions.get(region_handle(command))):
             whole = region.span(region.iova, region.length)
-            self.check_unused(region, whole, DEREGISTERED_IN_USE, "deregistered", stack)
+            self.check_unused(Release(region, whole, DEREGISTERED_IN_USE, "deregistered", stack))
         if opcode in ENDING_COMMANDS:
             self.holds.release_all()
 
@@ -90,6 +85,7 @@ class WatchedDevice:
         owner, resources = self.owner, self.resources
         if command and UverbsHeader.parse(command).command in ENDING_COMMANDS:
             self.holds.release_writes()  # The sends that were released for this command may have led to them.
+        self.holds.pid = culprit.pid
         owner.culprit, owner.command, self.hca.on_new_qp = culprit, stack, self.watch_qp
         try:
             yield
@@ -125,7 +121,6 @@ class WatchedDevice:
         region = self.regions.pop(handle)
         self.by_address.remove(region)
         self.keys.remove(region)
-        self.reported_receives = {one for one in self.reported_receives if one[0] != region.key}
 
     def close(self) -> None:
         """A provider's own regions, which hold its queues, have no pinned pages."""
@@ -150,67 +145,29 @@ class WatchedDevice:
         qp.on_announced(stack, note.length)
 
     def on_receive(self, note: Note, culprit: Culprit, stack: Stack) -> None:
-        self.keys.add_receive(note.key, note.address, stack)
+        self.keys.add_receive(note.key, note.address, note.length, stack)
         if (region := self.keys.find_stale(note.key, note.address, note.length)) is not None:
             self.keys.report_stale(region, culprit, "a receive", note.address, note.length, stack)
 
     # Memory that is given up
 
     def on_freeing(self, pid: int, span: Span, stack: Stack, loses_pages: bool) -> None:
-        for region in list(self.by_address.overlapping(*span)):
-            if region.owner.pid == pid and not region.is_stale(span):
-                self.check_unused(
-                    region, span, FREED_IN_USE, "unmapped or freed" if loses_pages else "freed", stack
-                )
-            if region.owner.pid == pid and loses_pages:
+        """`free` comes here first, and then again if it unmaps the memory."""
+        for region in [one for one in self.by_address.overlapping(*span) if one.owner.pid == pid]:
+            self.check_unused(
+                Release(region, span, FREED_IN_USE, "unmapped" if loses_pages else "freed", stack)
+            )
+            if loses_pages:
                 region.add_loss(span, stack)
 
-    def check_unused(
-        self, region: WatchedRegion, span: Span, kind: FindingKind, verb: str, stack: Stack
-    ) -> None:
-        """Reports the work that is outstanding on a part of a region, which a call is about to give up."""
-
-        def find_buffer(wqe: Wqe) -> Sge | None:
-            own = (sge for sge in wqe.sges if sge.lkey == region.key and sge.space is None)
-            return next((sge for sge in own if region.span(sge.address, sge.length).overlaps(span)), None)
-
-        def report(qp: WatchedQp, request: str, sge: Sge, posted: Stack) -> None:
-            region.is_reported = True
-            message = (
-                f"the buffer of {request}, at {sge.address:#x} in {region}, is {verb} before its completion"
-            )
-            qp.report(kind, message, (verb, stack), ("posted", posted), ("registered", region.registered))
-
+    def check_unused(self, release: Release) -> None:
         self.owner.busy = {qp for qp in self.owner.busy if qp.sends.unfinished}
         for qp in self.owner.busy:
-            for send in qp.sends.unfinished.values():
-                if not send.is_reported and (sge := find_buffer(send.wqe)) is not None:
-                    send.is_reported = True
-                    report(qp, qp.name(send.wqe), sge, send.stack)
-        for qp, receive in self.posted_receives() if region.has_receives else ():
-            if (sge := find_buffer(receive)) is not None and (
-                sge.lkey,
-                sge.address,
-            ) not in self.reported_receives:
-                self.reported_receives.add((sge.lkey, sge.address))
-                name = qp.qp.queues.receive_cq.name_request("a receive", receive.wr_id)
-                finding = partial(report, qp, name, sge, self.keys.receives.get((sge.lkey, sge.address), ()))
-                if qp.qp.state is QpState.INIT:  # It does no harm unless the QP is connected after all.
-                    qp.when_connected.append(finding)
-                else:
-                    finding()
-
-    def posted_receives(self) -> Iterator[tuple[WatchedQp, Wqe]]:
-        """Those that a message may still take, each with one QP that would."""
-        seen: set[ReceiveQueue] = set()
-        qps = self.owner.qps.values()
-        for qp in (
-            *filter(WatchedQp.may_receive, qps),
-            *(one for one in qps if one.qp.state is QpState.INIT),
-        ):
-            if (queue := qp.qp.queues.receive) not in seen:
-                seen.add(queue)
-                yield from ((qp, receive) for receive in queue.peek_all())
+            qp.check_sends(release)
+        if self.keys.release_receives(release):
+            queues = {qp.qp.queues.receive: qp for qp in self.owner.qps.values() if qp.may_receive()}
+            for qp in queues.values():
+                qp.check_receives()
 
 
 def region_handle(command: bytes) -> int:

@@ -5,6 +5,7 @@ A message that has arrived is acknowledged, but is written to its receive only w
 receive's completion queue (CQ). Both are legal: nothing is promised about a buffer before its completion.
 
 Some programs never poll, and watch their memory instead. So all work goes on by itself after a short time.
+That time is counted in ticks, and a tick does not count if the program had no processor during it.
 """
 
 from collections import deque
@@ -12,14 +13,16 @@ from typing import Protocol
 
 from softhca.host.doorbell_area import DoorbellHeader
 from softhca.host.doorbells import DoorbellRing
-from softhca.native import monotonic_ns
+from softhca.sanitizer.starvation import StarvationCheck
 from softhca.scheduler import MILLISECOND, NEVER, Timer
 
-HOLD_TIME = 8 * MILLISECOND
+TICK = MILLISECOND
+HOLD_TICKS = 6
+MAX_STARVED_TICKS = 200
 # We cannot see the polls of a program that reads its CQs itself, and each of its messages would take the
 # whole time. So after this many holds in a row have run out, those that no verb has announced get shorter.
 PATIENCE = 32
-SHORT_HOLD_TIME = MILLISECOND
+SHORT_HOLD_TICKS = 1
 CQ_BITS = DoorbellHeader.holds_receives.width
 ALL_CQS = (1 << CQ_BITS) - 1
 
@@ -37,7 +40,9 @@ class WriteHolder(Protocol):
 
 
 class Holds:
-    def __init__(self, ring: DoorbellRing) -> None:
+    def __init__(self, ring: DoorbellRing, pid: int) -> None:
+        self.pid = pid
+        """The process that has used the device last."""
         self.area = ring.area
         self.task_queue = ring.task_queue
         self.scheduler = ring.loop.scheduler
@@ -46,16 +51,14 @@ class Holds:
         self.writes: dict[WriteHolder, tuple[int, int]] = {}
         """The deadline, and the bit of the receive CQ."""
         self.expired = 0
-        self.timer = Timer(self.scheduler, self.on_timer)
+        self.ticks = self.starved_ticks = 0
+        self.starvation = StarvationCheck()
+        self.timer = Timer(self.scheduler, self.on_tick)
 
     def new_deadline(self, is_announced: bool) -> int:
-        """It counts from the real time, since copying large buffers may have taken long in this turn."""
-        deadline = monotonic_ns() + (
-            HOLD_TIME if is_announced or self.expired < PATIENCE else SHORT_HOLD_TIME
-        )
-        if deadline < self.timer.deadline:
-            self.timer.start(deadline - self.scheduler.now)
-        return deadline
+        if not self.timer.is_running():
+            self.timer.start(TICK)
+        return self.ticks + (HOLD_TICKS if is_announced or self.expired < PATIENCE else SHORT_HOLD_TICKS)
 
     def hold_sends(self, queue: SendHolder, count: int, is_announced: bool) -> None:
         self.sends.append((self.new_deadline(is_announced), queue, count))
@@ -112,13 +115,14 @@ class Holds:
             self.expired = 0
             self.release_all()
 
-    def on_timer(self) -> None:
-        now, held = self.scheduler.now, len(self.sends) + len(self.writes)
-        self.release_writes(due_by=now)
-        self.release_sends(due_by=now)
-        self.expired += len(self.sends) + len(self.writes) < held
-        deadlines = [deadline for deadline, _ in self.writes.values()]
-        if self.sends:
-            deadlines.append(self.sends[0][0])
-        if deadlines:
-            self.timer.start(min(deadlines) - now)
+    def on_tick(self) -> None:
+        held = len(self.sends) + len(self.writes)
+        if held and self.starved_ticks < MAX_STARVED_TICKS and self.starvation.is_starved(self.pid):
+            self.starved_ticks += 1
+        else:
+            self.ticks, self.starved_ticks = self.ticks + 1, 0
+            self.release_writes(due_by=self.ticks)
+            self.release_sends(due_by=self.ticks)
+            self.expired += len(self.sends) + len(self.writes) < held
+        if self.sends or self.writes:
+            self.timer.start(TICK)

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from softhca.api.findings import STALE_KEY, STALE_REGISTRATION
+from softhca.api.findings import STALE_KEY, STALE_REGISTRATION, FindingKind
 from softhca.host.memory.pins import Pin
 from softhca.sanitizer.log import Culprit, FindingLog
 from softhca.sanitizer.stacks import Stack
@@ -36,7 +36,8 @@ class WatchedRegion:
     deregistered: Stack | None = None
     losses: list[tuple[Span, Stack]] = field(default_factory=list)
     """The calls that have unmapped its pages."""
-    has_receives: bool = False
+    receives: dict[int, tuple[int, Stack]] = field(default_factory=dict)
+    """The buffers that have been posted as receives, by their iova: the length, and the latest post."""
     is_reported: bool = False
 
     def __str__(self) -> str:
@@ -62,6 +63,19 @@ class WatchedRegion:
         return next((stack for lost, stack in self.losses if lost.overlaps(span)), ())
 
 
+class Release(NamedTuple):
+    """A call by which a program gives up a part of a region. `kind` is the finding if that is in use."""
+
+    region: WatchedRegion
+    span: Span
+    kind: FindingKind
+    verb: str
+    stack: Stack
+
+    def covers(self, iova: int, length: int) -> bool:
+        return self.region.span(iova, length).overlaps(self.span)
+
+
 class RegionKeys:
     """The regions of one adapter by their keys, and the latest of those that have been deregistered."""
 
@@ -69,8 +83,8 @@ class RegionKeys:
         self.log = log
         self.current: dict[int, WatchedRegion] = {}
         self.former: OrderedDict[int, WatchedRegion] = OrderedDict()
-        self.receives: OrderedDict[tuple[int, int], Stack] = OrderedDict()
-        """Where each buffer was last posted as a receive, by its key and address."""
+        self.released: OrderedDict[tuple[int, int], tuple[Release, Stack]] = OrderedDict()
+        """Buffers that were given up after their post as a receive, by key and iova. Most had completed."""
 
     def add(self, region: WatchedRegion) -> None:
         self.current[region.key] = region
@@ -84,13 +98,22 @@ class RegionKeys:
             if len(self.former) > REMEMBERED_KEYS:
                 self.former.popitem(last=False)
 
-    def add_receive(self, key: int, iova: int, stack: Stack) -> None:
-        if key in self.current:
-            self.current[key].has_receives = True
-        self.receives[key, iova] = stack
-        self.receives.move_to_end((key, iova))
-        if len(self.receives) > REMEMBERED_RECEIVES:
-            self.receives.popitem(last=False)
+    def add_receive(self, key: int, iova: int, length: int, stack: Stack) -> None:
+        self.released.pop((key, iova), None)
+        if (region := self.current.get(key)) is not None:
+            region.receives[iova] = length, stack
+            if len(region.receives) > REMEMBERED_RECEIVES:
+                del region.receives[next(iter(region.receives))]
+
+    def release_receives(self, release: Release) -> bool:
+        """Returns whether any of the memory has been posted as a receive."""
+        region = release.region
+        covered = [iova for iova, (length, _) in region.receives.items() if release.covers(iova, length)]
+        for iova in covered:
+            self.released[region.key, iova] = release, region.receives.pop(iova)[1]
+            if len(self.released) > REMEMBERED_RECEIVES:
+                self.released.popitem(last=False)
+        return bool(covered)
 
     def find_stale(self, key: int, iova: int, length: int) -> WatchedRegion | None:
         """The region of a buffer that a request names, if the request must not use it."""

@@ -17,7 +17,7 @@ from softhca.api.findings import (
 )
 from softhca.sanitizer.holding import Holds
 from softhca.sanitizer.log import Culprit, FindingLog
-from softhca.sanitizer.memory import RegionKeys
+from softhca.sanitizer.memory import RegionKeys, Release
 from softhca.sanitizer.peers import End, Mismatch, compare_direction, compare_paths, describe_unreadiness
 from softhca.sanitizer.sends import HeldSendQueue, PostedSend
 from softhca.sanitizer.stacks import Stack
@@ -25,7 +25,7 @@ from softhca.transport.codes import QpState, SendFlags, Status
 from softhca.transport.observer import QpObserver
 from softhca.transport.qp import QueuePair
 from softhca.transport.queues import Arming
-from softhca.transport.work import SendWqe
+from softhca.transport.work import SendWqe, Sge
 from softhca.verbs.qp import QpCapacity
 from softhca.wire.burst import Burst, psn_distance
 from softhca.wire.headers import PSN_MASK
@@ -64,7 +64,6 @@ class WatchedQp(QpObserver):
         """So many requests have been posted since the last that was signaled."""
         self.compared: set[str] = set()
         """Which of "paths" and "sends" have been compared with the peer's attributes."""
-        self.when_connected: list[Callable[[], None]] = []
         qp.queues.send, qp.observer = self.sends, self
         owner.qps[qp.number] = self
         owner.directory[qp.number].append(self)
@@ -81,9 +80,9 @@ class WatchedQp(QpObserver):
             self.owner.holds.forget_writes(self)
             self.release_writes()
         if state is QpState.RESET:
-            self.unsignaled, self.compared, self.when_connected = 0, set(), []
-        while state is QpState.RTR and self.when_connected:
-            self.when_connected.pop(0)()
+            self.unsignaled, self.compared = 0, set()
+        if state is QpState.RTR and self.owner.keys.released:
+            self.check_receives()
         self.end.enter(state, self.owner.command)
 
     def on_destroy(self) -> None:
@@ -203,6 +202,37 @@ class WatchedQp(QpObserver):
             connected = () if peer.end.rtr is None else peer.end.rtr.stack
             self.report(PEER_NOT_READY, message, ("posted", send.stack), ("its peer reached RTR", connected))
             self.compare_with(peer)
+
+    # Memory that is given up
+
+    def check_sends(self, release: Release) -> None:
+        for send in self.sends.unfinished.values():
+            for sge in send.wqe.sges:
+                if (
+                    sge.lkey == release.region.key
+                    and release.covers(sge.address, sge.length)
+                    and not send.is_reported
+                ):
+                    send.is_reported = True
+                    self.report_release(release, self.name(send.wqe), sge, send.stack)
+
+    def check_receives(self) -> None:
+        """A posted receive does no harm in a QP that no message can reach, so call this only if one can."""
+        queues = self.qp.queues
+        for receive in queues.receive.peek_all():
+            for sge in receive.sges:
+                if (found := self.owner.keys.released.pop((sge.lkey, sge.address), None)) is not None:
+                    name = queues.receive_cq.name_request("a receive", receive.wr_id)
+                    self.report_release(found[0], name, sge, posted=found[1])
+
+    def report_release(self, release: Release, request: str, sge: Sge, posted: Stack) -> None:
+        region, verb = release.region, release.verb
+        region.is_reported = True
+        message = (
+            f"the buffer of {request}, at {sge.address:#x} in {region}, was {verb} before its completion"
+        )
+        calls = (verb, release.stack), ("posted", posted), ("registered", region.registered)
+        self.report(release.kind, message, *calls)
 
     # Arriving messages
 
