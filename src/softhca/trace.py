@@ -15,6 +15,10 @@ import logging
 from collections.abc import Collection
 from typing import Final, final
 
+from softhca.scheduler import SECOND
+
+HANG_SECONDS: Final = 3  # A wait that has lasted this long is explained as a hang.
+HANG_TIME: Final[int] = HANG_SECONDS * SECOND
 EXPLANATIONS: Final[logging.Logger] = logging.getLogger("softhca.explanation")
 TRACE: Final[logging.Logger] = logging.getLogger("softhca.trace")
 

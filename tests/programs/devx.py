@@ -289,6 +289,24 @@ def hold_objects():
     signal.pause()
 
 
+def sleep_without_arming():
+    """The second CQ is armed but has no channel. The third cannot overrun, so its index need not be kept."""
+    user = LibraryUser()
+    cq, armed = user.make(user.cq_input()), user.make(user.cq_input())
+    endless, rmp = user.make(changed(user.cq_input(), ignores_overrun=1)), user.make(user.rmp_input())
+    qp, other = user.make(user.qp_input(cq, rmp)), user.make(user.qp_input(endless))
+    user.subscribe(cq, DevxEvent.COMPLETION)
+    user.connect(qp, qp)
+    user.connect(other, other)
+    user.write(armed.record, q.CqRecord(arming=0))
+    user.write(rmp.offset, q.LinkSegment(), user.pointer(8, 8))
+    user.write(rmp.record, q.QueueRecord(receives=3))
+    user.post(qp, q.WqeOpcode.SEND, user.pointer(0, 8))
+    user.post(other, q.WqeOpcode.NOP)
+    begin()
+    select.select([member(user.channel, 0)], [], [])
+
+
 def mutate_commands(seed):
     """Until it is killed. It prints how many commands of each hundred were accepted."""
     user, chance = LibraryUser(), random.Random(int(seed))

@@ -27,6 +27,7 @@ struct end {
 	struct ibv_qp *qp;
 };
 static struct end near, far;
+static int ack_timeout = 18;
 
 static void make_qp_in_its_pd(struct end *end)
 {
@@ -62,7 +63,7 @@ static int lid_of(struct end *end)
 
 static void connect_end(struct end *end, int lid, int qpn)
 {
-	struct ibv_qp_attr attr = { .port_num = 1, .qp_access_flags = EVERYTHING, .timeout = 18, .retry_cnt = 7,
+	struct ibv_qp_attr attr = { .port_num = 1, .qp_access_flags = EVERYTHING, .timeout = ack_timeout, .retry_cnt = 7,
 				    .rnr_retry = 7, .path_mtu = IBV_MTU_2048, .dest_qp_num = qpn, .max_rd_atomic = 4,
 				    .max_dest_rd_atomic = 4, .ah_attr = { .dlid = lid, .port_num = 1 } };
 	const int masks[] = {

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
+from typing import Any
 
 from softhca.adapters.connectx import identity as connectx
 from softhca.adapters.infinihost.profile import ARBEL, TAVOR, Profile
@@ -11,6 +13,7 @@ from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.counters import HwCounters
 from softhca.scheduler import Scheduler
 from softhca.verbs.device import Device
+from softhca.verbs.queues import VerbsCq
 
 Log = Callable[[str], None]
 
@@ -23,6 +26,8 @@ class AdapterKind:
     equip: Callable[[ChannelAdapter], None]
     """Sets what the adapter shows the fabric before a driver runs. Call it before adding links."""
     make_device: Callable[[ChannelAdapter, Scheduler, Log], Device]
+    queue_of: Callable[[Any], object] = attrgetter("queue")
+    """Finds the transport's queue behind a CQ or an SRQ of the verbs, for `status` and explanations."""
 
     def boot(self, adapter: ChannelAdapter, scheduler: Scheduler, explain: Log) -> Device:
         """Loads the driver of an adapter, and returns its device."""
@@ -49,11 +54,19 @@ def make_mthca(profile: Profile, adapter: ChannelAdapter, scheduler: Scheduler, 
     return MthcaDevice(Card(profile, adapter, scheduler, explain), scheduler)
 
 
+def queue_in_card(resource: Any) -> object:
+    """The mthca driver knows only its card's registers, so this looks past the driver."""
+    queues = resource.device.hardware.pci.queues
+    return (queues.cqs if resource.KIND == VerbsCq.KIND else queues.srqs).get(resource.number)
+
+
 PROFILES = {"infinihost": ARBEL, "infinihost-tavor": TAVOR}
 KINDS = {
     "soft": AdapterKind(soft.SoftDevice.name_pattern, 1, soft.equip, soft.SoftDevice),
     "connectx": AdapterKind(connectx.NAME_PATTERN, 1, connectx.equip, make_connectx),
 } | {
-    name: AdapterKind("mthca%d", profile.limits.num_ports, profile.equip, partial(make_mthca, profile))
+    name: AdapterKind(
+        "mthca%d", profile.limits.num_ports, profile.equip, partial(make_mthca, profile), queue_in_card
+    )
     for name, profile in PROFILES.items()
 }

@@ -32,10 +32,12 @@ from softhca.mad.messages import (
     is_directed,
     is_for_firmware,
     is_get_or_set,
+    is_response,
     is_smp,
     turn_into_refusal,
 )
 from softhca.mad.tracing import trace_handled, trace_received, trace_sent
+from softhca.mad.unserved import UnservedRequests
 from softhca.native import Buffer
 from softhca.scheduler import SECOND, Scheduler, Task, Timer
 from softhca.trace import TRACE_MAD
@@ -83,6 +85,7 @@ class NodeFirmware(Firmware):
         self.scheduler: Scheduler = inbox.scheduler
         self.adapter: ChannelAdapter | None = node if isinstance(node, ChannelAdapter) else None
         self.traps: TrapSender | None = None
+        self.unserved: UnservedRequests | None = None
         self.m_key_leases: dict[Port, Timer] = {}
         # The built-in manager sets these two. It has a dispatcher on each port that it runs on, and it hears
         # of each change of a link or of a capability mask without a trap.
@@ -159,6 +162,10 @@ class NodeFirmware(Firmware):
         elif is_get_or_set(mad):
             turn_into_refusal(mad)
             self.send(port, mad, peer)
+        elif not is_response(mad):
+            if self.unserved is None:
+                self.unserved = UnservedRequests(self.node.place)
+            self.unserved.add(mad, peer, end_port.number, end_port.counters)
 
     # Sending
 

@@ -58,13 +58,24 @@ def render(status: dict[str, Any]) -> str:
 def objects_of(process: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for qp in process["qps"]:
         details = [f"{qp['service']} {qp['state']}", f"{qp['sends']} sends", f"{qp['receives']} receives"]
+        if qp["srq"] is not None:
+            details[-1] += f" in SRQ {qp['srq']:#x}"
+        if qp["dropped"]:
+            details.append(f"{qp['dropped']} dropped for want of a receive")
         if peer := qp["peer"]:
             details.insert(1, f"to QP {peer['qp']:#x}" + f" at LID {peer['lid']}" * bool(peer["lid"]))
         if qp["opfn"] is not None:
             details.append(f"OPFN {' '.join(qp['opfn']) or 'none'}")
         yield f"QP {qp['number']:#x}", ", ".join(details)
-    yield from (("CQ", f"{cq['entries']} entries") for cq in process["cqs"])
+    yield from ((f"CQ {cq['handle']:#x}", describe_cq(cq)) for cq in process["cqs"])
+    yield from ((f"SRQ {srq['handle']:#x}", f"{srq['receives']} receives") for srq in process["srqs"])
     yield from ((f"MR {mr['lkey']:#x}", f"{mr['length']} bytes") for mr in process["mrs"])
+
+
+def describe_cq(cq: dict[str, Any]) -> str:
+    unpolled = "an unknown number" if cq["unpolled"] is None else cq["unpolled"]
+    arming = "armed" + " for solicited completions" * cq["solicited_only"] if cq["armed"] else "not armed"
+    return f"{cq['entries']} entries, {unpolled} unpolled, {arming}"
 
 
 def totals(status: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -25,6 +26,7 @@ from softhca.daemon.injector import Injector
 from softhca.daemon.internal_errors import InternalErrors
 from softhca.daemon.listener import Listener
 from softhca.daemon.log import DAEMON_LOG
+from softhca.daemon.objects import find_owner
 from softhca.daemon.status import Json, describe, describe_node
 from softhca.host.node import Host
 from softhca.host.programs import Programs
@@ -37,6 +39,9 @@ from softhca.trace import EXPLANATIONS
 
 if TYPE_CHECKING:  # Only a fabric with --sanitize imports it.
     from softhca.sanitizer.log import FindingLog
+
+if TYPE_CHECKING:  # It is imported late, so that a fabric starts sooner.
+    from softhca.daemon.sleepers import SleeperWatch
 
 POLL_INTERVAL = 20 * MILLISECOND
 COLLECTION_DELAY = 1000 * MILLISECOND
@@ -62,6 +67,9 @@ class Server:
         self.cluster = Cluster(
             options, folder, scheduler, topology, report_progress, self.address_range.claim
         )
+        find_in_cluster = partial(find_owner, self.cluster.in_order)
+        for adapter in self.cluster.subnet.adapters:
+            adapter.find_owner = find_in_cluster
         (folder / INTERPRETER).write_bytes(os.fsencode(f"{sys.executable}\n"))
         if options.listen is not None:
             from softhca.daemon.gateway import open_gateway
@@ -73,7 +81,7 @@ class Server:
             injector.inject(spec)
         if options.capture is not None:
             injector.start_capture(options.capture, options.capture_at, not options.capture_headers)
-        self.after_work = self.loop.after_work = Timer(scheduler, self.publish_counters)
+        self.after_work = self.loop.after_work = Timer(scheduler, self.on_work)
         self.loop.after_work_delay = COUNTER_INTERVAL
         # The parts of a queue pair refer to each other, so only the garbage collector frees them. An idle
         # daemon allocates too little to set the collector off, so a timer does that.
@@ -169,6 +177,17 @@ class Server:
         machine = self.cluster.machines.get(name)
         return None if machine is None else machine.host
 
+    @cached_property
+    def sleeper_watch(self) -> "SleeperWatch":
+        from softhca.daemon.sleepers import SleeperWatch
+
+        return SleeperWatch(self.loop.scheduler, self.cluster)
+
+    def on_work(self) -> None:
+        self.publish_counters()
+        if any(host.open_devices for host in self.cluster.hosts):
+            self.sleeper_watch.look_soon()
+
     def publish_counters(self) -> None:
         for host in self.cluster.hosts:
             for device in host.devices.values():
@@ -176,7 +195,7 @@ class Server:
             host.files.retry_writes()
 
     def status(self) -> Json:
-        self.publish_counters()
+        self.on_work()
         return describe(self.cluster)
 
     def default_nodes(self) -> list[str]:

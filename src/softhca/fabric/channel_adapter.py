@@ -11,6 +11,7 @@ from typing import final
 
 from softhca.fabric.inbox import Inbox
 from softhca.fabric.node import FabricNode
+from softhca.fabric.owners import QpOwner, find_no_owner
 from softhca.fabric.port import Port
 from softhca.fabric.port_states import PortState
 from softhca.trace import TRACE_PACKET
@@ -30,6 +31,8 @@ class ChannelAdapter(FabricNode):
         self.multicast_listeners: list[Callable[[Port, int, bool], None]] = []
         self.active_ports: set[Port] = set()
         self.on_active: Callable[[Port, bool], None] | None = None
+        # This finds any QP of the fabric, by the LID of its port and its number.
+        self.find_owner: Callable[[int, int], QpOwner | None] = find_no_owner
 
     def has_driver(self) -> bool:
         return self.inbox is not None

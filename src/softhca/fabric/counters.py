@@ -24,6 +24,8 @@ class Counters:
         self.qkey_violations = 0
         self.mkey_violations = 0
         self.retries = 0  # This counts for the port's RC QPs, and is no counter of the specification.
+        self.dropped_mads = 0  # Nor is this: they found no agent, or one whose program had stopped reading.
+        self.vl15_dropped = 0  # These packets found no receive on QP0.
         # These count errors of real cables and buffers, so here only a fault raises them.
         self.symbol_errors = 0
         self.link_error_recovery = 0
@@ -32,7 +34,6 @@ class Counters:
         self.rcv_constraint_errors = 0
         self.local_link_integrity_errors = 0
         self.excessive_buffer_overrun_errors = 0
-        self.vl15_dropped = 0
         self.xmit_wait = 0
 
     @property

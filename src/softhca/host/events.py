@@ -6,8 +6,10 @@ has gone down. Each open verbs device has one file for asynchronous events, and 
 channels.
 """
 
+import fcntl
 import os
 import select
+import termios
 from collections import deque
 from collections.abc import Callable
 
@@ -17,6 +19,7 @@ from softhca.loop import Loop
 # So many events wait for room in a full pipe. A program that is further behind has stopped reading.
 MAX_BACKLOG = 65536
 PIPE_CAPACITY = 1 << 20
+INT_SIZE = 4
 
 
 class EventFile(DeviceFile):
@@ -64,6 +67,9 @@ class EventFile(DeviceFile):
             self.backlog.append(record)
             self.watch()
         return True
+
+    def has_unread(self) -> bool:
+        return bool(self.backlog) or any(fcntl.ioctl(self.writer, termios.FIONREAD, bytes(INT_SIZE)))
 
     def withdraw(self, is_stale: Callable[[bytes], bool]) -> int:
         """Takes back the unread events of an object that is being destroyed. Returns how many there were."""

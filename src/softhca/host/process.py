@@ -87,6 +87,8 @@ class Process(Session):
         if (userfaultfd := take_descriptor(descriptors, USERFAULTFD)) is not None:
             self.watch_raw_calls(Userfaults(userfaultfd))
         self.exec_timer = Timer(self.loop.scheduler, self.on_exit)
+        self.wait_timers: dict[int, Timer] = {}
+        """Those of unacknowledged.py, by the address of the library's structure."""
         self.pidfd: int | None = None
         with suppress(OSError):  # Without a pidfd, `exec_timer` stands in for the news of the exit.
             self.pidfd = open_pidfd(pid)
@@ -178,6 +180,8 @@ class Process(Session):
         """The address space is gone, or soon will be. Its devices stay open while a child has them."""
         self.stop_watching_raw_calls()
         self.resources.close()
+        while self.wait_timers:
+            self.wait_timers.popitem()[1].cancel()
         if self.on_close is not None:
             self.on_close()
         if self.tracker.pins:

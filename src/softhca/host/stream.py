@@ -50,13 +50,16 @@ class RecordSocket(Task):
         opener.reply.add(StepKind.STREAM, 0)
         opener.reply.hand_over(theirs.detach())
 
-    def post(self, head: Buffer, body: Buffer) -> None:
-        if self.is_open and len(self.outgoing) < MAX_UNREAD:
+    def post(self, head: Buffer, body: Buffer) -> bool:
+        if len(self.outgoing) >= MAX_UNREAD:
+            return False
+        if self.is_open:
             self.header.put(0, RecordHeader.length, head.size + body.size)
             self.outgoing += self.header
             self.outgoing += head
             self.outgoing += body
             self.loop.scheduler.soon(self)
+        return True
 
     def run(self) -> None:
         try:
@@ -134,9 +137,9 @@ class StreamFile(DeviceFile):
     def write(self, caller: Caller, data: Buffer) -> None:
         """The program has not waited for the outcome, so this must not raise. By default it does nothing."""
 
-    def post(self, head: Buffer, body: Buffer) -> None:
-        """Queues one record, made of two parts, for the program to read."""
-        self.records.post(head, body)
+    def post(self, head: Buffer, body: Buffer) -> bool:
+        """Queues one record, made of two parts, for the program to read. False means no room."""
+        return self.records.post(head, body)
 
     def drain(self) -> None:
         self.records.drain()

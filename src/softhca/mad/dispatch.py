@@ -138,6 +138,7 @@ class Dispatcher:
         self.agents: dict[int, Agent] = {}
         self.servers: dict[tuple[int, int, int, int], Agent] = {}  # By class, version, vendor and method.
         self.last_agent_number = 0
+        self.on_unserved: Callable[[Mad, MadAddress], None] | None = None  # It hears of each dropped request.
 
     def register(self, agent: Agent) -> None:
         self.last_agent_number += 1
@@ -221,6 +222,8 @@ class Dispatcher:
             if is_get_or_set(mad):
                 turn_into_refusal(mad)
                 self.transmit(mad, peer)
+            elif self.on_unserved is not None:
+                self.on_unserved(mad, peer)
         elif agent.uses_rmpp and is_rmpp(mad):
             message = self.rmpp.receive_segment(RmppMad.at(mad), peer)
             if message is not None:

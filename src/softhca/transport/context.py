@@ -143,6 +143,10 @@ class TransportContext(Task):
     def set_state(self, state: QpState) -> None:
         raise NotImplementedError
 
+    def count_drop(self, burst: Burst) -> None:
+        """An unreliable message has found no receive."""
+        raise NotImplementedError
+
     def choose_target(self, request: Burst) -> Target:
         """An XRC request names an SRQ. If the domain has none such, it gets the QP's own, empty queues."""
         if self.xrc_domain == NO_XRC_DOMAIN:
@@ -158,6 +162,10 @@ class TransportContext(Task):
 
     def describe_peer(self) -> str:
         return f"QP {self.dest_qpn:#x} at {self.path.describe(self.port)}"
+
+    def describe_owner(self) -> str:
+        owner = self.adapter.find_owner(self.port.lid, self.number)
+        return f"process {owner.pid}" if owner is not None and owner.pid else "its owner"
 
     def raise_event(self, event: Event) -> None:
         if TRACE_STATE.is_on:

@@ -20,6 +20,7 @@ from softhca.transport.completer import Completer
 from softhca.transport.context import Queues, Resources, TransportContext
 from softhca.transport.dc_initiator import DcInitiator
 from softhca.transport.dc_target import DcTarget
+from softhca.transport.drops import Drops
 from softhca.transport.outstanding import Outstanding
 from softhca.transport.path import Path
 from softhca.transport.requester import Requester
@@ -53,6 +54,7 @@ class QueuePair(TransportContext):
         self.completer: Completer = self.requester.completer
         self.responder = Responder(self)
         self.dct: DcTarget | None = None  # A DC target has it, and does not use its own responder.
+        self.drops: Drops | None = None
         self.is_established = False  # A request has arrived in the RTR state.
 
     def ring_send_doorbell(self) -> None:
@@ -141,6 +143,9 @@ class QueuePair(TransportContext):
         """Forgets all work, without completions."""
         self.state = QpState.RESET
         self.completer.stop()
+        if self.drops is not None:
+            self.drops.timer.cancel()
+            self.drops = None
         self.responder.stop()
         self.end_connections()
         self.queues.release_late_entries()
@@ -192,6 +197,11 @@ class QueuePair(TransportContext):
             self.responder.receive(burst)
         if self.extension is not None:
             self.extension.on_receive(burst)
+
+    def count_drop(self, burst: Burst) -> None:
+        if self.drops is None:
+            self.drops = Drops(self)
+        self.drops.add(burst)
 
     def check_state(self, burst: Burst) -> bool:
         if burst.head.service is not self.service:

@@ -133,6 +133,13 @@ class CompletionQueue:
     def unpolled(self) -> int:
         raise NotImplementedError
 
+    def inspect(self) -> int | None:
+        """How many completions the program would get if it polled now, or None if the adapter cannot know.
+
+        It also brings `arming` up to date. It may be slow, since only `status` and explanations use it.
+        """
+        return self.unpolled()
+
     def takes(self, completion: Completion) -> bool:
         """Whether this completion gets an entry. Some drivers make certain completions by themselves."""
         return True

@@ -422,6 +422,7 @@ class Responder(Task):
             if self.rules.is_reliable:
                 self.queue_nak(AckKind.RNR_NAK, self.qp.min_rnr_timer, burst.psn)
             else:
+                self.qp.count_drop(burst)
                 self.drop(burst, "no receive is posted")
         elif not (self.rules.is_reliable or error.error_class.is_local):
             name = burst.head.name if self.rules.is_connected else f"a datagram of {burst.length} bytes"

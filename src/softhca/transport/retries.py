@@ -9,7 +9,8 @@ and sends everything from there. Three things make it do so:
 - The responder has no receive posted, and sends a "receiver not ready" (RNR) NAK that names a time to wait.
 
 The QP's retry_cnt limits the first two kinds of retry, and its rnr_retry the third. Both counts start again
-whenever a packet is acknowledged. When a count runs out, the request fails, and the QP with it.
+whenever a packet is acknowledged. When a count runs out, the request fails, and the QP with it. An
+rnr_retry of 7 never runs out, so there a long wait is explained instead.
 """
 
 from __future__ import annotations
@@ -18,11 +19,12 @@ from typing import Final, final
 
 from softhca.fabric.counters import HwCounters
 from softhca.scheduler import MICROSECOND, MILLISECOND, Task, Timer
-from softhca.trace import TRACE_RETRY, TRACE_TIMER
+from softhca.trace import HANG_SECONDS, HANG_TIME, TRACE_RETRY, TRACE_TIMER
 from softhca.transport.codes import MigrationState, Status
 from softhca.transport.context import TransportContext
 from softhca.transport.outstanding import Outstanding
 from softhca.wire.headers import PSN_MASK, TIME_UNIT
+from softhca.wire.opcodes import Service
 
 RETRY_FOR_EVER: Final = 7  # This rnr_retry sets no limit.
 MAX_RNR_BACKOFF: Final = 16 * MILLISECOND
@@ -44,6 +46,7 @@ class Retries:
         self.count = 0
         self.rnr_count = 0
         self.rnr_waited = 0
+        self.has_explained_wait = False
         self.is_retrying = False  # Several signs of the same loss must cause only one retry.
         self.is_paused = False  # The RNR timer runs, and nothing may be sent.
         self.is_probing = False  # After an RNR NAK, a single burst finds out whether the peer is ready.
@@ -119,6 +122,8 @@ class Retries:
         if qp.rnr_retry == RETRY_FOR_EVER:
             # The peer's time is only a minimum. Backing off keeps a long wait from costing a whole core.
             delay = max(delay, min(self.rnr_waited // 2, MAX_RNR_BACKOFF))
+            if self.rnr_waited >= HANG_TIME and not self.has_explained_wait:
+                self.explain_wait()
         elif self.rnr_count >= qp.rnr_retry:
             reason = f"{qp.describe_peer()} has no receive posted (rnr_retry is {qp.rnr_retry})"
             self.give_up(Status.RNR_RETRY_EXC_ERR, reason)
@@ -131,6 +136,27 @@ class Retries:
         self.rnr_timer.start(delay)
         if TRACE_TIMER.is_on:
             qp.trace(TRACE_TIMER, f"starts its RNR timer: {describe_time(delay)}")
+
+    def explain_wait(self) -> None:
+        qp = self.qp
+        wqe = self.outstanding.oldest_unacked()
+        if wqe is None:
+            return
+        self.has_explained_wait = True
+        owner = qp.adapter.find_owner(qp.path.dlid, qp.dest_qpn)
+        peer = qp.describe_peer() if owner is None else f"QP {qp.dest_qpn:#x} {owner.describe()}"
+        queue = (
+            "its SRQ, with ibv_post_srq_recv"
+            if owner is not None and owner.has_srq
+            else "that QP, with ibv_post_recv"
+        )
+        if qp.service is Service.XRC:
+            queue = f"XRC SRQ {wqe.remote_srqn:#x}, with ibv_post_srq_recv"
+        request = qp.queues.send_cq.name_request(wqe.kind.opcode.name, wqe.wr_id)
+        qp.explain(
+            f"{qp.describe_owner()} has waited {HANG_SECONDS} s for its {request}: {peer} has no "
+            f"receive posted, and an rnr_retry of {RETRY_FOR_EVER} retries for ever; post one to {queue}"
+        )
 
     def on_rnr_timeout(self) -> None:
         if TRACE_TIMER.is_on:

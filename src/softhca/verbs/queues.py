@@ -6,6 +6,7 @@ from collections.abc import Callable
 from softhca.transport.work import Completion
 from softhca.verbs.attributes import DeviceFlags
 from softhca.verbs.errors import check_range, invalid, unsupported
+from softhca.verbs.methods import EventChannel
 from softhca.verbs.objects import Resource
 from softhca.verbs.requests import ReceiveRequest
 from softhca.verbs.user import UserCall
@@ -21,6 +22,10 @@ class VerbsCq(Resource):
     def connect_channel(self, post_event: Callable[[], None]) -> None:
         """A program's CQ sends its completion events to the channel that it was created with, if any."""
         self.on_completion = post_event
+
+    def driver_channels(self) -> list[EventChannel]:
+        """The channels of the driver's own kind that get this CQ's completion events."""
+        return []
 
     def notify(self) -> None:
         """The driver calls this for the completion event that `request_notification` has asked for."""

@@ -73,6 +73,13 @@ class CqeRing(CompletionQueue):
             self.consumer = self.producer - self.count_beyond(self.record.buffer.get(0, CqRecord.consumer))
         return self.producer - self.consumer
 
+    def inspect(self) -> int | None:
+        """A program whose CQ cannot overrun need not keep its index in the record, and UCX does not."""
+        self.check_arming()
+        unpolled: int = self.unpolled()
+        is_reported: bool = not self.ignores_overrun or self.record.buffer.get(0, CqRecord.consumer) != 0
+        return unpolled if is_reported or not unpolled else None
+
     def count_beyond(self, consumer: int) -> int:
         """The provider's record lags after a resize, so an index behind the known one counts as that."""
         return min((self.producer - consumer) & CQ_INDEX_MASK, self.producer - self.consumer)

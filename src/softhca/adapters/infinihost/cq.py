@@ -79,6 +79,10 @@ class CardCq(CompletionQueue):
     def notice_arming(self) -> None:
         self.deliver_doorbells()
 
+    def inspect(self) -> int | None:
+        self.notice_arming()
+        return self.update_consumer()
+
     def name_request(self, what: str, wr_id: U64) -> str:
         """The program's wr_id stays in the provider library, so the card never learns it."""
         return what

@@ -34,7 +34,7 @@ class SoftCq(VerbsCq):
         self.owner = owner
         self.explain = explain
         ring = self.new_ring(entries, user)
-        self.queue = CompletionRing(ring, self.entries)
+        self.queue = CompletionRing(ring, self.entries, owner.slots.shared)
         self.queue.on_completion = self.notify
         self.queue.on_event = self.report_overrun
 

@@ -15,6 +15,8 @@ from typing import Final, final
 
 from softhca.adapters.soft.abi import (
     CompletionEntry,
+    QpSlots,
+    Receipt,
     ReceiveEntry,
     RingHeader,
     SendEntry,
@@ -257,13 +259,28 @@ class ReceiveRing(ReceiveQueue):
 
 @final
 class CompletionRing(CompletionQueue):
-    def __init__(self, ring: Ring, capacity: int) -> None:
+    """`slots` is a program's table of slots (see slots.py). A kernel user has None."""
+
+    def __init__(self, ring: Ring, capacity: int, slots: Buffer | None) -> None:
         CompletionQueue.__init__(self)
         self.ring = ring
+        self.slots = slots
         self.capacity = capacity
 
     def unpolled(self) -> int:
         return self.ring.unpolled()
+
+    def inspect(self) -> int | None:
+        """The entries of a QP that was reset or destroyed stay in the ring, but the shim will drop them."""
+        ring = self.ring
+        if self.slots is None:
+            return ring.unpolled()
+        count = 0
+        for index in range(ring.index - ring.unpolled(), ring.index):
+            at: int = ring.slot(index)
+            slots_at: int = ring.memory.get(at, Receipt.qp_handle) * QpSlots.SIZE
+            count += ring.memory.get(at, Receipt.generation) == self.slots.get(slots_at, QpSlots.generation)
+        return count
 
     def store(self, completion: Completion) -> bool:
         if self.ring.unpolled() >= self.capacity:

@@ -17,6 +17,7 @@ from softhca.mad.directed import ARRIVED, advance, starts_by_lid
 from softhca.mad.dispatch import Dispatcher
 from softhca.mad.messages import MadAddress, is_directed, is_for_firmware, is_smp, message_of
 from softhca.mad.tracing import trace_received, trace_sent
+from softhca.mad.unserved import UnservedRequests
 from softhca.scheduler import Scheduler, Task
 from softhca.trace import TRACE_MAD
 from softhca.verbs.device import Device
@@ -37,6 +38,8 @@ class MadPort(Task):
         self.scheduler = scheduler
         self.place = place
         self.dispatcher = Dispatcher(scheduler, self.transmit, place)
+        self.dispatcher.on_unserved = self.on_unserved
+        self.unserved = UnservedRequests(place)
         self.qp0: MadQp | None = None  # A RoCE port has none.
         if device.protocol(number).has_smi:
             self.qp0 = MadQp(device, SpecialQp(SMI_QPN, number), scheduler, self.receive_on_qp0)
@@ -96,6 +99,9 @@ class MadPort(Task):
     def receive_on_qp1(self, mad: Mad, peer: MadAddress) -> None:
         if not is_smp(mad):
             self.handle(mad, peer)
+
+    def on_unserved(self, mad: Mad, peer: MadAddress) -> None:
+        self.unserved.add(mad, peer, self.number, self.device.port_counters[self.number])
 
     def handle(self, mad: Mad, peer: MadAddress) -> None:
         if TRACE_MAD.is_on:

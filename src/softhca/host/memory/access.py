@@ -5,6 +5,7 @@ from errno import EFAULT, ENOSYS, EPERM, ESRCH
 from softhca.host.memory.mappings import Mapping, Mappings, Permission
 from softhca.native import Buffer, ProcessSpace
 from softhca.verbs.errors import RoutineRefusal, VerbError
+from softhca.wire.layout import U64_LIMIT
 
 NO_FILE = -1
 UNREACHABLE = (
@@ -61,6 +62,12 @@ class ProcessMemory:
         if self.physical_space.error != EFAULT:
             raise VerbError(EPERM, NO_WAY_TO_WRITE if self.physical_space.error == ENOSYS else UNREACHABLE)
         return False
+
+    def read(self, address: int, length: int) -> bytes:
+        """Returns no bytes unless all can be read."""
+        data = Buffer(length)
+        is_read = 0 < length < U64_LIMIT - address and self.space.copy(data, address, False) == length
+        return data.read(0, length) if is_read else b""
 
     def check_reachable(self) -> None:
         """Raises VerbError unless the daemon can both read and write the process's memory.

@@ -12,12 +12,19 @@ from softhca.host.ib_cm.base import CmState
 from softhca.host.process import Process
 from softhca.host.rdma_cm import abi, handshake
 from softhca.host.rdma_cm.abi import IdOption, UcmOpcode
-from softhca.host.rdma_cm.channel import RdmaEventChannel
+from softhca.host.rdma_cm.channel import RdmaEventChannel, UcmObject
 from softhca.host.rdma_cm.cm_id import RdmaCmId, RdmaCmState
 from softhca.host.rdma_cm.describe import describe_event
 from softhca.host.rdma_cm.endpoints import Endpoint, SocketAddress
 from softhca.host.rdma_cm.qp_attributes import attributes_for
 from softhca.host.rdma_cm.stack import RdmaCmStack
+from softhca.host.unacknowledged import (
+    CMA_ID,
+    CMA_MULTICAST,
+    MIGRATING_CMA_ID,
+    AcknowledgementWait,
+    LibraryStructure,
+)
 from softhca.host.uverbs.qp import SERVICES
 from softhca.native import Transfer
 from softhca.scheduler import MILLISECOND, SECOND
@@ -60,6 +67,13 @@ class UcmCall:
             raise invalid(f"id {handle} belongs to another event channel")
         return cm_id
 
+    def report_events_read(self, subject: UcmObject, structure: LibraryStructure) -> Layout:
+        """After this response, librdmacm waits until that many events are acknowledged."""
+        AcknowledgementWait(
+            self.process, self.stack.explain, structure, subject.user_handle, (subject.events_read,)
+        ).watch()
+        return abi.NumberResponse(value=subject.events_read)
+
     def read_option(self, address: int, length: int) -> bytes:
         """Reads the value of an option from the program's memory."""
         check_range("optlen", length, 1, MAX_OPTION_SIZE)
@@ -97,7 +111,7 @@ def destroy_id(call: UcmCall, request: abi.CommandWithResponse) -> Layout:
     if call.stack.hides_races and call.can_pause and call.channel.has_new_event_only_for(cm_id):
         raise RoutineRefusal(EINPROGRESS, "another thread may be about to read the id's event")
     call.stack.destroy_id(cm_id)
-    return abi.NumberResponse(value=cm_id.events_read)
+    return call.report_events_read(cm_id, CMA_ID)
 
 
 @COMMANDS.handles(abi.CommandWithResponse, UcmOpcode.MIGRATE_ID)
@@ -107,7 +121,7 @@ def migrate_id(call: UcmCall, request: abi.CommandWithResponse) -> Layout:
     if cm_id is None or cm_id.channel.family != call.channel.family:
         raise VerbError(ENOENT, f"this process has no id {request.handle}")
     call.stack.migrate_id(cm_id, call.channel)
-    return abi.NumberResponse(value=cm_id.events_read)
+    return call.report_events_read(cm_id, MIGRATING_CMA_ID)
 
 
 @COMMANDS.handles(abi.GetEvent, UcmOpcode.GET_EVENT)
@@ -297,4 +311,4 @@ def leave_multicast(call: UcmCall, request: abi.CommandWithResponse) -> Layout:
     if (membership := call.stack.memberships.find(call.channel, request.handle)) is None:
         raise VerbError(ENOENT, f"this event channel has no membership {request.handle}")
     call.stack.memberships.destroy(membership)
-    return abi.NumberResponse(value=membership.events_read)
+    return call.report_events_read(membership, CMA_MULTICAST)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from errno import EINVAL, ENOMEM, EPROTONOSUPPORT, ETIMEDOUT
-from typing import final
+from typing import Final, final
 
 from softhca.host.device_file import Caller
 from softhca.host.ib_mad.port import MadPort
@@ -35,6 +35,8 @@ from softhca.verbs.errors import VerbError, check_range, invalid
 from softhca.wire.headers import GSI_QPN, SMI_QPN
 from softhca.wire.mad import MAD_HEADER_SIZE, RESPONSE_BIT, SMP_CLASSES
 from softhca.wire.route import GlobalRoute
+
+MEBIBYTE: Final = 1 << 20
 
 
 @final
@@ -65,6 +67,7 @@ class UmadFile(StreamFile):
         self.agents: dict[int, UserAgent] = {}
         self.header_size: int = OLD_HEADER_SIZE
         self.has_had_agent = False
+        self.has_dropped = False
 
     def close(self) -> None:
         StreamFile.close(self)
@@ -155,7 +158,19 @@ class UmadFile(StreamFile):
         header.agent = handle
         header.status = status
         header.length = self.header_size + message.size
-        self.post(header.part(0, self.header_size), message)
+        if not self.post(header.part(0, self.header_size), message):
+            self.count_drop()
+
+    def count_drop(self) -> None:
+        port = self.port
+        port.device.port_counters[port.number].dropped_mads += 1
+        if not self.has_dropped:
+            self.has_dropped = True
+            self.explain(
+                f"port {port.number} dropped a MAD for process {self.records.opener.process.pid}: it has "
+                f"left {len(self.records.outgoing) // MEBIBYTE} MiB unread; call umad_recv, or unregister "
+                "the agent"
+            )
 
 
 def peer_of(header: UmadHeader) -> MadAddress:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from softhca.host.capabilities import Capability, require_capability
 from softhca.host.events import finish_events
 from softhca.host.protocol import StepKind
+from softhca.host.unacknowledged import IBV_QP
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.addresses import read_address, write_address
 from softhca.host.uverbs.resources import FileResources, UserObject
@@ -202,7 +203,9 @@ def detach_mcast(call: UverbsCall, request: abi.Multicast, response: None) -> No
 def destroy_qp(call: UverbsCall, request: abi.Handle, response: abi.DestroyResponse) -> None:
     resources = call.resources
     has_doorbell = find_qp(call, request.handle).doorbell is not None
-    response.async_events = finish_events(resources.qps.destroy(request.handle).async_events)
+    entry = resources.qps.destroy(request.handle)
+    response.async_events = finish_events(entry.async_events)
+    call.watch_destroy(str(entry.resource), IBV_QP, entry.user_handle, (response.async_events,))
     if has_doorbell:
         resources.doorbells.set_gate(request.handle, 0)
         del resources.doorbells.targets[request.handle]

@@ -4,6 +4,7 @@ from errno import EBADF
 
 from softhca.host.events import EventFile, ObjectEvents, finish_events
 from softhca.host.protocol import StepKind
+from softhca.host.unacknowledged import IBV_CQ, IBV_SRQ
 from softhca.host.uverbs import abi
 from softhca.host.uverbs.table import UverbsCall, command
 from softhca.verbs.commands import UverbsOpcode
@@ -80,6 +81,8 @@ def destroy_cq(call: UverbsCall, request: abi.Handle, response: abi.DestroyCqRes
     entry = call.resources.cqs.destroy(request.handle)
     response.completion_events = finish_events(entry.completion_events)
     response.async_events = finish_events(entry.async_events)
+    events_read = response.completion_events, response.async_events
+    call.watch_destroy(f"CQ {entry.handle:#x}", IBV_CQ, entry.user_handle, events_read)
 
 
 @command(UverbsOpcode.CREATE_SRQ, abi.CreateSrq, abi.SrqResponse)
@@ -110,4 +113,6 @@ def query_srq(call: UverbsCall, request: abi.Handle, response: abi.QuerySrqRespo
 
 @command(UverbsOpcode.DESTROY_SRQ, abi.PaddedHandle, abi.DestroyResponse)
 def destroy_srq(call: UverbsCall, request: abi.Handle, response: abi.DestroyResponse) -> None:
-    response.async_events = finish_events(call.resources.srqs.destroy(request.handle).async_events)
+    entry = call.resources.srqs.destroy(request.handle)
+    response.async_events = finish_events(entry.async_events)
+    call.watch_destroy(f"SRQ {entry.handle:#x}", IBV_SRQ, entry.user_handle, (response.async_events,))

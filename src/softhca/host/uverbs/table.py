@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from softhca.host.device_file import Caller
 from softhca.host.events import EventFile
+from softhca.host.unacknowledged import AcknowledgementWait, LibraryStructure
 from softhca.host.uverbs.resources import FileResources
 from softhca.support.command_table import CommandTable, Handler
 from softhca.verbs.commands import UverbsOpcode
@@ -27,6 +28,18 @@ class UverbsCall:
     """The object that the command is about, for the explanation if it fails."""
     event_file: EventFile | None = None
     """A new event file, whose descriptor goes into the first field of the response."""
+
+    def watch_destroy(
+        self, name: str, structure: LibraryStructure, address: int, events_read: tuple[int, ...]
+    ) -> None:
+        """After this command, libibverbs waits until the events that were read are acknowledged."""
+        AcknowledgementWait(
+            self.caller.process,
+            lambda text: self.resources.explain(f"{name}: {text}"),
+            structure,
+            address,
+            events_read,
+        ).watch()
 
 
 class UverbsLayouts(NamedTuple):

@@ -12,6 +12,7 @@ from softhca.adapters.connectx.devx.umem import QueuePlace
 from softhca.adapters.connectx.formats import CqDoorbellRegister
 from softhca.verbs.attributes import CqFlags
 from softhca.verbs.errors import check_range, invalid
+from softhca.verbs.methods import EventChannel
 
 
 class DevxCq(ConnectXCq, DevxObject):
@@ -19,6 +20,9 @@ class DevxCq(ConnectXCq, DevxObject):
         super().subscribe(events, channel, cookie)
         if DevxEvent.COMPLETION in events and self.on_completion is None:
             self.connect_channel(partial(self.report, DevxEvent.COMPLETION))
+
+    def driver_channels(self) -> list[EventChannel]:
+        return [one.channel for one in self.subscriptions if one.event == DevxEvent.COMPLETION]
 
 
 @command(Carrier.CREATE, CreateCqInput, DevxOpcode.CREATE_CQ)
