@@ -191,13 +191,16 @@ static __attribute__((noinline)) long keep_and_call(const struct call *call, enu
 						    struct page_range first, struct page_range second)
 {
 	struct thread_state saved;
+	struct note note = { 0 };
 	bool has_changed;
 	long outcome;
 
+	if (is_sanitizing)
+		add_frames(&note);
 	if (!lock_process_socket(&saved))
 		return raw_syscall(call);
 	if (is_sanitizing)
-		send_process_note(REQUEST_NOTE, NOTE_UNMAPS, &(struct note){ 0 });
+		send_process_note(REQUEST_NOTE, NOTE_UNMAPS, &note);
 	kept_count = 0;
 	has_begun_loss = false;
 	keep_pinned(first, change);

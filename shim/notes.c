@@ -11,6 +11,8 @@
 
 _Atomic bool is_sanitizing;
 
+enum { BUFFERS_IN_A_NOTE = 64 };
+
 /* ibv_query_qp fills in two structures. We read only the capacity, and give both more room than they need. */
 enum { QP_CAP = 1 << 19, ATTRIBUTE_WORDS = 32 };
 struct ibv_qp_init_attr {
@@ -19,22 +21,32 @@ struct ibv_qp_init_attr {
 	uint64_t rest[ATTRIBUTE_WORDS];
 };
 
+/* This takes a lock of the loader, which may free memory under it. So do not hold the socket of the process. */
 void add_frames(struct note *note)
 {
+	const int saved = errno;
+
+	note->loads = count_loads();
 	backtrace(note->frames, COUNT(note->frames));
+	errno = saved;
 }
 
 /* Returns an errno. */
-static int send_note(struct device *device, uint32_t request, enum note_kind kind, const struct note *note)
+static int send_long_note(struct device *device, uint32_t request, enum note_kind kind, const void *note, size_t size)
 {
 	const int saved = errno, cancel_state = lock(&device->call_lock);
 	int fds[MAX_DESCRIPTORS], error = use_own_socket(device);
 
 	if (!error)
-		error = exchange(device, (struct request){ request, kind }, note, sizeof *note, fds);
+		error = exchange(device, (struct request){ request, kind }, note, size, fds);
 	unlock(&device->call_lock, cancel_state);
 	errno = saved;
 	return error;
+}
+
+static int send_note(struct device *device, uint32_t request, enum note_kind kind, const struct note *note)
+{
+	return send_long_note(device, request, kind, note, sizeof *note);
 }
 
 /* The caller holds the device's lock, so that no other thread's request comes between the note and its command. */
@@ -80,19 +92,29 @@ void note_sends(struct device *device, void *qp, size_t refused_inline)
 	}
 }
 
+/* We wait for the reply, because a note about freeing these buffers would go over another socket. */
 void note_receives(struct device *device, const struct ibv_recv_wr *list)
 {
-	struct note note = { 0 };
+	struct {
+		struct note note;
+		struct ibv_sge buffers[BUFFERS_IN_A_NOTE];
+	} message;
+	size_t count = 0;
 
-	add_frames(&note);
+	message.note = (struct note){ 0 };
+	add_frames(&message.note);
 	for (; list; list = list->next) {
-		for (const struct ibv_sge *sge = list->sg_list; sge < list->sg_list + list->num_sge; sge++) {
-			note.address = sge->addr;
-			note.length = sge->length;
-			note.key = sge->lkey;
-			send_note(device, REQUEST_AWAITED_NOTE, NOTE_RECEIVE, &note);
+		for (int index = 0; index < list->num_sge; index++) {
+			if (count == BUFFERS_IN_A_NOTE) {
+				send_long_note(device, REQUEST_AWAITED_NOTE, NOTE_RECEIVES, &message, sizeof message);
+				count = 0;
+			}
+			message.buffers[count++] = list->sg_list[index];
 		}
 	}
+	if (count)
+		send_long_note(device, REQUEST_AWAITED_NOTE, NOTE_RECEIVES, &message,
+			       sizeof message.note + count * sizeof *message.buffers);
 }
 
 /* A child that has only inherited the device has posted nothing, and making a connection here could deadlock. */

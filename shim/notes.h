@@ -8,7 +8,7 @@ enum note_kind {
 	NOTE_COMMAND,	    /* the next request is a verbs command, whose start is in `command` */
 	NOTE_METHOD,	    /* the same for an ioctl */
 	NOTE_SENDS,	    /* the program has posted to the QP `handle`; if that failed, `length` bytes were inline */
-	NOTE_RECEIVE,	    /* it has posted a receive for the buffer with this `address`, `length` and `key` */
+	NOTE_RECEIVES,	    /* it has posted receives, whose buffers follow the note as struct ibv_sge */
 	NOTE_POLLS,	    /* it is about to poll the CQs that have a bit in `handle` */
 	NOTE_FOUND_NOTHING, /* it has polled in vain */
 	NOTE_SLEEPS,	    /* it is about to wait for an event */
@@ -24,7 +24,8 @@ enum { NOTE_FRAMES = 20, COMMAND_START = 32, CQ_BITS = 32, ALL_CQS = -1 };
 
 struct note {
 	uint64_t address, length;
-	uint32_t handle, key;
+	uint32_t handle;
+	uint32_t loads; /* It changes whenever the process may have loaded a library. */
 	uint32_t has_capacity, max_send_wr, max_inline_data; /* The daemon asks for these by answering ENODATA. */
 	char command[COMMAND_START];
 	void *frames[NOTE_FRAMES]; /* The return addresses of the calling thread, innermost first. */
@@ -45,7 +46,7 @@ void note_sleep(struct device *device);
 void note_close(struct device *device);
 
 /* process.c */
-void send_process_note(uint32_t request, enum note_kind kind, struct note *note);
+void send_process_note(uint32_t request, enum note_kind kind, const struct note *note);
 
 /* sanitizer_hooks.c */
 void hook_for_sanitizer(void);

@@ -194,11 +194,10 @@ void send_memory_request(uint32_t kind, uint32_t value, const struct memory_requ
 }
 
 /* The caller must hold the lock. */
-void send_process_note(uint32_t request, enum note_kind kind, struct note *note)
+void send_process_note(uint32_t request, enum note_kind kind, const struct note *note)
 {
 	int fds[MAX_DESCRIPTORS];
 
-	add_frames(note);
 	exchange(process, (struct request){ request, kind }, note, sizeof *note, fds);
 }
 

@@ -19,7 +19,10 @@ static void note_free(void *memory)
 	struct note note = { .address = (uintptr_t)memory, .length = malloc_usable_size(memory) };
 	struct thread_state saved;
 
-	if (may_be_pinned((struct page_range){ note.address, note.address + note.length }) && lock_process_socket(&saved)) {
+	if (!may_be_pinned((struct page_range){ note.address, note.address + note.length }))
+		return;
+	add_frames(&note);
+	if (lock_process_socket(&saved)) {
 		send_process_note(REQUEST_AWAITED_NOTE, NOTE_FREES, &note);
 		unlock_process_socket(&saved);
 	}

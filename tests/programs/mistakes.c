@@ -3,7 +3,7 @@
  * A comment of the form "NAME: ROLE" marks the line that the finding must name for the call with that role. */
 #include "ends.h"
 
-enum { SIZE = 64, LARGE = 1 << 20, MILLISECOND = 1000000, SMALL_DEPTH = 8, SECOND_PSN = 0x123 };
+enum { SIZE = 64, LARGE = 1 << 20, MILLISECOND = 1000000, SMALL_DEPTH = 8, SECOND_PSN = 0x123, RNR_20_MS = 22 };
 static bool is_wrong;
 
 static long now(void)
@@ -51,8 +51,8 @@ static struct setup usual_setup(struct end *peer)
 static void advance(struct end *end, enum ibv_qp_state state, struct setup setup)
 {
 	const bool is_reliable = end->qp->qp_type == IBV_QPT_RC;
-	struct ibv_qp_attr attr = { .qp_state = state, .port_num = 1, .qp_access_flags = EVERYTHING, .timeout = 10,
-				    .retry_cnt = 7, .rnr_retry = 7, .min_rnr_timer = 1, .path_mtu = setup.mtu,
+	struct ibv_qp_attr attr = { .qp_state = state, .port_num = 1, .qp_access_flags = EVERYTHING, .timeout = 14,
+				    .retry_cnt = 7, .rnr_retry = 6, .min_rnr_timer = RNR_20_MS, .path_mtu = setup.mtu,
 				    .dest_qp_num = setup.dest_qpn, .sq_psn = setup.sq_psn, .rq_psn = setup.rq_psn,
 				    .max_rd_atomic = setup.reads, .max_dest_rd_atomic = setup.accepted_reads,
 				    .ah_attr = { .dlid = lid_of(end == &near ? &far : &near), .port_num = 1 } };

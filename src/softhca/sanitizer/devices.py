@@ -15,7 +15,7 @@ from softhca.host.uverbs.resources import FileResources
 from softhca.sanitizer.holding import Holds
 from softhca.sanitizer.log import Culprit, FindingLog
 from softhca.sanitizer.memory import RegionKeys, Release, Span, WatchedRegion
-from softhca.sanitizer.notes import Note
+from softhca.sanitizer.notes import Note, NotedBuffer
 from softhca.sanitizer.qps import QpOwner, WatchedQp
 from softhca.sanitizer.stacks import Stack
 from softhca.transport.hca import Hca
@@ -144,10 +144,12 @@ class WatchedDevice:
             )
         qp.on_announced(stack, note.length)
 
-    def on_receive(self, note: Note, culprit: Culprit, stack: Stack) -> None:
-        self.keys.add_receive(note.key, note.address, note.length, stack)
-        if (region := self.keys.find_stale(note.key, note.address, note.length)) is not None:
-            self.keys.report_stale(region, culprit, "a receive", note.address, note.length, stack)
+    def on_receives(self, buffers: list[NotedBuffer], culprit: Culprit, stack: Stack) -> None:
+        for buffer in buffers:
+            key, iova, length = buffer.key, buffer.address, buffer.length
+            self.keys.add_receive(key, iova, length, stack)
+            if (region := self.keys.find_stale(key, iova, length)) is not None:
+                self.keys.report_stale(region, culprit, "a receive", iova, length, stack)
 
     # Memory that is given up
 

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
 
-from softhca.api.findings import SHOWN_FRAMES, Call, Finding, FindingKind
+from softhca.api.findings import Call, Finding, FindingKind
 from softhca.loop import Loop
 from softhca.sanitizer.stacks import Stack, symbolize
 
@@ -52,14 +52,14 @@ class FindingLog:
         self.occurrences = 0
         self.reports: dict[tuple[str, Calls], Report] = {}
         self.findings: dict[object, tuple[Finding, list[Report]]] = {}
-        """Reports whose stacks differ only in frames that are not shown make one finding."""
+        """Reports of one kind make one finding if they show the same frames for their first call."""
         self.symbolizer = ThreadPoolExecutor(max_workers=1)
         self.pending: deque[tuple[Future[tuple[Call, ...]], Callable[[tuple[Call, ...]], None]]] = deque()
         self.wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         loop.watch(self.wakeup, self.publish_ready)
 
     def report(self, kind: FindingKind, culprit: Culprit, message: str, *involved: tuple[str, Stack]) -> None:
-        """`involved` has a verb, such as "posted", for each call. A call with an empty stack is left out."""
+        """`involved` has a verb and a stack for each call, the mistaken one first. A stack may be empty."""
         calls = tuple(one for one in involved if one[1])
         if (kind.name, calls) not in self.reports and len(self.reports) >= MAX_REPORTS:
             calls = ()
@@ -92,7 +92,7 @@ class FindingLog:
         finding = unnamed._replace(calls=calls)
         if self.is_suppressed(finding):
             return
-        shown = finding.kind, tuple((call.role, *map(str, call.frames[:SHOWN_FRAMES])) for call in calls)
+        shown = finding.kind, tuple(line for call in calls[:1] for line in call.lines())
         if shown not in self.findings:
             self.findings[shown] = finding, []
             for line in finding.lines():

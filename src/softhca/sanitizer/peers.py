@@ -93,6 +93,7 @@ def describe_unreadiness(peer: End | None, needs_receive: bool) -> str:
     """Why a peer could not take a message now. The text is empty if it could.
 
     Programs may rightly rely on retries when a busy peer runs out of receives, so only the first counts.
+    Even that does not if the sender retries for ever, which the caller must rule out.
     """
     if peer is None:  # An InfiniHost knows nothing of a QP in that state.
         return "was in the RESET state"

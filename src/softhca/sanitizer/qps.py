@@ -25,6 +25,7 @@ from softhca.transport.codes import QpState, SendFlags, Status
 from softhca.transport.observer import QpObserver
 from softhca.transport.qp import QueuePair
 from softhca.transport.queues import Arming
+from softhca.transport.retries import RETRY_FOR_EVER
 from softhca.transport.work import SendWqe, Sge
 from softhca.verbs.qp import QpCapacity
 from softhca.wire.burst import Burst, psn_distance
@@ -144,7 +145,8 @@ class WatchedQp(QpObserver):
         if wqe.kind.operation is None or not qp.rules.has_fixed_peer:
             return
         peer = self.find_peer()
-        send.unreadiness = describe_unreadiness(None if peer is None else peer.end, wqe.kind.may_solicit)
+        needs_receive = wqe.kind.may_solicit and not (qp.rules.is_reliable and qp.rnr_retry == RETRY_FOR_EVER)
+        send.unreadiness = describe_unreadiness(None if peer is None else peer.end, needs_receive)
         if peer is not None:
             if "sends" not in self.compared:
                 self.compare_with(peer)
@@ -218,10 +220,14 @@ class WatchedQp(QpObserver):
 
     def check_receives(self) -> None:
         """A posted receive does no harm in a QP that no message can reach, so call this only if one can."""
-        queues = self.qp.queues
+        queues, released = self.qp.queues, self.owner.keys.released
+        reported: set[Release] = set()
         for receive in queues.receive.peek_all():
             for sge in receive.sges:
-                if (found := self.owner.keys.released.pop((sge.lkey, sge.address), None)) is not None:
+                if (found := released.pop((sge.lkey, sge.address), None)) is not None and found[
+                    0
+                ] not in reported:
+                    reported.add(found[0])
                     name = queues.receive_cq.name_request("a receive", receive.wr_id)
                     self.report_release(found[0], name, sge, posted=found[1])
 

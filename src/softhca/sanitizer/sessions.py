@@ -15,7 +15,7 @@ from softhca.host.uverbs.file import VerbsFile
 from softhca.sanitizer.devices import WatchedDevice
 from softhca.sanitizer.log import Culprit, FindingLog
 from softhca.sanitizer.memory import RegionKeys, Span
-from softhca.sanitizer.notes import Note, NoteKind
+from softhca.sanitizer.notes import Note, NotedBuffer, NoteKind, parse_note
 from softhca.sanitizer.qps import WatchedQp
 from softhca.sanitizer.stacks import Stack, StackReader
 from softhca.scheduler import TaskQueue
@@ -66,9 +66,9 @@ class WatchedProcess(WatchedSession):
         match kind:
             case NoteKind.FREES:
                 span = Span(note.address, note.address + note.length)
-                self.on_freeing(span, self.stacks.read(note.frames), loses_pages=False)
+                self.on_freeing(span, self.stacks.read(note), loses_pages=False)
             case NoteKind.UNMAPS:
-                self.unmapping = self.stacks.read(note.frames)
+                self.unmapping = self.stacks.read(note)
             case NoteKind.REPLACES:
                 self.unmapping = None
             case _:
@@ -90,20 +90,20 @@ class WatchedDeviceSession(WatchedSession):
 
     def serve(self, request: ShimRequest, reply: ShimReply) -> None:
         if request.kind in NOTES:
-            self.take_note(request.value, request.parse(Note))
+            self.take_note(request.value, *parse_note(request))
         elif request.kind in (RequestKind.WRITE, RequestKind.IOCTL):
             with self.device.serving(self.command[0], self.process.culprit, self.command[1]):
                 self.inner.serve(request, reply)
         else:
             self.inner.serve(request, reply)
 
-    def take_note(self, kind: int, note: Note) -> None:
+    def take_note(self, kind: int, note: Note, buffers: list[NotedBuffer]) -> None:
         device, holds = self.device, self.device.holds
         match kind:
             case NoteKind.SENDS:
-                device.on_sends(note, self.process.stacks.read(note.frames))
-            case NoteKind.RECEIVE:
-                device.on_receive(note, self.process.culprit, self.process.stacks.read(note.frames))
+                device.on_sends(note, self.process.stacks.read(note))
+            case NoteKind.RECEIVES:
+                device.on_receives(buffers, self.process.culprit, self.process.stacks.read(note))
             case NoteKind.FOUND_NOTHING:
                 holds.on_empty_poll()
             case NoteKind.POLLS:
@@ -111,10 +111,10 @@ class WatchedDeviceSession(WatchedSession):
             case NoteKind.SLEEPS:
                 holds.on_sleep()
             case NoteKind.COMMAND:
-                self.command = note.command, self.process.stacks.read(note.frames)
+                self.command = note.command, self.process.stacks.read(note)
                 device.before_command(*self.command)
             case NoteKind.METHOD:
-                self.command = b"", self.process.stacks.read(note.frames)
+                self.command = b"", self.process.stacks.read(note)
                 device.before_method(note.command)
             case NoteKind.CLOSES:
                 holds.release_all()

@@ -10,22 +10,26 @@ import shutil
 import subprocess
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import dropwhile, takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 from softhca.api.findings import Frame
 from softhca.host.memory.access import ProcessMemory
 from softhca.native import Buffer
+from softhca.sanitizer.notes import Note
 
 SYMBOLIZERS = ("addr2line", "llvm-addr2line")
-SYMBOLIZER_TIMEOUT = 20
+SYMBOL_LISTERS = ("readelf", "llvm-readelf")
+TOOL_TIMEOUT = 20
 KNOWN_STACKS = 4096
 ELF_TYPE_OFFSET, ELF_TYPE_SIZE = 16, 2
 FIXED_EXECUTABLE = 2  # This is ET_EXEC. The debug information of any other module counts from its start.
-MAPPED_FILE = re.compile(rb"^(\w+)-(\w+) \S+ (\w+) \S+ \d+ +(/.*)$", re.MULTILINE)
+MAPPED_FILE = re.compile(rb"^(\w+)-(\w+) (\S+) (\w+) \S+ \d+ +(/.*)$", re.MULTILINE)
+FUNCTION_SYMBOL = re.compile(r"^ *\d+: ([0-9a-f]+) +(\w+) I?FUNC ", re.MULTILINE)
 SOURCE_LINE = re.compile(r"(?!\?\?:)(.+):([1-9]\d*)(?: \(discriminator \d+\))?")
 # A finding is about the program, so it leaves out the layers between the program's call and the shim.
 SYSTEM_MODULE = re.compile(
@@ -45,32 +49,49 @@ class Place(NamedTuple):
 Stack = tuple[Place, ...]
 
 
+class Module(NamedTuple):
+    """The code of a program or library. An address in it is `bias` more than its debug information says."""
+
+    start: int
+    end: int
+    bias: int
+    path: str
+
+
 class StackReader:
     """Reads the stacks of one process."""
 
     def __init__(self, memory: ProcessMemory) -> None:
         self.memory = memory
-        self.read = lru_cache(KNOWN_STACKS)(self.read_new)
+        self.loads = 0
+        self.modules: list[Module] = []
+        self.find_places = lru_cache(KNOWN_STACKS)(self.find_new_places)
 
-    def read_new(self, frames: bytes) -> Stack:
-        """The mappings are read anew, because a library may have come or gone."""
-        try:
-            listing = self.memory.mappings.path().read_bytes()
-        except OSError:
-            return ()
-        bases: dict[bytes, int] = {}
-        files = []
-        for start, end, offset, path in MAPPED_FILE.findall(listing):
+    def read(self, note: Note) -> Stack:
+        if note.loads != self.loads:
+            self.loads = note.loads
+            self.find_places.cache_clear()
+            with suppress(OSError):
+                self.modules = list(self.list_modules())
+        return self.find_places(note.frames)
+
+    def list_modules(self) -> Iterator[Module]:
+        starts: dict[bytes, int] = {}
+        for start, end, permissions, offset, path in MAPPED_FILE.findall(
+            self.memory.mappings.path().read_bytes()
+        ):
             if not int(offset, 16):
-                bases[path] = int(start, 16)
-            files.append((int(start, 16), int(end, 16), bases.get(path), os.fsdecode(path)))
+                starts[path] = int(start, 16)
+            if b"x" in permissions and path in starts:
+                yield Module(int(start, 16), int(end, 16), self.load_bias(starts[path]), os.fsdecode(path))
+
+    def find_new_places(self, frames: bytes) -> Stack:
+        """A return address follows its call, and may belong to the next line, so we take the byte before."""
         places = []
         for address in takewhile(bool, array("Q", frames)):
-            if index := bisect_right(files, address, key=lambda file: file[0]):
-                _, end, base, module = files[index - 1]
-                if address < end and base is not None:
-                    # A return address follows its call, and may belong to the next line.
-                    places.append(Place(module, address - 1 - self.load_bias(base)))
+            index = bisect_right(self.modules, address, key=attrgetter("start"))
+            if index and address < (module := self.modules[index - 1]).end:
+                places.append(Place(module.path, address - 1 - module.bias))
         return tuple(places)
 
     def load_bias(self, base: int) -> int:
@@ -103,19 +124,33 @@ def parse_symbols(module: str, output: str) -> dict[Place, list[Frame]]:
     return found
 
 
-def look_up(module: str, places: Iterable[Place]) -> dict[Place, list[Frame]]:
-    if program := next(filter(None, map(shutil.which, SYMBOLIZERS)), None):
+def run_tool(names: Iterable[str], *arguments: str) -> str:
+    """The output of the first of these programs that is installed. It is empty if none can run."""
+    if program := next(filter(None, map(shutil.which, names)), None):
         with suppress(OSError, subprocess.TimeoutExpired):
-            output = subprocess.run(
-                [program, "-a", "-f", "-i", "-C", "-e", module, *(hex(one.offset) for one in places)],
+            result = subprocess.run(
+                [program, *arguments],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=SYMBOLIZER_TIMEOUT,
+                timeout=TOOL_TIMEOUT,
                 env=os.environ | {"DEBUGINFOD_URLS": ""},  # It would otherwise ask servers for symbols.
                 check=False,
-            ).stdout
-            return parse_symbols(module, os.fsdecode(output))
-    return {}
+            )
+            return os.fsdecode(result.stdout)
+    return ""
+
+
+def look_up(module: str, places: list[Place]) -> dict[Place, list[Frame]]:
+    """In a stripped module the symbolizer names the nearest exported function, even if that has ended."""
+    offsets = (hex(one.offset) for one in places)
+    found = parse_symbols(module, run_tool(SYMBOLIZERS, "-a", "-f", "-i", "-C", "-e", module, *offsets))
+    if doubtful := [frames[0] for frames in found.values() if frames[0].file is None]:
+        listed = FUNCTION_SYMBOL.findall(run_tool(SYMBOL_LISTERS, "-s", "-W", module))
+        functions = [(int(start, 16), int(size, 0)) for start, size in listed]
+        for frame in doubtful:
+            if not any(start <= frame.offset < start + size for start, size in functions):
+                del found[Place(module, frame.offset)]
+    return found
 
 
 @lru_cache(KNOWN_STACKS)
@@ -124,6 +159,6 @@ def symbolize(stack: Stack) -> tuple[Frame, ...]:
     own = [place for place in stack if not is_system_module(place.module)]
     known: dict[Place, list[Frame]] = {}
     for module in {place.module for place in own}:
-        known |= look_up(module, (place for place in own if place.module == module))
+        known |= look_up(module, [place for place in own if place.module == module])
     frames = (frame for place in own for frame in known.get(place, [Frame(None, None, None, *place)]))
     return tuple(frame for frame in dropwhile(is_inline_verb, frames) if frame.function != "_start")
