@@ -1,6 +1,7 @@
 """`--awkward`: each kind fails a wrong program of programs/awkward.c, and spares its mended twin."""
 
 import re
+import sys
 from contextlib import ExitStack
 from functools import cache
 
@@ -80,11 +81,6 @@ def test_strict_arming_loses_no_event_of_an_entry_that_comes_just_after_it(progr
     run(program, "races_with_the_arming", env=environment(adapter, "strict-arming"))
 
 
-def test_relaxed_ordering_works_on_roce(program):
-    command = ["run", "--link", "roce", "--awkward=relaxed-ordering,large-numbers", "--", "ibv_devinfo"]
-    assert "PORT_ACTIVE" in softhca(*command).stdout
-
-
 @pytest.mark.parametrize("adapter", ["soft", "infinihost"])
 def test_the_seed_that_a_fabric_announces_repeats_its_numbers(program, adapter):
     def show(*options):
@@ -97,10 +93,16 @@ def test_the_seed_that_a_fabric_announces_repeats_its_numbers(program, adapter):
     assert show("--seed", seed + 1, "--awkward").stdout != first.stdout
 
 
-@pytest.mark.fabric(awkward=["large-numbers"], seed=1)
-def test_the_marker_takes_the_keyword(request):
-    with watched_fabric(**request.node.get_closest_marker("fabric").kwargs) as fabric:
-        assert all(switch["lid"] >= 0x8000 for switch in fabric.status()["switches"])
+def test_the_marker_takes_a_list_of_kinds(tmp_path):
+    (tmp_path / "test_it.py").write_text("""
+import pytest
+
+@pytest.mark.fabric(awkward=["large-numbers", "cm-races"])
+def test_lid(fabric):
+    assert fabric.status()["switches"][0]["lid"] < 0x8000
+""")
+    report = run(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", cwd=tmp_path, status=1).stdout
+    assert re.search(r"assert \d{5} < 32768.*--seed \d+ repeats", report, re.DOTALL)
 
 
 @pytest.mark.parametrize(

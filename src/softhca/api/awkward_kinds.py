@@ -23,8 +23,12 @@ class Lack(NamedTuple):
 
 
 AWKWARD_KINDS = {kind.value: kind for kind in AwkwardKind}
-# Stock programs fail under the others.
-DEFAULT_KINDS = frozenset(AwkwardKind) - {AwkwardKind.STRICT_ARMING, AwkwardKind.CM_RACES}
+# Stock programs fail under the kinds that are left out here. docs/awkward.md says why.
+DEFAULT_KINDS = frozenset(AwkwardKind) - {
+    AwkwardKind.STRICT_ARMING,
+    AwkwardKind.EMPTY_EVENTS,
+    AwkwardKind.CM_RACES,
+}
 RANDOM_KINDS = frozenset(AwkwardKind) - {
     AwkwardKind.STRICT_ARMING,
     AwkwardKind.EXACT_SIZES,
