@@ -126,6 +126,16 @@ cdef class Buffer:
     cpdef copy(self, longlong offset, Buffer source, longlong start, longlong length):
         memmove(self.at(offset, length), source.at(start, length), length)
 
+    cpdef longlong count_equal(self, longlong offset, Buffer other, longlong start, longlong length):
+        cdef unsigned char *own = self.at(offset, length)
+        cdef unsigned char *others = other.at(start, length)
+        cdef longlong count = 0
+        if memcmp(own, others, length) == 0:
+            return length
+        while count < length and own[count] == others[count]:
+            count += 1
+        return count
+
     cpdef clear(self, longlong offset, longlong length):
         memset(self.at(offset, length), 0, length)
 

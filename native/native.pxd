@@ -24,6 +24,7 @@ cdef class Buffer:
     cpdef ulonglong get64(self, longlong base, Field field) except? 0xBAD
     cpdef put(self, longlong base, Field field, ulonglong value)
     cpdef copy(self, longlong offset, Buffer source, longlong start, longlong length)
+    cpdef longlong count_equal(self, longlong offset, Buffer other, longlong start, longlong length)
     cpdef clear(self, longlong offset, longlong length)
     cpdef prefetch(self, longlong offset, longlong length)
     cpdef Buffer part(self, longlong offset, longlong length)

@@ -5,7 +5,7 @@ import os
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
 from libc.errno cimport EFAULT, EINTR, ESRCH, errno
-from libc.string cimport memcpy, memmove, memset
+from libc.string cimport memcmp, memcpy, memmove, memset
 
 include "buffers.pxi"
 include "fifo.pxi"

@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-enum { RING_ENTRIES = 1024, GATES = 65536, CACHE_LINE = 64 };
+enum { RING_ENTRIES = 1024, GATES = 65536, CACHE_LINE = 64, MAILBOX_ROOM = 1328 };
 enum { GATE_SEND = 1, GATE_RECEIVE = 2 };
 
 struct doorbells {
@@ -17,4 +17,10 @@ struct doorbells {
 		uint64_t target, value;
 	} ring[RING_ENTRIES];
 	_Atomic uint8_t gates[GATES]; /* For each queue pair's handle, which kinds of post should ring. */
+	struct mailbox {	      /* See notes.c. */
+		_Atomic uint32_t pid, is_polled, answered, error;
+		_Alignas(CACHE_LINE) _Atomic uint32_t posted;
+		uint32_t kind, length;
+		_Alignas(16) char note[MAILBOX_ROOM];
+	} mailbox;
 };

@@ -8,10 +8,11 @@
 #include "notes.h"
 
 #include <execinfo.h>
+#include <sched.h>
 
 _Atomic bool is_sanitizing;
 
-enum { BUFFERS_IN_A_NOTE = 64 };
+enum { BUFFERS_IN_A_NOTE = (MAILBOX_ROOM - sizeof(struct note)) / sizeof(struct ibv_sge), MAX_YIELDS = 400 };
 
 /* ibv_query_qp fills in two structures. We read only the capacity, and give both more room than they need. */
 enum { QP_CAP = 1 << 19, ATTRIBUTE_WORDS = 32 };
@@ -31,22 +32,43 @@ void add_frames(struct note *note)
 	errno = saved;
 }
 
-/* Returns an errno. */
-static int send_long_note(struct device *device, uint32_t request, enum note_kind kind, const void *note, size_t size)
+/* softhca/sanitizer/mailbox.py explains the mailbox. Returns an errno. */
+static int use_mailbox(struct device *device, enum note_kind kind, const void *note, size_t size)
+{
+	struct mailbox *mailbox = &device->doorbells->mailbox;
+	int fds[MAX_DESCRIPTORS], error = 0;
+	uint32_t number;
+
+	mailbox->kind = kind;
+	mailbox->length = size;
+	memcpy(mailbox->note, note, size);
+	number = ++mailbox->posted;
+	for (int yields = 0; yields < MAX_YIELDS && mailbox->is_polled && mailbox->answered != number; yields++)
+		sched_yield();
+	if (mailbox->answered != number)
+		error = exchange(device, (struct request){ REQUEST_AWAITED_NOTE, NOTE_IN_MAILBOX }, NULL, 0, fds);
+	return error ? error : (int)mailbox->error;
+}
+
+/* Waits for the answer, and returns its errno. The data begins with a struct note. */
+static int send_long_note(struct device *device, enum note_kind kind, void *note, size_t size)
 {
 	const int saved = errno, cancel_state = lock(&device->call_lock);
+	const uint32_t pid = ((struct note *)note)->pid = getpid();
 	int fds[MAX_DESCRIPTORS], error = use_own_socket(device);
 
-	if (!error)
-		error = exchange(device, (struct request){ request, kind }, note, size, fds);
+	if (!error && device->doorbells->mailbox.pid == pid)
+		error = use_mailbox(device, kind, note, size);
+	else if (!error)
+		error = exchange(device, (struct request){ REQUEST_AWAITED_NOTE, kind }, note, size, fds);
 	unlock(&device->call_lock, cancel_state);
 	errno = saved;
 	return error;
 }
 
-static int send_note(struct device *device, uint32_t request, enum note_kind kind, const struct note *note)
+static int send_note(struct device *device, enum note_kind kind, struct note *note)
 {
-	return send_long_note(device, request, kind, note, sizeof *note);
+	return send_long_note(device, kind, note, sizeof *note);
 }
 
 /* The caller holds the device's lock, so that no other thread's request comes between the note and its command. */
@@ -80,19 +102,18 @@ static void add_capacity(struct note *note, void *qp)
 	errno = saved;
 }
 
-/* We wait for the reply, because the daemon must have copied the buffers before the program can change them. */
+/* By its answer, the daemon has copied the buffers. So it sees any change that the program makes after the post. */
 void note_sends(struct device *device, void *qp, size_t refused_inline)
 {
 	struct note note = { .handle = ((struct ibv_qp *)qp)->handle, .length = refused_inline };
 
 	add_frames(&note);
-	if (send_note(device, REQUEST_AWAITED_NOTE, NOTE_SENDS, &note) == ENODATA) {
+	if (send_note(device, NOTE_SENDS, &note) == ENODATA) {
 		add_capacity(&note, qp);
-		send_note(device, REQUEST_AWAITED_NOTE, NOTE_SENDS, &note);
+		send_note(device, NOTE_SENDS, &note);
 	}
 }
 
-/* We wait for the reply, because a note about freeing these buffers would go over another socket. */
 void note_receives(struct device *device, const struct ibv_recv_wr *list)
 {
 	struct {
@@ -106,45 +127,44 @@ void note_receives(struct device *device, const struct ibv_recv_wr *list)
 	for (; list; list = list->next) {
 		for (int index = 0; index < list->num_sge; index++) {
 			if (count == BUFFERS_IN_A_NOTE) {
-				send_long_note(device, REQUEST_AWAITED_NOTE, NOTE_RECEIVES, &message, sizeof message);
+				send_long_note(device, NOTE_RECEIVES, &message, sizeof message);
 				count = 0;
 			}
 			message.buffers[count++] = list->sg_list[index];
 		}
 	}
 	if (count)
-		send_long_note(device, REQUEST_AWAITED_NOTE, NOTE_RECEIVES, &message,
-			       sizeof message.note + count * sizeof *message.buffers);
+		send_long_note(device, NOTE_RECEIVES, &message, sizeof message.note + count * sizeof *message.buffers);
 }
 
 /* A child that has only inherited the device has posted nothing, and making a connection here could deadlock. */
-static void note_wait(struct device *device, uint32_t request, enum note_kind kind, uint32_t cq_bits)
+static void note_wait(struct device *device, enum note_kind kind, uint32_t cq_bits)
 {
 	if (device->connected_by == getpid())
-		send_note(device, request, kind, &(struct note){ .handle = cq_bits });
+		send_note(device, kind, &(struct note){ .handle = cq_bits });
 }
 
-/* We wait for the reply, so that this very poll finds what was held back. */
+/* This very poll will find what was held back. */
 void note_poll(struct device *device, uint32_t cq_bits)
 {
 	if (device->doorbells->holds_receives & cq_bits)
-		note_wait(device, REQUEST_AWAITED_NOTE, NOTE_POLLS, cq_bits);
+		note_wait(device, NOTE_POLLS, cq_bits);
 }
 
 void note_empty_poll(struct device *device)
 {
 	if (device->doorbells->holds_sends && atomic_exchange(&device->doorbells->holds_sends, 0))
-		note_wait(device, REQUEST_NOTE, NOTE_FOUND_NOTHING, 0);
+		note_wait(device, NOTE_FOUND_NOTHING, 0);
 }
 
 void note_sleep(struct device *device)
 {
 	if (device->doorbells->holds_sends || device->doorbells->holds_receives)
-		note_wait(device, REQUEST_NOTE, NOTE_SLEEPS, 0);
+		note_wait(device, NOTE_SLEEPS, 0);
 }
 
 void note_close(struct device *device)
 {
 	if (device->doorbells)
-		note_wait(device, REQUEST_NOTE, NOTE_CLOSES, 0);
+		note_wait(device, NOTE_CLOSES, 0);
 }

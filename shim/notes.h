@@ -13,6 +13,7 @@ enum note_kind {
 	NOTE_FOUND_NOTHING, /* it has polled in vain */
 	NOTE_SLEEPS,	    /* it is about to wait for an event */
 	NOTE_CLOSES,	    /* it is about to close the device */
+	NOTE_IN_MAILBOX,    /* one of those notes waits in the mailbox; this one has no struct note */
 
 	/* These go over the connection of the process. */
 	NOTE_FREES,    /* it is about to give `length` bytes at `address` back to the allocator */
@@ -28,6 +29,7 @@ struct note {
 	uint32_t loads; /* It changes whenever the process may have loaded a library. */
 	uint32_t has_capacity, max_send_wr, max_inline_data; /* The daemon asks for these by answering ENODATA. */
 	char command[COMMAND_START];
+	uint32_t pid;
 	void *frames[NOTE_FRAMES]; /* The return addresses of the calling thread, innermost first. */
 };
 

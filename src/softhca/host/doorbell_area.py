@@ -3,14 +3,14 @@
 from typing import Final
 
 from softhca.verbs.user import QUEUE_HANDLES
-from softhca.wire.layout import Layout, u8, u32, u64
+from softhca.wire.layout import Layout, Octets, u8, u32, u64
 
 RING_ENTRIES: Final = 1024
 GATES: Final = QUEUE_HANDLES
 
 
 class DoorbellHeader(Layout, size=192):
-    """The start of the area. The ring's entries follow, and then the gates.
+    """The start of the area. The ring's entries follow, then the gates, and then a mailbox.
 
     The shim counts in `produced`, and the daemon in `consumed`. While `wants_kick` is set, the daemon is not
     polling the ring, and the shim must wake it. `wants_scan` says the same of the doorbell records, with a
@@ -41,3 +41,21 @@ class Gate(Layout, size=1):
     """
 
     rings = u8(0)
+
+
+class MailboxArea(Layout, size=1408):
+    """Only the sanitizer uses it (see sanitizer/mailbox.py). The daemon writes the first cache line."""
+
+    pid = u32(0)
+    is_polled = u32(4)
+    answered = u32(8)
+    error = u32(12)
+    posted = u32(64)
+    kind = u32(68)
+    length = u32(72)
+    note = Octets(80, 1328)
+
+
+GATES_OFFSET: Final = DoorbellHeader.SIZE + RING_ENTRIES * DoorbellEntry.SIZE
+MAILBOX_OFFSET: Final = GATES_OFFSET + GATES * Gate.SIZE
+AREA_SIZE: Final = MAILBOX_OFFSET + MailboxArea.SIZE

@@ -9,15 +9,13 @@ from __future__ import annotations
 
 from typing import Final, final
 
-from softhca.host.doorbell_area import GATES, RING_ENTRIES, DoorbellEntry, DoorbellHeader, Gate
+from softhca.host.doorbell_area import GATES_OFFSET, RING_ENTRIES, DoorbellEntry, DoorbellHeader, Gate
 from softhca.loop import Loop, PolledSource
 from softhca.native import Buffer, fence, order
 from softhca.scheduler import TaskQueue
 from softhca.verbs.doorbell import Doorbell
 
 INDEX_MASK: Final = (1 << DoorbellHeader.produced.width) - 1
-GATES_OFFSET: Final = DoorbellHeader.SIZE + RING_ENTRIES * DoorbellEntry.SIZE
-AREA_SIZE: Final = GATES_OFFSET + GATES * Gate.SIZE
 
 
 @final

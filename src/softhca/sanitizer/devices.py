@@ -52,6 +52,7 @@ class WatchedDevice:
         self.hca = hca
         self.log = log
         self.keys = keys
+        self.has_mailbox = False
         self.holds = Holds(resources.doorbells, culprit.pid)
         self.owner = QpOwner(log, self.holds, keys, directory, self.find_receive_cq, culprit)
         self.regions: dict[int, WatchedRegion] = {}

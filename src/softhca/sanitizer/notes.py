@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from softhca.host.protocol import ShimRequest, wrong_version
+from softhca.host.protocol import wrong_version
 from softhca.wire.layout import Layout, Octets, u32, u64
 
 
@@ -15,9 +15,10 @@ class NoteKind(IntEnum):
     FOUND_NOTHING = 5
     SLEEPS = 6
     CLOSES = 7
-    FREES = 8
-    UNMAPS = 9
-    REPLACES = 10
+    IN_MAILBOX = 8
+    FREES = 9
+    UNMAPS = 10
+    REPLACES = 11
 
 
 class Note(Layout, size=232):
@@ -29,6 +30,7 @@ class Note(Layout, size=232):
     max_send_wr = u32(28)
     max_inline_data = u32(32)
     command = Octets(36, 32)
+    pid = u32(68)
     frames = Octets(72, 160)
 
 
@@ -40,8 +42,7 @@ class NotedBuffer(Layout, size=16):
     key = u32(12)
 
 
-def parse_note(request: ShimRequest) -> tuple[Note, list[NotedBuffer]]:
-    data = request.data
+def parse_note(data: bytes) -> tuple[Note, list[NotedBuffer]]:
     if len(data) < Note.SIZE or (len(data) - Note.SIZE) % NotedBuffer.SIZE:
         raise wrong_version()
     return Note.parse(data), [

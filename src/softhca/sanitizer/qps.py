@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -176,13 +175,13 @@ class WatchedQp(QpObserver):
         if (send := self.sends.unfinished.get(request)) is None or send.is_reported:
             return
         start = ((burst.psn - request.first_psn) & PSN_MASK) * self.qp.mtu
-        if (length := min(burst.length, len(send.payload) - start)) <= 0:
+        if send.payload is None or (length := min(burst.length, send.copied - start)) <= 0:
             return
-        now = burst.payload.read(burst.offset, length)
-        if send.payload.startswith(now, start) or self.is_duplicate(burst):
+        equal = send.payload.count_equal(start, burst.payload, burst.offset, length)
+        if equal == length or self.is_duplicate(burst):
             return
         send.is_reported = True
-        offset = start + find_difference(send.payload[start:], now)
+        offset = start + equal
         message = (
             f"byte {offset} of {self.name(request)} changed after the post, before the adapter had sent it"
         )
@@ -265,8 +264,3 @@ class WatchedQp(QpObserver):
 
     def has_armed_cq(self) -> bool:
         return self.sends.has_armed_cq()
-
-
-def find_difference(one: bytes, other: bytes) -> int:
-    """The offset of the first byte in which the two differ."""
-    return bisect_left(range(len(other)), True, key=lambda at: not one.startswith(other[: at + 1]))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from softhca.native import Transfer
+from softhca.native import Buffer, Transfer
 from softhca.sanitizer.holding import Holds
 from softhca.sanitizer.stacks import Stack
 from softhca.transport.codes import Access, QpState, SendFlags, Status
@@ -22,8 +22,9 @@ MAX_HELD = 1 << 15
 class PostedSend:
     wqe: SendWqe
     stack: Stack = ()
-    payload: bytes = b""
+    payload: Buffer | None = None
     """What its buffers held when it was posted."""
+    copied: int = 0
     unreadiness: str = ""
     """Why the peer could not have taken it then."""
     is_announced: bool = False
@@ -114,8 +115,9 @@ class HeldSendQueue(SendQueue):
                 qp.keys.map_list(self.transfer, wqe, qp.pd, Access.LOCAL_READ, 0, length)
             except AccessError:  # The requester will fail the request for that.
                 return
-            send.payload = self.transfer.read().read(0, self.transfer.moved)
-            self.copied += len(send.payload)
+            send.payload = self.transfer.read()
+            send.copied = self.transfer.moved
+            self.copied += send.copied
 
     def release_sends(self, count: int) -> None:
         self.released += count
@@ -143,7 +145,7 @@ class HeldSendQueue(SendQueue):
     def retire(self, wqe: SendWqe) -> None:
         self.inner.retire(wqe)
         if (send := self.unfinished.pop(wqe, None)) is not None:
-            self.copied -= len(send.payload)
+            self.copied -= send.copied
             self.fetching -= wqe.kind.fetches
             send.announce(send.stack)
             self.on_finished(send)

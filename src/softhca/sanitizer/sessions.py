@@ -14,8 +14,9 @@ from softhca.host.protocol import Change, RequestKind, ShimReply, ShimRequest, S
 from softhca.host.uverbs.file import VerbsFile
 from softhca.sanitizer.devices import WatchedDevice
 from softhca.sanitizer.log import Culprit, FindingLog
+from softhca.sanitizer.mailbox import Mailbox
 from softhca.sanitizer.memory import RegionKeys, Span
-from softhca.sanitizer.notes import Note, NotedBuffer, NoteKind, parse_note
+from softhca.sanitizer.notes import Note, NoteKind, parse_note
 from softhca.sanitizer.qps import WatchedQp
 from softhca.sanitizer.stacks import Stack, StackReader
 from softhca.scheduler import TaskQueue
@@ -86,18 +87,31 @@ class WatchedDeviceSession(WatchedSession):
         self.device = device
         self.command: tuple[bytes, Stack] = b"", ()
         """The start of the next command, and where the program gives it."""
+        self.mailbox: Mailbox | None = None
         process.devices.add(device)
 
     def serve(self, request: ShimRequest, reply: ShimReply) -> None:
         if request.kind in NOTES:
-            self.take_note(request.value, *parse_note(request))
+            self.serve_note(request)
         elif request.kind in (RequestKind.WRITE, RequestKind.IOCTL):
             with self.device.serving(self.command[0], self.process.culprit, self.command[1]):
                 self.inner.serve(request, reply)
         else:
             self.inner.serve(request, reply)
 
-    def take_note(self, kind: int, note: Note, buffers: list[NotedBuffer]) -> None:
+    def serve_note(self, request: ShimRequest) -> None:
+        """The mailbox of an open device goes to the first process that waits for the answer to a note."""
+        if request.value != NoteKind.IN_MAILBOX:
+            self.take_note(request.value, request.data)
+            if request.kind == RequestKind.AWAITED_NOTE and not self.device.has_mailbox:
+                self.device.has_mailbox = True
+                self.mailbox = Mailbox(self.device.resources, Note.parse(request.data).pid, self.take_note)
+        elif self.mailbox is not None:
+            self.mailbox.answer()
+            self.mailbox.start_polling()
+
+    def take_note(self, kind: int, data: bytes) -> None:
+        note, buffers = parse_note(data)
         device, holds = self.device, self.device.holds
         match kind:
             case NoteKind.SENDS:
@@ -123,6 +137,8 @@ class WatchedDeviceSession(WatchedSession):
 
     def close(self) -> None:
         self.process.devices.discard(self.device)
+        if self.mailbox is not None:
+            self.mailbox.close()
         super().close()
 
 

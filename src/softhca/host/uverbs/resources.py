@@ -6,7 +6,8 @@ from errno import ENOENT, ENOMEM
 from mmap import PAGESIZE
 from typing import Any, Generic, TypeVar
 
-from softhca.host.doorbells import AREA_SIZE, DoorbellRing
+from softhca.host.doorbell_area import AREA_SIZE
+from softhca.host.doorbells import DoorbellRing
 from softhca.host.events import EventFile, ObjectEvents
 from softhca.host.memlock import MemoryLocks
 from softhca.host.memory.pins import Pin
