@@ -43,7 +43,7 @@ class Buffer:
         """Writes the low bits of `value`."""
     def copy(self, offset: int, source: Buffer, start: int, length: int) -> None: ...
     def count_equal(self, offset: int, other: Buffer, start: int, length: int) -> int:
-        """How many of these bytes equal those from `start` of another buffer, before the first that differs."""
+        """How many of these bytes equal those from `start` of `other`, before the first that differs."""
     def clear(self, offset: int, length: int) -> None: ...
     def prefetch(self, offset: int, length: int) -> None:
         """Has the processor begin to load these bytes into its cache."""

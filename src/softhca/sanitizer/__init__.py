@@ -5,6 +5,11 @@ within microseconds. So the sanitizer lets the program win. It holds work back u
 (holding.py), and watches what the program does meanwhile.
 
 The shim says what the program does, and where in its code, in notes (notes.py). sessions.py receives them.
-sends.py checks each send, peers.py compares the two ends of a connection, and memory.py follows registered
-memory. log.py turns what they report into findings, for which stacks.py names the places in the program.
+devices.py and qps.py watch each open device and each queue pair, and these files have the checks:
+
+- send_checks.py: changed buffers, peers that are not ready, and the limits of the send queue
+- peers.py: two ends that disagree
+- memory.py and outstanding.py: stale registrations, and memory that is given up too soon
+
+log.py turns what they report into findings, for which stacks.py names the places in the program.
 """

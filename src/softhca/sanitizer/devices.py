@@ -1,6 +1,5 @@
 """What the sanitizer keeps for one open verbs device, and its checks of the commands and of freed memory."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Reversible
 from contextlib import contextmanager
 from errno import ENODATA
@@ -16,14 +15,16 @@ from softhca.sanitizer.holding import Holds
 from softhca.sanitizer.log import Culprit, FindingLog
 from softhca.sanitizer.memory import RegionKeys, Release, Span, WatchedRegion
 from softhca.sanitizer.notes import Note, NotedBuffer
-from softhca.sanitizer.qps import QpOwner, WatchedQp
+from softhca.sanitizer.outstanding import check_receives, check_sends
+from softhca.sanitizer.peers import End
+from softhca.sanitizer.qps import UNKNOWN, WatchedQp
 from softhca.sanitizer.stacks import Stack
 from softhca.transport.hca import Hca
 from softhca.transport.qp import QueuePair
 from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.errors import RoutineRefusal
 from softhca.verbs.objects import MemoryRegion
-from softhca.verbs.qp import QpCapacity, VerbsQp
+from softhca.verbs.qp import VerbsQp
 from softhca.verbs.queues import VerbsCq
 
 # On hardware, the work that was posted before one of these commands would be done by the time it is served.
@@ -45,26 +46,27 @@ class WatchedDevice:
         hca: Hca,
         log: FindingLog,
         keys: RegionKeys,
-        directory: defaultdict[int, list[WatchedQp]],
+        ends: dict[int, list[End]],
         culprit: Culprit,
     ) -> None:
         self.resources = resources
         self.hca = hca
         self.log = log
         self.keys = keys
+        self.ends = ends
+        self.culprit = culprit
+        """The process that has given a command last."""
+        self.command: Stack = ()
+        """Where it has given the command that is being served."""
         self.has_mailbox = False
         self.holds = Holds(resources.doorbells, culprit.pid)
-        self.owner = QpOwner(log, self.holds, keys, directory, self.find_receive_cq, culprit)
+        self.qps: dict[int, WatchedQp] = {}
+        """By their numbers."""
         self.regions: dict[int, WatchedRegion] = {}
         """By their handles."""
         self.by_address = RangeIndex[WatchedRegion]()
         self.cq_handles: WeakKeyDictionary[VerbsCq, int] = WeakKeyDictionary()
         self.verbs_qps: WeakValueDictionary[int, VerbsQp] = WeakValueDictionary()
-
-    def find_receive_cq(self, number: int) -> int | None:
-        """An XRC target has none of its own."""
-        qp = self.verbs_qps.get(number)
-        return None if qp is None or qp.init.recv_cq is None else self.cq_handles.get(qp.init.recv_cq)
 
     # Commands
 
@@ -83,24 +85,38 @@ class WatchedDevice:
     @contextmanager
     def serving(self, command: bytes, culprit: Culprit, stack: Stack) -> Iterator[None]:
         """Watches the objects that a command or a method makes. `command` is empty for a method."""
-        owner, resources = self.owner, self.resources
+        resources = self.resources
         if command and UverbsHeader.parse(command).command in ENDING_COMMANDS:
             self.holds.release_writes()  # The sends that were released for this command may have led to them.
-        self.holds.pid = culprit.pid
-        owner.culprit, owner.command, self.hca.on_new_qp = culprit, stack, self.watch_qp
+        self.culprit, self.holds.pid, self.command, self.hca.on_new_qp = (
+            culprit,
+            culprit.pid,
+            stack,
+            self.watch_qp,
+        )
         try:
             yield
         finally:
-            owner.command, self.hca.on_new_qp = (), None
-        for handle in (*map(region_handle, [command] if command else []), *newest(resources.mrs.entries)):
+            self.command, self.hca.on_new_qp = (), None
+        for handle in (region_handle(command) if command else NO_HANDLE, *newest(resources.mrs.entries)):
             self.follow_region(handle, stack)
         for handle in newest(resources.cqs.entries):
             self.cq_handles[resources.cqs[handle]] = handle
         for handle in newest(resources.qps.entries):
             self.verbs_qps[resources.qps[handle].number] = resources.qps[handle]
+            self.find_receive_cq(resources.qps[handle].number)
 
     def watch_qp(self, qp: QueuePair) -> None:
-        WatchedQp(self.owner, qp)
+        WatchedQp(
+            End(qp, self.culprit, self.log, self.keys, self.ends), self.holds, self.qps, lambda: self.command
+        )
+        self.find_receive_cq(qp.number)
+
+    def find_receive_cq(self, number: int) -> None:
+        """Most adapters make the transport's QP before that of the verbs. An InfiniHost makes it later."""
+        watched, qp = self.qps.get(number), self.verbs_qps.get(number)
+        if watched is not None and qp is not None and not qp.is_destroyed and qp.init.recv_cq is not None:
+            watched.receive_cq_handle = self.cq_handles.get(qp.init.recv_cq, UNKNOWN)
 
     def follow_region(self, handle: int, stack: Stack) -> None:
         """Brings our record of the region with this handle up to date, after a command from this place."""
@@ -112,7 +128,7 @@ class WatchedDevice:
         if entry is not None and pin is not None and handle not in self.regions:
             mr: MemoryRegion = entry.resource
             if (made := mr.registration) is not None:
-                address, culprit = made.memory.address, self.owner.culprit
+                address, culprit = made.memory.address, self.culprit
                 region = WatchedRegion(mr.lkey, address, mr.length, made.iova, pin, culprit, stack)
                 self.regions[handle] = region
                 self.by_address.add(region)
@@ -126,7 +142,7 @@ class WatchedDevice:
     def close(self) -> None:
         """A provider's own regions, which hold its queues, have no pinned pages."""
         left = [one for one in self.regions.values() if not one.pin.is_revoked]
-        self.log.sum_up_leftovers(self.owner.culprit, [(one.registered, one.length) for one in left])
+        self.log.sum_up_leftovers(self.culprit, [(one.registered, one.length) for one in left])
         for region in self.regions.values():
             self.keys.remove(region)
         self.regions.clear()
@@ -135,11 +151,11 @@ class WatchedDevice:
 
     def on_sends(self, note: Note, stack: Stack) -> None:
         entry = self.resources.qps.entries.get(note.handle)
-        if entry is None or (qp := self.owner.qps.get(entry.resource.number)) is None:
+        if entry is None or (qp := self.qps.get(entry.resource.number)) is None:
             return
         if note.has_capacity:
-            qp.capacity = QpCapacity(max_send_wr=note.max_send_wr, max_inline_data=note.max_inline_data)
-        if qp.capacity is None:
+            qp.max_send_wr, qp.max_inline_data = note.max_send_wr, note.max_inline_data
+        if qp.max_send_wr == UNKNOWN:
             raise RoutineRefusal(
                 ENODATA, "the shim asks the provider for the QP's capacity, and tells us again"
             )
@@ -164,13 +180,13 @@ class WatchedDevice:
                 region.add_loss(span, stack)
 
     def check_unused(self, release: Release) -> None:
-        self.owner.busy = {qp for qp in self.owner.busy if qp.sends.unfinished}
-        for qp in self.owner.busy:
-            qp.check_sends(release)
+        for qp in self.qps.values():
+            if qp.checks.unfinished:
+                check_sends(qp.checks, release)
         if self.keys.release_receives(release):
-            queues = {qp.qp.queues.receive: qp for qp in self.owner.qps.values() if qp.may_receive()}
-            for qp in queues.values():
-                qp.check_receives()
+            ends = {qp.qp.queues.receive: qp.end for qp in self.qps.values() if qp.end.may_receive()}
+            for end in ends.values():
+                check_receives(end)
 
 
 def region_handle(command: bytes) -> int:

@@ -8,6 +8,8 @@ Some programs never poll, and watch their memory instead. So all work goes on by
 That time is counted in ticks, and a tick does not count if the program had no processor during it.
 """
 
+from __future__ import annotations
+
 from collections import deque
 from typing import Protocol
 
@@ -15,6 +17,8 @@ from softhca.host.doorbell_area import DoorbellHeader
 from softhca.host.doorbells import DoorbellRing
 from softhca.sanitizer.starvation import StarvationCheck
 from softhca.scheduler import MILLISECOND, NEVER, Timer
+from softhca.transport.qp import QueuePair
+from softhca.transport.queues import Arming
 
 TICK = MILLISECOND
 HOLD_TICKS = 6
@@ -28,15 +32,19 @@ ALL_CQS = (1 << CQ_BITS) - 1
 
 
 class SendHolder(Protocol):
-    def release_sends(self, count: int) -> None: ...
+    qp: QueuePair
 
-    def has_armed_cq(self) -> bool: ...
+    def release_sends(self, count: int) -> None: ...
 
 
 class WriteHolder(Protocol):
+    qp: QueuePair
+
     def release_writes(self) -> None: ...
 
-    def has_armed_cq(self) -> bool: ...
+
+def has_armed_cq(qp: QueuePair) -> bool:
+    return any(cq.arming is not Arming.DISARMED for cq in (qp.queues.send_cq, qp.queues.receive_cq))
 
 
 class Holds:
@@ -69,9 +77,12 @@ class Holds:
             self.writes[qp] = self.new_deadline(False), 1 << cq_handle % CQ_BITS
             self.show_writes()
 
-    def forget_writes(self, qp: WriteHolder) -> None:
-        if self.writes.pop(qp, None) is not None:
-            self.show_writes()
+    def forget_writes(self, qp: WriteHolder) -> bool:
+        """Returns whether any were held."""
+        if self.writes.pop(qp, None) is None:
+            return False
+        self.show_writes()
+        return True
 
     def show_writes(self) -> None:
         self.area.put(0, DoorbellHeader.holds_receives, sum({bit for _, bit in self.writes.values()}))
@@ -111,7 +122,7 @@ class Holds:
     def on_sleep(self) -> None:
         """A program that has armed no CQ waits for something else, such as a socket."""
         holders: list[SendHolder | WriteHolder] = [*self.writes, *(queue for _, queue, _ in self.sends)]
-        if any(holder.has_armed_cq() for holder in holders):
+        if any(has_armed_cq(holder.qp) for holder in holders):
             self.expired = 0
             self.release_all()
 

@@ -51,11 +51,13 @@ class WatchedRegion:
         if len(self.losses) < REMEMBERED_LOSSES:
             self.losses.append((span, stack))
 
-    def is_stale(self, span: Span) -> bool:
+    def is_stale(self, iova: int, length: int) -> bool:
         """Whether the program has given up some of these pages. The region keeps them, as on hardware."""
         for extent in self.pin.extents:
             is_given_up = extent.is_lost or (extent.kept is not None and extent.kept.is_stale)
-            if is_given_up and span.overlaps(Span(extent.origin, extent.origin + extent.length)):
+            if is_given_up and self.span(iova, length).overlaps(
+                Span(extent.origin, extent.origin + extent.length)
+            ):
                 return True
         return False
 
@@ -119,7 +121,7 @@ class RegionKeys:
         """The region of a buffer that a request names, if the request must not use it."""
         if (region := self.current.get(key)) is None:
             return self.former.get(key) if length else None
-        if not region.is_stale(region.span(iova, length)):
+        if not region.is_stale(iova, length):
             return None
         region.is_reported = True
         return region

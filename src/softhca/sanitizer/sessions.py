@@ -1,6 +1,5 @@
 """Stands between the shim and the daemon's sessions: it takes the shim's notes, and passes on the rest."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -12,18 +11,20 @@ from softhca.host.open_device import DeviceSession, OpenDevice
 from softhca.host.process import Process, parse_memory_request
 from softhca.host.protocol import Change, RequestKind, ShimReply, ShimRequest, StepKind, wrong_version
 from softhca.host.uverbs.file import VerbsFile
+from softhca.native import allocate
 from softhca.sanitizer.devices import WatchedDevice
 from softhca.sanitizer.log import Culprit, FindingLog
 from softhca.sanitizer.mailbox import Mailbox
 from softhca.sanitizer.memory import RegionKeys, Span
 from softhca.sanitizer.notes import Note, NoteKind, parse_note
-from softhca.sanitizer.qps import WatchedQp
+from softhca.sanitizer.peers import End
 from softhca.sanitizer.stacks import Stack, StackReader
 from softhca.scheduler import TaskQueue
 from softhca.transport.hca import Hca
 from softhca.verbs.device import Device
 
 NOTES = (RequestKind.NOTE, RequestKind.AWAITED_NOTE)
+HEAP_RESERVE = 16 << 20
 HARMLESS_CHANGES = (Change.PROTECT, Change.REMAP)
 
 
@@ -150,7 +151,10 @@ class Sanitizer:
         self.processes: dict[Process, WatchedProcess] = {}
         self.devices: dict[OpenDevice, WatchedDevice] = {}
         self.keys: WeakKeyDictionary[Device, RegionKeys] = WeakKeyDictionary()
-        self.qps: defaultdict[int, list[WatchedQp]] = defaultdict(list)
+        self.ends: dict[int, list[End]] = {}
+        # Copies of buffers come and go by the megabyte. Once glibc has freed a block this large, it keeps
+        # twice as much memory, and does not return it to the system after each batch.
+        allocate(HEAP_RESERVE)
 
     def wrap_session(self, session: Session, host: Host, reply: ShimReply) -> Session:
         if isinstance(session, Process):
@@ -166,7 +170,7 @@ class Sanitizer:
             hca = self.find_adapter(host.name, resources.device.name).inbox
             assert isinstance(hca, Hca), "a device is registered only while its driver runs the adapter"
             keys = self.keys.setdefault(resources.device, RegionKeys(self.log))
-            self.devices[opened] = WatchedDevice(resources, hca, self.log, keys, self.qps, process.culprit)
+            self.devices[opened] = WatchedDevice(resources, hca, self.log, keys, self.ends, process.culprit)
             opened.on_release.append(partial(self.release, opened))
         return WatchedDeviceSession(session, process, self.devices[opened])
 
