@@ -338,6 +338,13 @@ static void sleep_through_a_failure(void)
 	get_event();
 }
 
+static void sleep_after_input(void)
+{
+	leave_completion();
+	getchar();
+	get_event();
+}
+
 static void sleep_on_something_else(void)
 {
 	leave_completion();
@@ -475,6 +482,7 @@ int main(int count, char **arguments)
 		SCENARIO(sleep_beside_a_busy_thread), SCENARIO(arm_only_for_receives), SCENARIO(post_no_receive),
 		SCENARIO(post_too_few_receives), SCENARIO(hold_queues), SCENARIO(hold_queues_with_an_srq),
 		SCENARIO(destroy_a_qp_with_completions), SCENARIO(sleep_through_a_failure),
+		SCENARIO(sleep_after_input),
 	};
 
 	CHECK(count == 3);

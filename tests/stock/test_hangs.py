@@ -179,6 +179,18 @@ def test_a_completion_that_a_timer_adds_to_a_quiet_fabric_is_noticed(built):
         assert "RETRY_EXC_ERR" in fabric.explanations()[0]
 
 
+def test_status_finds_a_sleep_that_began_after_the_fabric_had_stopped_looking(built):
+    """The sanitizer stands between the shim and the device, and must not hide the process."""
+    with (
+        watched_fabric(nodes=1, sanitize=True) as fabric,
+        running(fabric.node(), built, "sleep_after_input", "wrong") as program,
+    ):
+        await_ready(program)
+        wait_for(lambda: is_idle(fabric))
+        program.stdin.write("\n")
+        wait_for(lambda: fabric.status() and "has slept 3 s" in fabric.log())
+
+
 def test_the_queues_of_devx_are_watched_too_and_the_fabric_then_sleeps():
     with (
         watched_fabric(adapter="connectx", nodes=1) as fabric,

@@ -20,7 +20,7 @@ from softhca.daemon.cluster import Cluster
 from softhca.daemon.machines import Machine
 from softhca.daemon.objects import engine_of_cq, verbs_files
 from softhca.host.events import EventFile
-from softhca.host.open_device import DeviceSession, OpenDevice
+from softhca.host.open_device import OpenDevice
 from softhca.host.process import Process
 from softhca.host.threads import AwaitedFiles, Thread, list_threads, pipe_name
 from softhca.host.uverbs.ioctl.channels import ChannelFile
@@ -32,7 +32,9 @@ from softhca.verbs.qp import VerbsQp
 from softhca.verbs.queues import VerbsCq
 
 LOOK_INTERVAL = SECOND
-PATIENCE = 20 * SECOND  # A suspect keeps the timer running for so long after it has last changed.
+# A suspect keeps the timer running for so long after it has last changed. If its program only waits for
+# input, it does so for HANG_TIME.
+PATIENCE = 20 * SECOND
 SHORTEST_PAUSE = 100 * MILLISECOND
 PAUSE_FOR_EACH_CQ = 500 * MICROSECOND  # With many CQs we look less often, so as not to slow a busy fabric.
 
@@ -51,7 +53,8 @@ class ChannelCq(NamedTuple):
 @dataclass
 class Suspect:
     progress: tuple[int, int]
-    give_up_at: int
+    changed_at: int
+    patience: int = PATIENCE
     asleep_since: dict[int, int] = field(default_factory=dict)
     """The key is a process id."""
 
@@ -83,7 +86,7 @@ class SleeperWatch:
         self.pause_until = now + max(
             cq_count * PAUSE_FOR_EACH_CQ, LOOK_INTERVAL if self.suspects else SHORTEST_PAUSE
         )
-        if any(one.asleep_since or now < one.give_up_at for one in self.suspects.values()):
+        if any(one.asleep_since or now - one.changed_at < one.patience for one in self.suspects.values()):
             self.look_soon()
         elif has_channels and self.scheduler.next_alarm() != NEVER:
             # A timer can add a completion without any other work, as when a request's retries run out.
@@ -98,18 +101,18 @@ class SleeperWatch:
                 continue
             suspect = earlier.get(cq.entry.resource)
             if suspect is None or suspect.progress != cq.progress:
-                suspect = Suspect(cq.progress, now + PATIENCE)
+                suspect = Suspect(cq.progress, now)
             else:
                 unchanged.append(cq)
             self.suspects[cq.entry.resource] = suspect
         if unchanged:
             sleepers = Sleepers(opened, cqs)
             for cq in unchanged:
-                self.follow(file, cq, sleepers.stuck_on(cq))
+                self.follow(file, cq, sleepers)
 
-    def follow(self, file: FileResources, cq: ChannelCq, calls: dict[int, str]) -> None:
-        """`calls` has the system call of each process that sleeps on the CQ's channel."""
-        now, suspect = self.scheduler.now, self.suspects[cq.entry.resource]
+    def follow(self, file: FileResources, cq: ChannelCq, sleepers: "Sleepers") -> None:
+        now, suspect, calls = self.scheduler.now, self.suspects[cq.entry.resource], sleepers.stuck_on(cq)
+        suspect.patience = HANG_TIME if sleepers.await_input else PATIENCE
         suspect.asleep_since = {pid: suspect.asleep_since.get(pid, now) for pid in calls}
         for pid, since in suspect.asleep_since.items():
             if now - since >= HANG_TIME:
@@ -129,15 +132,17 @@ class Sleepers:
     """The sleeping threads of the processes that have a device open."""
 
     def __init__(self, opened: OpenDevice, cqs: list[ChannelCq]) -> None:
-        sessions = (connection.session for connection in opened.connections)
-        processes = {one.process for one in sessions if isinstance(one, DeviceSession)}
-        self.sleepers = [sleeper for process in processes for sleeper in sleepers_of(process)]
+        by_process = [sleepers_of(process) for process in set(opened.connections.values())]
+        self.sleepers = [sleeper for sleepers in by_process for sleeper in sleepers]
+        self.await_input = all(by_process) and all(one.thread.call for one in self.sleepers)
+        """Whether all threads wait for something else to wake them, so that none computes or pauses."""
         self.armed_channels = {pipe_name(one.writer) for cq in cqs if cq.is_armed for one in cq.channels}
 
     def stuck_on(self, cq: ChannelCq) -> dict[int, str]:
-        """Many programs arm only the CQ of their receives, and poll their sends when they happen to wake.
+        """Returns the system call of each process that sleeps on the CQ's channel.
 
-        So a CQ that serves no receives does not count against a thread that another CQ can wake.
+        Many programs arm only the CQ of their receives, and poll their sends when they happen to wake. So a
+        CQ that serves no receives does not count against a thread that another CQ can wake.
         """
         if not self.sleepers or any(channel.has_unread() for channel in cq.channels):
             return {}

@@ -37,7 +37,7 @@ class OpenDevice:
         self.explain = explain
         self.pid = process.pid
         """The process that has used the file last."""
-        self.connections: set[ShimConnection] = set()
+        self.connections: dict[ShimConnection, Process] = {}
         self.installed: dict[int, DeviceFile] = {}
         self.on_release: list[Callable[[], object]] = []
         self.file = node.open(self.new_caller(process, reply))
@@ -71,7 +71,7 @@ class DeviceSession(Session):
         self.process = process
         self.caller = device.new_caller(process, ShimReply())
         self.file.admit(self.caller, descriptors)
-        device.connections.add(connection)
+        device.connections[connection] = process
         process.device_connections.add(connection)
 
     def task_queue(self) -> TaskQueue | None:
@@ -115,6 +115,6 @@ class DeviceSession(Session):
     def close(self) -> None:
         self.file.dismiss(self.caller)
         self.process.device_connections.remove(self.connection)
-        self.device.connections.remove(self.connection)
+        del self.device.connections[self.connection]
         if not self.device.connections:
             self.device.release()
