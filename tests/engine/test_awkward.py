@@ -13,6 +13,7 @@ from softhca.scheduler import MICROSECOND, MILLISECOND, SECOND
 from softhca.support.errors import FabricError
 from softhca.transport.codes import Access, Event, QpState, SendFlags, Status
 from softhca.transport.codes import WorkOpcode as Op
+from softhca.verbs.errors import VerbError
 
 SLOT, SLOTS = 4096, 16
 STEP = 50 * MICROSECOND
@@ -121,6 +122,27 @@ def test_late_completions_come_before_the_event_that_follows_them(adapter):
     a.modify(state=QpState.SQD, en_sqd_async_notify=True)
     rig.run()
     assert seen == [(Event.SQ_DRAINED, 1)]
+
+
+@on_direct_adapters
+def test_a_cq_cannot_shrink_below_its_late_completions(adapter):
+    _, a, _ = connect(adapter, {AwkwardKind.LATE_COMPLETIONS})
+    for _ in range(3):
+        a.post(Op.RDMA_WRITE, 1, flags=SendFlags.SIGNALED)
+    assert a.sent(STEP) == []
+    with pytest.raises(VerbError):
+        a.send_cq.resize(1)
+    assert statuses(a.sent()) == [Status.SUCCESS] * 3
+
+
+@on_direct_adapters
+def test_a_clump_that_overruns_its_cq_ends_the_qp(adapter):
+    rig, a, _ = connect(adapter, {AwkwardKind.LATE_COMPLETIONS})
+    a.send_cq.resize(1)
+    for _ in range(3):
+        a.post(Op.RDMA_WRITE, 1, flags=SendFlags.SIGNALED)
+    rig.run(2 * MILLISECOND)
+    assert (a.events, a.state) == ([Event.CQ_ERR, Event.QP_FATAL], QpState.ERR)
 
 
 def history(kinds, seed):

@@ -7,7 +7,7 @@
 #include <rdma/rdma_cma.h>
 #include <sched.h>
 
-enum { ROUNDS = 200, FEW_ROUNDS = 10, SIZE = 4 * PAGE, ASKED = 5, USED = 7, INLINE_SIZE = 16 };
+enum { RACES = 600, ROUNDS = 200, FEW_ROUNDS = 10, SIZE = 4 * PAGE, ASKED = 5, USED = 7, INLINE_SIZE = 16 };
 enum { FIRST_PORT = 7471, TIMEOUT_MS = 2000, SLOW_READER_US = 3000 };
 
 static bool is_mended;
@@ -126,14 +126,23 @@ static void sleeps_without_polling_after_the_arming(void)
 	if (is_mended && has_entry(&far))
 		return;
 	write_and_check();
-	CHECK(has_event(&far, is_mended ? PATIENCE * 1000 : 0) && has_entry(&far));
+	CHECK(has_event(&far, 0) && has_entry(&far));
+}
+
+static void sleeps_for_ever(void)
+{
+	start_with(DEPTH, (struct ibv_qp_cap){ 1, 1, 1, 1 });
+	post_receive(remote, 0, SIZE);
+	CHECK(!perform(IBV_WR_SEND, local, 0, NULL, 0, SIZE));
+	arm(&far);
+	CHECK(has_event(&far, -1));
 }
 
 /* This is correct. The entry comes at about the time of the arming, and either the poll or an event must show it. */
 static void races_with_the_arming(void)
 {
 	start_with(DEPTH, (struct ibv_qp_cap){ 1, 1, 1, 1 });
-	for (int round = 0; round < 10 * ROUNDS; round++) {
+	for (int round = 0; round < RACES; round++) {
 		post(IBV_WR_RDMA_WRITE, local, 0, remote, 0, 1, IBV_SEND_SIGNALED);
 		for (volatile int spins = round % ROUNDS * ROUNDS; spins; spins--)
 			continue;
@@ -398,6 +407,7 @@ int main(int count, char **words)
 		SCENARIO(takes_a_negative_key_for_an_error),
 		SCENARIO(takes_a_negative_lid_for_an_error),
 		SCENARIO(sleeps_without_polling_after_the_arming),
+		SCENARIO(sleeps_for_ever),
 		SCENARIO(races_with_the_arming),
 		SCENARIO(expects_an_entry_for_each_event),
 		SCENARIO(expects_the_receive_once_the_send_is_complete),

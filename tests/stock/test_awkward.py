@@ -6,7 +6,20 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
-from harness import ADAPTERS, compile_program, run, softhca, verify, watched_fabric
+from harness import (
+    ADAPTERS,
+    PROGRAMS,
+    compile_program,
+    mpirun,
+    run,
+    serve_and_call,
+    softhca,
+    together,
+    verified_bytes,
+    verify,
+    wait_for,
+    watched_fabric,
+)
 from pingpongs import assert_verified
 
 DIRECT = ["soft", "connectx"]
@@ -81,6 +94,18 @@ def test_strict_arming_loses_no_event_of_an_entry_that_comes_just_after_it(progr
     run(program, "races_with_the_arming", env=environment(adapter, "strict-arming"))
 
 
+def test_a_sleep_that_strict_arming_never_ends_is_explained(program):
+    with (
+        watched_fabric(awkward="strict-arming") as fabric,
+        fabric.node().popen([program, "sleeps_for_ever"]) as sleeper,
+    ):
+        try:
+            (line,) = wait_for(fabric.explanations)
+        finally:
+            sleeper.kill()
+    assert "waits, but the CQ was armed only afterwards; before each sleep, " in line
+
+
 @pytest.mark.parametrize("adapter", ["soft", "infinihost"])
 def test_the_seed_that_a_fabric_announces_repeats_its_numbers(program, adapter):
     def show(*options):
@@ -140,3 +165,42 @@ def test_pingpong(awkward_fabric, pingpong, command):
 
 def test_verified_data(awkward_fabric, tmp_path):
     verify(*awkward_fabric.nodes, tmp_path)
+
+
+@pytest.mark.parametrize("command", ["ib_read_lat -e", "ib_write_bw"])
+def test_perftest(awkward_fabric, command):
+    assert re.search(r"^ \d+ +100 ", pair(awkward_fabric, *command.split(), "-F", "-n", 100), re.MULTILINE)
+
+
+def test_rping(awkward_fabric):
+    one, other = awkward_fabric.nodes
+    command = ["rping", "-V", "-v", "-C", "20"]
+    _, client = serve_and_call((one, [*command, "-s"]), (other, [*command, "-c", "-a", one.address]))
+    assert client.count("ping data: ") == 20
+
+
+def test_libfabric(awkward_fabric):
+    assert "=50" in pair(
+        awkward_fabric, "fi_pingpong", "-p", "verbs", "-e", "rdm", "-c", "-I", 50, "-S", 65536
+    )
+
+
+def test_ucx_that_sleeps(awkward_fabric, tmp_path):
+    tags = compile_program("ucx_tags", tmp_path, "-lucp", "-lucs")
+    sides = zip(awkward_fabric.nodes, ("ping", "pong"), strict=True)
+    for result in together(*((node, [tags, side, tmp_path, "22", "sleep"]) for node, side in sides)):
+        assert verified_bytes(result) > 0
+
+
+def test_mpi(awkward_fabric, tmp_path):
+    run("mpicc", "-O1", "-o", tmp_path / "allreduce", PROGRAMS / "allreduce.c")
+    assert mpirun(awkward_fabric.node(), 2, tmp_path / "allreduce").stdout.count("of 2 checked") == 2
+
+
+@pytest.mark.parametrize("adapter", DIRECT)
+def test_correct_programs_have_no_findings_under_the_sanitizer_too(program, adapter, tmp_path):
+    with watched_fabric(adapter=adapter, awkward=True, sanitize=True, seed=1) as fabric:
+        verify(*fabric.nodes, tmp_path)
+        run(program, "overwrites_what_it_is_reading", "mended", env=fabric.node().environment())
+        run(program, "watches_the_last_byte_of_a_receive", "mended", env=fabric.node().environment())
+        assert fabric.findings() == []

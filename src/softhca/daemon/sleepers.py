@@ -45,6 +45,8 @@ class ChannelCq(NamedTuple):
     entry: UserObject[VerbsCq]
     channels: list[EventFile]
     is_armed: bool
+    is_armed_too_late: bool
+    """Under `--awkward=strict-arming`, its entries have come before the arming, and so give no event."""
     unpolled: int
     progress: tuple[int, int]
     """It changes when the program polls, or when the CQ sends an event."""
@@ -97,7 +99,8 @@ class SleeperWatch:
     ) -> None:
         now, unchanged = self.scheduler.now, []
         for cq in cqs:
-            if cq.is_armed or not cq.unpolled or cq.entry.resource in self.explained:
+            is_covered = cq.is_armed and not cq.is_armed_too_late
+            if is_covered or not cq.unpolled or cq.entry.resource in self.explained:
                 continue
             suspect = earlier.get(cq.entry.resource)
             if suspect is None or suspect.progress != cq.progress:
@@ -173,7 +176,8 @@ def cqs_with_channels(machine: Machine, file: FileResources) -> Iterator[Channel
         unpolled = queue.inspect() or 0
         progress = queue.newest - unpolled, queue.newest_notified
         if channels := [one for one in channels_of(file, entry) if one.is_open]:
-            yield ChannelCq(entry, channels, queue.arming is not Arming.DISARMED, unpolled, progress)
+            is_late = queue.arming is Arming.ANY and queue.newest > queue.newest_notified
+            yield ChannelCq(entry, channels, queue.arming is not Arming.DISARMED, is_late, unpolled, progress)
 
 
 def channels_of(file: FileResources, entry: UserObject[VerbsCq]) -> list[EventFile]:
@@ -196,8 +200,9 @@ def describe_hang(cq: ChannelCq, pid: int, call: str) -> str:
         arming = "arm it"
     else:
         arming, call = "call ibv_req_notify_cq", "ibv_get_cq_event" if call == "read" else call
+    cause = "the CQ was armed only afterwards" if cq.is_armed_too_late else "the CQ is not armed"
     return (
         f"CQ {cq.entry.handle:#x}: process {pid} has slept {HANG_SECONDS} s in {call} on the CQ's "
-        f"channel: {waiting}, but the CQ is not armed; before each sleep, {arming} and then poll the CQ "
+        f"channel: {waiting}, but {cause}; before each sleep, {arming} and then poll the CQ "
         "until it is empty"
     )

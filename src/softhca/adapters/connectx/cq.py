@@ -83,6 +83,7 @@ class ConnectXCq(VerbsCq):
     def _resize(self, entries: int, user: UserCall | None) -> None:
         request = Mlx5ResizeCq(cqe_size=Cqe64.SIZE) if user is None else user.parse(Mlx5ResizeCq)
         check_cqe_size(request.cqe_size)
+        self.queue.release_late_entries()
         size, unpolled = power_of_two(entries + 1), self.queue.unpolled()
         if unpolled >= min(size, self.queue.size):
             raise invalid(

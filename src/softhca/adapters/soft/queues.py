@@ -57,6 +57,7 @@ class SoftCq(VerbsCq):
         self.queue.arm(solicited_only)
 
     def _resize(self, entries: int, user: UserCall | None) -> None:
+        self.queue.release_late_entries()
         old = self.queue.ring
         count = old.unpolled()
         check_room(entries, count)

@@ -128,6 +128,7 @@ def resize_cq(card: CardCore, request: HcrRequest) -> None:
     """The card only switches to the new buffer. The driver copies the entries that it has not polled yet."""
     index = card.tables.cqs.find(request.modifier, card.queues.cqs)
     cq, new, context = card.queues.cqs[index], request.read(CqContext), card.cq_contexts[index]
+    cq.release_late_entries()
     unpolled = cq.update_consumer()
     reason = f"{(1 << new.log_size) - 1} entries are too few for the {unpolled} that are in the queue"
     require(unpolled < 1 << new.log_size, reason, CommandStatus.BAD_SIZE)
