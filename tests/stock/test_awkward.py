@@ -3,7 +3,7 @@
 import re
 import sys
 from contextlib import ExitStack
-from functools import cache
+from functools import lru_cache, partial
 
 import pytest
 from harness import (
@@ -66,16 +66,23 @@ def program(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def environment():
-    """A function that gives the environment of a node. Its fabric has every adapter, and is started once."""
-    with ExitStack() as stack:
+    """A function that gives the environment of a node. Its fabric has every adapter.
 
-        @cache
-        def fabric(awkward):
-            return stack.enter_context(watched_fabric(nodes=4, adapter=",".join(ADAPTERS), awkward=awkward))
+    An awkward fabric lasts until a test asks for other kinds.
+    """
+    start = partial(watched_fabric, nodes=len(ADAPTERS), adapter=",".join(ADAPTERS))
+    with start() as plain, ExitStack() as latest:
 
-        yield (
-            lambda adapter, awkward: fabric(awkward).node(f"node{ADAPTERS.index(adapter) + 1}").environment()
-        )
+        @lru_cache(maxsize=1)
+        def awkward(kinds):
+            latest.close()
+            return latest.enter_context(start(awkward=kinds))
+
+        def environment(adapter, kinds):
+            fabric = awkward(kinds) if kinds else plain
+            return fabric.node(f"node{ADAPTERS.index(adapter) + 1}").environment()
+
+        yield environment
 
 
 @pytest.mark.parametrize(("kind", "case", "adapter", "check"), CASES)

@@ -29,10 +29,12 @@ DEFAULT_KINDS = frozenset(AwkwardKind) - {
     AwkwardKind.EMPTY_EVENTS,
     AwkwardKind.CM_RACES,
 }
-RANDOM_KINDS = frozenset(AwkwardKind) - {
-    AwkwardKind.STRICT_ARMING,
-    AwkwardKind.EXACT_SIZES,
-    AwkwardKind.CM_RACES,
+RANDOM_KINDS = {
+    AwkwardKind.LARGE_NUMBERS,
+    AwkwardKind.EMPTY_EVENTS,
+    AwkwardKind.LATE_COMPLETIONS,
+    AwkwardKind.OVERTAKING_WRITES,
+    AwkwardKind.RELAXED_ORDERING,
 }
 LACKING = {
     AwkwardKind.RELAXED_ORDERING: Lack(

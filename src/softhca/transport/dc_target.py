@@ -131,6 +131,7 @@ class DcConnection(TransportContext):
             self.trace(TRACE_STATE, f"ends its connection from {self.describe_peer()}")
         self.state = state
         self.timer.cancel()
+        self.responder.stop()
         self.scheduler.forget((self.responder,))
         self.port.egress.forget((self.responder,))
         del self.target.connections[self.own_number]

@@ -100,7 +100,10 @@ class NewHandle(MethodAttribute):
 
 
 class NewChannel(MethodAttribute):
-    """The handler returns an `EventChannel` or a host's event file. The program gets a descriptor to read."""
+    """The handler returns an `EventChannel`, and the program gets a descriptor from which it reads.
+
+    A handler of the host's own may return a function that opens an event file instead.
+    """
 
 
 class DestroyedHandle(HandleIn):

@@ -4,10 +4,14 @@ libibverbs removes IBV_ACCESS_RELAXED_ORDERING from every registration, unless t
 it that the kernel knows such optional flags. So only a device that acts on the flag has these methods.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 from softhca.host.events import EventFile
 from softhca.host.uverbs.abi import AsyncEvent
 from softhca.host.uverbs.ioctl.abi import ALLOC_ASYNC_FILE, OPTIONAL_MR_ACCESS, DeviceMethod
 from softhca.host.uverbs.ioctl.table import IoctlCall
+from softhca.host.uverbs.resources import FileResources
 from softhca.verbs.errors import invalid
 from softhca.verbs.methods import (
     DRIVER_IDS,
@@ -46,9 +50,12 @@ def get_context(
 
 
 @OPENING_METHODS.declare(ObjectType.ASYNC_EVENT, ALLOC_ASYNC_FILE, "ibv_open_device", NewChannel(0))
-def alloc_async_file(call: IoctlCall) -> EventFile:
-    resources = call.resources
-    if resources.async_file is not None:
+def alloc_async_file(call: IoctlCall) -> Callable[[], EventFile]:
+    if call.resources.async_file is not None:
         raise invalid("the context has its file for asynchronous events already")
+    return partial(open_async_file, call.resources)
+
+
+def open_async_file(resources: FileResources) -> EventFile:
     resources.async_file = resources.open_event_file(AsyncEvent.SIZE)
     return resources.async_file

@@ -1,5 +1,6 @@
 """Finds the method that an ioctl names, runs its handler, and gives the program what that has made."""
 
+from collections.abc import Callable
 from errno import EINVAL, EPROTONOSUPPORT
 from mmap import PAGESIZE
 
@@ -96,9 +97,13 @@ def hand_out_object(call: IoctlCall, attributes: AttributeList, result: NewHandl
 
 
 def hand_out_channel(
-    call: IoctlCall, attributes: AttributeList, result: NewChannel, channel: EventChannel | EventFile
+    call: IoctlCall,
+    attributes: AttributeList,
+    result: NewChannel,
+    channel: EventChannel | Callable[[], EventFile],
 ) -> None:
+    """The file is opened last, so that a failure leaves no descriptor behind."""
     attributes[result.number].data = 0  # The shim fills in only the low half.
     attributes.write_back()
-    file = channel if isinstance(channel, EventFile) else ChannelFile(call.resources, channel)
+    file = ChannelFile(call.resources, channel) if isinstance(channel, EventChannel) else channel()
     call.caller.install(file, file.reader, attributes.address_of_data(result.number))
