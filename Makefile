@@ -11,7 +11,7 @@ SIDE_BY_SIDE := --no-print-directory --jobs=3 --keep-going --output-sync
 BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv
 RUN_PACKAGES := $(BUILD_PACKAGES) libibverbs1 ibverbs-providers ibverbs-utils perftest
 BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iproute2 opensm python3-pyverbs qperf ucx-utils
-TEST_PACKAGES := $(BENCH_PACKAGES) busybox-static gdb git graphviz iputils-ping \
+TEST_PACKAGES := $(BENCH_PACKAGES) binutils busybox-static gdb git graphviz iputils-ping \
 	libfabric-bin libopenmpi-dev librdmacm-dev libucx-dev openmpi-bin rdmacm-utils \
 	bubblewrap hwloc-nox libhwloc-plugins pciutils pdsh \
 	libibverbs-dev libnl-route-3-dev prometheus-node-exporter strace tshark valgrind
@@ -85,7 +85,7 @@ check-first:
 check-second:
 	$(PYTEST) --durations=10 -m "$(MARKS)" tests $(FIRST:%=--ignore=%)
 
-BENCHMARKS := data_path connectx crowds guest start management
+BENCHMARKS := data_path connectx sanitizer crowds guest start management
 
 measure: $(BIN)/softhca
 	$(BIN)/pip install -q "$(WHEEL)[bench]"

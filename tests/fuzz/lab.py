@@ -17,6 +17,8 @@ from softhca.host import protocol
 from softhca.host.programs import Programs
 from softhca.host.protocol import Greeting, ReplyHeader, RequestHeader, RequestKind, StepHeader, StepKind
 from softhca.loop import Loop
+from softhca.sanitizer.log import FindingLog
+from softhca.sanitizer.sessions import Sanitizer
 from softhca.scheduler import MICROSECOND, Scheduler
 
 ARENA_SIZE = 1 << 20
@@ -52,6 +54,12 @@ class Lab:
         )
         self.programs = []
         self.server = Programs(self.loop, self.host, lambda: None)
+        if options.get("sanitize"):
+            self.findings = FindingLog(self.loop, lambda line: None, (), quiet=False)
+            sanitizer = Sanitizer(
+                self.findings, lambda node, device: self.cluster.find(node).adapters[device]
+            )
+            self.server.wrap_session = sanitizer.wrap_session
 
     def __enter__(self):
         return self
@@ -92,6 +100,10 @@ class Client:
         greeting = Greeting(guard=self.arena + ARENA_SIZE + len(lab.programs), path=path.encode())
         assert self.call(kind, greeting, protocol.PROTOCOL_VERSION) is not None
 
+    def session(self):
+        """The host's own, which the sanitizer may have wrapped."""
+        return getattr(self.connection.session, "inner", self.connection.session)
+
     def call(self, kind, data, value=0):
         """Returns what the reply would copy into the program, or None after an error."""
         self.socket.send(bytes(RequestHeader(kind=kind, value=value)) + bytes(data))
@@ -121,9 +133,9 @@ class Program(Client):
         self.lab = lab
         self.process = Client(lab, RequestKind.INTRODUCE, f"{node}/")
         super().__init__(lab, RequestKind.OPEN, f"{node}/{device}")
-        self.device = self.connection.session.device
+        self.device = self.session().device
 
     def close(self):
         super().close()
         self.process.close()
-        self.process.connection.session.on_exit()
+        self.process.session().on_exit()

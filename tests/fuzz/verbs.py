@@ -64,9 +64,9 @@ HINTS = {
 
 
 @cache
-def lab_for(adapter):
+def lab_for(adapter, **options):
     """A card takes long to boot, so the inputs of a test or a run share a lab. Each must leave it clean."""
-    return Lab(adapter=adapter)
+    return Lab(adapter=adapter, **options)
 
 
 class User:
@@ -235,7 +235,7 @@ def post_in_a_ring(user, draw):
     }
     draw.hints |= {"window_lkey": keys[:1], "window_rkey": keys[1:], "flags": [0, 1, 2, 2, 10]}
     queues = entry.resource.engine.queues
-    for queue, kind in ((queues.receive, rxe.ReceiveEntry), (queues.send, rxe.SendEntry)):
+    for queue, kind in ((queues.receive_ring, rxe.ReceiveEntry), (queues.send_ring, rxe.SendEntry)):
         ring, header = queue.ring, rxe.RingHeader.at(queue.ring.memory)
         parts = [draw.layout(kind), draw.layout(rxe.SgeEntry), draw.layout(rxe.SgeEntry)]
         ring.memory.write(ring.slot(header.producer), b"".join(map(bytes, parts)))

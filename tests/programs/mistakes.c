@@ -105,6 +105,49 @@ static void reuse(void)
 	release(to);
 }
 
+static void reuse_in_a_child(void)
+{
+	const pid_t child = fork();
+
+	if (!child) {
+		reuse();
+		_exit(0);
+	}
+	await_success(child);
+}
+
+/* The adapter has read the buffer once already, but must read it again. */
+static void reuse_during_retries(void)
+{
+	struct ibv_mr *from = buffer(&near, SIZE, 1), *to = buffer(&far, SIZE, 0);
+
+	connect_ends();
+	post(IBV_WR_SEND, from, 0, NULL, 0, SIZE, IBV_SEND_SIGNALED);
+	for (const long end = now() + 50 * MILLISECOND; now() < end;)
+		CHECK(!ibv_poll_cq(near.cq, 1, &(struct ibv_wc){ 0 }));
+	memset(from->addr, 2, SIZE);
+	post_receive(to, 0, SIZE);
+	CHECK(!completion(&near) && !completion(&far));
+	release(from);
+	release(to);
+}
+
+/* The receive's completion proves that the message has arrived, even if its acknowledgement is lost. */
+static void reuse_after_arrival(void)
+{
+	struct ibv_mr *from = buffer(&near, SIZE, 1), *to = buffer(&far, SIZE, 0);
+
+	CONNECT(&near, usual_setup(&far));
+	CONNECT(&far, usual_setup(&near));
+	post_receive(to, 0, SIZE);
+	post(IBV_WR_SEND, from, 0, NULL, 0, SIZE, IBV_SEND_SIGNALED);
+	CHECK(!completion(&far));
+	memset(from->addr, 2, SIZE);
+	CHECK(!completion(&near) && is_all(to->addr, SIZE, 1));
+	release(from);
+	release(to);
+}
+
 /* It uses the ibv_wr functions, which an InfiniHost's provider lacks. */
 static struct ibv_qp_ex *extend_near_qp(struct ibv_qp_cap *granted)
 {
@@ -226,7 +269,7 @@ static struct ibv_mr *map_anew(struct end *end, struct ibv_mr *mr)
 	void *pages = mr->addr;
 
 	CHECK(is_wrong || !ibv_dereg_mr(mr));
-	map_pages(pages, PAGE, MAP_PRIVATE | MAP_FIXED, -1); /* stale_source: freed, stale_target: freed, stale_receive: freed */
+	map_pages(pages, PAGE, MAP_PRIVATE | MAP_FIXED, -1); /* stale_source: freed, stale_target: freed */
 	return is_wrong ? mr : expose(end, pages, PAGE);
 }
 
@@ -461,7 +504,8 @@ static const struct scenario SCENARIOS[] = {
 	SCENARIO(stale_source), SCENARIO(stale_target), SCENARIO(stale_receive), SCENARIO(stale_key), SCENARIO(mtu),
 	SCENARIO(psn), SCENARIO(qpn), SCENARIO(reads), SCENARIO(write_too_soon), SCENARIO(send_too_soon),
 	SCENARIO(never_signal), SCENARIO(long_inline), SCENARIO(extended_long_inline), SCENARIO(look_at_a_read),
-	SCENARIO(look_at_a_receive), SCENARIO(near_misses), SCENARIO(leave_registered),
+	SCENARIO(look_at_a_receive), SCENARIO(near_misses), SCENARIO(leave_registered), SCENARIO(reuse_in_a_child),
+	SCENARIO(reuse_during_retries), SCENARIO(reuse_after_arrival),
 };
 
 int main(int count, char **words)

@@ -54,9 +54,13 @@ class Verifier:
         self.end.post(opcode, *arguments, **options)
         self.wait(for_receive=False)
 
-    def exchange(self, size, destination):
+    def keep_in_step(self):
+        """It sends a byte that never changes, since the peer's atomics may be changing the outbox."""
+        self.exchange(1, 2 * self.box, source=2 * self.box)
+
+    def exchange(self, size, destination, source=0):
         self.end.receive(size, destination)
-        self.complete(e.IBV_WR_SEND, size)
+        self.complete(e.IBV_WR_SEND, size, source)
         if (got := self.wait(for_receive=True).byte_len) != size:
             sys.exit(f"received {got} bytes for {size}")
 
@@ -64,14 +68,14 @@ class Verifier:
         memory = self.end.memory
         memory[:size] = self.pattern(self.side, step, size)
         memory[self.box : self.box + size + 2 * MARGIN] = FILLER * (size + 2 * MARGIN)
-        self.exchange(1, 2 * self.box)
+        self.keep_in_step()
         if opcode == e.IBV_WR_SEND:
             self.exchange(size, self.box + MARGIN)
         elif opcode == e.IBV_WR_RDMA_WRITE:
             self.complete(opcode, size, 0, self.box + MARGIN)
         else:
             self.complete(opcode, size, self.box + MARGIN, 0)
-        self.exchange(1, 2 * self.box)
+        self.keep_in_step()
         expected = FILLER * MARGIN + self.pattern(self.peer, step, size) + FILLER * MARGIN
         if (found := memory[self.box : self.box + len(expected)]) != expected:
             first = next(at for at in range(len(expected)) if found[at] != expected[at])
@@ -82,7 +86,7 @@ class Verifier:
         """Trusts the peer's WRITE as soon as its last word is there. Odd steps send that word on its own."""
         memory, expected = self.end.memory, self.pattern(self.peer, step, size)
         memory[:size] = self.pattern(self.side, step, size)
-        self.exchange(1, 2 * self.box)
+        self.keep_in_step()
         first = size - WORD * (step % 2)
         self.end.post(e.IBV_WR_RDMA_WRITE, first, 0, self.box, flags=0)
         self.end.post(e.IBV_WR_RDMA_WRITE, size - first, first, self.box + first)
@@ -106,7 +110,7 @@ class Verifier:
         memory[:size] = self.pattern(self.side, "freed", size)
         for opcode, offset in ((e.IBV_WR_RDMA_WRITE, 0), (e.IBV_WR_RDMA_READ, self.box)):
             self.complete(opcode, size, offset, theirs - end.peer["address"], rkey=rkey)
-        self.exchange(1, 2 * self.box)
+        self.keep_in_step()
         if memory[self.box : self.box + size] != memory[:size]:
             sys.exit(f"{size} bytes of a region without memory: what was read back differs")
         if ctypes.string_at(address, size) != bytes(size):
@@ -119,7 +123,7 @@ class Verifier:
         """Each side works on the first word of the other's outbox, and fetches into its own inbox."""
         memory, end = self.end.memory, self.end
         memory[:WORD] = (5).to_bytes(WORD, sys.byteorder)
-        self.exchange(1, 2 * self.box)
+        self.keep_in_step()
         destination = self.box + -self.box % WORD
         swap, add = e.IBV_WR_ATOMIC_CMP_AND_SWP, e.IBV_WR_ATOMIC_FETCH_AND_ADD
         for opcode, operands, before in (
@@ -133,7 +137,7 @@ class Verifier:
             self.wait(for_receive=False)
             if (fetched := int.from_bytes(memory[destination : destination + WORD], sys.byteorder)) != before:
                 sys.exit(f"atomic {opcode} fetched {fetched:#x}, not {before:#x}")
-        self.exchange(1, 2 * self.box)
+        self.keep_in_step()
         if (left := int.from_bytes(memory[:WORD], sys.byteorder)) != 7:
             sys.exit(f"the peer's atomics left {left:#x}")
 

@@ -31,8 +31,7 @@ def with_marks(name):
 @pytest.mark.parametrize("name", list(map(with_marks, BLOCKS)))
 def test_a_block_succeeds(name, tmp_path):
     language, text = BLOCKS[name]
-    (tmp_path / "examples").mkdir()
-    shutil.copy(ROOT / "examples/test_ibverbs.py", tmp_path / "examples")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     if "./program" in text:
         run("mpicc", "-o", tmp_path / "program", PROGRAMS / "allreduce.c")
     script = MAKE + LEFT_OUT.sub("", text)

@@ -382,6 +382,24 @@ def test_mpich_runs_over_libfabric(nodes, mpich_4):
     check_job(nodes, launcher, "-hosts", HOSTS, program, MPIR_CVAR_CH4_NETMOD="ofi", FI_PROVIDER="verbs")
 
 
+@pytest.mark.parametrize("adapter", ["soft", "connectx"])
+@pytest.mark.slow
+def test_the_newest_stacks_are_clean_under_the_sanitizer(
+    adapter, open_mpi_5, mpich_4, ucx_tags, ucx_rma, tmp_path
+):
+    with watched_fabric(adapter=adapter, sanitize=True) as fabric:
+        nodes = fabric.nodes
+        exchange_tags(ucx_tags, nodes, tmp_path / "polling")
+        exchange_tags(ucx_tags, nodes, tmp_path / "sleeping", "sleep")
+        run_on_both((NEWEST_UCX, {"ucx_rma": ucx_rma}), "ucx_rma", nodes, tmp_path)
+        for endpoint, size in FI_CASES:
+            fi_pingpong(nodes, endpoint, size, LD_LIBRARY_PATH=str(ucx_tags.parent / "lib"))
+        for (launcher, program), option in ((open_mpi_5, "-H"), (mpich_4, "-hosts")):
+            printed = run(launcher, option, "node1,node2", program, env=nodes[0].environment()).stdout
+            assert printed.count("bytes from other hosts") == 2
+        assert list(map(str, fabric.findings())) == []
+
+
 @pytest.fixture(scope="module")
 def allreduce(tmp_path_factory):
     program = tmp_path_factory.mktemp("allreduce") / "allreduce"

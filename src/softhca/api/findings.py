@@ -1,6 +1,9 @@
 """What `--sanitize` finds: the kinds of mistake, and the form in which users get each finding."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 
@@ -70,8 +73,22 @@ INLINE_TOO_LONG = FindingKind(
     "the post fails and nothing is sent, unless that adapter happens to grant more than was asked for",
     "send inline only up to the max_inline_data that ibv_create_qp returns, and check the post's result",
 )
-FINDING_KINDS = {one.name: one for one in globals().copy().values() if isinstance(one, FindingKind)}
+FINDING_KINDS = {
+    kind.name: kind
+    for kind in (
+        *(BUFFER_CHANGED, FREED_IN_USE, DEREGISTERED_IN_USE, STALE_REGISTRATION, STALE_KEY),
+        *(MTU_MISMATCH, PSN_MISMATCH, QPN_MISMATCH, READ_LIMIT_MISMATCH),
+        *(PEER_NOT_READY, UNSIGNALED_QUEUE, INLINE_TOO_LONG),
+    )
+}
 SHOWN_FRAMES = 3
+
+
+def shorten(path: str) -> str:
+    """A file below the working folder is named as a compiler would name it."""
+    with suppress(OSError):
+        return path.removeprefix(os.getcwd() + os.sep)
+    return path
 
 
 class Frame(NamedTuple):
@@ -84,7 +101,9 @@ class Frame(NamedTuple):
     offset: int
 
     def __str__(self) -> str:
-        place = f"{self.module}+{self.offset:#x}" if self.file is None else f"{self.file}:{self.line}"
+        place = (
+            f"{self.module}+{self.offset:#x}" if self.file is None else f"{shorten(self.file)}:{self.line}"
+        )
         return f"at {place}" if self.function is None else f"in {self.function} at {place}"
 
 
@@ -99,7 +118,8 @@ class Call(NamedTuple):
             yield f"    by a call {frame}" if depth else f"  {self.role} {frame}"
 
 
-class Finding(NamedTuple):
+@dataclass(frozen=True)
+class Finding:
     """One mistake in a program's code. `node`, `pid` and `message` are those of its first occurrence."""
 
     kind: str
@@ -107,16 +127,16 @@ class Finding(NamedTuple):
     pid: int
     message: str
     calls: tuple[Call, ...]
-    times: int
+    count: int
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Self:
-        found = cls(*fields)
-        calls: Any = found.calls
-        return found._replace(calls=tuple(Call(role, tuple(map(Frame._make, one))) for role, one in calls))
+        kind, node, pid, message, calls, count = fields
+        named = tuple(Call(role, tuple(map(Frame._make, frames))) for role, frames in calls)
+        return cls(kind, node, pid, message, named, count)
 
     def lines(self) -> Iterator[str]:
-        kind, times = FINDING_KINDS[self.kind], f" ({self.times} times)" if self.times > 1 else ""
+        kind, times = FINDING_KINDS[self.kind], f" ({self.count} times)" if self.count > 1 else ""
         yield f"{self.node}: process {self.pid}: {self.kind}{times}: {self.message}"
         for call in self.calls:
             yield from call.lines()
@@ -125,7 +145,7 @@ class Finding(NamedTuple):
 
     def summary(self) -> str:
         place = f" {self.calls[0].frames[0]}" if self.calls else ""
-        return f"{self.kind}{place} ({'once' if self.times == 1 else f'{self.times} times'})"
+        return f"{self.kind}{place} ({'once' if self.count == 1 else f'{self.count} times'})"
 
     def __str__(self) -> str:
         return "\n".join(self.lines())

@@ -48,18 +48,18 @@ def fail_on_internal_error(watched: Fabric, report: pytest.TestReport) -> None:
             vars(report).pop("wasxfail", None)
 
 
-def fail_on_findings(item: pytest.Item) -> None:
+def describe_findings(item: pytest.Item) -> str:
     watched, _, start = item.stash[WATCHED]
-    if start is not None and (findings := watched.findings(start)):
-        pytest.fail("\n\n".join(map(str, findings)), pytrace=False)
+    with suppress(FabricError):  # That is reported as an internal error.
+        return "" if start is None else "\n\n".join(map(str, watched.findings(start)))
+    return ""
 
 
 # This fails the test's call itself, so an xfail mark can expect a finding.
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
-    if WATCHED in item.stash:
-        with suppress(FabricError):  # The report of the internal error follows.
-            fail_on_findings(item)
+    if WATCHED in item.stash and (findings := describe_findings(item)):
+        pytest.fail(findings, pytrace=False)
 
 
 # With `tryfirst`, this wrapper is the last to change the report, so an xfail mark cannot hide an internal
@@ -71,5 +71,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, "pluggy.Resu
         watched, start, _ = item.stash[WATCHED]
         fail_on_internal_error(watched, report)
         if report.failed:
+            if (findings := describe_findings(item)) and findings not in report.longreprtext:
+                report.sections.append(("softhca's findings", findings))
             with suppress(FabricError):
                 report.sections.append(("softhca's explanations", "\n".join(watched.explanations(start))))

@@ -59,7 +59,7 @@ STEPS = [
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     subject: str
     is_ok: bool
     detail: str
@@ -70,13 +70,13 @@ def install(package: str) -> str:
     return f"sudo apt-get install {package}"
 
 
-def examine_fast_dma() -> Finding:
+def examine_fast_dma() -> Diagnosis:
     command = [sys.executable, "-I", "-c", FAST_DMA_PROBE]
     probe = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_TIMEOUT, check=False)
     if probe.returncode:
         detail = f"{why_probe_failed(probe, [])}; the slower /proc/PID/mem must serve"
-        return Finding("fast DMA", False, detail, is_required=False)
-    return Finding("fast DMA", True, "process_vm_readv and process_vm_writev", is_required=False)
+        return Diagnosis("fast DMA", False, detail, is_required=False)
+    return Diagnosis("fast DMA", True, "process_vm_readv and process_vm_writev", is_required=False)
 
 
 def why_probe_failed(probe: subprocess.CompletedProcess[str], explanations: list[str]) -> str:
@@ -91,7 +91,7 @@ def why_probe_failed(probe: subprocess.CompletedProcess[str], explanations: list
     ][0]
 
 
-def examine_libraries() -> Iterator[Finding]:
+def examine_libraries() -> Iterator[Diagnosis]:
     with Fabric(nodes=1, quiet=True) as fabric:
         probe = fabric.node("node1").run(
             [sys.executable, "-I", "-c", PROBE], capture_output=True, text=True, timeout=PROBE_TIMEOUT
@@ -100,56 +100,58 @@ def examine_libraries() -> Iterator[Finding]:
     library, *calls_that_worked = probe.stdout.splitlines() or [""]
     if not library:
         is_absent = "libibverbs.so.1: cannot open shared object file: No such file" in cause
-        yield Finding("libibverbs", False, install("libibverbs1 ibverbs-providers") if is_absent else cause)
+        yield Diagnosis("libibverbs", False, install("libibverbs1 ibverbs-providers") if is_absent else cause)
         return
     version = re.search(r"\.so\.1\.\d+\.(\d+)", Path(library).name)
     if version and int(version[1]) < OLDEST_MINOR:
-        yield Finding("libibverbs", False, f"{library} is older than rdma-core {OLDEST_MINOR}: upgrade it")
+        yield Diagnosis("libibverbs", False, f"{library} is older than rdma-core {OLDEST_MINOR}: upgrade it")
         return
-    yield Finding("libibverbs", True, library)
+    yield Diagnosis("libibverbs", True, library)
     for subject, call, success in STEPS:
         if call not in calls_that_worked:
             lacks_provider = call == "ibv_get_device_list" and "ibverbs-providers" in cause
-            yield Finding(subject, False, install("ibverbs-providers") if lacks_provider else cause)
+            yield Diagnosis(subject, False, install("ibverbs-providers") if lacks_provider else cause)
             return
-        yield Finding(subject, True, success)
+        yield Diagnosis(subject, True, success)
 
 
-def examine_guests() -> Finding:
+def examine_guests() -> Diagnosis:
     from softhca.vm.programs import Kernel, find_qemu
 
     try:
         os.close(open_pidfd(os.getpid()))
     except OSError as error:
-        return Finding("guests", False, f"they need pidfd_open ({cause_of(error)})", is_required=False)
+        return Diagnosis("guests", False, f"they need pidfd_open ({cause_of(error)})", is_required=False)
     try:
         find_qemu(None)
-        return Finding("guests", True, str(Kernel(None).image), is_required=False)
+        return Diagnosis("guests", True, str(Kernel(None).image), is_required=False)
     except FabricError as error:
-        return Finding("guests", False, str(error), is_required=False)
+        return Diagnosis("guests", False, str(error), is_required=False)
 
 
-def examine() -> Iterator[Finding]:
+def examine() -> Iterator[Diagnosis]:
     if not SHIM.exists():
-        yield Finding("shim", False, "this copy of softhca is not built: run `pip install .` in its checkout")
+        yield Diagnosis(
+            "shim", False, "this copy of softhca is not built: run `pip install .` in its checkout"
+        )
         return
-    yield Finding("shim", True, str(SHIM))
+    yield Diagnosis("shim", True, str(SHIM))
     try:
         yield from examine_libraries()
         yield examine_fast_dma()
     except (FabricError, subprocess.TimeoutExpired) as error:
-        yield Finding("fabric", False, str(error))
+        yield Diagnosis("fabric", False, str(error))
     except OSError as error:
-        yield Finding("fabric", False, f"cannot start a test program: {cause_of(error)}")
+        yield Diagnosis("fabric", False, f"cannot start a test program: {cause_of(error)}")
     for program, package in OPTIONAL_PROGRAMS.items():
         path = shutil.which(program, path=tools_path(os.environ))
-        yield Finding(package, path is not None, path or install(package), is_required=False)
+        yield Diagnosis(package, path is not None, path or install(package), is_required=False)
     yield examine_guests()
 
 
 def report() -> bool:
-    findings = list(examine())
-    for finding in findings:
-        verdict = "ok" if finding.is_ok else "MISSING" if finding.is_required else "optional"
-        print(f"{verdict:9}{finding.subject:18}{finding.detail}")
-    return all(finding.is_ok or not finding.is_required for finding in findings)
+    diagnoses = list(examine())
+    for diagnosis in diagnoses:
+        verdict = "ok" if diagnosis.is_ok else "MISSING" if diagnosis.is_required else "optional"
+        print(f"{verdict:9}{diagnosis.subject:18}{diagnosis.detail}")
+    return all(diagnosis.is_ok or not diagnosis.is_required for diagnosis in diagnoses)

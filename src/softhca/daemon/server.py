@@ -9,12 +9,12 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from dataclasses import astuple
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from softhca.api.environment import FABRIC_VARIABLE
-from softhca.api.findings import Finding
 from softhca.api.folder import CONTROL_SOCKET, DEVICE_SOCKET, INTERPRETER
 from softhca.api.options import Options
 from softhca.daemon.address_range import AddressRange
@@ -121,8 +121,11 @@ class Server:
         sanitizer = Sanitizer(self.findings, lambda node, device: machines[node].adapters[device])
         programs.wrap_session = sanitizer.wrap_session
 
-    def list_findings(self, start: int) -> tuple[int, list[Finding]] | None:
-        return None if self.findings is None else self.findings.since(start)
+    def list_findings(self, start: int) -> tuple[int, list[object]] | None:
+        if self.findings is None:
+            return None
+        occurrences, findings = self.findings.since(start)
+        return occurrences, list(map(astuple, findings))
 
     def stop(self) -> None:
         self.is_stopped = True

@@ -7,7 +7,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from softhca.loop import Loop
 from softhca.sanitizer.stacks import Stack, symbolize
 
 MAX_REPORTS = 1000  # Past this many different ones, all further reports of a kind count as one finding.
-SHOWN_LEFTOVERS = 5
+NAMED_LEFTOVERS, SHOWN_LEFTOVERS = 50, 5
 Calls = tuple[tuple[str, Stack], ...]
 
 
@@ -30,7 +30,7 @@ class Culprit(NamedTuple):
 class Report:
     """All occurrences of one kind with the same stacks. `latest` numbers the last among all occurrences."""
 
-    times: int = 0
+    count: int = 0
     latest: int = 0
 
 
@@ -67,7 +67,7 @@ class FindingLog:
             report = self.reports[kind.name, calls] = Report()
             self.when_named(calls, partial(self.add, Finding(kind.name, *culprit, message, (), 1), report))
         self.occurrences += 1
-        report.times += 1
+        report.count += 1
         report.latest = self.occurrences
 
     def when_named(self, calls: Calls, publish: Callable[[tuple[Call, ...]], None]) -> None:
@@ -89,7 +89,7 @@ class FindingLog:
         publish(future.result())
 
     def add(self, unnamed: Finding, report: Report, calls: tuple[Call, ...]) -> None:
-        finding = unnamed._replace(calls=calls)
+        finding = replace(unnamed, calls=calls)
         if self.is_suppressed(finding):
             return
         shown = finding.kind, tuple(line for call in calls[:1] for line in call.lines())
@@ -114,7 +114,7 @@ class FindingLog:
         """How many occurrences there have been, and the findings that have one after the first `start`."""
         self.publish_all()
         return self.occurrences, [
-            finding._replace(times=sum(one.times for one in reports))
+            replace(finding, count=sum(one.count for one in reports))
             for finding, reports in self.findings.values()
             if any(one.latest > start for one in reports)
         ]
@@ -123,16 +123,22 @@ class FindingLog:
         """Says which regions, with which lengths, were never deregistered. That is no finding."""
         if self.quiet or not regions:
             return
-        counts = Counter(stack for stack, _ in regions).most_common(SHOWN_LEFTOVERS)
+        counts = Counter(stack for stack, _ in regions).most_common(NAMED_LEFTOVERS)
         what = "1 region" if len(regions) == 1 else f"{len(regions)} regions"
         size = sum(length for _, length in regions)
         headline = f"{culprit.node}: process {culprit.pid} has left {what} registered, with {size} bytes"
-        calls = tuple((f"{count} registered", stack) for stack, count in counts)
+        calls = tuple((str(count), stack) for stack, count in counts)
         self.when_named(calls, partial(self.print_leftovers, headline))
 
     def print_leftovers(self, headline: str, calls: tuple[Call, ...]) -> None:
-        for line in (headline, *(line for call in calls for line in call.lines())):
-            self.print_line(line)
+        """The role of each call is its number of regions. Calls that look the same are added up."""
+        counts: Counter[tuple[str, ...]] = Counter()
+        for call in calls:
+            counts[tuple(Call("registered", call.frames).lines())] += int(call.role)
+        self.print_line(headline)
+        for (first, *callers), count in counts.most_common(SHOWN_LEFTOVERS):
+            for line in (f"  {count} {first.lstrip()}", *callers):
+                self.print_line(line)
 
 
 def is_named(name: str, pattern: str) -> bool:

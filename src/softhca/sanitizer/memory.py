@@ -94,7 +94,7 @@ class RegionKeys:
         region.pin.explain = lambda text: self.on_stale_dma(region, text)
 
     def remove(self, region: WatchedRegion) -> None:
-        del self.current[region.key]
+        self.current.pop(region.key, None)
         if region.deregistered is not None:
             self.former[region.key] = region
             if len(self.former) > REMEMBERED_KEYS:

@@ -5,6 +5,8 @@ from enum import IntEnum
 from softhca.host.protocol import wrong_version
 from softhca.wire.layout import Layout, Octets, u32, u64
 
+COMMAND_START = 32
+
 
 class NoteKind(IntEnum):
     COMMAND = 0
@@ -29,7 +31,7 @@ class Note(Layout, size=232):
     has_capacity = u32(24)
     max_send_wr = u32(28)
     max_inline_data = u32(32)
-    command = Octets(36, 32)
+    command = Octets(36, COMMAND_START)
     pid = u32(68)
     frames = Octets(72, 160)
 

@@ -16,7 +16,7 @@ from softhca.sanitizer.devices import WatchedDevice
 from softhca.sanitizer.log import Culprit, FindingLog
 from softhca.sanitizer.mailbox import Mailbox
 from softhca.sanitizer.memory import RegionKeys, Span
-from softhca.sanitizer.notes import Note, NoteKind, parse_note
+from softhca.sanitizer.notes import COMMAND_START, Note, NoteKind, parse_note
 from softhca.sanitizer.peers import End
 from softhca.sanitizer.stacks import Stack, StackReader
 from softhca.scheduler import TaskQueue
@@ -86,8 +86,8 @@ class WatchedDeviceSession(WatchedSession):
         super().__init__(inner)
         self.process = process
         self.device = device
-        self.command: tuple[bytes, Stack] = b"", ()
-        """The start of the next command, and where the program gives it."""
+        self.command: Stack = ()
+        """Where the program gives its next command."""
         self.mailbox: Mailbox | None = None
         process.devices.add(device)
 
@@ -95,7 +95,8 @@ class WatchedDeviceSession(WatchedSession):
         if request.kind in NOTES:
             self.serve_note(request)
         elif request.kind in (RequestKind.WRITE, RequestKind.IOCTL):
-            with self.device.serving(self.command[0], self.process.culprit, self.command[1]):
+            command = request.data.ljust(COMMAND_START, b"\0") if request.kind == RequestKind.WRITE else b""
+            with self.device.serving(command, self.process.culprit, self.command):
                 self.inner.serve(request, reply)
         else:
             self.inner.serve(request, reply)
@@ -126,10 +127,10 @@ class WatchedDeviceSession(WatchedSession):
             case NoteKind.SLEEPS:
                 holds.on_sleep()
             case NoteKind.COMMAND:
-                self.command = note.command, self.process.stacks.read(note)
-                device.before_command(*self.command)
+                self.command = self.process.stacks.read(note)
+                device.before_command(note.command, self.command)
             case NoteKind.METHOD:
-                self.command = b"", self.process.stacks.read(note)
+                self.command = self.process.stacks.read(note)
                 device.before_method(note.command)
             case NoteKind.CLOSES:
                 holds.release_all()

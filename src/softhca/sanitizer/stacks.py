@@ -22,7 +22,7 @@ from softhca.host.memory.access import ProcessMemory
 from softhca.native import Buffer
 from softhca.sanitizer.notes import Note
 
-SYMBOLIZERS = ("addr2line", "llvm-addr2line")
+SYMBOLIZERS = ("llvm-addr2line", "addr2line")
 SYMBOL_LISTERS = ("readelf", "llvm-readelf")
 TOOL_TIMEOUT = 20
 KNOWN_STACKS = 4096
@@ -35,18 +35,20 @@ SOURCE_LINE = re.compile(r"(?!\?\?:)(.+):([1-9]\d*)(?: \(discriminator \d+\))?")
 SYSTEM_MODULE = re.compile(
     r"lib(softhca_shim|c|pthread|stdc\+\+|c\+\+(abi)?|[at]san|ibverbs|rdmacm|mlx5|rxe|mthca)[-.]"
 )
-SYSTEM_HEADERS = ("infiniband/verbs.h", "rdma/rdma_verbs.h")
+# These come from the libraries' headers, so they are compiled into the program. We know them by their names,
+# since addr2line 2.40 can give the name of the wrong file for them.
 INLINE_VERB = re.compile(
-    r"_*(ibv|rdma)_(post|wr|reg|poll)_"
-)  # Without -O, these are the program's functions.
+    r"_*ibv_(post_(send|recv|srq_recv)|wr_complete|reg_mr(_iova)?)"
+    r"|rdma_(post_(recvv?|sendv?|readv?|writev?|ud_send)|reg_(msgs|read|write)|dereg_mr)"
+)
 
 
-class Place(NamedTuple):
+class CodeAddress(NamedTuple):
     module: str
     offset: int
 
 
-Stack = tuple[Place, ...]
+Stack = tuple[CodeAddress, ...]
 
 
 class Module(NamedTuple):
@@ -91,7 +93,7 @@ class StackReader:
         for address in takewhile(bool, array("Q", frames)):
             index = bisect_right(self.modules, address, key=attrgetter("start"))
             if index and address < (module := self.modules[index - 1]).end:
-                places.append(Place(module.path, address - 1 - module.bias))
+                places.append(CodeAddress(module.path, address - 1 - module.bias))
         return tuple(places)
 
     def load_bias(self, base: int) -> int:
@@ -105,16 +107,14 @@ def is_system_module(module: str) -> bool:
 
 
 def is_inline_verb(frame: Frame) -> bool:
-    if frame.file is not None:
-        return frame.file.endswith(SYSTEM_HEADERS)
-    return INLINE_VERB.match(frame.function or "") is not None
+    return INLINE_VERB.fullmatch((frame.function or "").partition("(")[0]) is not None
 
 
-def parse_symbols(module: str, output: str) -> dict[Place, list[Frame]]:
+def parse_symbols(module: str, output: str) -> dict[CodeAddress, list[Frame]]:
     """The symbolizer prints each offset, and then two lines for each function that is inlined there."""
-    found: dict[Place, list[Frame]] = {}
+    found: dict[CodeAddress, list[Frame]] = {}
     for offset, text in re.findall(r"^(0x[0-9a-f]+)\n((?:(?!0x).*\n)*)", output, re.MULTILINE):
-        place, lines = Place(module, int(offset, 16)), text.splitlines()
+        place, lines = CodeAddress(module, int(offset, 16)), text.splitlines()
         for function, position in zip(lines[::2], lines[1::2], strict=False):
             source = SOURCE_LINE.fullmatch(position)
             file, line = (None, None) if source is None else (source[1], int(source[2]))
@@ -140,7 +140,7 @@ def run_tool(names: Iterable[str], *arguments: str) -> str:
     return ""
 
 
-def look_up(module: str, places: list[Place]) -> dict[Place, list[Frame]]:
+def look_up(module: str, places: list[CodeAddress]) -> dict[CodeAddress, list[Frame]]:
     """In a stripped module the symbolizer names the nearest exported function, even if that has ended."""
     offsets = (hex(one.offset) for one in places)
     found = parse_symbols(module, run_tool(SYMBOLIZERS, "-a", "-f", "-i", "-C", "-e", module, *offsets))
@@ -149,7 +149,7 @@ def look_up(module: str, places: list[Place]) -> dict[Place, list[Frame]]:
         functions = [(int(start, 16), int(size, 0)) for start, size in listed]
         for frame in doubtful:
             if not any(start <= frame.offset < start + size for start, size in functions):
-                del found[Place(module, frame.offset)]
+                del found[CodeAddress(module, frame.offset)]
     return found
 
 
@@ -157,7 +157,7 @@ def look_up(module: str, places: list[Place]) -> dict[Place, list[Frame]]:
 def symbolize(stack: Stack) -> tuple[Frame, ...]:
     """The program's own frames, from its call out to `main`. This may take seconds."""
     own = [place for place in stack if not is_system_module(place.module)]
-    known: dict[Place, list[Frame]] = {}
+    known: dict[CodeAddress, list[Frame]] = {}
     for module in {place.module for place in own}:
         known |= look_up(module, [place for place in own if place.module == module])
     frames = (frame for place in own for frame in known.get(place, [Frame(None, None, None, *place)]))
