@@ -18,6 +18,7 @@ from softhca.verbs.errors import VerbError
 SLOT, SLOTS = 4096, 16
 STEP = 50 * MICROSECOND
 RELAXED = EVERYTHING | Access.RELAXED_ORDERING
+ALL_THAT_COMBINE = set(AwkwardKind) - {AwkwardKind.UNORDERED_CQS}  # That one replaces late-completions.
 on_direct_adapters = pytest.mark.parametrize("adapter", ["soft", "connectx"])
 
 
@@ -180,7 +181,7 @@ def history(kinds, seed):
 )
 def test_the_seed_alone_decides_the_choices_of_a_kind(name):
     kind = AWKWARD_KINDS[name]
-    assert history({kind}, 1)[kind] == history(AwkwardKind, 1)[kind] != history({kind}, 2)[kind]
+    assert history({kind}, 1)[kind] == history(ALL_THAT_COMBINE, 1)[kind] != history({kind}, 2)[kind]
 
 
 @given(st.lists(st.sampled_from(list(AWKWARD_KINDS)) | st.text(), min_size=1))

@@ -87,11 +87,16 @@ static void takes_a_negative_lid_for_an_error(void)
 
 /* strict-arming and empty-events */
 
-/* The adapter has seen the arming when the query returns. */
+/* The adapter has seen the earlier doorbells when this returns. */
+static void query(struct end *end)
+{
+	CHECK(!ibv_query_qp(end->qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 }));
+}
+
 static void arm(struct end *end)
 {
 	CHECK(!ibv_req_notify_cq(end->cq, 0));
-	CHECK(!ibv_query_qp(end->qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 }));
+	query(end);
 }
 
 static bool has_event(struct end *end, int timeout_ms)
@@ -162,7 +167,17 @@ static void expects_an_entry_for_each_event(void)
 	}
 }
 
-/* late-completions */
+/* late-completions and unordered-cqs */
+
+static void polls_once_after_some_other_call(void)
+{
+	start();
+	for (int round = 0; round < ROUNDS; round++) {
+		post(IBV_WR_RDMA_WRITE, local, 0, remote, 0, 1, IBV_SEND_SIGNALED);
+		query(&near);
+		CHECK(is_mended ? !completion(&near) : has_entry(&near));
+	}
+}
 
 static void expects_the_receive_once_the_send_is_complete(void)
 {
@@ -410,6 +425,7 @@ int main(int count, char **words)
 		SCENARIO(sleeps_for_ever),
 		SCENARIO(races_with_the_arming),
 		SCENARIO(expects_an_entry_for_each_event),
+		SCENARIO(polls_once_after_some_other_call),
 		SCENARIO(expects_the_receive_once_the_send_is_complete),
 		SCENARIO(destroys_qps_whose_completions_are_due),
 		SCENARIO(overwrites_what_it_is_reading),

@@ -32,7 +32,8 @@ WRONG = {
     ],
     "strict-arming": [("sleeps_without_polling_after_the_arming", ADAPTERS, "has_event")],
     "empty-events": [("expects_an_entry_for_each_event", ADAPTERS, "has_entry")],
-    "late-completions": [("expects_the_receive_once_the_send_is_complete", ADAPTERS, "has_entry")],
+    "late-completions": [("polls_once_after_some_other_call", ADAPTERS, "has_entry")],
+    "unordered-cqs": [("expects_the_receive_once_the_send_is_complete", ADAPTERS, "has_entry")],
     "overtaking-writes": [("overwrites_what_it_is_reading", ADAPTERS, "is_all")],
     "relaxed-ordering": [
         ("watches_the_last_byte", DIRECT, "is_all"),
@@ -174,7 +175,7 @@ def test_verified_data(awkward_fabric, tmp_path):
     verify(*awkward_fabric.nodes, tmp_path)
 
 
-@pytest.mark.parametrize("command", ["ib_read_lat -e", "ib_write_bw"])
+@pytest.mark.parametrize("command", ["ib_send_lat -e", "ib_write_bw"])
 def test_perftest(awkward_fabric, command):
     assert re.search(r"^ \d+ +100 ", pair(awkward_fabric, *command.split(), "-F", "-n", 100), re.MULTILINE)
 

@@ -9,6 +9,7 @@ class AwkwardKind(Enum):
     STRICT_ARMING = "strict-arming"
     EMPTY_EVENTS = "empty-events"
     LATE_COMPLETIONS = "late-completions"
+    UNORDERED_CQS = "unordered-cqs"
     OVERTAKING_WRITES = "overtaking-writes"
     RELAXED_ORDERING = "relaxed-ordering"
     EXACT_SIZES = "exact-sizes"
@@ -27,12 +28,14 @@ AWKWARD_KINDS = {kind.value: kind for kind in AwkwardKind}
 DEFAULT_KINDS = frozenset(AwkwardKind) - {
     AwkwardKind.STRICT_ARMING,
     AwkwardKind.EMPTY_EVENTS,
+    AwkwardKind.UNORDERED_CQS,
     AwkwardKind.CM_RACES,
 }
 RANDOM_KINDS = {
     AwkwardKind.LARGE_NUMBERS,
     AwkwardKind.EMPTY_EVENTS,
     AwkwardKind.LATE_COMPLETIONS,
+    AwkwardKind.UNORDERED_CQS,
     AwkwardKind.OVERTAKING_WRITES,
     AwkwardKind.RELAXED_ORDERING,
 }

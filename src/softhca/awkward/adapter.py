@@ -6,7 +6,7 @@ from softhca.adapters.direct.device import DirectDevice
 from softhca.adapters.mthca.device import MthcaDevice
 from softhca.api.awkward_kinds import AwkwardKind
 from softhca.awkward.chance import stream
-from softhca.awkward.completions import AwkwardCq
+from softhca.awkward.completions import AwkwardCq, Clump
 from softhca.awkward.numbers import scatter_direct, scatter_mthca
 from softhca.awkward.reordering import AwkwardOrder
 from softhca.fabric.channel_adapter import ChannelAdapter
@@ -22,11 +22,15 @@ class AwkwardAdapter(AdapterChoices):
         self.scheduler = scheduler
         self.streams = {kind: stream(seed, kind, guid) for kind in kinds}
         self.unfinished: dict[AwkwardOrder, None] = {}
+        self.common_clump = self.new_clump(AwkwardKind.LATE_COMPLETIONS)
+
+    def new_clump(self, kind: AwkwardKind) -> Clump | None:
+        return Clump(self.scheduler, self.streams[kind]) if kind in self.streams else None
 
     def choices_for_cq(self) -> AwkwardCq:
-        delays = self.streams.get(AwkwardKind.LATE_COMPLETIONS)
+        clump = self.new_clump(AwkwardKind.UNORDERED_CQS) or self.common_clump
         empty_events = self.streams.get(AwkwardKind.EMPTY_EVENTS)
-        return AwkwardCq(self.scheduler, delays, empty_events, AwkwardKind.STRICT_ARMING in self.streams)
+        return AwkwardCq(clump, empty_events, AwkwardKind.STRICT_ARMING in self.streams)
 
     def reordering_for(self, responder: Task) -> AwkwardOrder | None:
         assert isinstance(responder, Responder)

@@ -1,7 +1,8 @@
 """Awkward completions and completion events, for one completion queue (CQ) of a program.
 
 Nothing says how soon a finished request appears in its CQ, or in which order two CQs get their entries. So
-`late-completions` keeps entries back, and then adds them all at once, in their order.
+`late-completions` keeps an adapter's entries back, and then adds them all at once, in their order.
+`unordered-cqs` does that for each CQ by itself, so that the entries of two CQs pass each other.
 
 Arming a CQ promises an event only for an entry that is added afterwards (IBA 11.4.2.2), and `strict-arming`
 gives no other. The manual page of ibv_get_cq_event warns that an event may come for an entry that has been
@@ -20,31 +21,23 @@ SMALLEST_CLUMP, LARGEST_CLUMP = 2, 64
 EMPTY_EVENT_CHANCE = 0.5
 
 
-class AwkwardCq(CqChoices):
-    """`delays` and `empty_events` are the streams of those kinds, or None for a kind that is off."""
+class Clump:
+    """Entries that are kept back, until a delay has passed or enough of them have gathered."""
 
-    def __init__(
-        self, scheduler: Scheduler, delays: Random | None, empty_events: Random | None, is_strict: bool
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, random: Random) -> None:
         self.scheduler = scheduler
-        self.delays = delays
-        self.empty_events = empty_events
-        self.is_strict = is_strict
+        self.random = random
         self.held: list[tuple[CompletionQueue, Completion, Task]] = []
-        self.clump_size = 0
+        self.size = 0
         self.timer = Timer(scheduler, self.release)
-        self.newest_at_arming = 0
 
-    def hold(self, cq: CompletionQueue, completion: Completion, on_overrun: Task) -> bool:
-        if self.delays is None:
-            return False
+    def add(self, cq: CompletionQueue, completion: Completion, on_overrun: Task) -> None:
         if not self.held:
-            self.clump_size = self.delays.randint(SMALLEST_CLUMP, LARGEST_CLUMP)
-            self.timer.start(self.delays.randint(SHORTEST_DELAY, LONGEST_DELAY))
+            self.size = self.random.randint(SMALLEST_CLUMP, LARGEST_CLUMP)
+            self.timer.start(self.random.randint(SHORTEST_DELAY, LONGEST_DELAY))
         self.held.append((cq, completion, on_overrun))
-        if len(self.held) >= self.clump_size:
+        if len(self.held) >= self.size:
             self.release()
-        return True
 
     def release(self) -> None:
         self.timer.cancel()
@@ -52,6 +45,25 @@ class AwkwardCq(CqChoices):
         for cq, completion, on_overrun in held:
             if not cq.add(completion):
                 self.scheduler.soon(on_overrun)
+
+
+class AwkwardCq(CqChoices):
+    """`clump` and the stream `empty_events` are None if their kinds are off."""
+
+    def __init__(self, clump: Clump | None, empty_events: Random | None, is_strict: bool) -> None:
+        self.clump = clump
+        self.empty_events = empty_events
+        self.is_strict = is_strict
+        self.newest_at_arming = 0
+
+    def hold(self, cq: CompletionQueue, completion: Completion, on_overrun: Task) -> bool:
+        if self.clump is not None:
+            self.clump.add(cq, completion, on_overrun)
+        return self.clump is not None
+
+    def release(self) -> None:
+        if self.clump is not None:
+            self.clump.release()
 
     def on_stored(self, cq: CompletionQueue) -> None:
         """The program may have armed the CQ and found it empty just before this entry was stored.
@@ -64,10 +76,8 @@ class AwkwardCq(CqChoices):
 
     def notifies_at_arming(self, newest: int, has_unreported_entry: bool) -> bool:
         """Each entry causes at most one empty event, so a program that has no traffic can still sleep."""
-        has_new_entry, self.newest_at_arming = (
-            newest > self.newest_at_arming,
-            max(newest, self.newest_at_arming),
-        )
+        has_new_entry = newest > self.newest_at_arming
+        self.newest_at_arming = max(newest, self.newest_at_arming)
         if has_unreported_entry:
             return not self.is_strict
         if self.empty_events is None or not has_new_entry:
