@@ -6,9 +6,21 @@ import shutil
 import sys
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import pytest
-from harness import ADAPTERS, PROGRAMS, ROOT, SOFTHCA, compile_program, run, softhca, watched_fabric
+from harness import (
+    ADAPTERS,
+    PROGRAMS,
+    ROOT,
+    SOFTHCA,
+    compile_program,
+    is_idle,
+    run,
+    softhca,
+    wait_for,
+    watched_fabric,
+)
 
 from softhca import Fabric, FabricError
 from softhca.api.findings import FINDING_KINDS, SHOWN_FRAMES
@@ -137,6 +149,14 @@ def test_a_forked_child_is_checked_too(fabrics, mistakes):
         fabrics("soft", sanitize=True, quiet=True), mistakes, "reuse_in_a_child", "wrong", runs=2
     )[1]
     assert (finding.kind, finding.count) == ("buffer-changed", 2)
+
+
+def test_programs_that_have_ended_leave_nothing_in_the_daemon(mistakes, adapter):
+    with watched_fabric(adapter=adapter, sanitize=True, quiet=True) as fabric:
+        for name in ("stale_key", "free_a_receive", "leave_registered"):
+            repeat(fabric, mistakes, name, "wrong", runs=1)
+        wait_for(lambda: "softhca-device" not in Path(f"/proc/{fabric.pid}/maps").read_text())
+        wait_for(lambda: is_idle(fabric))
 
 
 # What users see

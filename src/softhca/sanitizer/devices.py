@@ -141,7 +141,7 @@ class WatchedDevice:
 
     def close(self) -> None:
         """A provider's own regions, which hold its queues, have no pinned pages."""
-        left = [one for one in self.regions.values() if not one.pin.is_revoked]
+        left = [one for one in self.regions.values() if one.pin is not None and not one.pin.is_revoked]
         self.log.sum_up_leftovers(self.culprit, [(one.registered, one.length) for one in left])
         for region in self.regions.values():
             self.keys.remove(region)

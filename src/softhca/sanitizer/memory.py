@@ -1,7 +1,9 @@
 """Follows registered memory: where each region was registered, and what has become of its pages since."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from softhca.api.findings import STALE_KEY, STALE_REGISTRATION, FindingKind
@@ -30,7 +32,8 @@ class WatchedRegion:
     address: int
     length: int
     iova: int
-    pin: Pin
+    pin: Pin | None
+    """A region that is gone has none, since its pin would keep the whole open device in memory."""
     owner: Culprit
     registered: Stack
     deregistered: Stack | None = None
@@ -53,7 +56,7 @@ class WatchedRegion:
 
     def is_stale(self, iova: int, length: int) -> bool:
         """Whether the program has given up some of these pages. The region keeps them, as on hardware."""
-        for extent in self.pin.extents:
+        for extent in () if self.pin is None else self.pin.extents:
             is_given_up = extent.is_lost or (extent.kept is not None and extent.kept.is_stale)
             if is_given_up and self.span(iova, length).overlaps(
                 Span(extent.origin, extent.origin + extent.length)
@@ -91,10 +94,12 @@ class RegionKeys:
     def add(self, region: WatchedRegion) -> None:
         self.current[region.key] = region
         self.former.pop(region.key, None)
-        region.pin.explain = lambda text: self.on_stale_dma(region, text)
+        assert region.pin is not None
+        region.pin.explain = partial(self.on_stale_dma, region, region.pin.explain)
 
     def remove(self, region: WatchedRegion) -> None:
         self.current.pop(region.key, None)
+        region.pin = None
         if region.deregistered is not None:
             self.former[region.key] = region
             if len(self.former) > REMEMBERED_KEYS:
@@ -139,8 +144,11 @@ class RegionKeys:
             message = f"{request} uses the key of {region}{whose}, which has been deregistered"
             self.log.report(STALE_KEY, culprit, message, *calls, ("deregistered", region.deregistered))
 
-    def on_stale_dma(self, region: WatchedRegion, text: str) -> None:
+    def on_stale_dma(self, region: WatchedRegion, explain: Callable[[str], None] | None, text: str) -> None:
         """This catches the uses that no request shows, such as one through a memory window."""
-        if not region.is_reported:
+        if region.pin is None or region.pin.is_orphan:  # The process has ended, which is no mistake.
+            if explain is not None:
+                explain(text)
+        elif not region.is_reported:
             calls = ("registered", region.registered), ("freed", region.losses[0][1] if region.losses else ())
             self.log.report(STALE_REGISTRATION, region.owner, f"{region}: {text.rpartition('; ')[0]}", *calls)
