@@ -37,11 +37,9 @@ from softhca.scheduler import MILLISECOND, Timer
 from softhca.support.errors import FabricError
 from softhca.trace import EXPLANATIONS
 
-if TYPE_CHECKING:  # Only a fabric with --sanitize imports it.
-    from softhca.sanitizer.log import FindingLog
-
-if TYPE_CHECKING:  # It is imported late, so that a fabric starts sooner.
+if TYPE_CHECKING:  # These are imported late, so that a fabric starts sooner.
     from softhca.daemon.sleepers import SleeperWatch
+    from softhca.sanitizer.log import FindingLog
 
 POLL_INTERVAL = 20 * MILLISECOND
 COLLECTION_DELAY = 1000 * MILLISECOND

@@ -40,7 +40,7 @@ POLL_ENTRY = struct.Struct("=ih2x")
 SELECT_WORD_BITS, SELECT_WORD_SIZE = 64, 8
 EPOLL_FILE = "anon_inode:[eventpoll]"
 EPOLL_ENTRY = re.compile(r"tfd:\s*(\d+) events:\s*([0-9a-f]+)")
-SLEEPING, ENDED = "S", "Z"
+RUNNABLE, SLEEPING, ENDED = "R", "S", "Z"
 
 
 class Thread(NamedTuple):
@@ -52,15 +52,20 @@ class Thread(NamedTuple):
     arguments: tuple[int, ...] = ()
 
 
+def thread_states(pid: int) -> Iterator[tuple[Path, str]]:
+    """The folder and the state of each thread. The state follows a name that may hold any character."""
+    with suppress(OSError), os.scandir(f"/proc/{pid}/task") as folders:
+        for folder in map(Path, islice(folders, MAX_THREADS)):
+            with suppress(OSError):  # The thread may have ended.
+                yield folder, (folder / "stat").read_bytes().rpartition(b") ")[2][:1].decode()
+
+
 def list_threads(pid: int) -> list[Thread]:
     threads = []
-    with suppress(OSError), os.scandir(f"/proc/{pid}/task") as folders:
-        for folder in islice(folders, MAX_THREADS):
-            with suppress(OSError):  # The thread may have ended.
-                stat = Path(folder, "stat").read_bytes()
-                state = stat.rpartition(b") ")[2][:1].decode()
-                if state != ENDED:
-                    threads.append(parse_thread(int(folder.name), state, Path(folder, "syscall").read_text()))
+    for folder, state in thread_states(pid):
+        with suppress(OSError):
+            if state != ENDED:
+                threads.append(parse_thread(int(folder.name), state, (folder / "syscall").read_text()))
     return threads
 
 

@@ -102,9 +102,7 @@ class AcknowledgementWait:
         return self.process.memory.read(self.address, self.structure.head_size)
 
     def has_sleeper(self) -> bool:
-        from softhca.host.threads import (
-            list_threads,  # This is imported late, since most fabrics never need it.
-        )
+        from softhca.host.threads import list_threads  # Most fabrics never need it.
 
         condition = self.address + self.structure.condition
         return any(

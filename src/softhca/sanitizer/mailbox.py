@@ -1,6 +1,6 @@
 """Shared memory through which one process hands its notes over while the daemon is awake.
 
-The program waits for the answer to a note after each post. Over the socket, that would take twice as long as
+The program waits for the answer to a note after each post. Over the socket, that would take about as long as
 sending 64 KiB does. If the daemon does not answer soon, the shim asks for that over the socket after all.
 """
 

@@ -1,15 +1,14 @@
 """Tells whether a process is waiting for a processor, so that a busy machine does not shorten a hold."""
 
-import os
 import time
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
+
+from softhca.host.threads import RUNNABLE, thread_states
 
 # Linux names the clock of a process's processor time by the complement of its pid, and these low bits.
 CLOCK_TYPE_BITS, SCHEDULER_CLOCK = 3, 2
-MAX_THREADS = 64
-RUNNABLE = b"R"
+THREADS_LOOKED_AT = 64
 
 
 class StarvationCheck:
@@ -18,16 +17,9 @@ class StarvationCheck:
 
     def is_starved(self, pid: int) -> bool:
         """Whether it has not run since the last call, although one of its threads could have."""
-        with suppress(OSError):
-            earlier = self.processor_time
+        earlier = self.processor_time
+        with suppress(OSError):  # The process has ended, or a sandbox has no such clock.
             self.processor_time = time.clock_gettime_ns(~pid << CLOCK_TYPE_BITS | SCHEDULER_CLOCK)
-            threads = islice(
-                os.listdir(f"/proc/{pid}/task") if self.processor_time == earlier else (), MAX_THREADS
-            )
-            return any(state_of(Path(f"/proc/{pid}/task/{thread}/stat")) == RUNNABLE for thread in threads)
+            threads = islice(thread_states(pid), THREADS_LOOKED_AT)
+            return self.processor_time == earlier and any(state == RUNNABLE for _, state in threads)
         return False
-
-
-def state_of(stat: Path) -> bytes:
-    """The state follows the thread's name, which is in parentheses and may itself hold any character."""
-    return stat.read_bytes().rpartition(b") ")[2][: len(RUNNABLE)]
