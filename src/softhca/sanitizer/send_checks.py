@@ -115,9 +115,9 @@ class SendChecks:
         send.copied = self.transfer.moved
         self.copied += send.copied
 
-    def check_capacity(self, depth: int, max_inline: int, refused_inline: U64, stack: Stack) -> None:
+    def check_capacity(self, depth: int, max_inline: U64, refused_inline: U64, stack: Stack) -> None:
         """The program's call to post has ended. `refused_inline` is 0 unless that call has failed."""
-        if refused_inline and refused_inline > max_inline:
+        if refused_inline > max_inline:
             message = f"a request has {refused_inline} inline bytes, and the QP was granted {max_inline}"
             self.end.report(INLINE_TOO_LONG, message, ("posted", stack))
         if self.unsignaled >= depth:
