@@ -194,6 +194,7 @@ def test_the_oldest_glibc_has_each_function_that_the_shim_looks_up(old_glibc):
     # The shim does without these, which programs/old_glibc.c checks.
     optional = set(re.findall(r'"(\w+)"', (PROGRAMS / "old_glibc.c").read_text()))
     assert {"open", "stat"} <= looked_up
+    looked_up = {name for name in looked_up if not name.startswith("ibv_")}  # Those are libibverbs's.
     assert looked_up - defined - optional == set()
 
 

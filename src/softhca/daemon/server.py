@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import astuple
 from functools import cached_property, partial
 from pathlib import Path
@@ -187,7 +188,9 @@ class Server:
     def on_work(self) -> None:
         self.publish_counters()
         if any(host.open_devices for host in self.cluster.hosts):
-            self.sleeper_watch.look_soon()
+            # A daemon that has no descriptor left cannot import the watch. It tries again after more work.
+            with suppress(OSError):
+                self.sleeper_watch.look_soon()
 
     def publish_counters(self) -> None:
         for host in self.cluster.hosts:

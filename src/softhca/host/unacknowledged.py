@@ -102,7 +102,10 @@ class AcknowledgementWait:
         return self.process.memory.read(self.address, self.structure.head_size)
 
     def has_sleeper(self) -> bool:
-        from softhca.host.threads import list_threads  # Most fabrics never need it.
+        try:
+            from softhca.host.threads import list_threads  # Most fabrics never need it.
+        except OSError:  # A daemon that has no descriptor left could not read about the threads either.
+            return False
 
         condition = self.address + self.structure.condition
         return any(
