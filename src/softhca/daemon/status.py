@@ -9,6 +9,7 @@ from softhca.fabric.counters import Counters
 from softhca.fabric.link import Link
 from softhca.fabric.port import Port
 from softhca.host import hw_counters
+from softhca.scheduler import SECOND
 
 Json = dict[str, Any]
 COUNTER_NAMES = [name for name in dir(Counters()) if not name.startswith("_")]
@@ -83,6 +84,7 @@ def describe_link(link: Link) -> Json:
             "port": port.number,
             "state": port.state.name,
             "counters": describe_counters(port),
+            "waited": port.egress.waited / SECOND,
         }
         for port in (link.near, link.far)
     ]
@@ -91,6 +93,7 @@ def describe_link(link: Link) -> Json:
         "state": link.near.state.name,
         "width": f"{link.width.lanes}X",
         "speed": link.speed.name,
+        "capacity": link.capacity,
     }
 
 

@@ -17,6 +17,9 @@ class Counters:
         self.multicast_xmit_packets = 0
         self.multicast_rcv_packets = 0
         self.xmit_discards = 0
+        self.hoq_lifetime_discards = 0  # This and the next are among the xmit_discards.
+        self.switch_lifetime_discards = 0
+        self.xmit_wait = 0  # The port had a packet, but no credits. A tick is the time of one word.
         self.rcv_errors = 0
         self.rcv_switch_relay_errors = 0
         self.link_downed = 0
@@ -34,7 +37,6 @@ class Counters:
         self.rcv_constraint_errors = 0
         self.local_link_integrity_errors = 0
         self.excessive_buffer_overrun_errors = 0
-        self.xmit_wait = 0
 
     @property
     def xmit_packets(self) -> int:

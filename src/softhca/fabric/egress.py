@@ -47,6 +47,8 @@ class Egress:
         self.queue: EgressQueue | None = None
         self.paced_lid: int = NO_LID
         self.allowance: Allowance | None = None
+        self.waited = 0  # The nanoseconds behind PortXmitWait. Unlike that counter, nobody clears them.
+        self.lane_waits: dict[int, int] = {}  # The ticks for which each VL had a packet, and was not sending.
 
     def send(self, burst: Burst, link: Link) -> None:
         """The link is up. A packet that is neither impaired nor queued crosses it at once."""

@@ -18,6 +18,7 @@ class Link:
         self.speed = speed
         self.top_width = width
         self.top_speed = speed
+        self.capacity: float | None = None  # In bits a second, for each direction. None sets no limit.
 
     def across(self, port: Port) -> Port:
         return self.far if port is self.near else self.near
