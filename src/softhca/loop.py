@@ -16,6 +16,7 @@ from softhca.scheduler import MICROSECOND, MILLISECOND, NEVER, SECOND, Scheduler
 
 FOR_EVER: Final = -1
 LONGEST_SLEEP: Final = 3600 * SECOND
+LONGEST_EXACT_SLEEP: Final = 20 * MILLISECOND
 # The next six are in time units. A unit is a microsecond or, if longer, the time of a few system calls.
 BUSY_POLL_INTERVAL: Final = 100  # A call of epoll at every step would slow a busy fabric down.
 IDLE_POLL_INTERVAL: Final = 10
@@ -127,7 +128,7 @@ class Loop:
             ):
                 self.busy_wait(now)
             else:
-                self.poll(self.time_to_alarm(now))
+                self.sleep(now)
                 while self.polled_after_sleep:
                     self.start_polling(self.polled_after_sleep.pop())
             if scheduler.is_busy():
@@ -160,6 +161,15 @@ class Loop:
             yield_time = monotonic_ns() - now
             if yield_time > LONG_YIELD * self.time_unit:
                 self.backoff_until = now + min(yield_time * BACKOFF_FACTOR, SECOND)
+
+    def sleep(self, now: int) -> None:
+        """epoll counts in milliseconds. select is more exact, but costs a second system call."""
+        wait = self.scheduler.next_alarm() - now
+        if self.scheduler.has_short_timers and 0 < wait < LONGEST_EXACT_SLEEP:
+            select.select([self.epoll_number], [], [], float(wait) / SECOND)
+            self.poll(0)
+        else:
+            self.poll(self.time_to_alarm(now))
 
     def time_to_alarm(self, now: int) -> int:
         """The time until the next alarm in milliseconds, rounded up."""

@@ -109,6 +109,7 @@ class Scheduler:
         self.alarms: list[tuple[int, int, Alarm]] = []
         self.alarms_set = 0
         self.alarms_abandoned = 0
+        self.has_short_timers = False  # Some timers must not be rounded up to a whole millisecond.
         # A daemon replaces this, so that it reports the error and goes on serving the other programs.
         self.on_internal_error: Callable[[Exception], None] = reraise
 

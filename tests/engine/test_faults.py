@@ -90,15 +90,12 @@ def test_a_seed_repeats_its_choices():
     assert traffic(1) == traffic(1) != traffic(2)
 
 
-@pytest.mark.parametrize(
-    ("spec", "time"), [("delay=2ms", 2 * MILLISECOND), ("rate=4Mb/s", (1024 + 40) * 2000)]
-)
-def test_a_slow_link_takes_its_time(spec, time):
+def test_a_delayed_link_takes_its_time():
     rig = Rig("soft")
     a, _ = rig.connect()
-    spoil(rig, spec)
+    spoil(rig, "delay=2ms")
     a.post(Op.RDMA_WRITE, 1024)
-    assert (a.sent(time - 1), statuses(a.sent(1))) == ([], [Status.SUCCESS])
+    assert (a.sent(2 * MILLISECOND - 1), statuses(a.sent(1))) == ([], [Status.SUCCESS])
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="the real captures are not part of this project")

@@ -278,7 +278,7 @@ def test_rmpp_delivers_any_length_over_a_lossy_wire(length, seed):
 def test_a_datagram_longer_than_a_mad_does_not_end_management(lab):
     burst = smp_burst(message_of(bytes(1024)), lab.ports[1].lid, lab.ports[0].lid)
     burst.length = burst.mtu = 1024
-    lab.ports[1].send(burst)
+    lab.ports[1].send(burst, 0)
     lab.scheduler.run_for(MILLISECOND)
     assert lab.smp(Method.GET, lab.ports[2].lid).lid == lab.ports[2].lid
 

@@ -41,7 +41,7 @@ def build(switch_count, cables):
 def send(adapter, dlid):
     burst = Burst(OPCODES[0x64], OPCODES[0x64])
     burst.dlid, burst.loss_report = dlid, LossReport()
-    adapter.ports[1].send(burst)
+    adapter.ports[1].send(burst, 0)
     return burst.loss_report.reason
 
 
@@ -118,7 +118,7 @@ def slow_loop(fault, lifetime):
     return subnet, scheduler, port
 
 
-@pytest.mark.parametrize("fault", ["delay=1ms", "reorder=100%", "rate=256kb/s"])
+@pytest.mark.parametrize("fault", ["delay=1ms", "reorder=100%"])
 @pytest.mark.parametrize(("code", "effective_code"), [(0, 0), (12, 12), (19, 19), (31, 19)])
 def test_a_packet_in_a_slow_loop_lives_as_long_as_the_switch_allows(fault, code, effective_code):
     _, scheduler, port = slow_loop(fault, code)

@@ -186,7 +186,7 @@ class NodeFirmware(Firmware):
         elif step > 0:
             exit_port: Port | None = self.node.ports.get(step)
             if exit_port is not None:
-                exit_port.send(smp_burst(smp, PERMISSIVE_LID, PERMISSIVE_LID))
+                exit_port.send(smp_burst(smp, PERMISSIVE_LID, PERMISSIVE_LID), 0)
 
     def send_by_lid(self, port: Port, mad: Mad, peer: MadAddress) -> None:
         end_port = port.end_port()

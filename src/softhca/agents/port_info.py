@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from typing import Final
 
+from softhca.fabric.capacity.arbiter import ARBITRATION_ENTRIES
 from softhca.fabric.port import EVERY_RATE, NO_GID, Port
 from softhca.fabric.port_states import PhysicalState, PortState
 from softhca.fabric.rates import Speed, Width, speeds_up_to, widths_up_to
@@ -35,7 +36,6 @@ CAPABILITIES_2: Final = (
 )
 MAX_VIOLATIONS: Final = 0xFFFF
 RESPONSE_TIME: Final = 16  # An agent answers within 4.096 µs times two to this power.
-ARBITRATION_ENTRIES: Final = 8
 NO_CHANGE: Final = 0
 PORT_NUMBER_MASK: Final = 0x7FFFFFFF  # The modifier's top bit says that the manager knows extended speeds.
 # PortInfo splits the bits of a Speed mask over three fields, and leaves out FDR10.
@@ -46,10 +46,11 @@ EXTENDED_SHIFT: Final = 4
 EXTENDED_SPEEDS_2: Final = 0x100
 EXTENDED_2_SHIFT: Final = 8
 NO_EXTENDED_SPEEDS: Final = 0x1E
-# These fields tune the queues of real ports. They have no effect here, and are only kept to be read back.
-QUEUE_SETTINGS: Final[tuple[Field, ...]] = (
-    *(PortInfo.operational_vls, PortInfo.vl_high_limit, PortInfo.vl_stall_count),
-    *(PortInfo.head_of_queue_life, PortInfo.local_physical_errors, PortInfo.overrun_errors),
+# These fields have no effect here, and are only kept to be read back.
+OTHER_SETTINGS: Final[tuple[Field, ...]] = (
+    PortInfo.vl_stall_count,
+    PortInfo.local_physical_errors,
+    PortInfo.overrun_errors,
 )
 # The state that a port must be in before a manager may ask for each other one.
 PREDECESSORS: Final[dict[int, PortState]] = {
@@ -91,11 +92,12 @@ def get_port_info(arrival: Port, modifier: int) -> bytes:
     info.vl_cap = port.vl_cap
     info.vl_arbitration_high_cap = ARBITRATION_ENTRIES
     info.vl_arbitration_low_cap = ARBITRATION_ENTRIES
-    for index in range(len(port.tuning)):  # It is empty until the first Set.
-        field: Field = QUEUE_SETTINGS[index]
-        field.write(info, port.tuning[index])
-    if info.operational_vls == NO_CHANGE:
-        info.operational_vls = port.vl_cap
+    info.operational_vls = port.vls_in_use()
+    info.vl_high_limit = port.vl_high_limit
+    info.head_of_queue_life = port.head_of_queue_life if port.end_port() is not port else 0
+    for index in range(len(port.other_settings)):  # It is empty until the first Set.
+        field: Field = OTHER_SETTINGS[index]
+        field.write(info, port.other_settings[index])
     return info.read(0, PortInfo.SIZE)
 
 
@@ -150,12 +152,17 @@ def set_port_info(arrival: Port, modifier: int, data: bytes) -> None:
     check_port_info(port, info)
     if port.end_port() is port:
         configure_end_port(port, info)
-    port.tuning = tuple([field.read(info) for field in QUEUE_SETTINGS])
+    else:
+        port.head_of_queue_life = info.head_of_queue_life
+    port.operational_vls = info.operational_vls or port.operational_vls
+    port.vl_high_limit = info.vl_high_limit
+    port.other_settings = tuple([field.read(info) for field in OTHER_SETTINGS])
     if info.neighbor_mtu != NO_CHANGE:
         port.mtu = MTU_BY_CODE[info.neighbor_mtu]
     enable_rates(port, info)
     change_state(port, info.state, info.physical_state)
     port.node.port_changed(port)
+    port.retune()
 
 
 def check_port_info(port: Port, info: PortInfo) -> None:

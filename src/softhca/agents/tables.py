@@ -20,9 +20,7 @@ from softhca.wire.mad import GUIDS_PER_BLOCK, PKEYS_PER_BLOCK, SMP_DATA_SIZE, Ma
 
 WORDS = struct.Struct(f">{PKEYS_PER_BLOCK}H")
 SERVICE_LEVELS = 16
-EVERY_LEVEL_ON_VL0 = bytes(SERVICE_LEVELS)
-ARBITRATION_BLOCKS = (1, 3)  # The first block of the low-priority table, and that of the high-priority one.
-EQUAL_WEIGHT = 1
+LOW_PRIORITY_BLOCK, HIGH_PRIORITY_BLOCK = 1, 3  # Each arbitration table fits its first block.
 MFT_CAP = 4096
 MLIDS_PER_BLOCK = 32
 PORTS_PER_MASK = 16
@@ -86,7 +84,7 @@ def sl_to_vl_table(arrival: Port, modifier: int) -> tuple[Port, int]:
 
 def get_sl_to_vl(arrival: Port, modifier: int) -> bytes:
     port, entry = sl_to_vl_table(arrival, modifier)
-    lanes = port.sl_to_vl.get(entry, EVERY_LEVEL_ON_VL0)
+    lanes = [port.lane_of(sl, entry) for sl in range(SERVICE_LEVELS)]
     return bytes(high << VL_BITS | low for high, low in zip(lanes[::2], lanes[1::2], strict=True))
 
 
@@ -100,19 +98,23 @@ def set_sl_to_vl(arrival: Port, modifier: int, data: bytes) -> None:
 
 def arbitration_block(arrival: Port, modifier: int) -> tuple[Port, int]:
     index, number = split_bits(modifier, HALF_MODIFIER)
-    if index not in ARBITRATION_BLOCKS:
+    if index not in (LOW_PRIORITY_BLOCK, HIGH_PRIORITY_BLOCK):
         raise Refused
     return addressed_port(arrival, number) if isinstance(arrival.node, Switch) else arrival, index
 
 
 def get_vl_arbitration(arrival: Port, modifier: int) -> bytes:
     port, index = arbitration_block(arrival, modifier)
-    return port.vl_arbitration.get(index, bytes([0, EQUAL_WEIGHT]))
+    return port.low_priority if index == LOW_PRIORITY_BLOCK else port.high_priority
 
 
 def set_vl_arbitration(arrival: Port, modifier: int, data: bytes) -> None:
     port, index = arbitration_block(arrival, modifier)
-    port.vl_arbitration[index] = data
+    if index == LOW_PRIORITY_BLOCK:
+        port.low_priority = data
+    else:
+        port.high_priority = data
+    port.retune()
 
 
 def switch_of(arrival: Port) -> Switch:

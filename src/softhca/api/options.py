@@ -12,6 +12,7 @@ from softhca.trace import TOPICS
 
 MAX_NODES = 254  # Generated nodes share one switch, which has at most this many ports.
 MAX_DEVICES = 32
+MAX_SLOWDOWN = 1_000_000
 ADAPTERS = ("soft", "connectx", "infinihost", "infinihost-tavor")
 MANAGERS = ("builtin", "opensm", "none")
 LINKS = ("ib", "roce")
@@ -56,6 +57,8 @@ class Options:
     listen: str | None = None
     """A real IPv4 address for the first node, where it sends and receives RoCE v2."""
     sm: str = "builtin"
+    slowdown: float | None = None
+    """Every link carries its true data rate divided by this. With None, links have no limit."""
     capture: str | None = None
     capture_at: str | None = None
     capture_headers: bool = False
@@ -103,6 +106,9 @@ class Options:
                 raise FabricError(f"--topology is {self.topology!r}, expected an even K from 2 to {highest}")
 
     def check_link(self) -> None:
+        is_number = isinstance(self.slowdown, int | float) and not isinstance(self.slowdown, bool)
+        if self.slowdown is not None and not (is_number and 1 <= self.slowdown <= MAX_SLOWDOWN):
+            raise FabricError(f"--slowdown is {self.slowdown!r}, expected a number from 1 to {MAX_SLOWDOWN}")
         if self.link not in LINKS:
             raise FabricError(f"--link is {self.link!r}, expected {' or '.join(LINKS)}")
         if self.is_roce and not set(self.adapters) <= {"soft", "connectx"}:

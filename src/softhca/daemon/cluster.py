@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from ipaddress import IPv4Address
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from softhca import trace
 from softhca.adapters.kinds import KINDS, Log
@@ -20,7 +20,7 @@ from softhca.daemon.seed import Seed
 from softhca.daemon.ucx_settings import UCX_SETTINGS_FILE, ucx_settings
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.ethernet import Ethernet
-from softhca.fabric.port import NO_GID, Port
+from softhca.fabric.port import EIGHT_DATA_VLS, NO_GID, Port
 from softhca.fabric.subnet import Subnet
 from softhca.fabric.topology.builder import build
 from softhca.fabric.topology.plan import NodePlan, TopologyError
@@ -34,6 +34,9 @@ from softhca.scheduler import Scheduler
 from softhca.support.errors import FabricError
 from softhca.transport.hca import Hca
 from softhca.wire.roce import gid_of
+
+if TYPE_CHECKING:  # Only a fabric whose links have a capacity imports it.
+    from softhca.fabric.capacity.flow_control import FlowControl
 
 NUMBERED = re.compile(r"node([1-9][0-9]{0,5})")
 INTERFACE_NAME = re.compile(r"(eth|ib|roce)[0-9]+(\.[0-9a-f]{4})?", re.IGNORECASE)
@@ -89,6 +92,14 @@ class Cluster:
         if self.manager is not None:
             report_progress(f"routing {len(plan.switches)} switches")
             self.manager.sweep()
+        if options.slowdown is not None:
+            self.flow_control.update()
+
+    @cached_property
+    def flow_control(self) -> "FlowControl":
+        from softhca.fabric.capacity.flow_control import FlowControl
+
+        return FlowControl(self.subnet, self.scheduler, self.options.slowdown)
 
     def choose_defaults(self, origins: list[Machine]) -> list[Machine]:
         """Chooses the hosts for a command that names none: first the default node, and then its peer."""
@@ -230,6 +241,8 @@ def make_ethernet(subnet: Subnet, machines: list[Machine], addresses: AddressBoo
     """
     ethernet = Ethernet()
     SubnetManager(subnet).sweep()
+    for link in subnet.links:  # The lanes stand for the eight priorities of Ethernet's flow control.
+        link.near.operational_vls = link.far.operational_vls = EIGHT_DATA_VLS
     for machine in machines:
         rails = {port: rail for rail, port in enumerate(machine.cabled_ports.values())}
         for port in (port for adapter in machine.adapters.values() for port in adapter.ports.values()):

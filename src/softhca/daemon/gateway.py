@@ -37,7 +37,10 @@ def open_gateway(loop: Loop, cluster: Cluster) -> None:
     machine = cluster.find(None)
     if (port := machine.first_port) is None:
         raise FabricError(f"--listen needs a cable at {machine.name}")
-    Gateway(loop, port, cluster.address_of(machine), partial(explain, machine.name))
+    gateway = Gateway(loop, port, cluster.address_of(machine), partial(explain, machine.name))
+    cluster.subnet.links[:] = [
+        gateway if link.near is gateway.near else link for link in cluster.subnet.links
+    ]
     cluster.boot(machine).start_cm()
 
 
@@ -48,6 +51,7 @@ class Gateway(Link):
         assert port.link is not None
         assert port.ethernet is not None
         super().__init__(port.link.near, port.link.far, port.link.width, port.link.speed)
+        self.capacity = port.link.capacity
         self.port = port
         self.gid = gid_of(address)
         self.explain = explain

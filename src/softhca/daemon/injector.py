@@ -139,7 +139,9 @@ class Injector:
                 self.original_rates.setdefault(link, (link.top_width, link.top_speed))
                 setattr(link, "top_width" if isinstance(fault, Width) else "top_speed", fault)
                 link.retrain()
-            case faults.Chance() | faults.Nth() | faults.Delay() | faults.Rate():
+            case faults.Rate(bits_per_second):
+                self.cluster.flow_control.set_rate(link, bits_per_second)
+            case faults.Chance() | faults.Nth() | faults.Delay():
                 if isinstance(fault, faults.Chance):
                     self.seed.announce("faults")
                 for port in ends:
@@ -156,6 +158,7 @@ class Injector:
                 port.set_state(PortState.ACTIVE)
 
     def clear(self, link: Link) -> None:
+        self.cluster.flow_control.set_rate(link, None)
         for port in (link.near, link.far):
             if port in self.impairments:
                 self.impairments.pop(port).remove()

@@ -47,8 +47,7 @@ class ChannelAdapter(FabricNode):
             port.egress.show_at_source(burst)
             self.consume(burst, port)
             return
-        if not (port.drops_levels and port.refuses_level(burst, 0)):
-            port.send(burst)
+        port.send(burst, 0)
         if burst.is_multicast():
             self.deliver(burst, port)
 

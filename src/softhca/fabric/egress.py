@@ -5,7 +5,8 @@ more to do, a burst passes these steps in order:
 
 1. Captures see it.
 2. An impairment, which is a faulty cable, may drop, corrupt, duplicate or reorder its packets.
-3. It waits in a queue for as long as the link's rate and delay require.
+3. If links have a capacity, it waits in the transmitter for its turn and its credits (see capacity/).
+4. It waits for as long as the link's delay requires.
 
 An egress can also hold senders back. They ask `grant` before they make packets, so nothing piles up.
 """
@@ -16,8 +17,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final, final
 
+from softhca.fabric.capacity.lane import Arrival
+from softhca.fabric.capacity.transmitter import Transmitter
 from softhca.fabric.port_states import PortState
-from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Task, Timer
+from softhca.scheduler import MILLISECOND, Scheduler, Task, Timer
 from softhca.wire.burst import Burst
 from softhca.wire.headers import PERMISSIVE_LID, WORD_SIZE
 
@@ -26,7 +29,6 @@ if TYPE_CHECKING:  # A port owns its egress, and the egress needs the port's lin
     from softhca.fabric.port import Port
 
 MAX_QUEUED_WORDS: Final = (64 << 20) // WORD_SIZE
-BITS_PER_WORD: Final = 8 * WORD_SIZE
 NO_LID: Final = -1
 # These limits keep a socket's buffer from overflowing. With Linux's default size it holds about 180 packets.
 PACKETS_PER_TICK: Final = 32
@@ -44,35 +46,51 @@ class Egress:
         # These see only packets that start here, so that watching all ports shows each packet once.
         self.source_watchers: tuple[Watcher, ...] = ()
         self.impairment: Watcher | None = None  # It calls `enqueue` with the packets that it lets through.
-        self.queue: EgressQueue | None = None
+        self.transmitter: Transmitter | None = None
+        self.delay_line: DelayLine | None = None
         self.paced_lid: int = NO_LID
         self.allowance: Allowance | None = None
         self.waited = 0  # The nanoseconds behind PortXmitWait. Unlike that counter, nobody clears them.
         self.lane_waits: dict[int, int] = {}  # The ticks for which each VL had a packet, and was not sending.
 
-    def send(self, burst: Burst, link: Link) -> None:
-        """The link is up. A packet that is neither impaired nor queued crosses it at once."""
-        if self.source_watchers or self.link_watchers:
+    def send(self, burst: Burst, link: Link, entry: int) -> None:
+        """The link is up. A packet that is neither impaired nor held crosses it at once."""
+        if self.source_watchers or self.link_watchers or self.transmitter is not None:
+            burst = self.port.put_on_lane(burst, entry)
             self.show(burst)
         if self.impairment is not None:
             self.impairment(burst)
-        elif self.queue is not None:
-            self.queue.add(burst)
+        elif self.transmitter is not None or self.delay_line is not None:
+            self.enqueue(burst)
         else:
             link.carry(burst, link.far if self.port is link.near else link.near)
 
     def enqueue(self, burst: Burst) -> None:
-        if self.queue is None:
-            self.put_on_link(burst)
+        if self.transmitter is None:
+            self.propagate(burst, None)
         else:
-            self.queue.add(burst)
+            self.transmitter.add(burst)
 
-    def put_on_link(self, burst: Burst) -> None:
+    def propagate(self, burst: Burst, arrival: Arrival | None) -> None:
+        if self.delay_line is None:
+            self.hand_over(burst, arrival)
+        else:
+            self.delay_line.add(burst, arrival)
+
+    def hand_over(self, burst: Burst, arrival: Arrival | None) -> None:
+        """A switch that queues the burst finds `arrival` in its node, and keeps that room in its buffer."""
         port = self.port
         if port.link is None or port.state is PortState.DOWN:
             port.node.drop(burst, f"{port} is DOWN")
         else:
-            port.link.carry(burst, port.link.across(port))
+            peer: Port = port.link.across(port)
+            peer.node.arrival = arrival
+            try:
+                port.link.carry(burst, peer)
+            finally:
+                peer.node.arrival = None
+        if arrival is not None:
+            arrival.release()
 
     def discard(self, burst: Burst, reason: str) -> None:
         self.port.counters.xmit_discards += burst.count
@@ -103,20 +121,22 @@ class Egress:
         self.source_watchers = tuple([one for one in self.source_watchers if one != watcher])
         self.link_watchers = tuple([one for one in self.link_watchers if one != watcher])
 
-    # A slow link
+    # A long link
 
-    def slow_down(self, scheduler: Scheduler) -> EgressQueue:
-        """Returns the queue, so that the caller can set its rate or its delay."""
-        if self.queue is None:
-            self.queue = EgressQueue(self, scheduler)
-        return self.queue
+    def delay(self) -> int:
+        return 0 if self.delay_line is None else self.delay_line.delay
 
-    def restore_speed(self) -> None:
-        """What still waits in the queue arrives at once."""
-        queue = self.queue
-        self.queue = None
-        if queue is not None:
-            queue.send_due(True)
+    def set_delay(self, delay: int, scheduler: Scheduler) -> None:
+        if self.delay_line is None:
+            self.delay_line = DelayLine(self, scheduler)
+        self.delay_line.delay = delay
+
+    def remove_delay(self) -> None:
+        """What is still on its way arrives at once."""
+        line = self.delay_line
+        self.delay_line = None
+        if line is not None:
+            line.send_due(True)
 
     # Holding senders back
 
@@ -126,7 +146,7 @@ class Egress:
         self.allowance = Allowance(scheduler)
 
     def grant(self, sender: Task, dlid: int, wanted: int) -> int:
-        """How many packets a sender may make now. If none, it gets another turn as soon as it may."""
+        """How many packets a sender may make for a paced LID. If none, it gets a turn as soon as it may."""
         if dlid != self.paced_lid or self.allowance is None:
             return wanted
         return self.allowance.take(sender, wanted)
@@ -137,43 +157,36 @@ class Egress:
 
     def forget(self, senders: tuple[Task, ...]) -> None:
         """These senders no longer want the turn that `grant` has promised."""
+        if self.transmitter is not None:
+            for sender in senders:
+                self.transmitter.senders.forget(sender)
         if self.allowance is not None:
             self.allowance.waiting = [task for task in self.allowance.waiting if task not in senders]
 
 
 @final
-class EgressQueue:
-    """Holds each burst until the link has had time to send it, and its delay has passed."""
+class DelayLine:
+    """Holds each burst until the link's delay has passed."""
 
     def __init__(self, egress: Egress, scheduler: Scheduler) -> None:
         self.egress = egress
         self.scheduler = scheduler
         self.delay = 0
-        self.bits_per_second: float | None = None
-        self.entries: deque[tuple[int, int, Burst]] = deque()  # Each has the times of arrival and departure.
+        # Each begins with the times at which it has come, and at which it goes on.
+        self.entries: deque[tuple[int, int, Burst, Arrival | None]] = deque()
         self.words = 0
-        self.link_free_at = 0
         self.timer = Timer(scheduler, self.on_timer)
 
-    def add(self, burst: Burst) -> None:
-        now = self.scheduler.now
-        port = self.egress.port
-        if not (self.delay or self.bits_per_second or self.entries):
-            self.egress.put_on_link(burst)
-            return
-        if self.words > MAX_QUEUED_WORDS:
-            self.egress.discard(burst, f"a slow link's queue is full at {port}")
-            return
-        words = burst.words()
-        if self.link_free_at > now:
-            port.counters.xmit_wait += words
-        self.link_free_at = max(self.link_free_at, now)
-        if self.bits_per_second:
-            self.link_free_at += round(words * BITS_PER_WORD * SECOND / self.bits_per_second)
-        self.entries.append((now, self.link_free_at + self.delay, burst))
-        self.words += words
-        if len(self.entries) == 1:
-            self.timer.start(self.link_free_at + self.delay - now)
+    def add(self, burst: Burst, arrival: Arrival | None) -> None:
+        if not (self.delay or self.entries):
+            self.egress.hand_over(burst, arrival)
+        elif arrival is None and self.words > MAX_QUEUED_WORDS:
+            self.egress.discard(burst, f"a delayed link's queue is full at {self.egress.port}")
+        else:
+            self.entries.append((self.scheduler.now, self.scheduler.now + self.delay, burst, arrival))
+            self.words += burst.words()
+            if len(self.entries) == 1:
+                self.timer.start(self.delay)
 
     def on_timer(self) -> None:
         self.send_due(False)
@@ -182,9 +195,9 @@ class EgressQueue:
         burst: Burst
         now = self.scheduler.now
         while self.entries and (is_all_due or self.entries[0][1] <= now):
-            arrival, _, burst = self.entries.popleft()
+            since, _, burst, arrival = self.entries.popleft()
             self.words -= burst.words()
-            self.egress.put_on_link(burst.after_waiting(self.egress.port.node, now - arrival))
+            self.egress.hand_over(burst.after_waiting(self.egress.port.node, now - since), arrival)
         if self.entries:
             self.timer.start(self.entries[0][1] - now)
 

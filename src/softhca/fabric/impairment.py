@@ -2,7 +2,7 @@
 
 from random import Random
 
-from softhca.fabric.faults import Chance, Damage, Delay, Nth, Rate
+from softhca.fabric.faults import Chance, Damage, Delay, Nth
 from softhca.fabric.port import Port
 from softhca.scheduler import MILLISECOND, Scheduler, Timer
 from softhca.wire.burst import Burst
@@ -24,22 +24,20 @@ class Impairment:
         self.hold_timer = Timer(scheduler, self.release_held)
         port.egress.impairment = self.send
 
-    def add(self, fault: Chance | Nth | Delay | Rate) -> None:
+    def add(self, fault: Chance | Nth | Delay) -> None:
         match fault:
             case Chance(damage, probability):
                 self.chances[damage] = probability
             case Nth():
                 self.countdowns.append(fault)
             case Delay(nanoseconds):
-                self.port.egress.slow_down(self.scheduler).delay = nanoseconds
-            case Rate(bits_per_second):
-                self.port.egress.slow_down(self.scheduler).bits_per_second = bits_per_second
+                self.port.egress.set_delay(nanoseconds, self.scheduler)
 
     def remove(self) -> None:
         """What is on its way arrives at once."""
         self.port.egress.impairment = None
         self.release_held()
-        self.port.egress.restore_speed()
+        self.port.egress.remove_delay()
 
     def send(self, burst: Burst) -> None:
         """A damaged packet is cut out of its burst, and the packets around it go on as shorter bursts."""

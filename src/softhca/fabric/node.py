@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from softhca.fabric.capacity.lane import Arrival
 from softhca.fabric.firmware import Firmware
 from softhca.fabric.port import Port
 from softhca.native import U64
 from softhca.trace import TRACE_PACKET
 from softhca.wire.burst import Burst
+from softhca.wire.headers import NO_LIFETIME
 
 
 class FabricNode:
@@ -22,6 +24,8 @@ class FabricNode:
         self.revision = 0
         self.ports: dict[int, Port] = {}
         self.firmware: Firmware = Firmware()
+        self.lifetime: int = NO_LIFETIME  # A packet may stay in a switch for TIME_UNIT times 2 ** lifetime.
+        self.arrival: Arrival | None = None  # The room in a buffer that the packet now arriving takes.
 
     def receive(self, burst: Burst, port: Port) -> None:
         raise NotImplementedError

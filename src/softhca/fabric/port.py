@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final, final
 
+from softhca.fabric.capacity.arbiter import EMPTY_TABLE, EQUAL_WEIGHTS
 from softhca.fabric.counters import Counters, HwCounters
 from softhca.fabric.egress import Egress
 from softhca.fabric.ethernet import Ethernet
@@ -27,6 +28,7 @@ from softhca.wire.headers import (
     GID_SIZE,
     GUID_SIZE,
     MANAGEMENT_VL,
+    NO_LIFETIME,
     PKEY_FULL_MEMBER,
     PKEY_PARTITION,
     Grh,
@@ -88,9 +90,12 @@ class Port:
         # There is one table for each port that a packet can come in through. An adapter has only table 0.
         self.sl_to_vl: dict[int, bytes] = {}
         self.drops_levels = False  # One of those tables maps a service level to VL15.
-        # Links here have no buffers, so the settings for buffers are only kept, to be read back.
-        self.tuning: tuple[int, ...] = ()
-        self.vl_arbitration: dict[int, bytes] = {}
+        self.operational_vls = 0  # Until a manager sets this code, all lanes that both ends have are in use.
+        self.low_priority: bytes = EQUAL_WEIGHTS  # capacity/arbiter.py explains these three.
+        self.high_priority: bytes = EMPTY_TABLE
+        self.vl_high_limit = 0
+        self.head_of_queue_life: int = NO_LIFETIME  # Only the ports of a switch keep to it.
+        self.other_settings: tuple[int, ...] = ()  # These fields of PortInfo are only kept, to be read back.
 
     def __str__(self) -> str:
         return f"port {self.number} of {self.node.description}"
@@ -148,6 +153,12 @@ class Port:
     def set_state(self, state: PortState) -> None:
         self.state = state
         self.node.port_changed(self)
+        self.retune()
+
+    def retune(self) -> None:
+        """The port's state, or a setting of its lanes, is new."""
+        if self.egress.transmitter is not None:
+            self.egress.transmitter.on_port_change()
 
     def power(self, is_powered: bool) -> None:
         """A card's port sends no signal until its driver opens it."""
@@ -166,10 +177,28 @@ class Port:
     def can_train(self) -> bool:
         return self.is_powered and not self.is_disabled
 
+    def vls_in_use(self) -> int:
+        """The code for the number of data lanes."""
+        if self.operational_vls or self.link is None:
+            return self.operational_vls or self.vl_cap
+        return min(self.link.near.vl_cap, self.link.far.vl_cap)
+
+    def lane_of(self, sl: int, entry: int) -> int:
+        """Until a manager writes a table, the service levels are dealt out to the lanes in turn."""
+        table: bytes | None = self.sl_to_vl.get(entry)
+        return sl % (1 << (self.vls_in_use() - ONE_DATA_VL)) if table is None else table[sl]
+
+    def put_on_lane(self, burst: Burst, entry: int) -> Burst:
+        """The VL in a packet's header is that of the link which it crosses, so each port writes it anew."""
+        if burst.vl == MANAGEMENT_VL or burst.vl == self.lane_of(burst.sl, entry):
+            return burst
+        moved = burst.copy()
+        moved.vl = self.lane_of(burst.sl, entry)
+        return moved
+
     def refuses_level(self, burst: Burst, entry: int) -> bool:
         """A manager closes a service level by mapping it to VL15 (IBA 7.6.6)."""
-        table = self.sl_to_vl.get(entry)
-        if table is None or burst.vl == MANAGEMENT_VL or table[burst.sl] != MANAGEMENT_VL:
+        if burst.vl == MANAGEMENT_VL or self.lane_of(burst.sl, entry) != MANAGEMENT_VL:
             return False
         self.egress.discard(burst, f"the SL-to-VL table of {self} drops SL {burst.sl}")
         return True
@@ -180,17 +209,22 @@ class Port:
     def passes_management(self, burst: Burst) -> bool:
         return burst.vl == MANAGEMENT_VL and self.state is not PortState.DOWN
 
-    def send(self, burst: Burst) -> None:
-        counters = self.counters
+    def send(self, burst: Burst, entry: int) -> None:
+        """`entry` is the number of the port through which a switch has got the packet, and otherwise 0."""
         if self.link is None or not (self.state is PortState.ACTIVE or self.passes_management(burst)):
             self.egress.discard(burst, f"{self} is {self.state.name}")
-            return
+        elif not (self.drops_levels and self.refuses_level(burst, entry)):
+            if self.egress.transmitter is None:  # A transmitter counts a packet when its turn has come.
+                self.count_sent(burst)
+            self.egress.send(burst, self.link, entry)
+
+    def count_sent(self, burst: Burst) -> None:
+        counters = self.counters
         counters.xmit_data += burst.words_sent()
         if not burst.is_multicast():
             counters.unicast_xmit_packets += burst.count
         else:
             counters.multicast_xmit_packets += burst.count
-        self.egress.send(burst, self.link)
 
     def arrive(self, burst: Burst) -> None:
         counters = self.counters

@@ -7,6 +7,10 @@ of 25 Gb/s. When a link trains, it takes the best width and speed that both ends
 from enum import IntEnum
 from functools import cache
 
+from softhca.wire.sa import RATE_CODES
+
+GIGABIT = 1e9
+
 
 class Width(IntEnum):
     X1 = 1
@@ -38,6 +42,21 @@ class Speed(IntEnum):
 
 
 _GIGABITS = dict(zip(Speed, (2.5, 5, 10, 10, 14, 25, 50, 100, 200), strict=True))
+# Up to QDR, a lane sends 10 bits for each 8 of data. FDR sends 66 for each 64, at 14.0625 Gb/s.
+_DATA_GIGABITS = _GIGABITS | {Speed.SDR: 2, Speed.DDR: 4, Speed.QDR: 8, Speed.FDR: 14.0625 * 64 / 66}
+
+
+def data_rate(width: Width, speed: Speed) -> float:
+    """The bits a second that a link has for packets."""
+    return width.lanes * _DATA_GIGABITS[speed] * GIGABIT
+
+
+def static_data_rate(code: int) -> float | None:
+    """The data rate of the slowest kind of link that has this `enum ibv_rate`. Code 0 sets no limit."""
+    links = ((width, speed) for speed in Speed for width in Width)
+    return next(
+        (data_rate(*one) for one in links if RATE_CODES.get(one[0].lanes * one[1].gigabits) == code), None
+    )
 
 
 def narrower(one: Width, other: Width) -> Width:

@@ -16,11 +16,11 @@ from softhca.fabric.port import EIGHT_DATA_VLS, Port
 from softhca.fabric.port_states import PortState
 from softhca.trace import TRACE_PACKET
 from softhca.wire.burst import Burst
-from softhca.wire.headers import GSI_QPN, PERMISSIVE_LID, TIME_UNIT
+from softhca.wire.headers import GSI_QPN, LONGEST_LIFETIME, PERMISSIVE_LID, TIME_UNIT
 
 NO_ROUTE: Final = 0xFF
 MAX_SWITCH_PORTS: Final = 254
-LONGEST_LIFETIME: Final = 19  # A larger code means "for ever", but no packet may circle for ever here.
+USUAL_LIFETIME: Final = 18  # This is about a second, and is what OpenSM sets by default.
 
 
 class Switch(FabricNode):
@@ -34,13 +34,14 @@ class Switch(FabricNode):
         self.mft: dict[int, list[int]] = {}
         self.unicast_top = 0  # The LFT is valid up to this LID.
         self.multicast_top = 0
-        self.lifetime = 0  # A packet may live for TIME_UNIT times 2 ** lifetime.
+        self.lifetime = USUAL_LIFETIME
         self.has_enhanced_port = False  # An enhanced port 0 is brought up like the port of an adapter.
         self.port_state_changed = False  # The subnet manager reads and clears this at each sweep.
         self.is_forwarding = False
         self.by_number[0].state = PortState.ACTIVE
         for port in self.by_number:
             port.vl_cap = EIGHT_DATA_VLS
+            port.head_of_queue_life = USUAL_LIFETIME
 
     def route(self, lid: int) -> int:
         """The port that the LFT names for a unicast LID."""
@@ -67,7 +68,10 @@ class Switch(FabricNode):
             self.is_forwarding = False
 
     def has_outlived(self, age: int) -> bool:
-        """Whether the switch's lifetime is over for a packet that has come back through a routing loop."""
+        """Whether the switch's lifetime is over for a packet that has come back through a routing loop.
+
+        Even without a lifetime, no packet may circle for ever here.
+        """
         return age > TIME_UNIT << min(self.lifetime, LONGEST_LIFETIME)
 
     def forward(self, burst: Burst, port: Port) -> None:
@@ -90,8 +94,8 @@ class Switch(FabricNode):
         if burst.mtu > exit_port.mtu and burst.length > exit_port.mtu:
             reason = f"its packets exceed the MTU of {exit_port}, which is {exit_port.mtu}"
             exit_port.egress.discard(burst, reason)
-        elif not (exit_port.drops_levels and exit_port.refuses_level(burst, entry.number)):
-            exit_port.send(burst)
+        else:
+            exit_port.send(burst, entry.number)
 
     def consume(self, burst: Burst, port: Port) -> None:
         if TRACE_PACKET.is_on:

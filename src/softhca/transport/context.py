@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final, final
 
+from softhca.fabric.capacity.transmitter import Transmitter
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import Port
 from softhca.scheduler import Scheduler, Task
@@ -19,7 +20,8 @@ from softhca.transport.path import Path
 from softhca.transport.queues import CompletionQueue, ReceiveQueue, SendQueue
 from softhca.transport.services import SERVICE_RULES, ServiceRules
 from softhca.transport.work import Completion
-from softhca.wire.burst import Burst
+from softhca.wire.backlog import Backlog
+from softhca.wire.burst import Burst, packets_for
 from softhca.wire.headers import DEFAULT_PKEY, GSI_QPN, MANAGEMENT_VL, PERMISSIVE_LID, SMI_QPN
 from softhca.wire.opcodes import Service
 
@@ -202,6 +204,20 @@ class TransportContext(Task):
     def address_to_peer(self, burst: Burst) -> None:
         self.path.address(burst, self.port)
         burst.dest_qp = self.dest_qpn
+
+    def grant(self, sender: Task, path: Path, length: int, backlog: Backlog | None) -> int:
+        """How many packets a sender may make of `length` bytes. If none, it runs again as soon as it may.
+
+        `backlog` is that of the peer, if the packets are responses.
+        """
+        port = self.port
+        packets = port.egress.grant(sender, path.dlid, packets_for(length, self.mtu))
+        transmitter: Transmitter | None = port.egress.transmitter
+        if transmitter is None or not packets or self.wire_number == SMI_QPN or port.has_lid(path.dlid):
+            return packets
+        lane = transmitter.lane(port.lane_of(path.sl, 0))
+        length = min(length, packets * self.mtu)
+        return transmitter.senders.grant(sender, lane, length, self.mtu, path.av.static_rate, backlog)
 
     def transmit(self, burst: Burst) -> None:
         """Sends a burst that has its destination, after adding the fields that come from the QP itself."""

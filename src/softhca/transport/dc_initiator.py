@@ -119,6 +119,7 @@ class DcInitiator:
     def send(self, opcode: Opcode, payload: Buffer | None) -> None:
         burst = Burst(opcode, opcode)
         burst.psn = self.outstanding.unacked_psn & PSN_MASK
+        burst.backlog = self.outstanding.backlog
         if payload is not None:
             burst.payload = payload
             burst.length = payload.size

@@ -23,6 +23,7 @@ from softhca.transport.context import TransportContext
 from softhca.transport.path import Path
 from softhca.transport.responder import Responder
 from softhca.transport.responses import MAX_RESPONSES
+from softhca.wire.backlog import Backlog
 from softhca.wire.burst import Burst
 from softhca.wire.headers import TIME_UNIT, DcAccept, DcConnect
 from softhca.wire.opcodes import SEQUENCES, Opcode, Operation, Service
@@ -92,6 +93,7 @@ class DcConnection(TransportContext):
         burst.psn = connect.psn
         burst.payload = answer
         burst.length = DcAccept.SIZE
+        burst.backlog = self.responder.responses.peer_backlog = connect.backlog
         self.address_to_peer(burst)
         self.transmit(burst)
         self.timer.start(self.lifetime)
@@ -110,7 +112,11 @@ class DcConnection(TransportContext):
         burst.connection = self.peer_number
 
     def expire(self) -> None:
-        self.end("it has fallen silent")
+        backlog: Backlog | None = self.responder.responses.peer_backlog
+        if backlog is not None and (backlog.requests or backlog.responses):  # The links are only slow.
+            self.timer.start(self.lifetime)
+        else:
+            self.end("it has fallen silent")
 
     def end(self, reason: str) -> None:
         """Whole messages are still delivered. The receive of an unfinished one fails, as on a ConnectX."""

@@ -19,6 +19,7 @@ from typing import final
 from softhca.native import Fifo
 from softhca.transport.codes import SendFlags, Status
 from softhca.transport.work import SendWqe
+from softhca.wire.backlog import Backlog
 from softhca.wire.burst import LossReport, psn_distance
 from softhca.wire.headers import PSN_HALF_RANGE, PSN_MASK
 
@@ -37,6 +38,7 @@ class Outstanding:
         self.responses_due = 0  # So many of the requests are the program's READs and atomics.
         self.is_blocked = False  # The requester has stopped until something is acknowledged.
         self.loss_report = LossReport()
+        self.backlog = Backlog()
 
     def start_at(self, psn: int) -> None:
         self.unacked_psn = self.send_psn = self.sent_psn = self.next_psn = psn

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from typing import Final, final
 
-from softhca.fabric.egress import Egress
 from softhca.native import Buffer, Fifo, Transfer
 from softhca.scheduler import Task
 from softhca.trace import TRACE_WORK
@@ -23,6 +22,7 @@ from softhca.transport.dc_initiator import DcInitiator
 from softhca.transport.errors import describe_fault, status_after_fault
 from softhca.transport.keys import AccessError
 from softhca.transport.outstanding import Outstanding
+from softhca.transport.path import Path
 from softhca.transport.retries import Retries
 from softhca.transport.windows import bind, find_invalidatable
 from softhca.transport.work import (
@@ -161,14 +161,13 @@ class Requester(Task):
         if self.dci is not None and not self.dci.is_accepted():
             self.dci.connect(wqe)
             return False
-        egress: Egress = qp.port.egress
-        dlid: int = qp.path.dlid if wqe.path is None else wqe.path.dlid
-        window: int = 1 if self.retries.is_probing else egress.limit_window(dlid, MAX_UNACKED)
+        path: Path = qp.path if wqe.path is None else wqe.path
+        window: int = 1 if self.retries.is_probing else qp.port.egress.limit_window(path.dlid, MAX_UNACKED)
         if qp.rules.is_reliable and not outstanding.check_window(window):
             return False
         done = (outstanding.send_psn - wqe.first_psn) * qp.mtu
         length: int = 0 if wqe.kind.fetches else min(wqe.length - done, MAX_BURST_BYTES)
-        packets = egress.grant(self, dlid, packets_for(length, qp.mtu))
+        packets = qp.grant(self, path, length, None)
         if not packets:
             return False
         burst = self.make_burst(wqe, done, packets, min(length, packets * qp.mtu))
@@ -196,6 +195,7 @@ class Requester(Task):
         ends: bool = wqe.kind.fetches or done + length == wqe.length
         burst = new_burst(opcodes, packets, length, done == 0, ends)
         burst.loss_report = self.outstanding.loss_report
+        burst.backlog = self.outstanding.backlog
         burst.psn = self.outstanding.send_psn & PSN_MASK
         burst.ack_request = qp.rules.is_reliable
         burst.solicited = ends and wqe.kind.may_solicit and wqe.flags & SendFlags.SOLICITED != 0

@@ -91,6 +91,7 @@ class Responder(Task):
             self.reordering.stop()
 
     def receive(self, burst: Burst) -> None:
+        self.responses.peer_backlog = burst.backlog
         if not self.check_sequence(burst):
             return
         try:

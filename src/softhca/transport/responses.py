@@ -19,6 +19,7 @@ from softhca.transport.codes import Access
 from softhca.transport.context import TransportContext
 from softhca.transport.keys import AccessError
 from softhca.transport.services import ResponseOpcodes
+from softhca.wire.backlog import Backlog
 from softhca.wire.burst import MAX_BURST_BYTES, Burst, new_burst, packets_for, psn_distance
 from softhca.wire.headers import NO_CREDIT_COUNT, PSN_MASK, AckKind
 from softhca.wire.opcodes import OpcodeSequence, Operation
@@ -63,6 +64,7 @@ class Responses:
         self.is_ack_due = False
         self.nak: Burst | None = None
         self.is_held_back = False  # The port's egress will give the responder a turn when it may go on.
+        self.peer_backlog: Backlog | None = None
         self.transfer = Transfer()
 
     def is_full(self, limit: int) -> bool:
@@ -140,7 +142,7 @@ class Responses:
         while self.queue and self.transfer.size < MAX_BURST_BYTES:
             response: Response = self.queue[0]
             length: int = min(response.length - response.done, MAX_BURST_BYTES)
-            packets: int = qp.port.egress.grant(self.responder, qp.path.dlid, packets_for(length, qp.mtu))
+            packets: int = qp.grant(self.responder, qp.path, length, self.peer_backlog)
             self.is_held_back = not packets
             if self.is_held_back:
                 break
@@ -188,5 +190,6 @@ class Responses:
     def transmit(self, burst: Burst) -> None:
         if TRACE_ACK.is_on:
             self.qp.trace(TRACE_ACK, f"answers with {burst.describe_response()}")
+        burst.backlog = self.peer_backlog
         self.qp.address_to_peer(burst)
         self.qp.transmit(burst)

@@ -56,6 +56,7 @@ class Retries:
     def on_progress(self) -> None:
         self.is_retrying = self.is_probing = False
         self.count = self.rnr_count = self.rnr_waited = 0
+        self.outstanding.backlog.restart()
 
     def update_ack_timer(self, made_progress: bool) -> None:
         """The timer runs while packets await an ACK, and each ACK restarts it. A timeout of 0 disables it."""
@@ -70,6 +71,9 @@ class Retries:
                 qp.trace(TRACE_TIMER, f"starts its ACK timer: {describe_time(TIME_UNIT << qp.timeout)}")
 
     def on_ack_timeout(self) -> None:
+        if self.outstanding.backlog.excuses_timeout():
+            self.update_ack_timer(False)
+            return
         if TRACE_TIMER.is_on:
             self.qp.trace(TRACE_TIMER, "its ACK timer expires")
         counters: HwCounters = self.qp.port.hw_counters
@@ -169,6 +173,7 @@ class Retries:
 
     def retransmit(self) -> None:
         self.outstanding.rewind()
+        self.outstanding.backlog.restart()
         self.qp.scheduler.later(self.requester)
 
     def trace_retry(self, which: str) -> None:

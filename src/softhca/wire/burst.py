@@ -12,6 +12,7 @@ from __future__ import annotations
 from typing import Final, final
 
 from softhca.native import U64, Buffer, short_lived
+from softhca.wire.backlog import Backlog
 from softhca.wire.headers import (
     FIRST_MULTICAST_LID,
     ICRC_SIZE,
@@ -74,6 +75,7 @@ class Burst:
         self.offset = 0
         self.length = 0
         self.loss_report: LossReport | None = None
+        self.backlog: Backlog | None = None
         self.ages: dict[object, int] | None = None  # See `after_waiting`.
         self.counted_words = 0
         # LRH and GRH
@@ -123,6 +125,10 @@ class Burst:
         if not self.counted_words:
             self.counted_words = self.words()
         return self.counted_words
+
+    def size_on_link(self, overhead: int) -> int:
+        """The size in bytes, if the link adds so many to each packet."""
+        return self.words_sent() * WORD_SIZE + self.count * overhead
 
     def is_multicast(self) -> bool:
         return FIRST_MULTICAST_LID <= self.dlid < PERMISSIVE_LID

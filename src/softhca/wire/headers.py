@@ -15,6 +15,8 @@ from softhca.wire.layout import Layout, Octets, bits
 ICRC_SIZE: Final = 4
 WORD_SIZE: Final = 4
 TIME_UNIT: Final = 4096  # A timeout or lifetime with the code n lasts so many nanoseconds, times 2 ** n.
+LONGEST_LIFETIME: Final = 19  # A switch takes a larger code to mean "for ever".
+NO_LIFETIME: Final = 31
 
 PSN_MASK: Final = 0xFFFFFF
 PSN_HALF_RANGE: Final = 0x800000

@@ -1,0 +1,264 @@
+"""The transmitter of a port: it puts the packets of the port's lanes onto its link, one burst at a time.
+
+A burst keeps the link busy for as long as its bytes take, with all headers. An adapter gets it when its last
+byte has come. A switch *cuts through*: it begins to forward a burst as soon as it has seen the header.
+
+A switch discards a packet that has waited too long, so that one blocked lane cannot stop a fabric for ever
+(IBA 18.2.5.4). The *head-of-queue lifetime* limits the time at the front of a lane, and the *switch lifetime*
+the whole time in the switch. Both are slowed down with the links.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from softhca.fabric.capacity.arbiter import Arbiter
+from softhca.fabric.capacity.clock import LinkClock
+from softhca.fabric.capacity.lane import BUFFER_CREDITS, Arrival, Lane, QueuedBurst, credits_for
+from softhca.fabric.capacity.senders import Senders
+from softhca.fabric.capacity.timing import LinkTiming
+from softhca.fabric.port_states import PortState
+from softhca.scheduler import MILLISECOND, NEVER, Task, Timer
+from softhca.wire.burst import Burst
+from softhca.wire.headers import MANAGEMENT_VL
+
+if TYPE_CHECKING:  # A port's egress owns the transmitter.
+    from softhca.fabric.port import Port
+
+# No credits hold back VL15, or what a node sends without asking: acknowledgements and its firmware's answers.
+MAX_UNCREDITED_BYTES: Final = 4 << 20
+MAX_HEADER_SIZE: Final = 128
+WATCH_INTERVAL: Final = 100 * MILLISECOND
+
+
+@final
+class Transmitter(Task):
+    """It runs whenever a packet comes, credits return, or a time that it has waited for is reached."""
+
+    def __init__(self, port: Port, clock: LinkClock, timing: LinkTiming, deadlock_watch: Timer) -> None:
+        Task.__init__(self)
+        self.port = port
+        self.clock = clock
+        self.timing = timing
+        self.deadlock_watch = deadlock_watch
+        self.lanes: dict[int, Lane] = {}
+        self.senders = Senders(clock, timing)
+        self.arbiter: Arbiter | None = None  # It is made on first use, from the port's tables.
+        self.sending: QueuedBurst | None = None
+        self.undelivered: Arrival | None = None  # The other end gets `sending` only when it is complete.
+        self.free_at = 0
+        self.alarm_at: int = NEVER
+        self.ran_at = 0
+        self.lacks_credits = False  # Some lane has a packet, but not the credits for it.
+        self.is_blocked = False  # The link is idle for that reason.
+
+    def lane(self, number: int) -> Lane:
+        lane: Lane | None = self.lanes.get(number)
+        if lane is None:
+            lane = self.lanes[number] = Lane(number, self, self.clock.scheduler)
+        return lane
+
+    def add(self, burst: Burst) -> None:
+        lane = self.lane(burst.vl)
+        arrival: Arrival | None = self.port.node.arrival
+        if arrival is None and lane.size > MAX_UNCREDITED_BYTES:
+            self.port.egress.discard(burst, f"the queue of VL {lane.number} is full at {self.port}")
+            return
+        if arrival is not None and arrival.switches >= self.timing.switch_count:
+            self.port.counters.rcv_switch_relay_errors += burst.count
+            self.port.node.drop(burst, f"{self.port} is part of a routing loop for LID {burst.dlid}")
+            return
+        if burst.backlog is not None:
+            burst.backlog.add(burst.count, burst.head.is_response)
+            if arrival is None and not burst.head.is_response:
+                burst.backlog.requests_ever += burst.count
+        lane.push(QueuedBurst(burst, arrival, self.timing.overhead, self.clock.now()))
+        self.clock.scheduler.soon(self)
+
+    def on_port_change(self) -> None:
+        """The port's state, its link's rate or its tables may be new."""
+        self.arbiter = None
+        self.timing.follow(self.port.link)
+        if self.lanes:
+            self.clock.scheduler.soon(self)
+
+    def run(self) -> None:
+        lane: Lane
+        now = self.clock.now()
+        self.count_waiting(now)
+        if now >= self.alarm_at:
+            self.alarm_at = NEVER
+        if self.sending is not None and now >= self.free_at:
+            self.finish(self.sending)
+        for lane in self.lanes.values():
+            self.discard_expired(lane, now)
+        while self.sending is None and self.start_next(now):
+            if self.sending is not None and self.free_at == now:  # A link without a limit takes no time.
+                self.finish(self.sending)
+        self.plan_next_run(now)
+        self.senders.offer_turns()
+
+    # Sending
+
+    def start_next(self, now: int) -> bool:
+        """Returns whether any lane could send."""
+        lane: Lane
+        ready = 0
+        for lane in self.lanes.values():
+            if lane.queue.count and self.may_start_at(lane.queue.peek(0)) <= now and self.has_credits(lane):
+                ready |= 1 << lane.number
+        if ready >> MANAGEMENT_VL:
+            self.start(self.lane(MANAGEMENT_VL), 1, now)
+        elif ready:
+            if self.arbiter is None:
+                self.arbiter = Arbiter(
+                    self.port.low_priority, self.port.high_priority, self.port.vl_high_limit
+                )
+            arbiter: Arbiter = self.arbiter
+            lane = self.lane(arbiter.choose(ready))
+            head: QueuedBurst = lane.queue.peek(0)
+            allowed: int = (arbiter.allowance - 1) // (head.size // head.burst.count) + 1
+            arbiter.charge(self.start(lane, min(self.packets_at_once(head.burst), allowed), now))
+        return ready != 0
+
+    def may_start_at(self, entry: QueuedBurst) -> int:
+        """A burst that comes in over a slower link begins so late that it does not run out of bytes."""
+        return 0 if entry.arrival is None else entry.arrival.complete_at - self.timing.duration(entry.size)
+
+    def packets_at_once(self, burst: Burst) -> int:
+        return 1 if burst.count == 1 else min(burst.count, max(self.timing.burst_size // burst.mtu, 1))
+
+    def credits_needed(self, lane: Lane) -> int:
+        head: QueuedBurst = lane.queue.peek(0)
+        packets = self.packets_at_once(head.burst)
+        is_whole: bool = packets == head.burst.count
+        return credits_for(head.size if is_whole else packets * (head.burst.mtu + MAX_HEADER_SIZE))
+
+    def credit_limit(self) -> int:
+        """A link with a delay gets the larger buffer that it needs to reach its rate, as long cables do."""
+        return BUFFER_CREDITS + credits_for(self.timing.bytes_in(self.port.egress.delay()))
+
+    def has_credits(self, lane: Lane) -> bool:
+        if lane.number == MANAGEMENT_VL:
+            return True
+        return lane.credits_spent + self.credits_needed(lane) <= self.credit_limit()
+
+    def start(self, lane: Lane, packets: int, now: int) -> int:
+        """Returns the size of what it sends."""
+        entry = lane.take(packets, now)
+        self.sending = entry
+        self.free_at = now + self.timing.duration(entry.size)
+        if self.free_at > now:
+            self.clock.run_at(self.free_at, self)
+        self.port.count_sent(entry.burst)
+        switches: int = 0 if entry.arrival is None else entry.arrival.switches + 1
+        self.undelivered = Arrival(lane, credits_for(entry.size), self.free_at, switches)
+        if self.timing.leads_to_switch and lane.number != MANAGEMENT_VL and not self.port.egress.delay():
+            self.deliver(entry.burst)
+        return entry.size
+
+    def deliver(self, burst: Burst) -> None:
+        arrival = self.undelivered
+        if arrival is not None:
+            self.undelivered = None
+            leave_queue(burst)
+            self.port.egress.propagate(burst, arrival)
+
+    def finish(self, entry: QueuedBurst) -> None:
+        self.sending = None
+        self.deliver(entry.burst)
+        entry.free_buffer()
+
+    # Waiting
+
+    def count_waiting(self, now: int) -> None:
+        """Adds the time since the last run to PortXmitWait, and to the counters of the lanes."""
+        lane: Lane
+        egress = self.port.egress
+        if now == self.ran_at:
+            return
+        ticks = self.timing.ticks_until(now) - self.timing.ticks_until(self.ran_at)
+        if self.is_blocked:
+            egress.waited += now - self.ran_at
+            self.port.counters.xmit_wait += ticks
+        for lane in self.lanes.values():
+            if lane.is_waiting:
+                egress.lane_waits[lane.number] = egress.lane_waits.get(lane.number, 0) + ticks
+        self.ran_at = now
+
+    def plan_next_run(self, now: int) -> None:
+        lane: Lane
+        next_run: int = NEVER
+        self.lacks_credits = False
+        for lane in self.lanes.values():
+            lane.is_waiting = False
+            if not lane.queue.count:
+                continue
+            head: QueuedBurst = lane.queue.peek(0)
+            next_run = min(next_run, self.head_of_queue_end(lane), self.switch_lifetime_end(lane))
+            if self.may_start_at(head) > now:
+                next_run = min(next_run, self.may_start_at(head))
+            else:
+                lane.is_waiting = self.sending is None or self.sending.burst.vl != lane.number
+                self.lacks_credits |= not self.has_credits(lane)
+        self.is_blocked = self.lacks_credits and self.sending is None
+        if next_run < self.alarm_at:
+            self.alarm_at = next_run
+            self.clock.run_at(next_run, self)
+        if self.lacks_credits and not self.deadlock_watch.is_running():
+            self.deadlock_watch.start(WATCH_INTERVAL)
+
+    # Discarding
+
+    def head_of_queue_end(self, lane: Lane) -> int:
+        return self.timing.end_of_life(lane.head_since, self.port.head_of_queue_life, lane.is_deadlocked)
+
+    def switch_lifetime_end(self, lane: Lane) -> int:
+        head: QueuedBurst = lane.queue.peek(0)
+        return self.timing.end_of_life(head.queued_at, self.port.node.lifetime, lane.is_deadlocked)
+
+    def discard_expired(self, lane: Lane, now: int) -> None:
+        port = self.port
+        is_deadlocked = lane.is_deadlocked
+        while lane.queue.count:
+            head: QueuedBurst = lane.queue.peek(0)
+            if not (port.state is PortState.ACTIVE or port.passes_management(head.burst)):
+                reason = f"{port} is {port.state.name}"
+            elif self.switch_lifetime_end(lane) <= now:
+                port.counters.switch_lifetime_discards += head.burst.count
+                reason = f"its packets waited for VL {lane.number} of {port} beyond the switch's lifetime"
+            elif self.head_of_queue_end(lane) <= now:
+                port.counters.hoq_lifetime_discards += head.burst.count
+                reason = (
+                    f"its packets waited for VL {lane.number} of {port} beyond the head-of-queue lifetime"
+                )
+            else:
+                return
+            lane.take(head.burst.count, now)
+            lane.is_deadlocked = is_deadlocked and lane.queue.count > 0
+            leave_queue(head.burst)
+            head.free_buffer()
+            port.egress.discard(head.burst, reason)
+
+    def take_all(self) -> list[QueuedBurst]:
+        """Gives up all that has not reached the other end, for the caller to deliver."""
+        lane: Lane
+        entry: QueuedBurst
+        entries: list[QueuedBurst] = []
+        if self.sending is not None and self.undelivered is not None:
+            entries.append(self.sending)
+        self.sending = None
+        self.undelivered = None
+        for lane in self.lanes.values():
+            for entry in lane.queue:
+                self.port.count_sent(entry.burst)
+                entries.append(entry)
+            lane.queue.keep(0)
+        for entry in entries:
+            leave_queue(entry.burst)
+        return entries
+
+
+def leave_queue(burst: Burst) -> None:
+    if burst.backlog is not None:
+        burst.backlog.add(-burst.count, burst.head.is_response)
