@@ -14,6 +14,8 @@ from softhca.adapters.infinihost.card import Card
 from softhca.adapters.infinihost.formats import commands, registers
 from softhca.adapters.kinds import PROFILES
 from softhca.api.options import ADAPTERS
+from softhca.daemon.guests import Guests
+from softhca.daemon.injector import Injector
 from softhca.daemon.status import describe
 from softhca.support.errors import FabricError
 from softhca.vm import protocol
@@ -114,4 +116,4 @@ def topology(data):
         tokens[place] = draw.choice([draw.choice(WORDS), tokens[draw.choice(numbers)], draw.bytes(2)])
     file = io.BytesIO(draw.mangle(b"".join(tokens)))
     with suppress(FabricError), Lab(file, topology="file", adapter=draw.choice(ADAPTERS)) as lab:
-        describe(lab.cluster)
+        describe(lab.cluster, Injector(lab.cluster, Guests(lab.loop, lab.cluster)))

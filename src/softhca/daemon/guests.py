@@ -14,7 +14,6 @@ from softhca.adapters.kinds import KINDS, PROFILES
 from softhca.daemon.cluster import Cluster, explain_for_device
 from softhca.daemon.listener import Listener
 from softhca.daemon.machines import Machine
-from softhca.daemon.status import Json
 from softhca.loop import Loop
 from softhca.native import open_pidfd
 from softhca.scheduler import SECOND, Timer
@@ -79,7 +78,7 @@ class Guests:
         self.cluster = cluster
         self.loans: dict[Machine, Loan] = {}
 
-    def lend(self, node: str | None, adapter: str | None, borrower: int) -> Json:
+    def lend(self, node: str | None, adapter: str | None, borrower: int) -> dict[str, object]:
         if self.cluster.is_roce:
             raise FabricError("a guest has an InfiniHost, which is InfiniBand only, and this fabric is RoCE")
         machine = self.cluster.find(node)

@@ -75,7 +75,7 @@ class Server:
 
             open_gateway(self.loop, self.cluster)
         guests = Guests(self.loop, self.cluster)
-        injector = Injector(self.cluster, guests)
+        injector = self.injector = Injector(self.cluster, guests)
         for spec in options.fault:
             injector.inject(spec)
         if options.capture is not None:
@@ -200,7 +200,7 @@ class Server:
 
     def status(self) -> Json:
         self.on_work()
-        return describe(self.cluster)
+        return describe(self.cluster, self.injector)
 
     def default_nodes(self) -> list[str]:
         return [machine.name for machine in self.cluster.default_machines]

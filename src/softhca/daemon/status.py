@@ -3,6 +3,8 @@
 from typing import Any
 
 from softhca.daemon.cluster import Cluster
+from softhca.daemon.health import best_rate, errors_of, is_dead, link_trouble
+from softhca.daemon.injector import Injector
 from softhca.daemon.machines import Machine
 from softhca.daemon.processes import describe_processes
 from softhca.fabric.counters import Counters
@@ -76,28 +78,36 @@ def describe_node(cluster: Cluster, machine: Machine) -> Json:
     }
 
 
-def describe_link(link: Link) -> Json:
-    ends = [
+def describe_link(link: Link, injector: Injector) -> Json:
+    ends: list[Json] = [
         {
             "node": port.node.description,
             "guid": guid_text(port.node.guid),
             "port": port.number,
             "state": port.state.name,
             "counters": describe_counters(port),
+            "errors": errors_of(port),
             "waited": port.egress.waited / SECOND,
         }
         for port in (link.near, link.far)
     ]
+    width, speed = best_rate(link, *injector.original_rates.get(link, (link.top_width, link.top_speed)))
+    trouble = link_trouble(link, (width, speed))
+    if errors := dict.fromkeys(name for end in ends for name in end["errors"]):
+        trouble.append(f"errors: {', '.join(errors)}")
     return {
         "ends": ends,
         "state": link.near.state.name,
         "width": f"{link.width.lanes}X",
         "speed": link.speed.name,
         "capacity": link.capacity,
+        "best_width": f"{width.lanes}X",
+        "best_speed": speed.name,
+        "trouble": trouble,
     }
 
 
-def describe(cluster: Cluster) -> Json:
+def describe(cluster: Cluster, injector: Injector) -> Json:
     return {
         "nodes": [describe_node(cluster, machine) for machine in cluster.machines.values()],
         "switches": [
@@ -106,8 +116,9 @@ def describe(cluster: Cluster) -> Json:
                 "guid": guid_text(switch.guid),
                 "lid": 0 if cluster.is_roce else switch.ports[0].lid,
                 "ports": len(switch.ports) - 1,
+                "dead": is_dead(switch, injector.pulled),
             }
             for switch in cluster.subnet.switches
         ],
-        "links": [describe_link(link) for link in cluster.subnet.links],
+        "links": [describe_link(link, injector) for link in cluster.subnet.links],
     }
