@@ -170,7 +170,7 @@ def test_a_picture_names_every_node_and_keeps_names_as_text(tmp_path):
     for suffix in ("svg", "png", "dot"):
         softhca("draw", "--topology", tmp_path / "net", tmp_path / f"net.{suffix}")
     texts = [text.strip() for text in ElementTree.parse(tmp_path / "net.svg").getroot().itertext()]
-    assert {name, "right", "ann softhca0", "bob softhca0", "cat softhca0", "1 x 1X DDR"} <= set(texts)
+    assert {name, "right", "ann softhca0", "bob softhca0", "cat softhca0", "1X DDR"} <= set(texts)
     assert (tmp_path / "net.png").read_bytes().startswith(b"\x89PNG")
     run("dot", "-Tsvg", tmp_path / "net.dot")
 

@@ -137,8 +137,9 @@ def down() -> None:
 
 @softhca.command(cls=FabricCommand)
 @fabric_options
+@click.option("--load", is_flag=True, help="Colour each link by its traffic since the start.")
 @click.argument("file", type=click.Path(path_type=Path))
-def draw(file: Path, **options: Any) -> int:
+def draw(file: Path, load: bool, **options: Any) -> int:
     """Draw the current fabric, or the one that options describe, into a .svg, .png or .dot FILE."""
     from softhca.cli import draw as drawing
 
@@ -148,7 +149,7 @@ def draw(file: Path, **options: Any) -> int:
         if given_options(options).keys() - {"quiet"}
         else current_fabric() as fabric
     ):
-        drawing.draw(fabric.status(), file)
+        drawing.draw(fabric.status(), file, load)
     return 0
 
 

@@ -1,0 +1,1 @@
+"""The picture that `softhca draw` makes, as input for Graphviz."""
