@@ -68,9 +68,9 @@ class Wire(Link):
 
 
 class Rig:
-    """Nodes behind one switch. `wire` is the cable of the first."""
+    """Nodes behind one switch, unless `cable` joins them in another way. `wire` is the first cable."""
 
-    def __init__(self, adapter, nodes=2, ports=1):
+    def __init__(self, adapter, nodes=2, ports=1, cable=Subnet.connect_to_one_switch):
         self.kind = adapter
         self.scheduler = Scheduler()
         self.subnet = Subnet()
@@ -81,7 +81,7 @@ class Rig:
         ]
         for one in adapters:
             KINDS[adapter].equip(one)
-        self.subnet.connect_to_one_switch()
+        cable(self.subnet)
         self.wire = self.subnet.links[0] = Wire(self.subnet.links[0])
         self.wire.plug()
         self.manager = SubnetManager(self.subnet)

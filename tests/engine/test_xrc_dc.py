@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rig import BASE, CAPACITY, EVERYTHING, REMOTE, Rig, noise, statuses
 
+from softhca.fabric.capacity.flow_control import FlowControl
 from softhca.native import Buffer, LocalSpace
 from softhca.scheduler import MILLISECOND, SECOND
 from softhca.transport.attributes import AddressVector, QpAttributes
@@ -152,6 +153,18 @@ def hold_packets(rig, is_held):
 
     rig.wire.tamper = tamper
     return release
+
+
+@BOTH
+@pytest.mark.parametrize("opcode", [Op.RDMA_WRITE, Op.RDMA_READ])
+def test_links_far_slower_than_the_timeout_cause_no_retry(rig, service, opcode):
+    sender, receivers = prepare(rig, service)
+    FlowControl(rig.subnet, rig.scheduler, slowdown=1_000_000).update()
+    for receiver in receivers * 2:
+        sender.post(receiver, opcode, LANDING)
+    assert statuses(sender.completions(60 * SECOND)) == [Status.SUCCESS] * 6
+    assert sender.memory.read(SOURCE, LANDING) == receivers[-1].memory.read(LANDING, LANDING)
+    assert rig.wire.near.counters.retries == 0
 
 
 # Both services, on a bad wire

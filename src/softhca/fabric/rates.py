@@ -46,6 +46,11 @@ _GIGABITS = dict(zip(Speed, (2.5, 5, 10, 10, 14, 25, 50, 100, 200), strict=True)
 _DATA_GIGABITS = _GIGABITS | {Speed.SDR: 2, Speed.DDR: 4, Speed.QDR: 8, Speed.FDR: 14.0625 * 64 / 66}
 
 
+def signalling_rate(width: Width, speed: Speed) -> float:
+    """The Gb/s by which a link is known."""
+    return width.lanes * speed.gigabits
+
+
 def data_rate(width: Width, speed: Speed) -> float:
     """The bits a second that a link has for packets."""
     return width.lanes * _DATA_GIGABITS[speed] * GIGABIT
@@ -54,9 +59,7 @@ def data_rate(width: Width, speed: Speed) -> float:
 def static_data_rate(code: int) -> float | None:
     """The data rate of the slowest kind of link that has this `enum ibv_rate`. Code 0 sets no limit."""
     links = ((width, speed) for speed in Speed for width in Width)
-    return next(
-        (data_rate(*one) for one in links if RATE_CODES.get(one[0].lanes * one[1].gigabits) == code), None
-    )
+    return next((data_rate(*one) for one in links if RATE_CODES.get(signalling_rate(*one)) == code), None)
 
 
 def narrower(one: Width, other: Width) -> Width:
@@ -86,4 +89,4 @@ def fastest(mask: int) -> Speed:
 
 def describe_rate(width: Width, speed: Speed) -> str:
     """As sysfs has it: "100 Gb/sec (4X EDR)"."""
-    return f"{width.lanes * speed.gigabits:g} Gb/sec ({width.lanes}X {speed.name})"
+    return f"{signalling_rate(width, speed):g} Gb/sec ({width.lanes}X {speed.name})"

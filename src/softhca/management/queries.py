@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from softhca.fabric.port import Port
+from softhca.fabric.rates import signalling_rate
 from softhca.wire.headers import PKEY_PARTITION
 from softhca.wire.mad import Refused
 from softhca.wire.sa import RATE_CODES, SaRecord, SaStatus, Selector
@@ -32,7 +33,7 @@ def magnitude(name: str, code: int) -> float:
 
 def rate_of(ports: list[Port]) -> int:
     """The code of the slowest of their links. The widest XDR links are faster than any code."""
-    rates = [port.link.width.lanes * port.link.speed.gigabits for port in ports if port.link is not None]
+    rates = [signalling_rate(port.link.width, port.link.speed) for port in ports if port.link is not None]
     return RATE_CODES[min(*rates, max(RATE_CODES)) if rates else min(RATE_CODES)]
 
 

@@ -18,24 +18,32 @@ from softhca.transport.path import Path
 from softhca.transport.work import WorkError
 from softhca.verbs.errors import VerbError
 from softhca.wire.route import GlobalRoute
+from softhca.wire.sa import RATE_CODES
 
 PATH_OFFSET: Final = CompactAv.dlid.offset  # The fields before this one name a QP, and not the way to it.
 MAX_KNOWN_PATHS: Final = 4096
-RATE_OFFSET: Final = 5  # The card's code for a static rate is that of the verbs plus this, or 0 for none.
+# The static rate in Gb/s that each of the card's codes stands for. Code 0 sets no limit.
+CARD_GIGABITS: Final[tuple[float, ...]] = (0, 56, 25, 100, 200, 50, 400, 2.5, 10, 30, 5, 20, 40, 60, 80, 120)
+STATIC_RATES: Final[tuple[int, ...]] = tuple([RATE_CODES.get(gigabits, 0) for gigabits in CARD_GIGABITS])
+
+
+def encode_rate(static_rate: int) -> int:
+    """The card's code for an `enum ibv_rate`. A rate that the card does not know sets no limit."""
+    return STATIC_RATES.index(static_rate) if static_rate in STATIC_RATES else 0
 
 
 def decode_av(av: ExtendedAv, port: Port) -> AddressVector:
     route = None
     if av.has_grh or (port.is_roce() and av.is_extended):
         route = GlobalRoute(av.dgid, av.sgid_index, av.flow_label, av.hop_limit, av.traffic_class)
-    rate = max(av.static_rate - RATE_OFFSET, 0)
+    rate = STATIC_RATES[av.static_rate]
     if port.is_roce():  # The field for the LID has a UDP port, and that for the SL has a priority.
         return AddressVector(0, port.number, av.sl >> 1, 0, rate, route)
     return AddressVector(av.dlid, port.number, av.sl, av.source_path_bits, rate, route)
 
 
 def encode_av(address: AddressVector, is_roce: bool) -> ExtendedAv:
-    av = ExtendedAv(is_extended=True, dlid=address.dlid)
+    av = ExtendedAv(is_extended=True, dlid=address.dlid, static_rate=encode_rate(address.static_rate))
     av.put(0, CompactAv.sl, address.sl << is_roce)  # Unlike an assignment, `put` cuts a value to its field.
     av.put(0, CompactAv.source_path_bits, address.source_path_bits)
     if (route := address.route) is not None:

@@ -13,7 +13,7 @@ from softhca.verbs.requests import SendRequest
 from softhca.verbs.user import UserCall
 from softhca.wire.sa import RATE_CODES
 
-STATIC_RATES = {0, *RATE_CODES.values()}  # 0 stands for the port's own rate
+VALID_RATES = {0, *RATE_CODES.values()}  # 0 stands for the port's own rate
 
 
 class DirectQp(VerbsQp):
@@ -56,7 +56,7 @@ class DirectQp(VerbsQp):
 
     def _modify(self, change: QpAttributes, current: QpState, user: UserCall | None) -> None:
         for av in (change.av, None if change.alt_path is None else change.alt_path.av):
-            if av is not None and av.static_rate not in STATIC_RATES:
+            if av is not None and av.static_rate not in VALID_RATES:
                 raise invalid(f"static_rate is {av.static_rate}, which is no value of enum ibv_rate")
         self.engine.modify(change)
         if change.av is not None and self.engine.rules.has_fixed_peer:

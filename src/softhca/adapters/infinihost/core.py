@@ -16,6 +16,7 @@ from softhca.adapters.infinihost.errors import require
 from softhca.adapters.infinihost.events import CardEqs
 from softhca.adapters.infinihost.flusher import ReceiveFlusher
 from softhca.adapters.infinihost.formats import registers
+from softhca.adapters.infinihost.formats.addresses import AddressFormat
 from softhca.adapters.infinihost.formats.commands import InitHca
 from softhca.adapters.infinihost.formats.contexts import (
     ArbelSrqContext,
@@ -33,6 +34,7 @@ from softhca.adapters.infinihost.translation import MptTable
 from softhca.adapters.pci import PciFunction
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import Port
+from softhca.fabric.rates import Speed, Width, signalling_rate
 from softhca.native import create_memfd, map_file
 from softhca.scheduler import Scheduler, Timer
 from softhca.trace import TRACE_CARD
@@ -68,6 +70,7 @@ class CardCore(PciFunction):
     ) -> None:
         super().__init__(Bus(), config_space(profile), bars(profile), MSIX_VECTORS)
         self.profile = profile
+        self.addresses = AddressFormat(profile.is_memfree, 1 << profile.limits.log_max_gid, self.gigabits_of)
         self.adapter = adapter
         self.scheduler = scheduler
         self.explain = explain
@@ -90,6 +93,13 @@ class CardCore(PciFunction):
     def trace(self, text: str, fields: Layout | None = None) -> None:
         if TRACE_CARD.is_on:
             TRACE_CARD.log(self.adapter.place, text if fields is None else f"{text}: {fields}")
+
+    def gigabits_of(self, number: int) -> float:
+        """A port without a link, or one that the card does not have, counts at the card's best rate."""
+        port = self.adapter.ports.get(number)
+        if port is None or port.link is None:
+            return signalling_rate(Width.X4, Speed.DDR)
+        return signalling_rate(port.link.width, port.link.speed)
 
     # Life cycle
 

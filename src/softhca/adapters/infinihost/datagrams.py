@@ -6,7 +6,7 @@ packet. The model parses those headers back into an address, so that transport/ 
 same way.
 """
 
-from softhca.adapters.infinihost.formats.addresses import read_address
+from softhca.adapters.infinihost.formats.addresses import AddressFormat
 from softhca.adapters.infinihost.formats.entries import AddressVectorEntry, DatagramSegment
 from softhca.fabric.port import Port
 from softhca.native import Buffer, Transfer
@@ -42,13 +42,13 @@ def gather(qp: TransportContext, wqe: Wqe) -> bytes:
 class AddressReader:
     """Reads address vectors. It caches the result, since most datagrams go to a few destinations."""
 
-    def __init__(self, is_memfree: bool, checks_port: bool) -> None:
-        self.is_memfree = is_memfree
+    def __init__(self, address_format: AddressFormat, checks_port: bool) -> None:
+        self.format = address_format
         self.checks_port = checks_port
         self.cache: dict[bytes, tuple[int, Path]] = {}
 
     def read(self, qp: TransportContext, page: Buffer, at: int) -> Path:
-        if self.is_memfree:
+        if self.format.is_memfree:
             vector = page.read(at, AddressVectorEntry.SIZE)
         else:
             segment, pointer = DatagramSegment.at(page, at), Wqe()
@@ -58,7 +58,7 @@ class AddressReader:
             if len(self.cache) >= MAX_CACHED_PATHS:
                 self.cache.clear()
             entry = AddressVectorEntry.parse(vector)
-            self.cache[vector] = entry.pd, Path(read_address(entry, len(qp.port.gids)))
+            self.cache[vector] = entry.pd, Path(self.format.read(entry, qp.port.number))
         pd, path = self.cache[vector]
         if pd != qp.pd:
             raise WorkError(Status.LOC_QP_OP_ERR, "its address handle is of another protection domain")

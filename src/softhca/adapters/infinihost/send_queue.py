@@ -63,7 +63,7 @@ class SendChains(SendQueue):
         self.memory = memory
         self.base = base
         self.addresses = addresses
-        self.is_counted: bool = addresses.is_memfree
+        self.is_counted: bool = addresses.format.is_memfree
         self.depth = depth
         self.max_size = max_size
         self.qp: TransportContext | None = None

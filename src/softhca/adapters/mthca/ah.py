@@ -1,6 +1,6 @@
 """Address handles (AHs) of kernel users. A program's provider makes its own, without the driver."""
 
-from softhca.adapters.infinihost.formats.addresses import write_address
+from softhca.adapters.infinihost.formats.addresses import AddressFormat
 from softhca.adapters.infinihost.formats.entries import AddressVectorEntry, DatagramSegment
 from softhca.adapters.mthca.hardware import Hardware
 from softhca.adapters.mthca.pd import MthcaPd
@@ -13,12 +13,12 @@ class MthcaAh(AddressHandle):
     points to the vector, which the card then reads by DMA.
     """
 
-    def __init__(self, hardware: Hardware, pd: MthcaPd, av: AddressVector) -> None:
+    def __init__(self, hardware: Hardware, addresses: AddressFormat, pd: MthcaPd, av: AddressVector) -> None:
         super().__init__(pd.device)
         self.bus = hardware.bus
         self.av = av
         vector = AddressVectorEntry(pd=pd.number)
-        write_address(vector, av)
+        addresses.write(vector, av)
         vector.gid_index += (av.port - 1) << hardware.limits.log_max_gid
         self.window = None if hardware.is_memfree else self.bus.grant_buffer(vector)
         if self.window is None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from errno import EIO
 
+from softhca.adapters.infinihost.formats.addresses import AddressFormat
 from softhca.adapters.infinihost.formats.commands import (
     HAS_SENDER,
     IGNORE_B_KEY,
@@ -36,6 +37,7 @@ from softhca.adapters.mthca.srq import MthcaSrq
 from softhca.adapters.mthca.uar import Uar
 from softhca.adapters.pci import PciFunction
 from softhca.fabric.port import NO_GID
+from softhca.fabric.rates import signalling_rate
 from softhca.scheduler import Scheduler
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event
@@ -65,6 +67,7 @@ class MthcaDevice(Device):
         hardware = self.hardware = Hardware(pci)
         limits, tables, memory = hardware.limits, hardware.tables, hardware.memory
         self.bus = pci.bus
+        self.addresses = AddressFormat(hardware.is_memfree, 1 << limits.log_max_gid, self.gigabits_of)
         self.cqs: dict[int, MthcaCq] = {}
         self.srqs: dict[int, MthcaSrq] = {}
         self.qps: dict[int, MthcaQp] = {}
@@ -166,6 +169,10 @@ class MthcaDevice(Device):
             info, 1 << limits.log_max_gid, 1 << limits.log_max_pkey, MAX_MESSAGE
         )
 
+    def gigabits_of(self, port: int) -> float:
+        attributes = self.query_port(port)
+        return signalling_rate(attributes.active_width, attributes.active_speed)
+
     def _modify_port(self, port: int, flags: int, reset_qkey_counter: bool) -> None:
         self.hardware.commands.run(
             HcrOpcode.SET_IB, port, SetIb(capabilities=flags, resets_qkey_counter=reset_qkey_counter)
@@ -205,7 +212,7 @@ class MthcaDevice(Device):
 
     def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> MthcaAh:
         assert isinstance(pd, MthcaPd)
-        return MthcaAh(self.hardware, pd, av)
+        return MthcaAh(self.hardware, self.addresses, pd, av)
 
     def _create_cq(self, entries: int, flags: CqFlags, user: UserCall | None) -> MthcaCq:
         return MthcaCq(self, entries, user)

@@ -125,7 +125,8 @@ class MthcaQp(VerbsQp):
         return self.commands.query(QpParameters, HcrOpcode.QUERY_QP, self.index).context
 
     def query(self) -> QpAttributes:
-        attributes = read_attributes(self.query_context(), 1 << self.device.hardware.limits.log_max_gid)
+        context = self.query_context()
+        attributes = read_attributes(context, self.device.addresses, context.primary.port)
         if attributes.alt_path is not None and not attributes.alt_path.port:
             attributes.alt_path = None
         return attributes
@@ -148,7 +149,7 @@ class MthcaQp(VerbsQp):
             change = replace(change, access_flags=access if depth else access & Access.REMOTE_WRITE)
         parameters = QpParameters(context=self.context)
         parameters.optional = sum(OPTIONAL_BITS.get(name, 0) for name in change.given())
-        write_attributes(parameters.context, change)
+        write_attributes(parameters.context, change, self.device.addresses)
         flags = REPORT_DRAINED if change.en_sqd_async_notify else 0
         self.commands.run(COMMANDS[current, change.state or current], self.index | flags, parameters)
         self.access, self.responder_depth = access, depth

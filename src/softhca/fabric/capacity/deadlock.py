@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from softhca.fabric.capacity.clock import LinkClock
 from softhca.fabric.capacity.lane import Arrival, Lane
 from softhca.fabric.capacity.transmitter import Transmitter
-from softhca.scheduler import Timer
+from softhca.scheduler import NEVER, Timer
 from softhca.trace import explain
 from softhca.wire.headers import LONGEST_LIFETIME
 
@@ -38,7 +38,7 @@ class DeadlockWatch:
             lane: transmitter
             for transmitter in transmitters
             for lane in transmitter.lanes.values()
-            if lane.queue.count and lane.head_since <= self.looked_at
+            if lane.size and lane.head_since <= self.looked_at
         }
         self.looked_at = self.clock.now()
         holders = find_holders(blocked)
@@ -56,7 +56,7 @@ class DeadlockWatch:
 def find_holders(blocked: Blocked) -> Holders:
     holders: Holders = defaultdict(lambda: defaultdict(list))
     for lane in blocked:
-        for entry in lane.queue:
+        for entry in lane.entries():
             if entry.arrival is not None:
                 holders[entry.arrival.lane][entry.arrival].append(lane)
     return holders
@@ -69,7 +69,7 @@ def keep_stuck(blocked: Blocked, holders: Holders) -> Blocked:
         held = sum(
             one.credits for one, lanes in holders[lane].items() if not blocked.keys().isdisjoint(lanes)
         )
-        return held + transmitter.credits_needed(lane) > transmitter.credit_limit()
+        return held + transmitter.credits_needed(lane.next_input(NEVER).first()) > transmitter.credit_limit()
 
     while len(stuck := dict(item for item in blocked.items() if is_stuck(*item))) < len(blocked):
         blocked = stuck

@@ -3,6 +3,9 @@
 A credit stands for 64 bytes of the lane's buffer at the other end. Sending a packet spends credits, and they
 come back when the packet has left that buffer. An adapter empties its buffer at once. A switch does so only
 when the packet has gone out through its next link.
+
+Packets that have come into a switch through different ports may all want the same lane of one exit. They wait
+in one queue for each entry, and the lane takes equally many bytes from each.
 """
 
 from __future__ import annotations
@@ -22,36 +25,79 @@ def credits_for(size: int) -> int:
 
 
 @final
+class InputQueue:
+    def __init__(self) -> None:
+        self.bursts: Fifo[QueuedBurst] = Fifo()
+        self.bytes_served = 0
+
+    def first(self) -> QueuedBurst:
+        return self.bursts.peek(0)
+
+
+@final
 class Lane:
     def __init__(self, number: int, transmitter: Task, scheduler: Scheduler) -> None:
         self.number = number
         self.transmitter = transmitter
         self.scheduler = scheduler
-        self.queue: Fifo[QueuedBurst] = Fifo()
-        self.size = 0  # The queue holds so many bytes.
+        self.inputs: dict[Lane | None, InputQueue] = {}  # None stands for the node's own packets.
+        self.filled: list[InputQueue] = []
+        self.size = 0  # The queues hold so many bytes.
+        self.bytes_served = 0  # A queue that has been empty goes on from here, so it has nothing to make up.
         self.credits_spent = 0
-        self.head_since = 0  # Since then its first packet has been first.
+        self.head_since = 0  # Since then it has had packets, and has sent none.
         self.is_waiting = False  # It has a packet that could go, if it had the credits and the link.
         self.is_deadlocked = False
 
     def push(self, entry: QueuedBurst) -> None:
-        if not self.queue.count:
+        source: Lane | None = None if entry.arrival is None else entry.arrival.lane
+        queue: InputQueue | None = self.inputs.get(source)
+        if queue is None:
+            queue = self.inputs[source] = InputQueue()
+        if not self.size:
             self.head_since = entry.queued_at
-        self.queue.push(entry)
+        if not queue.bursts.count:
+            queue.bytes_served = max(queue.bytes_served, self.bytes_served)
+            self.filled.append(queue)
+        queue.bursts.push(entry)
         self.size += entry.size
 
-    def take(self, packets: int, now: int) -> QueuedBurst:
-        """Removes so many packets of the first burst."""
-        head: QueuedBurst = self.queue.peek(0)
+    def next_input(self, now: int) -> InputQueue:
+        """The least served queue whose burst is ready, or else the one whose burst will be ready first."""
+        queue: InputQueue
+        best: InputQueue = self.filled[0]
+        for queue in self.filled:
+            lead: int = max(best.first().ready_at, now) - max(queue.first().ready_at, now)
+            if lead > 0 or (lead == 0 and queue.bytes_served < best.bytes_served):
+                best = queue
+        return best
+
+    def oldest_input(self) -> InputQueue:
+        queue: InputQueue
+        oldest: InputQueue = self.filled[0]
+        for queue in self.filled:
+            if queue.first().queued_at < oldest.first().queued_at:
+                oldest = queue
+        return oldest
+
+    def take(self, queue: InputQueue, packets: int, now: int) -> QueuedBurst:
+        """Removes so many packets of a queue's first burst."""
+        entry = queue.first()
+        if packets < entry.burst.count:
+            entry = entry.split(packets)
+        else:
+            queue.bursts.take()
+        if not queue.bursts.count:
+            self.filled.remove(queue)
+        self.size -= entry.size
         self.head_since = now
         self.is_deadlocked = False
-        self.size -= head.size
-        if packets == head.burst.count:
-            self.queue.take()
-            return head
-        part = head.split(packets)
-        self.size += head.size
-        return part
+        self.bytes_served = max(self.bytes_served, queue.bytes_served)
+        queue.bytes_served += entry.size
+        return entry
+
+    def entries(self) -> list[QueuedBurst]:
+        return [entry for queue in self.filled for entry in queue.bursts]
 
 
 @final
@@ -73,7 +119,7 @@ class Arrival:
         self.users -= 1
         if not self.users:
             self.lane.credits_spent -= self.credits
-            if self.lane.queue.count:
+            if self.lane.size:
                 self.lane.scheduler.soon(self.lane.transmitter)
 
 
@@ -87,6 +133,7 @@ class QueuedBurst:
         self.overhead = overhead
         self.size: int = burst.size_on_link(overhead)
         self.queued_at = now
+        self.ready_at = now
         if arrival is not None:
             arrival.users += 1
 
@@ -94,7 +141,7 @@ class QueuedBurst:
         """Returns the first packets, and keeps the others."""
         first = QueuedBurst(self.burst.slice(0, packets), self.arrival, self.overhead, self.queued_at)
         self.burst = self.burst.slice(packets, self.burst.count)
-        self.size = self.burst.size_on_link(self.overhead)
+        self.size -= first.size
         return first
 
     def free_buffer(self) -> None:

@@ -14,7 +14,7 @@ from typing import Final, final
 
 from softhca.fabric.capacity.clock import LinkClock
 from softhca.fabric.capacity.lane import Lane
-from softhca.fabric.capacity.timing import MAX_BURST_TIME, PICOSECONDS, LinkTiming, burst_size_for
+from softhca.fabric.capacity.timing import PICOSECONDS, LinkTiming, burst_size_for
 from softhca.native import Fifo
 from softhca.scheduler import Task
 from softhca.wire.backlog import Backlog
@@ -126,8 +126,9 @@ class Senders:
         packets = min(packets_for(length, mtu), max(allowed // mtu, 1))
         size = min(length, packets * mtu) + packets * (LEAST_HEADERS + self.timing.overhead)
         queue.bytes_left -= size
-        # A sender that had to wait for its turn may make up for a little of that time.
-        began = max(sender.paused_until, now - MAX_BURST_TIME)
+        # A sender that had to wait for its turn may make up for that time, by at most one burst.
+        made_up: int = queue.burst_size * static_byte_time // PICOSECONDS if sender is queue.current else 0
+        began = max(sender.paused_until, now - made_up)
         sender.paused_until = began + size * static_byte_time // PICOSECONDS
         self.clock.scheduler.soon(lane.transmitter)
         return packets

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
-from softhca.fabric.rates import data_rate, static_data_rate
+from softhca.fabric.rates import static_data_rate
 from softhca.scheduler import MILLISECOND, NEVER, SECOND
 from softhca.wire.headers import LONGEST_LIFETIME, TIME_UNIT, WORD_SIZE
-
-if TYPE_CHECKING:  # A link has ports, whose transmitters own their timing.
-    from softhca.fabric.link import Link
 
 BITS_PER_BYTE: Final = 8
 PICOSECONDS: Final = 1000  # A nanosecond has so many.
@@ -46,16 +43,13 @@ class LinkTiming:
         self.burst_size: int = MAX_BURST_SIZE
         self.static_byte_times: dict[int, int] = {}
 
-    def follow(self, link: Link | None) -> None:
-        """Takes the width and the speed at which the link has trained."""
-        if link is None:
-            return
-        true_rate = data_rate(link.width, link.speed)
+    def follow(self, true_rate: float) -> float | None:
+        """Takes the data rate at which the link has trained, and returns the capacity that it has here."""
         capacity = self.fixed_rate or (None if self.slowdown is None else true_rate / self.slowdown)
-        link.capacity = capacity
         self.byte_time = 0 if capacity is None else byte_time(capacity)
         self.tick = WORD_SIZE * byte_time(capacity or true_rate / self.time_scale)
         self.burst_size = burst_size_for(self.byte_time)
+        return capacity
 
     def duration(self, size: int) -> int:
         return (size * self.byte_time + PICOSECONDS - 1) // PICOSECONDS

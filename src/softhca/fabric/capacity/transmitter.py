@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Final, final
 
 from softhca.fabric.capacity.arbiter import Arbiter
 from softhca.fabric.capacity.clock import LinkClock
-from softhca.fabric.capacity.lane import BUFFER_CREDITS, Arrival, Lane, QueuedBurst, credits_for
+from softhca.fabric.capacity.lane import BUFFER_CREDITS, Arrival, InputQueue, Lane, QueuedBurst, credits_for
 from softhca.fabric.capacity.senders import Senders
 from softhca.fabric.capacity.timing import LinkTiming
 from softhca.fabric.port_states import PortState
+from softhca.fabric.rates import data_rate
 from softhca.scheduler import MILLISECOND, NEVER, Task, Timer
 from softhca.wire.burst import Burst
 from softhca.wire.headers import MANAGEMENT_VL
@@ -72,13 +73,18 @@ class Transmitter(Task):
             burst.backlog.add(burst.count, burst.head.is_response)
             if arrival is None and not burst.head.is_response:
                 burst.backlog.requests_ever += burst.count
-        lane.push(QueuedBurst(burst, arrival, self.timing.overhead, self.clock.now()))
+        entry = QueuedBurst(burst, arrival, self.timing.overhead, self.clock.now())
+        if arrival is not None:  # Coming in over a slower link, it begins so late that it does not run dry.
+            entry.ready_at = arrival.complete_at - self.timing.duration(entry.size)
+        lane.push(entry)
         self.clock.scheduler.soon(self)
 
     def on_port_change(self) -> None:
         """The port's state, its link's rate or its tables may be new."""
         self.arbiter = None
-        self.timing.follow(self.port.link)
+        link = self.port.link
+        if link is not None:
+            link.capacity = self.timing.follow(data_rate(link.width, link.speed))
         if self.lanes:
             self.clock.scheduler.soon(self)
 
@@ -105,31 +111,34 @@ class Transmitter(Task):
         lane: Lane
         ready = 0
         for lane in self.lanes.values():
-            if lane.queue.count and self.may_start_at(lane.queue.peek(0)) <= now and self.has_credits(lane):
+            if lane.size and self.can_send(lane, lane.next_input(now).first(), now):
                 ready |= 1 << lane.number
         if ready >> MANAGEMENT_VL:
-            self.start(self.lane(MANAGEMENT_VL), 1, now)
+            lane = self.lane(MANAGEMENT_VL)
+            self.start(lane, lane.take(lane.next_input(now), 1, now), now)
         elif ready:
-            if self.arbiter is None:
-                self.arbiter = Arbiter(
-                    self.port.low_priority, self.port.high_priority, self.port.vl_high_limit
-                )
-            arbiter: Arbiter = self.arbiter
-            lane = self.lane(arbiter.choose(ready))
-            head: QueuedBurst = lane.queue.peek(0)
-            allowed: int = (arbiter.allowance - 1) // (head.size // head.burst.count) + 1
-            arbiter.charge(self.start(lane, min(self.packets_at_once(head.burst), allowed), now))
+            self.arbitrate(ready, now)
         return ready != 0
 
-    def may_start_at(self, entry: QueuedBurst) -> int:
-        """A burst that comes in over a slower link begins so late that it does not run out of bytes."""
-        return 0 if entry.arrival is None else entry.arrival.complete_at - self.timing.duration(entry.size)
+    def arbitrate(self, ready: int, now: int) -> None:
+        if self.arbiter is None:
+            self.arbiter = Arbiter(self.port.low_priority, self.port.high_priority, self.port.vl_high_limit)
+        arbiter: Arbiter = self.arbiter
+        lane = self.lane(arbiter.choose(ready))
+        queue = lane.next_input(now)
+        head = queue.first()
+        allowed: int = (arbiter.allowance - 1) // (head.size // head.burst.count) + 1
+        entry = lane.take(queue, min(self.packets_at_once(head.burst), allowed), now)
+        arbiter.charge(entry.size)
+        self.start(lane, entry, now)
+
+    def can_send(self, lane: Lane, head: QueuedBurst, now: int) -> bool:
+        return head.ready_at <= now and self.has_credits(lane, head)
 
     def packets_at_once(self, burst: Burst) -> int:
         return 1 if burst.count == 1 else min(burst.count, max(self.timing.burst_size // burst.mtu, 1))
 
-    def credits_needed(self, lane: Lane) -> int:
-        head: QueuedBurst = lane.queue.peek(0)
+    def credits_needed(self, head: QueuedBurst) -> int:
         packets = self.packets_at_once(head.burst)
         is_whole: bool = packets == head.burst.count
         return credits_for(head.size if is_whole else packets * (head.burst.mtu + MAX_HEADER_SIZE))
@@ -138,14 +147,12 @@ class Transmitter(Task):
         """A link with a delay gets the larger buffer that it needs to reach its rate, as long cables do."""
         return BUFFER_CREDITS + credits_for(self.timing.bytes_in(self.port.egress.delay()))
 
-    def has_credits(self, lane: Lane) -> bool:
+    def has_credits(self, lane: Lane, head: QueuedBurst) -> bool:
         if lane.number == MANAGEMENT_VL:
             return True
-        return lane.credits_spent + self.credits_needed(lane) <= self.credit_limit()
+        return lane.credits_spent + self.credits_needed(head) <= self.credit_limit()
 
-    def start(self, lane: Lane, packets: int, now: int) -> int:
-        """Returns the size of what it sends."""
-        entry = lane.take(packets, now)
+    def start(self, lane: Lane, entry: QueuedBurst, now: int) -> None:
         self.sending = entry
         self.free_at = now + self.timing.duration(entry.size)
         if self.free_at > now:
@@ -155,7 +162,6 @@ class Transmitter(Task):
         self.undelivered = Arrival(lane, credits_for(entry.size), self.free_at, switches)
         if self.timing.leads_to_switch and lane.number != MANAGEMENT_VL and not self.port.egress.delay():
             self.deliver(entry.burst)
-        return entry.size
 
     def deliver(self, burst: Burst) -> None:
         arrival = self.undelivered
@@ -192,15 +198,15 @@ class Transmitter(Task):
         self.lacks_credits = False
         for lane in self.lanes.values():
             lane.is_waiting = False
-            if not lane.queue.count:
+            if not lane.size:
                 continue
-            head: QueuedBurst = lane.queue.peek(0)
+            head = lane.next_input(now).first()
             next_run = min(next_run, self.head_of_queue_end(lane), self.switch_lifetime_end(lane))
-            if self.may_start_at(head) > now:
-                next_run = min(next_run, self.may_start_at(head))
+            if head.ready_at > now:
+                next_run = min(next_run, head.ready_at)
             else:
                 lane.is_waiting = self.sending is None or self.sending.burst.vl != lane.number
-                self.lacks_credits |= not self.has_credits(lane)
+                self.lacks_credits |= not self.has_credits(lane, head)
         self.is_blocked = self.lacks_credits and self.sending is None
         if next_run < self.alarm_at:
             self.alarm_at = next_run
@@ -214,19 +220,20 @@ class Transmitter(Task):
         return self.timing.end_of_life(lane.head_since, self.port.head_of_queue_life, lane.is_deadlocked)
 
     def switch_lifetime_end(self, lane: Lane) -> int:
-        head: QueuedBurst = lane.queue.peek(0)
-        return self.timing.end_of_life(head.queued_at, self.port.node.lifetime, lane.is_deadlocked)
+        oldest = lane.oldest_input().first()
+        return self.timing.end_of_life(oldest.queued_at, self.port.node.lifetime, lane.is_deadlocked)
 
     def discard_expired(self, lane: Lane, now: int) -> None:
         port = self.port
         is_deadlocked = lane.is_deadlocked
-        while lane.queue.count:
-            head: QueuedBurst = lane.queue.peek(0)
+        while lane.size:
+            queue: InputQueue = lane.oldest_input()
+            head = queue.first()
             if not (port.state is PortState.ACTIVE or port.passes_management(head.burst)):
                 reason = f"{port} is {port.state.name}"
             elif self.switch_lifetime_end(lane) <= now:
                 port.counters.switch_lifetime_discards += head.burst.count
-                reason = f"its packets waited for VL {lane.number} of {port} beyond the switch's lifetime"
+                reason = f"its packets waited for VL {lane.number} of {port} beyond the switch lifetime"
             elif self.head_of_queue_end(lane) <= now:
                 port.counters.hoq_lifetime_discards += head.burst.count
                 reason = (
@@ -234,8 +241,8 @@ class Transmitter(Task):
                 )
             else:
                 return
-            lane.take(head.burst.count, now)
-            lane.is_deadlocked = is_deadlocked and lane.queue.count > 0
+            lane.take(queue, head.burst.count, now)
+            lane.is_deadlocked = is_deadlocked and lane.size > 0
             leave_queue(head.burst)
             head.free_buffer()
             port.egress.discard(head.burst, reason)
@@ -250,10 +257,11 @@ class Transmitter(Task):
         self.sending = None
         self.undelivered = None
         for lane in self.lanes.values():
-            for entry in lane.queue:
+            for entry in lane.entries():
                 self.port.count_sent(entry.burst)
                 entries.append(entry)
-            lane.queue.keep(0)
+        self.lanes = {}
+        self.is_blocked = False
         for entry in entries:
             leave_queue(entry.burst)
         return entries

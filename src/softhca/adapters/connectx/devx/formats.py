@@ -237,6 +237,7 @@ class DevxPath(Layout, size=0x2C):
     rlid = bits(0x4, 0, 16)
     ack_timeout = bits(0x8, 27, 5)
     src_addr_index = bits(0x8, 16, 8)
+    stat_rate = bits(0x8, 8, 4)
     hop_limit = bits(0x8, 0, 8)
     tclass = bits(0xC, 20, 8)
     flow_label = bits(0xC, 0, 20)

@@ -6,6 +6,7 @@ require for that change always count. Those that the verbs only allow count if `
 
 from typing import Any
 
+from softhca.adapters.connectx.address_vectors import STATIC_RATES, encode_rate
 from softhca.adapters.connectx.devx.formats import (
     DevxInput,
     DevxOpcode,
@@ -66,12 +67,14 @@ def read_path(path: DevxPath, is_roce: bool) -> AddressVector:
     """On RoCE the fabric finds the peer by its GID, so the MAC address and the UDP port are not read."""
     traffic_class = path.dscp << DSCP_SHIFT if is_roce else path.tclass
     route = GlobalRoute(path.rgid_rip, path.src_addr_index, path.flow_label, path.hop_limit, traffic_class)
+    port, rate = path.vhca_port_num, STATIC_RATES[path.stat_rate]
     if is_roce:
-        return AddressVector(0, path.vhca_port_num, path.eth_prio, route=route)
-    return AddressVector(path.rlid, path.vhca_port_num, path.sl, path.mlid, route=route if path.grh else None)
+        return AddressVector(0, port, path.eth_prio, 0, rate, route)
+    return AddressVector(path.rlid, port, path.sl, path.mlid, rate, route if path.grh else None)
 
 
 def write_path(path: DevxPath, av: AddressVector, is_roce: bool) -> None:
+    path.stat_rate = encode_rate(av.static_rate)
     if is_roce:
         path.eth_prio = av.sl
     else:

@@ -91,7 +91,7 @@ def create(card: CardCore, number: int, context: QpContext) -> None:
         for cqn in (context.send_cqn, context.receive_cqn)
     )
     memory = QueuePages(card.keys, context.wqe_lkey, context.pd, Access.LOCAL_READ)
-    addresses = AddressReader(card.profile.is_memfree, bool(card.setup.checks_av_port))
+    addresses = AddressReader(card.addresses, bool(card.setup.checks_av_port))
     send = SendChains(
         memory, context.base_high << WORD_BITS, addresses, 1 << limits.log_max_qp_sz, limits.max_desc_sz_sq
     )
@@ -121,7 +121,8 @@ def read_change(
     names = required | {name for name in allowed if parameters.optional & OPTIONAL_BITS.get(name, 0)}
     if context.service == MLX_SERVICE if engine is None else engine.wire_number <= GSI_QPN:
         names.discard("port")
-    everything = read_attributes(context, 1 << limits.log_max_gid)
+    port = context.primary.port if engine is None or "port" in names else engine.port.number
+    everything = read_attributes(context, card.addresses, port)
     change = QpAttributes(state=TRANSITIONS[opcode][1], **{name: getattr(everything, name) for name in names})
     if engine is not None and change.access_flags is not None:
         kept = sum(
@@ -176,7 +177,7 @@ def query(card: CardCore, request: HcrRequest) -> None:
     index, reply = card.tables.qps.index(request.modifier), QpParameters()
     if index in card.queues.qps:
         engine, reply.context = card.queues.qps[index].engine, card.qp_contexts[index]
-        write_attributes(reply.context, engine.query())
+        write_attributes(reply.context, engine.query(), card.addresses)
         if engine.is_draining:
             reply.context.state = DRAINING
     request.reply(reply)

@@ -1,6 +1,6 @@
 """Converts the attributes of a queue pair (QP) to and from the card's QP context."""
 
-from softhca.adapters.infinihost.formats.addresses import read_address, write_address
+from softhca.adapters.infinihost.formats.addresses import AddressFormat
 from softhca.adapters.infinihost.formats.contexts import (
     DRAINING,
     MIGRATION_CODES,
@@ -50,15 +50,18 @@ def log_ceiling(count: int) -> int:
     return max(count - 1, 0).bit_length()
 
 
-def read_attributes(context: QpContext, gids: int) -> QpAttributes:
-    """Returns every attribute in the context. The MTU is None if its code is not valid."""
+def read_attributes(context: QpContext, addresses: AddressFormat, port: int) -> QpAttributes:
+    """Returns every attribute in the context. The MTU is None if its code is not valid.
+
+    `port` is the one that the QP uses, since a driver need not repeat it in a new primary path.
+    """
     primary, alternate = context.primary, context.alternate
     return QpAttributes(
         state=STATES.get(context.state),
         access_flags=sum(flag for flag, name in ACCESS_FIELDS.items() if getattr(context, name)),
-        av=read_address(primary, gids),
+        av=addresses.read(primary, port),
         alt_path=AlternatePath(
-            read_address(alternate, gids), alternate.port, alternate.pkey_index, alternate.timeout
+            addresses.read(alternate, alternate.port), alternate.port, alternate.pkey_index, alternate.timeout
         ),
         path_mtu=MTU_BY_CODE.get(context.mtu),
         max_qp_rd_atomic=1 << context.log_max_rd_atomic,
@@ -69,11 +72,11 @@ def read_attributes(context: QpContext, gids: int) -> QpAttributes:
     )
 
 
-def write_attributes(context: QpContext, attributes: QpAttributes) -> None:
+def write_attributes(context: QpContext, attributes: QpAttributes, addresses: AddressFormat) -> None:
     """Writes the attributes that are not None, and leaves the other fields as they are."""
     given = attributes.given()
     if attributes.av is not None:
-        write_address(context.primary, attributes.av)
+        addresses.write(context.primary, attributes.av)
     for name in given & CONTEXT_FIELDS.keys():
         setattr(context, CONTEXT_FIELDS[name], getattr(attributes, name))
     for name in given.intersection(PATH_FIELDS):
@@ -84,7 +87,7 @@ def write_attributes(context: QpContext, attributes: QpAttributes) -> None:
         for flag, name in ACCESS_FIELDS.items():
             setattr(context, name, bool(attributes.access_flags & flag))
     if (alternate := attributes.alt_path) is not None:
-        write_address(context.alternate, alternate.av)
+        addresses.write(context.alternate, alternate.av)
         context.alternate.pkey_index, context.alternate.timeout = alternate.pkey_index, alternate.timeout
     if attributes.path_mtu is not None:
         context.mtu = MTU_CODES[attributes.path_mtu]
