@@ -26,6 +26,14 @@ def lid_of(fabric, name):
     return (switches.get(name) or port_of(fabric, name))["lid"]
 
 
+def switch_port_of(fabric, name):
+    """The number of the switch's port to which the node's first port is cabled."""
+    status = fabric.status()
+    (guid,) = (node["devices"][0]["guid"] for node in status["nodes"] if node["name"] == name)
+    pairs = (pair for link in status["links"] for pair in (link["ends"], link["ends"][::-1]))
+    return next(other["port"] for end, other in pairs if (end["guid"], end["port"]) == (guid, 1))
+
+
 def counts(status):
     adapters = sum(len(node["devices"]) for node in status["nodes"])
     return len(status["switches"]), adapters, len(status["links"])

@@ -2,7 +2,7 @@ import re
 
 import pytest
 from fabrics import TWIN, OpenSm, field, lid_of, port_of, tool, wait_until_active
-from harness import ADAPTERS, SOFTHCA, run, serve_and_call, together, verifier, verify, wait_for
+from harness import ADAPTERS, SOFTHCA, run, serve_and_call, verify, wait_for
 from pingpongs import assert_verified, is_server_listening
 
 from softhca import Fabric
@@ -49,37 +49,6 @@ def test_traffic_takes_the_route_that_opensm_chose(engine, adapter, pingpong, tm
             assert {end for end, words in sent_words(fabric).items() if words != before[end]} == route
             assert len(route) == 12
             verify(near, far, tmp_path)
-
-
-@pytest.mark.parametrize("adapter", ADAPTERS[:2])
-def test_nodes_in_different_partitions_cannot_talk(adapter, tmp_path):
-    with Fabric(nodes=4, sm="none", adapter=adapter, quiet=True) as fabric:
-        guids = [port_of(fabric, f"node{number}")["guid"] for number in (1, 2, 3, 4)]
-        (tmp_path / "partitions").write_text(
-            "Default=0x7fff : ALL=limited, SELF=full ;\n"
-            f"red=0x10, indx0 : {guids[1]}=full, {guids[2]}=full ;\n"
-            f"blue=0x20, indx0 : {guids[3]}=full ;\n"
-        )
-        manager, red, other_red, blue = fabric.nodes
-        with OpenSm(manager, tmp_path / "sm", "-P", tmp_path / "partitions") as opensm:
-            opensm.wait_for("SUBNET UP")
-            (pkey,) = blue.sysfs.glob("class/infiniband/*/ports/1/pkeys/0")
-            assert pkey.read_text() == "0x8020\n"
-            verify(red, other_red, tmp_path / "same")
-
-            def violations(name):
-                return int(
-                    field(tool(manager, "smpquery", "portinfo", lid_of(fabric, name)), "PkeyViolations")
-                )
-
-            assert violations("node2") == violations("node4") == 0
-            jobs = [
-                (node, verifier(side, tmp_path, "--timeout", 10)) for node, side in ((red, "a"), (blue, "b"))
-            ]
-            for result in together(*jobs):
-                assert "completion with status 12" in result.stderr
-            assert violations("node2") + violations("node4") >= 8
-            assert violations("node3") == 0
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS[:2])

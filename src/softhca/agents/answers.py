@@ -8,7 +8,7 @@ from softhca.fabric.port import Port
 from softhca.mad.messages import is_for_firmware, is_smp, message_of
 from softhca.mad.tracing import trace_handled
 from softhca.trace import TRACE_MAD
-from softhca.wire.mad import MAD_SIZE, Mad, Smp
+from softhca.wire.mad import MAD_SIZE, Mad, Method, Smp
 from softhca.wire.performance import PmaMad
 
 
@@ -17,6 +17,9 @@ def answer_in_place(port: Port, mad: Mad, is_local: bool) -> bool:
 
     A local MAD is a driver's query of its own adapter. It needs no management key (M_Key), and is not traced.
     """
+    if mad.method == Method.TRAP_REPRESS:
+        port.node.firmware.repress_trap(mad.transaction)
+        return False
     is_answered = True
     if is_smp(mad):
         is_answered = answer_smp(port, Smp.at(mad), is_local)
@@ -29,9 +32,14 @@ def answer_in_place(port: Port, mad: Mad, is_local: bool) -> bool:
 
 
 def answer_mad(port: Port, request: bytes, slid: int | None) -> bytes | None:
-    """Answers a MAD that a driver hands over, if it can. `slid` is the sender's, or None for a local MAD."""
+    """Answers a MAD that a driver hands over, if it can. `slid` is the sender's, or None for a local MAD.
+
+    A TrapRepress has no response, and comes back unchanged.
+    """
     mad = Mad.at(message_of(request))
-    if is_for_firmware(mad) and answer_in_place(port, mad, slid is None):
+    if is_for_firmware(mad) and (
+        answer_in_place(port, mad, slid is None) or mad.method == Method.TRAP_REPRESS
+    ):
         return mad.read(0, MAD_SIZE)
     return None
 

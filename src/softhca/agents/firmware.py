@@ -38,7 +38,7 @@ from softhca.mad.messages import (
 )
 from softhca.mad.tracing import trace_handled, trace_received, trace_sent
 from softhca.mad.unserved import UnservedRequests
-from softhca.native import Buffer
+from softhca.native import U64, Buffer
 from softhca.scheduler import SECOND, Scheduler, Task, Timer
 from softhca.trace import TRACE_MAD
 from softhca.wire.burst import Burst
@@ -50,7 +50,7 @@ from softhca.wire.headers import (
     PERMISSIVE_LID,
     SMI_QPN,
 )
-from softhca.wire.mad import MAD_SIZE, Mad, Method, PortCapability, Smp, SmpAttribute, Trap
+from softhca.wire.mad import MAD_SIZE, Mad, PortCapability, Smp, Trap
 from softhca.wire.opcodes import SEQUENCES, Opcode, Operation, Service
 
 UD_SEND_ONLY: Final[Opcode] = SEQUENCES[Service.UD, Operation.SEND, None].opcode(True, True)
@@ -132,9 +132,11 @@ class NodeFirmware(Firmware):
         if burst.vl == MANAGEMENT_VL or is_smp(mad):
             port.node.drop(burst, WRONG_QP_OR_LANE)
         elif peer.pkey_index < 0:
-            end_port.counters.pkey_violations += 1
+            end_port.refuse_pkey(
+                burst, f"P_Key {burst.pkey:#06x} matches no entry in the table of {end_port}"
+            )
         elif burst.qkey != GSI_QKEY:
-            end_port.counters.qkey_violations += 1
+            end_port.refuse_qkey(burst, GSI_QKEY)
         else:
             self.handle(mad, peer, port)
 
@@ -154,9 +156,6 @@ class NodeFirmware(Firmware):
         if is_for_firmware(mad):
             if answer_in_place(port, mad, False):
                 self.send(port, mad, peer)
-        elif mad.method == Method.TRAP_REPRESS:
-            if self.traps is not None and mad.attribute == SmpAttribute.NOTICE:
-                self.traps.repress(mad.transaction)
         elif end_port in self.manager_dispatchers:
             self.manager_dispatchers[end_port].deliver(mad, peer)
         elif is_get_or_set(mad):
@@ -225,9 +224,21 @@ class NodeFirmware(Firmware):
 
     def raise_trap(self, port: Port, trap: Trap) -> None:
         if port.sm_lid:
-            if self.traps is None:
-                self.traps = TrapSender(self.scheduler, self.send)
-            self.traps.send(port, trap)
+            self.trap_sender().report_change(port, trap)
+
+    def key_violated(self, port: Port, burst: Burst, trap: Trap) -> None:
+        """Ethernet has no subnet manager to tell."""
+        if port.end_port().sm_lid and not port.is_roce():
+            self.trap_sender().report_violation(port, burst, trap)
+
+    def repress_trap(self, transaction: U64) -> None:
+        if self.traps is not None:
+            self.traps.repress(transaction)
+
+    def trap_sender(self) -> TrapSender:
+        if self.traps is None:
+            self.traps = TrapSender(self.scheduler, self.send)
+        return self.traps
 
     def key_checked(self, port: Port, is_right: bool) -> None:
         """A wrong management key (M_Key) starts a lease, and the right one stops it (IBA 14.2.4.2).
@@ -249,7 +260,7 @@ def install_firmware(nodes: Iterable[FabricNode], scheduler: Scheduler) -> None:
     for node in nodes:
         node.firmware = NodeFirmware(node, inbox)
         if isinstance(node, Switch):
-            node.ports[0].capabilities = COMMON_CAPABILITIES
+            node.ports[0].capabilities = COMMON_CAPABILITIES | PortCapability.SWITCH_PKEY_TRAP
             node.ports[0].size_tables(SWITCH_PKEYS, 1)
 
 

@@ -94,6 +94,8 @@ def get_port_info(arrival: Port, modifier: int) -> bytes:
     info.vl_arbitration_low_cap = ARBITRATION_ENTRIES
     info.operational_vls = port.vls_in_use()
     info.vl_high_limit = port.vl_high_limit
+    info.enforces_inbound = port.enforces_inbound
+    info.enforces_outbound = port.enforces_outbound
     info.head_of_queue_life = port.head_of_queue_life if port.end_port() is not port else 0
     for index in range(len(port.other_settings)):  # It is empty until the first Set.
         field: Field = OTHER_SETTINGS[index]
@@ -154,6 +156,8 @@ def set_port_info(arrival: Port, modifier: int, data: bytes) -> None:
         configure_end_port(port, info)
     else:
         port.head_of_queue_life = info.head_of_queue_life
+        port.enforces_inbound = info.enforces_inbound != 0
+        port.enforces_outbound = info.enforces_outbound != 0
     port.operational_vls = info.operational_vls or port.operational_vls
     port.vl_high_limit = info.vl_high_limit
     port.other_settings = tuple([field.read(info) for field in OTHER_SETTINGS])

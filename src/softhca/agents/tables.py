@@ -21,6 +21,7 @@ from softhca.wire.mad import GUIDS_PER_BLOCK, PKEYS_PER_BLOCK, SMP_DATA_SIZE, Ma
 WORDS = struct.Struct(f">{PKEYS_PER_BLOCK}H")
 SERVICE_LEVELS = 16
 LOW_PRIORITY_BLOCK, HIGH_PRIORITY_BLOCK = 1, 3  # Each arbitration table fits its first block.
+ENFORCEMENT_CAP = 32  # Each cabled port of a switch can enforce so many partitions.
 MFT_CAP = 4096
 MLIDS_PER_BLOCK = 32
 PORTS_PER_MASK = 16
@@ -42,12 +43,12 @@ def block_range(length: int, size: int, number: int) -> range:
 
 
 def pkey_block(arrival: Port, modifier: int) -> tuple[list[int], range]:
-    """Switches leave it to the end ports to enforce partitions, so only their port 0 has a table."""
     number, index = split_bits(modifier, HALF_MODIFIER)
+    port = arrival.end_port()
     if number and isinstance(arrival.node, Switch):
-        raise Refused
-    pkeys = arrival.end_port().pkeys
-    return pkeys, block_range(len(pkeys), PKEYS_PER_BLOCK, index)
+        port = addressed_port(arrival, number)
+        port.size_tables(ENFORCEMENT_CAP, 1)  # Doing this only now keeps the start of a large fabric short.
+    return port.pkeys, block_range(len(port.pkeys), PKEYS_PER_BLOCK, index)
 
 
 def get_pkeys(arrival: Port, modifier: int) -> bytes:
@@ -132,6 +133,9 @@ def get_switch_info(arrival: Port, modifier: int) -> bytes:
         mft_top=switch.multicast_top,
         lifetime=switch.lifetime,
         port_state_changed=switch.port_state_changed,
+        enforcement_cap=ENFORCEMENT_CAP,
+        can_enforce_inbound=True,
+        can_enforce_outbound=True,
         has_enhanced_port=switch.has_enhanced_port,
     )
     return bytes(info)

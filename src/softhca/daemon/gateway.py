@@ -5,6 +5,7 @@ can exchange them with a real adapter, with Linux's Soft-RoCE, or with another f
 packets for outside addresses to that socket, and passes the others on to the port's switch.
 """
 
+import errno
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from functools import partial
 from ipaddress import IPv4Address
 
 from softhca.daemon.cluster import Cluster
+from softhca.fabric.counters import Loss, count_loss
 from softhca.fabric.ethernet import GATEWAY
 from softhca.fabric.link import Link
 from softhca.fabric.port import Port
@@ -88,7 +90,8 @@ class Gateway(Link):
                 self.socket.sendto(data, (peer, UDP_PORT))
             except OSError as error:
                 reason = f"{len(data)} bytes cannot be sent to {peer}: {error.strerror}"
-                self.port.egress.discard(packet, reason)
+                loss = Loss.NEIGHBOR_MTU if error.errno == errno.EMSGSIZE else Loss.INACTIVE
+                self.port.discard(packet, loss, reason)
 
     def receive(self) -> None:
         """Empties the socket first, so that it does not overflow while we process a few packets a turn."""
@@ -111,7 +114,7 @@ class Gateway(Link):
                 raise ValueError("that address belongs inside a fabric")
             packet = decode_transport(data[:-ICRC_SIZE])
         except ValueError as error:
-            self.port.counters.rcv_errors += 1
+            count_loss(self.port.counters, Loss.MALFORMED, 1)
             self.explain(f"dropped a packet from {sender}: {error}")
             return
         packet.slid, packet.dlid = GATEWAY, self.port.lid

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import final
 
+from softhca.fabric.counters import Loss
 from softhca.fabric.inbox import Inbox
 from softhca.fabric.node import FabricNode
 from softhca.fabric.owners import QpOwner, find_no_owner
@@ -55,8 +56,8 @@ class ChannelAdapter(FabricNode):
         if port.has_lid(burst.dlid) or burst.dlid >= FIRST_MULTICAST_LID:
             self.consume(burst, port)
         else:
-            port.counters.rcv_errors += burst.count
-            self.drop(burst, f"a packet for LID {burst.dlid} came to {port}, which has LID {port.lid}")
+            reason = f"a packet for LID {burst.dlid} came to {port}, which has LID {port.lid}"
+            port.discard(burst, Loss.MALFORMED, reason)
 
     def consume(self, burst: Burst, port: Port) -> None:
         if TRACE_PACKET.is_on:

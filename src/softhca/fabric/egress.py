@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Final, final
 
 from softhca.fabric.capacity.lane import Arrival
 from softhca.fabric.capacity.transmitter import Transmitter
+from softhca.fabric.counters import Loss
 from softhca.fabric.port_states import PortState
 from softhca.scheduler import MILLISECOND, Scheduler, Task, Timer
 from softhca.wire.burst import Burst
@@ -52,6 +53,7 @@ class Egress:
         self.allowance: Allowance | None = None
         self.waited = 0  # The nanoseconds behind PortXmitWait. Unlike that counter, nobody clears them.
         self.lane_waits: dict[int, int] = {}  # The ticks for which each VL had a packet, and was not sending.
+        self.lane_discards: dict[int, int] = {}  # The packets of each VL that have waited too long.
 
     def send(self, burst: Burst, link: Link, entry: int) -> None:
         """The link is up. A packet that is neither impaired nor held crosses it at once."""
@@ -91,10 +93,6 @@ class Egress:
                 peer.node.arrival = None
         if arrival is not None:
             arrival.release()
-
-    def discard(self, burst: Burst, reason: str) -> None:
-        self.port.counters.xmit_discards += burst.count
-        self.port.node.drop(burst, reason)
 
     # Captures
 
@@ -181,7 +179,8 @@ class DelayLine:
         if not (self.delay or self.entries):
             self.egress.hand_over(burst, arrival)
         elif arrival is None and self.words > MAX_QUEUED_WORDS:
-            self.egress.discard(burst, f"a delayed link's queue is full at {self.egress.port}")
+            port: Port = self.egress.port
+            port.discard(burst, Loss.SWITCH_LIFETIME, f"a delayed link's queue is full at {port}")
         else:
             self.entries.append((self.scheduler.now, self.scheduler.now + self.delay, burst, arrival))
             self.words += burst.words()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from softhca.fabric.port import Port
+from softhca.native import U64
 from softhca.wire.burst import Burst
+from softhca.wire.mad import Trap
 
 
 class Firmware:
@@ -26,3 +28,9 @@ class Firmware:
 
     def key_checked(self, port: Port, is_right: bool) -> None:
         """A subnet management packet has come to a port that is protected by a management key."""
+
+    def key_violated(self, port: Port, burst: Burst, trap: Trap) -> None:
+        """The port has refused a packet for its partition key or its queue key."""
+
+    def repress_trap(self, transaction: U64) -> None:
+        """The subnet manager has confirmed a trap."""

@@ -2,6 +2,7 @@
 
 from random import Random
 
+from softhca.fabric.counters import Loss
 from softhca.fabric.faults import Chance, Damage, Delay, Nth
 from softhca.fabric.port import Port
 from softhca.scheduler import MILLISECOND, Scheduler, Timer
@@ -72,11 +73,10 @@ class Impairment:
                 self.hold_timer.start(LONGEST_HOLD)
             self.held.append((self.scheduler.now, packet))
         elif damage is Damage.DROP:
-            self.port.egress.discard(packet, f"a fault drops packets at {self.port}")
+            self.port.discard(packet, Loss.INACTIVE, f"a fault drops packets at {self.port}")
         elif (peer := self.port.peer()) is not None:  # The receiver finds the CRCs wrong, and drops it.
-            peer.counters.rcv_errors += 1
             peer.counters.symbol_errors += 1
-            peer.node.drop(packet, f"a fault corrupts packets from {self.port}")
+            peer.discard(packet, Loss.PHYSICAL_ERROR, f"a fault corrupts packets from {self.port}")
 
     def pass_on(self, burst: Burst) -> None:
         self.port.egress.enqueue(burst)

@@ -15,7 +15,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Final, final
 
 from softhca.fabric.capacity.arbiter import EMPTY_TABLE, EQUAL_WEIGHTS
-from softhca.fabric.counters import Counters, HwCounters
+from softhca.fabric.counters import Counters, DataByLevel, HwCounters, Loss, count_loss
 from softhca.fabric.egress import Egress
 from softhca.fabric.ethernet import Ethernet
 from softhca.fabric.port_states import PhysicalState, PortState
@@ -33,6 +33,7 @@ from softhca.wire.headers import (
     PKEY_PARTITION,
     Grh,
 )
+from softhca.wire.mad import Trap
 from softhca.wire.roce import GidType, RoceV1Grh
 
 if TYPE_CHECKING:  # A port belongs to a node and to a link, and both of those have ports.
@@ -78,8 +79,12 @@ class Port:
         self.top_speed = Speed.EDR
         self.is_powered = True
         self.pkeys: list[int] = [DEFAULT_PKEY]
+        self.enforces_inbound = False  # Only the ports of a switch have this and the next. See switch.py.
+        self.enforces_outbound = False
         self.gids: list[bytes] = [DEFAULT_GID_PREFIX + guid.to_bytes(GUID_SIZE)]
         self.counters = Counters()
+        self.xmit_by_level = DataByLevel()
+        self.rcv_by_level = DataByLevel()
         self.hw_counters = HwCounters()
         self.is_disabled = False
         self.widths_enabled: int = EVERY_RATE
@@ -174,6 +179,16 @@ class Port:
                 return index
         return -1
 
+    def refuse_pkey(self, burst: Burst, reason: str) -> None:
+        self.counters.pkey_violations += burst.count
+        self.node.drop(burst, reason)
+        self.node.firmware.key_violated(self, burst, Trap.BAD_PKEY)
+
+    def refuse_qkey(self, burst: Burst, own: int) -> None:
+        self.counters.qkey_violations += burst.count
+        self.node.drop(burst, f"that QP has the Q_Key {own:#x}, not {burst.qkey:#x}")
+        self.node.firmware.key_violated(self, burst, Trap.BAD_QKEY)
+
     def can_train(self) -> bool:
         return self.is_powered and not self.is_disabled
 
@@ -200,7 +215,11 @@ class Port:
         """A manager closes a service level by mapping it to VL15 (IBA 7.6.6)."""
         if burst.vl == MANAGEMENT_VL or self.lane_of(burst.sl, entry) != MANAGEMENT_VL:
             return False
-        self.egress.discard(burst, f"the SL-to-VL table of {self} drops SL {burst.sl}")
+        reason = f"the SL-to-VL table of {self} drops SL {burst.sl}"
+        if self.end_port() is self:  # An adapter has no counter for this cause.
+            self.discard(burst, Loss.INACTIVE, reason)
+        else:
+            self.node.ports[entry].discard(burst, Loss.VL_MAPPING, reason)
         return True
 
     def has_lid(self, lid: int) -> bool:
@@ -212,15 +231,23 @@ class Port:
     def send(self, burst: Burst, entry: int) -> None:
         """`entry` is the number of the port through which a switch has got the packet, and otherwise 0."""
         if self.link is None or not (self.state is PortState.ACTIVE or self.passes_management(burst)):
-            self.egress.discard(burst, f"{self} is {self.state.name}")
+            self.discard(burst, Loss.INACTIVE, f"{self} is {self.state.name}")
         elif not (self.drops_levels and self.refuses_level(burst, entry)):
             if self.egress.transmitter is None:  # A transmitter counts a packet when its turn has come.
                 self.count_sent(burst)
             self.egress.send(burst, self.link, entry)
 
+    def discard(self, burst: Burst, loss: Loss, reason: str) -> None:
+        count_loss(self.counters, loss, burst.count)
+        if loss is Loss.SWITCH_LIFETIME or loss is Loss.HOQ_LIFETIME:
+            self.egress.lane_discards[burst.vl] = self.egress.lane_discards.get(burst.vl, 0) + burst.count
+        self.node.drop(burst, reason)
+
     def count_sent(self, burst: Burst) -> None:
         counters = self.counters
-        counters.xmit_data += burst.words_sent()
+        words: int = burst.words_sent()
+        counters.xmit_data += words
+        self.xmit_by_level.add(burst.sl, words)
         if not burst.is_multicast():
             counters.unicast_xmit_packets += burst.count
         else:
@@ -233,7 +260,9 @@ class Port:
         ):
             self.node.drop(burst, f"{self} is {self.state.name}")
             return
-        counters.rcv_data += burst.words_sent()
+        words: int = burst.words_sent()
+        counters.rcv_data += words
+        self.rcv_by_level.add(burst.sl, words)
         if not burst.is_multicast():
             counters.unicast_rcv_packets += burst.count
         else:

@@ -108,8 +108,10 @@ def is_response(mad: Mad) -> bool:
 
 
 def is_for_firmware(mad: Mad) -> bool:
-    """Whether the node's own agents answer it. SMInfo is the one SMP that a subnet manager answers."""
+    """Whether the node's own agents take it. SMInfo is the one SMP that a subnet manager answers."""
     if is_smp(mad):
+        if mad.method == Method.TRAP_REPRESS:
+            return mad.attribute == SmpAttribute.NOTICE
         return is_get_or_set(mad) and mad.attribute != SmpAttribute.SM_INFO
     return is_get_or_set(mad) and mad.mad_class == MadClass.PERFORMANCE
 

@@ -57,6 +57,7 @@ class SubnetManager:
             route_multicast(subnet.switches, mlid, list(members))
         for switch in subnet.switches:
             for port in switch.by_number[1:]:
+                port.enforces_inbound = port.enforces_outbound = False  # Another manager may have set these.
                 if port.state in (PortState.INIT, PortState.ARMED):
                     port.set_state(PortState.ACTIVE)
         for port, sm_port in self.sm_ports.items():

@@ -253,9 +253,8 @@ class QueuePair(TransportContext):
         own: int = port.pkeys[self.pkey_index]
         if pkeys_match(burst.pkey, own):
             return True
-        port.counters.pkey_violations += burst.count
         reason = self.describe_pkey_mismatch(burst.pkey, port)
-        self.adapter.drop(burst, reason)
+        port.refuse_pkey(burst, reason)
         if not self.rules.is_reliable:  # A reliable sender explains it when its retries have run out.
             self.explain(f"dropped {burst.head.name}: {reason}")
         return False
@@ -271,7 +270,6 @@ class QueuePair(TransportContext):
     def check_qkey(self, burst: Burst, port: Port) -> bool:
         if self.rules.is_connected or burst.qkey == self.qkey or self.wire_number == SMI_QPN:
             return True
-        port.counters.qkey_violations += 1
         self.explain(f"dropped a datagram with Q_Key {burst.qkey:#x}: the QP has {self.qkey:#x}")
-        self.adapter.drop(burst, f"that QP has the Q_Key {self.qkey:#x}, not {burst.qkey:#x}")
+        port.refuse_qkey(burst, self.qkey)
         return False

@@ -231,7 +231,7 @@ class Device(ABC):
         if request.attribute == SmpAttribute.SM_INFO:  # A subnet manager answers that, not the device.
             return None
         old = self.query_port(port) if request.method == Method.SET else None
-        if (answer := self._process_mad(port, mad, slid)) is None:
+        if (answer := self._process_mad(port, mad, slid)) is None or request.method == Method.TRAP_REPRESS:
             return None
         response = Smp.parse(answer)
         if response.status == MadStatus.OK and old is not None:

@@ -107,6 +107,7 @@ class PortCapability(IntFlag):
     SL_MAPPING = 1 << 6
     SM_DISABLED = 1 << 10
     SYSTEM_IMAGE_GUID = 1 << 11
+    SWITCH_PKEY_TRAP = 1 << 12
     EXTENDED_SPEEDS = 1 << 14
     CAPABILITY_MASK_2 = 1 << 15
     COMMUNICATION_MANAGEMENT = 1 << 16
@@ -128,6 +129,9 @@ class PortCapability2(IntFlag):
 class Trap(IntEnum):
     LINK_STATE_CHANGED = 128
     CAPABILITIES_CHANGED = 144
+    BAD_PKEY = 257
+    BAD_QKEY = 258
+    BAD_PKEY_AT_SWITCH_PORT = 259
 
 
 class Mad(Layout, size=MAD_SIZE):
@@ -247,6 +251,8 @@ class PortInfo(Layout, size=64):
     vl_stall_count = bits(40, 13, 3)
     head_of_queue_life = bits(40, 8, 5)
     operational_vls = bits(40, 4, 4)
+    enforces_inbound = bits(40, 3, 1)  # This and the next say whether a switch's port checks P_Keys.
+    enforces_outbound = bits(40, 2, 1)
     m_key_violations = bits(44, 16, 16)
     pkey_violations = bits(44, 0, 16)
     qkey_violations = bits(48, 16, 16)
@@ -281,6 +287,9 @@ class SwitchInfo(Layout, size=20):
     lft_top = bits(4, 0, 16)
     lifetime = bits(8, 3, 5)
     port_state_changed = bits(8, 2, 1)
+    enforcement_cap = bits(12, 0, 16)  # The length of the P_Key table of each port but port 0.
+    can_enforce_inbound = bits(16, 31, 1)
+    can_enforce_outbound = bits(16, 30, 1)
     has_enhanced_port = bits(16, 27, 1)
     mft_top = bits(16, 0, 16)
 
@@ -304,3 +313,39 @@ class Notice(Layout, size=64):
     switch_lid = bits(8, 0, 16)  # Of trap 128.
     port_lid = bits(12, 16, 16)  # Of trap 144.
     capabilities = bits(16, 0, 32)  # Of trap 144.
+
+
+class BadKeyNotice(Notice, size=64):
+    """Traps 257 and 258: the headers of a packet whose P_Key or Q_Key an end port has refused."""
+
+    slid = bits(12, 16, 16)
+    dlid = bits(12, 0, 16)
+    key = bits(16, 0, 32)
+    sl = bits(20, 28, 4)
+    source_qp = bits(20, 0, 24)
+    dest_qp = bits(24, 0, 24)
+    sgid = Octets(28, 16)
+    dgid = Octets(44, 16)
+
+
+class SwitchPkeyNotice(Notice, size=64):
+    """Trap 259: the same for a port of a switch. A switch says which of the fields it has filled in."""
+
+    has_dgid = bits(8, 7, 1)
+    has_sgid = bits(8, 6, 1)
+    has_dest_qp = bits(8, 5, 1)
+    has_source_qp = bits(8, 4, 1)
+    has_sl = bits(8, 3, 1)
+    has_key = bits(8, 2, 1)
+    has_dlid = bits(8, 1, 1)
+    has_slid = bits(8, 0, 1)
+    slid = bits(12, 16, 16)
+    dlid = bits(12, 0, 16)
+    key = bits(16, 16, 16)
+    sl = bits(18, 28, 4)
+    source_qp = bits(18, 0, 24)
+    dest_qp = bits(22, 0, 24)
+    sgid = Octets(26, 16)
+    dgid = Octets(42, 16)
+    reporting_lid = bits(56, 0, 16)
+    port = bits(60, 24, 8)

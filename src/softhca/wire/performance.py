@@ -3,21 +3,32 @@
 Each node has a performance management agent (PMA), which reports the counters of its ports. A Get reads them,
 and a Set clears those whose bits are set in `counter_select`. The layouts declare the counters in the order
 of those bits, which agents/pma.py relies on.
+
+Some attributes have no named fields, but a row of 16 counters: one for each service level (SL), or one for
+each virtual lane (VL). Bit n selects counter n.
 """
 
 from enum import IntEnum, IntFlag
 from typing import Final
 
+from softhca.native import Field
 from softhca.wire.layout import Layout, Octets, bits
 from softhca.wire.mad import MAD_SIZE, Mad
 
 PMA_CLASS_VERSION: Final = 1
 ALL_PORTS: Final = 0xFF
+ROW_LENGTH: Final = 16
 
 
 class PmaAttribute(IntEnum):
     PORT_COUNTERS = 0x12
+    PORT_RCV_ERROR_DETAILS = 0x15
+    PORT_XMIT_DISCARD_DETAILS = 0x16
+    PORT_VL_XMIT_WAIT_COUNTERS = 0x1C
     PORT_COUNTERS_EXTENDED = 0x1D
+    SW_PORT_VL_CONGESTION = 0x30
+    PORT_XMIT_DATA_SL = 0x36
+    PORT_RCV_DATA_SL = 0x37
 
 
 class PmaCapability(IntFlag):
@@ -65,3 +76,37 @@ class PortCountersExtended(CounterSelection, size=72):
     unicast_rcv_packets = bits(48, 0, 64)
     multicast_xmit_packets = bits(56, 0, 64)
     multicast_rcv_packets = bits(64, 0, 64)
+
+
+class PortRcvErrorDetails(CounterSelection, size=16):
+    """The first three are the causes of `rcv_errors`, and the others those of `rcv_switch_relay_errors`."""
+
+    local_physical_errors = bits(4, 16, 16)
+    malformed_packet_errors = bits(4, 0, 16)
+    buffer_overrun_errors = bits(8, 16, 16)
+    dlid_mapping_errors = bits(8, 0, 16)
+    vl_mapping_errors = bits(12, 16, 16)
+    looping_errors = bits(12, 0, 16)
+
+
+class PortXmitDiscardDetails(CounterSelection, size=12):
+    """The causes of `xmit_discards`."""
+
+    inactive_discards = bits(4, 16, 16)
+    neighbor_mtu_discards = bits(4, 0, 16)
+    switch_lifetime_discards = bits(8, 16, 16)
+    hoq_lifetime_discards = bits(8, 0, 16)
+
+
+class LevelCounters(CounterSelection, size=68):
+    """PortXmitDataSL and PortRcvDataSL, with 32 bits for each SL."""
+
+    ROW: Final[tuple[Field, ...]] = tuple(bits(4 + 4 * level, 0, 32) for level in range(ROW_LENGTH))
+
+
+class LaneCounters(CounterSelection, size=36):
+    """PortVLXmitWaitCounters and SwPortVLCongestion, with 16 bits for each VL."""
+
+    ROW: Final[tuple[Field, ...]] = tuple(
+        bits(4 + 4 * word, lowest, 16) for word in range(ROW_LENGTH // 2) for lowest in (16, 0)
+    )

@@ -17,6 +17,7 @@ from softhca.fabric.capacity.clock import LinkClock
 from softhca.fabric.capacity.lane import BUFFER_CREDITS, Arrival, InputQueue, Lane, QueuedBurst, credits_for
 from softhca.fabric.capacity.senders import Senders
 from softhca.fabric.capacity.timing import LinkTiming
+from softhca.fabric.counters import Loss
 from softhca.fabric.port_states import PortState
 from softhca.fabric.rates import data_rate
 from softhca.scheduler import MILLISECOND, NEVER, Task, Timer
@@ -63,11 +64,13 @@ class Transmitter(Task):
         lane = self.lane(burst.vl)
         arrival: Arrival | None = self.port.node.arrival
         if arrival is None and lane.size > MAX_UNCREDITED_BYTES:
-            self.port.egress.discard(burst, f"the queue of VL {lane.number} is full at {self.port}")
+            reason = f"the queue of VL {lane.number} is full at {self.port}"
+            self.port.discard(burst, Loss.SWITCH_LIFETIME, reason)
             return
         if arrival is not None and arrival.switches >= self.timing.switch_count:
-            self.port.counters.rcv_switch_relay_errors += burst.count
-            self.port.node.drop(burst, f"{self.port} is part of a routing loop for LID {burst.dlid}")
+            self.port.discard(
+                burst, Loss.LOOPING, f"{self.port} is part of a routing loop for LID {burst.dlid}"
+            )
             return
         if burst.backlog is not None:
             burst.backlog.add(burst.count, burst.head.is_response)
@@ -230,12 +233,13 @@ class Transmitter(Task):
             queue: InputQueue = lane.oldest_input()
             head = queue.first()
             if not (port.state is PortState.ACTIVE or port.passes_management(head.burst)):
+                loss = Loss.INACTIVE
                 reason = f"{port} is {port.state.name}"
             elif self.switch_lifetime_end(lane) <= now:
-                port.counters.switch_lifetime_discards += head.burst.count
+                loss = Loss.SWITCH_LIFETIME
                 reason = f"its packets waited for VL {lane.number} of {port} beyond the switch lifetime"
             elif self.head_of_queue_end(lane) <= now:
-                port.counters.hoq_lifetime_discards += head.burst.count
+                loss = Loss.HOQ_LIFETIME
                 reason = (
                     f"its packets waited for VL {lane.number} of {port} beyond the head-of-queue lifetime"
                 )
@@ -245,7 +249,7 @@ class Transmitter(Task):
             lane.is_deadlocked = is_deadlocked and lane.size > 0
             leave_queue(head.burst)
             head.free_buffer()
-            port.egress.discard(head.burst, reason)
+            port.discard(head.burst, loss, reason)
 
     def take_all(self) -> list[QueuedBurst]:
         """Gives up all that has not reached the other end, for the caller to deliver."""
