@@ -57,7 +57,22 @@ def test_a_mistyped_fault_is_refused_with_the_forms(spec):
 @given(
     st.lists(
         st.sampled_from(
-            [*"=,:%. 019x", "drop", "delay", "rate", "fatal", "qp", "ms", "speed", "width", "up", "\0"]
+            [
+                *"=,:%. 019x",
+                "drop",
+                "delay",
+                "rate",
+                "fatal",
+                "qp",
+                "ms",
+                "speed",
+                "width",
+                "up",
+                "\0",
+                "flap",
+                "after",
+                "h",
+            ]
         )
     )
 )

@@ -94,6 +94,8 @@ def test_even_a_killed_softhca_leaves_nothing(tmp_path):
         ("run", 125, "Missing argument"),
         ("rnu -- true", 125, "No such command"),
         ("status", 125, "no fabric is running"),
+        ("logs", 125, "no fabric is running"),
+        ("run --node nod2 -- true", 125, "there is no node 'nod2': the nearest names are 'node2'"),
         ("exec node1 -- true", 125, "no fabric is running"),
         ("pair --nodes 1 -- true", 125, "no node 'node2'"),
         ("pair -- true", 125, "ended without listening"),
@@ -125,7 +127,7 @@ def test_commands_inside_run_join_its_fabric():
         "$0" exec node3 -- cat /sys/class/infiniband/softhca0/node_desc
         (eval "$("$0" env node2)"; cat /sys/class/infiniband/softhca0/node_desc)
         "$0" pair -- ibv_rc_pingpong -n 10 >&2
-        "$0" status | head -1
+        "$0" status | sed -n 3p
         "$0" status --json
     """
     lines = softhca("run", "--nodes", "3", "--", "sh", "-ec", script, SOFTHCA).stdout.split("\n", 3)

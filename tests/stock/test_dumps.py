@@ -144,6 +144,9 @@ def test_no_description_steers_a_terminal(tmp_path):
     script = """
         "$0" status; "$0" top --count 1 --interval 0.01; "$0" draw net.dot; cat net.dot
         "$0" fault width=12X; "$0" exec "$1" -- true
+        "$0" fault drop=0.001% fatal=qp:5 after=0s --at node1; "$0" fault symbol_errors=1 --at "s$1"
+        "$0" fault down after=1h --at "s$1"; "$0" status; "$0" status "s$1"; "$0" status --json
+        "$0" status s; "$0" status "$1"; "$0" logs
         cat /sys/class/infiniband/*/node_desc; saquery
     """
     options = ["--topology", "net", "--adapter", "infinihost", "--trace"]
@@ -174,7 +177,7 @@ def test_a_topology_past_the_limits_is_refused_in_one_line(line, times, cause, t
 def test_the_largest_fat_tree_and_its_status_fit_two_gigabytes():
     options = ["--topology", "fat-tree:48", "--adapter", "infinihost"]
     result = softhca("run", *options, "--", SOFTHCA, "status", preexec_fn=in_two_gigabytes)
-    assert result.stdout.startswith("27648 nodes, 2880 switches")
+    assert "\n27648 nodes, 2880 switches" in result.stdout
 
 
 def test_status_does_not_boot_thousands_of_nodes():

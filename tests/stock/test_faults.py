@@ -147,8 +147,8 @@ def test_a_bad_fault_changes_nothing():
         for spec, at, cause in (
             ("down,dorp=1%", None, "'dorp=1%' is no fault; the forms are drop"),
             ("down,speed=NDR", None, "is 4X EDR"),
-            ("down", "node1:2", "has no cable"),
-            ("down", "node9", "there is no node"),
+            ("down", "switch1:9", "has no cable"),
+            ("down", "node9", "there is no place 'node9'"),
             ("down,fatal=qp:5", "node1", "has 0 QPs with the number 0x5"),
             ("fatal=device", None, "needs a node"),
         ):

@@ -153,7 +153,7 @@ def test_a_fabric_lasts_from_up_to_down(tmp_path):
     softhca("up", "--topology", TWIN, "--sm", "opensm", **options)
     try:
         assert "up already" in softhca("up", status=125, **options).stderr
-        assert softhca("status", **options).stdout.startswith("3 nodes, 2 switches")
+        assert "\n3 nodes, 2 switches" in softhca("status", **options).stdout
         assert "SMINFO_MASTER" in softhca("exec", "bob", "--", "sminfo", **options).stdout
         assert "iters in" in softhca("pair", "--", "ibv_rc_pingpong", "-n", "10", **options).stdout
         (link,) = tmp_path.glob("*/fabric")

@@ -37,6 +37,12 @@ if TYPE_CHECKING:  # Only `packets` needs the wire formats, and importing them w
 
 ANSWER_TIMEOUT = 60
 STOP_INTERVAL = 0.01
+RETURNED_EXPLANATIONS = 200
+
+
+def place_text(at: str | int | None) -> str | None:
+    """A LID may be given as a number."""
+    return None if at is None else str(at)
 
 
 @dataclass(frozen=True)
@@ -252,15 +258,19 @@ class Fabric:
             raise FabricError(answer["error"])
         return answer["result"]
 
-    def status(self) -> dict[str, Any]:
-        """What `softhca status --json` prints. A node's `sysfs` folder exists once `node` has returned it."""
-        status: dict[str, Any] = self._request("status")
+    def status(self, at: str | int | None = None) -> dict[str, Any]:
+        """What `softhca status --json` prints. A node's `sysfs` exists once `node` has returned it."""
+        status: dict[str, Any] = self._request("status", at=place_text(at))
         return status
 
     def node(self, name: str | None = None) -> Node:
         """Finds a node by its name or by a GUID. With no name, it is the default node."""
         found = self._request("boot", node=name)
         return Node(self, found["name"], found["address"], Path(found["sysfs"]))
+
+    def boot_in_background(self) -> None:
+        """Makes every node's `sysfs` folder, and returns while the fabric still fills them."""
+        self._request("boot_in_background")
 
     def _login(self, host: str, variables: Mapping[str, str]) -> dict[str, str] | None:
         """Returns the environment for `ssh HOST` with these variables, or None if the host is no node."""
@@ -280,9 +290,9 @@ class Fabric:
         loan: dict[str, Any] = self._request("lend_cards", node=node, adapter=adapter, borrower=os.getpid())
         return loan
 
-    def fault(self, spec: str, at: str | None = None) -> None:
-        """Injects a fault, as `softhca fault SPEC --at NODE[:DEVICE][:PORT]` does."""
-        self._request("fault", spec=spec, at=at)
+    def fault(self, spec: str, at: str | int | None = None) -> None:
+        """Injects a fault, as `softhca fault SPEC --at PLACE` does."""
+        self._request("fault", spec=spec, at=place_text(at))
 
     def counters(self, node: str, port: int = 1, device: str | None = None) -> dict[str, int]:
         """Returns a port's `counters` and `hw_counters`. By default the device is the node's first."""
@@ -295,13 +305,13 @@ class Fabric:
         return {**ports[port - 1]["counters"], **ports[port - 1]["hw_counters"]}
 
     @contextmanager
-    def packets(self, at: str | None = None) -> Iterator[list[Burst]]:
+    def packets(self, at: str | int | None = None) -> Iterator[list[Burst]]:
         """After the `with` block, the list has the packets that were sent during it."""
         from softhca.wire.pcap import read_packets
 
         packets: list[Burst] = []
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".pcap") as file:
-            self._request("start_capture", path=file.name, at=at, has_payload=True)
+            self._request("start_capture", path=file.name, at=place_text(at), has_payload=True)
             try:
                 yield packets
             finally:
@@ -310,11 +320,19 @@ class Fabric:
 
     def explanations(self, start: int = 0) -> list[str]:
         """Returns the newest lines that say why something failed, without the fabric's first `start`."""
-        return list(self._request("explanations", start=start)[1])
+        return [line for _, line in self.timed_explanations(start)[1][-RETURNED_EXPLANATIONS:]]
+
+    def timed_explanations(self, start: int = 0) -> tuple[int, list[tuple[float, str]]]:
+        """Returns how many explanations there have been, and all that are kept from number `start` on.
+
+        Each comes with its time, as `time.time` gives it.
+        """
+        total, kept = self._request("explanations", start=start)
+        return total, list(map(tuple, kept))
 
     def explanations_so_far(self) -> int:
         """Returns how many explanations there have been, for use as the `start` of `explanations`."""
-        return int(self._request("explanations", start=0)[0])
+        return self.timed_explanations(sys.maxsize)[0]
 
     def findings(self, start: int = 0) -> list[Finding]:
         """Returns the mistakes that `sanitize` has found, of those that occurred after the first `start`."""

@@ -123,9 +123,7 @@ def up(**options: Any) -> int:
     fabric = Fabric(**given_options(options))
     fabric.up()
     if not fabric.options.quiet:
-        print_message(
-            f"up: {totals(fabric.status())}; explanations go to {persistent.state_folder() / persistent.LOG}"
-        )
+        print_message(f"up: {totals(fabric.status())}; `softhca logs` shows its explanations")
     return 0
 
 
@@ -179,16 +177,33 @@ def env(node: str) -> None:
 
 
 @softhca.command()
-@click.option("--json", "as_json", is_flag=True, help="Print everything, for programs.")
-def status(as_json: bool) -> None:
-    """Show the current fabric."""
+@click.argument("place", required=False)
+@click.option("--all", "shows_all", is_flag=True, help="List everything, even of a large fabric.")
+@click.option("--json", "as_json", is_flag=True, help="Print it for programs, with all counters.")
+def status(place: str | None, shows_all: bool, as_json: bool) -> None:
+    """Show the current fabric's health, ports and programs.
+
+    A large fabric is summed up. With a PLACE, such as a node, a switch or a LID, only that is shown, with
+    its links.
+    """
     from softhca.cli.status import print_json, render
 
     fabric = current_fabric()
     if as_json:
-        print_json(fabric)
+        print_json(fabric, place, shows_all)
     else:
-        print(render(fabric.status()), flush=True)
+        print(render(fabric.status(place), place is not None, shows_all), flush=True)
+    fabric.check()
+
+
+@softhca.command()
+@click.option("-f", "--follow", is_flag=True, help="Go on printing new ones until the fabric ends.")
+def logs(follow: bool) -> None:
+    """Show the current fabric's explanations of failures and hangs."""
+    from softhca.cli.logs import show_logs
+
+    fabric = current_fabric()
+    show_logs(fabric, follow)
     fabric.check()
 
 
@@ -204,18 +219,22 @@ def top(interval: float, count: int | None) -> None:
 
 @softhca.command()
 @click.argument("spec", nargs=-1, required=True)
-@click.option(
-    "--at",
-    metavar="NODE[:DEVICE][:PORT]",
-    help="Only at a node or switch, or at one of its adapters or ports.",
-)
+@click.option("--at", metavar="PLACE", help="Only there, and not on every link.")
 def fault(spec: tuple[str, ...], at: str | None) -> None:
     """Break the current fabric.
 
     \b
     drop=1%  corrupt=1%  duplicate=1%  reorder=1%  drop=RC_ACKNOWLEDGE:3
-    delay=2ms  rate=100Mb/s  width=1X  speed=SDR  down  up  clear
+    delay=2ms  rate=100Mb/s  width=1X  speed=SDR  down  up
     symbol_errors=5  fatal=qp:0x110  fatal=cq:0x110  fatal=device
+
+    \b
+    flap=1s:5s  The link is down for 1 s and up for 5 s, again and again.
+    after=5s    The other faults take effect in 5 s.
+    time=5s     They take effect 5 s after the fabric's start.
+    clear       Ends the faults of the place, and cancels those to come.
+
+    A PLACE is NODE[:DEVICE][:PORT], SWITCH[:PORT] or LID[:PORT]. `softhca status` shows the faults.
     """
     current_fabric().fault(",".join(part.strip(",") for part in spec), at)
 

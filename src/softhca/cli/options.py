@@ -73,7 +73,7 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
         click.option("--seed", type=int, metavar="N", help="Repeat the choices of faults and --awkward."),
         click.option("--fault", multiple=True, metavar="SPEC[@PLACE]", help="See `softhca fault --help`."),
         click.option("--capture-headers", is_flag=True, default=None, help="Leave the payload out."),
-        click.option("--capture-at", metavar="NODE[:DEVICE][:PORT]", help="Capture only there."),
+        click.option("--capture-at", metavar="PLACE", help="Capture only there."),
         click.option("--capture", metavar="FILE", help="Write every packet to a file for Wireshark."),
         click.option("--listen", metavar="ADDRESS", help="Put node 1 on the real network, as RoCE v2."),
         click.option("--link", metavar="|".join(LINKS), help="InfiniBand (the default) or RoCE v2 ports."),

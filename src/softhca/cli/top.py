@@ -8,7 +8,7 @@ from itertools import count, islice
 from typing import Any
 
 from softhca.api.client import Fabric
-from softhca.cli.status import table
+from softhca.cli.table import table
 from softhca.support.text import printable
 
 HEADINGS = ("FROM", "TO", "STATE", "MB/S", "PACKETS/S", "RETRIES", "DISCARDS", "ERRORS")

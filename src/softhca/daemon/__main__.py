@@ -87,6 +87,7 @@ def serve(
             managers.wait(server.run_until, report_progress)
         if server.is_stopped:
             return
+        server.start()
         report(folder=str(folder))
         try:
             loop.run()

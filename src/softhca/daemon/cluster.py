@@ -32,6 +32,7 @@ from softhca.management.builtin import BuiltinManager
 from softhca.management.manager import SubnetManager
 from softhca.scheduler import Scheduler
 from softhca.support.errors import FabricError
+from softhca.support.text import suggest_names
 from softhca.transport.hca import Hca
 from softhca.wire.roce import gid_of
 
@@ -128,20 +129,26 @@ class Cluster:
             if not self.default_machines:
                 raise FabricError("this fabric has no host: it has only switches and their aggregation nodes")
             return self.default_machines[0]
+        if (machine := self.look_up(name)) is not None:
+            return machine
+        first, *others = self.machines or ["only switches"]
+        nearest = None if NUMBERED.fullmatch(name) else suggest_names(name, self.machines)
+        advice = nearest or f"this fabric has {' to '.join([first, *others[-1:]])}"
+        raise FabricError(f"there is no node {name!r}: {advice}")
+
+    def look_up(self, name: str) -> Machine | None:
         if name in self.machines:
             return self.machines[name]
         if (numbered := NUMBERED.fullmatch(name)) and int(numbered[1]) <= len(self.machines):
             return self.in_order[int(numbered[1]) - 1]
-        with suppress(ValueError):
-            guid = int(name.replace(":", ""), 16)
+        if (guid := guid_in(name)) is not None:
             for machine in self.machines.values():
                 if any(guid == adapter.guid for adapter in machine.adapters.values()):
                     return machine
             for machine in self.machines.values():
                 if any(guid == port.guid for one in machine.adapters.values() for port in one.ports.values()):
                     return machine
-        first, *others = self.machines or ["only switches"]
-        raise FabricError(f"there is no node {name!r}: this fabric has {' to '.join([first, *others[-1:]])}")
+        return None
 
     def find_by_host_name(self, host: str) -> Machine | None:
         """Finds a node by one of its addresses, or by a name that resolves to one (see shim/addresses.c)."""
@@ -223,6 +230,14 @@ class Cluster:
         }
         assert isinstance(adapter.inbox, Hca)
         adapter.inbox.make_extension = partial(opfn.Opfn, handlers)
+
+
+def guid_in(text: str) -> int | None:
+    """Reads a GUID in hexadecimal, with or without the colons that sysfs puts in."""
+    try:
+        return int(text.replace(":", ""), 16)
+    except ValueError:
+        return None
 
 
 def equip(places: dict[NodePlan, tuple[Machine, str]], plan: NodePlan, adapter: ChannelAdapter) -> None:

@@ -1,4 +1,4 @@
-"""Keeps the newest explanations for the Python API, and limits how many of them reach the daemon's log."""
+"""Keeps the newest explanations for `softhca logs` and the Python API, and limits how many reach the log."""
 
 import logging
 from collections import deque
@@ -8,7 +8,8 @@ from softhca.daemon.log import DAEMON_LOG
 from softhca.scheduler import SECOND, Scheduler, Timer
 from softhca.support.text import printable
 
-KEPT_LINES = 200
+KEPT_LINES = 2000
+KEPT_LENGTH = 4096
 LINES_AT_ONCE = 20
 LINE_INTERVAL = SECOND // 2
 
@@ -33,16 +34,17 @@ class Explainer(logging.Filter):
         self.scheduler = scheduler
         self.quiet = quiet
         self.count = 0
-        self.kept: deque[tuple[int, str]] = deque(maxlen=KEPT_LINES)
+        self.kept: deque[tuple[int, float, str]] = deque(maxlen=KEPT_LINES)
+        """Each has its number, its time of day as `time.time` gives it, and its text."""
         self.limits: dict[str, RateLimit] = {}
         self.timer = Timer(scheduler, self.report_suppressed)
 
-    def recent(self, start: int) -> tuple[int, list[str]]:
+    def recent(self, start: int) -> tuple[int, list[tuple[float, str]]]:
         """Returns how many explanations there have been, and the kept ones from number `start` on."""
-        return self.count, [line for number, line in self.kept if number >= start]
+        return self.count, [(time, line) for number, time, line in self.kept if number >= start]
 
     def filter(self, record: logging.LogRecord) -> bool:
-        self.kept.append((self.count, printable(record.getMessage())))
+        self.kept.append((self.count, record.created, printable(record.getMessage()[:KEPT_LENGTH])))
         self.count += 1
         if self.quiet:
             return False

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from typing import BinaryIO
 
@@ -39,9 +40,12 @@ class Machine:
         """Whether the node is the part of a switch that computes reductions. No program runs there."""
         return all(plan.is_aggregation_node for plan in self.plans.values())
 
-    @property
+    @cached_property
     def cabled_ports(self) -> dict[tuple[str, int], Port]:
-        """The ports that have a cable, by the device's name and the port's number."""
+        """The ports that the topology gives a cable, by the device's name and the port's number.
+
+        The cluster asks for them before any fault, so a pulled cable changes no interface and no address.
+        """
         return {
             (name, number): port
             for name, adapter in self.adapters.items()

@@ -19,6 +19,7 @@ from softhca.api.environment import FABRIC_VARIABLE
 from softhca.api.folder import CONTROL_SOCKET, DEVICE_SOCKET, INTERPRETER
 from softhca.api.options import Options
 from softhca.daemon.address_range import AddressRange
+from softhca.daemon.background_boot import BackgroundBoot
 from softhca.daemon.cluster import Cluster
 from softhca.daemon.control import ControlConnection
 from softhca.daemon.explainer import Explainer
@@ -28,12 +29,13 @@ from softhca.daemon.internal_errors import InternalErrors
 from softhca.daemon.listener import Listener
 from softhca.daemon.log import DAEMON_LOG
 from softhca.daemon.objects import find_owner
+from softhca.daemon.places import begins_with_lid
 from softhca.daemon.status import Json, describe, describe_node
 from softhca.host.node import Host
 from softhca.host.programs import Programs
 from softhca.host.sysfs import COUNTER_INTERVAL
 from softhca.loop import Loop
-from softhca.native import trim_heap
+from softhca.native import monotonic_ns, trim_heap
 from softhca.scheduler import MILLISECOND, Timer
 from softhca.support.errors import FabricError
 from softhca.trace import EXPLANATIONS
@@ -76,10 +78,12 @@ class Server:
             open_gateway(self.loop, self.cluster)
         guests = Guests(self.loop, self.cluster)
         injector = self.injector = Injector(self.cluster, guests)
+        self.awaiting_lids: list[Callable[[], None]] = []
         for spec in options.fault:
-            injector.inject(spec)
+            self.set_up(spec.partition("@")[2], partial(injector.inject, spec))
         if options.capture is not None:
-            injector.start_capture(options.capture, options.capture_at, not options.capture_headers)
+            at, has_payload = options.capture_at, not options.capture_headers
+            self.set_up(at, partial(injector.start_capture, options.capture, at, has_payload))
         self.after_work = self.loop.after_work = Timer(scheduler, self.on_work)
         self.loop.after_work_delay = COUNTER_INTERVAL
         # The parts of a queue pair refer to each other, so only the garbage collector frees them. An idle
@@ -89,6 +93,7 @@ class Server:
             "ping": dict,
             "status": self.status,
             "boot": self.boot,
+            "boot_in_background": BackgroundBoot(self.cluster).start,
             "login": self.login,
             "localhost_of": self.localhost_of,
             "detach": self.detach,
@@ -110,6 +115,20 @@ class Server:
         self.program_listener = Listener(
             self.loop, folder / DEVICE_SOCKET, socket.SOCK_SEQPACKET, programs.admit
         )
+
+    def set_up(self, at: str | None, step: Callable[[], None]) -> None:
+        """Takes a step that an option asks for. If its place is a LID, OpenSM has to assign that first."""
+        if self.cluster.options.sm == "opensm" and at is not None and begins_with_lid(at):
+            self.awaiting_lids.append(step)
+        else:
+            step()
+
+    def start(self) -> None:
+        """The fabric is ready for programs."""
+        self.loop.scheduler.now = monotonic_ns()  # It has stood still while the cluster was built.
+        for step in self.awaiting_lids:
+            step()
+        self.injector.timetable.start()
 
     def start_sanitizer(self, programs: Programs) -> None:
         from softhca.sanitizer.log import FindingLog
@@ -198,9 +217,9 @@ class Server:
                 host.files.publish_counters(device)
             host.files.retry_writes()
 
-    def status(self) -> Json:
+    def status(self, at: str | None = None) -> Json:
         self.on_work()
-        return describe(self.cluster, self.injector)
+        return describe(self.cluster, self.injector, at)
 
     def default_nodes(self) -> list[str]:
         return [machine.name for machine in self.cluster.default_machines]

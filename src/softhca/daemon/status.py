@@ -1,20 +1,28 @@
 """The state of a cluster, in the form that `softhca status --json` prints."""
 
+from collections import Counter
+from collections.abc import Collection
+from operator import attrgetter
 from typing import Any
 
 from softhca.daemon.cluster import Cluster
 from softhca.daemon.health import best_rate, errors_of, is_dead, link_trouble
 from softhca.daemon.injector import Injector
+from softhca.daemon.link_faults import GivenFault, LinkFaults
 from softhca.daemon.machines import Machine
+from softhca.daemon.places import find_place, place_names
 from softhca.daemon.processes import describe_processes
 from softhca.fabric.counters import Counters
 from softhca.fabric.link import Link
+from softhca.fabric.node import FabricNode
 from softhca.fabric.port import Port
+from softhca.fabric.switch import Switch
 from softhca.host import hw_counters
 from softhca.scheduler import SECOND
 
 Json = dict[str, Any]
 COUNTER_NAMES = [name for name in dir(Counters()) if not name.startswith("_")]
+read_counters = attrgetter(*COUNTER_NAMES)
 
 
 def guid_text(guid: int) -> str:
@@ -22,7 +30,7 @@ def guid_text(guid: int) -> str:
 
 
 def describe_counters(port: Port) -> Json:
-    return {name: getattr(port.counters, name) for name in COUNTER_NAMES}
+    return dict(zip(COUNTER_NAMES, read_counters(port.counters), strict=True))
 
 
 def describe_port(port: Port) -> Json:
@@ -78,12 +86,13 @@ def describe_node(cluster: Cluster, machine: Machine) -> Json:
     }
 
 
-def describe_link(link: Link, injector: Injector) -> Json:
-    ends: list[Json] = [
+def describe_link(link: Link, faults: LinkFaults, names: dict[FabricNode, str]) -> Json:
+    ends = [
         {
             "node": port.node.description,
             "guid": guid_text(port.node.guid),
             "port": port.number,
+            "place": f"{names[port.node]}:{port.number}",
             "state": port.state.name,
             "counters": describe_counters(port),
             "errors": errors_of(port),
@@ -91,10 +100,7 @@ def describe_link(link: Link, injector: Injector) -> Json:
         }
         for port in (link.near, link.far)
     ]
-    width, speed = best_rate(link, *injector.original_rates.get(link, (link.top_width, link.top_speed)))
-    trouble = link_trouble(link, (width, speed))
-    if errors := dict.fromkeys(name for end in ends for name in end["errors"]):
-        trouble.append(f"errors: {', '.join(errors)}")
+    width, speed = best_rate(link, faults)
     return {
         "ends": ends,
         "state": link.near.state.name,
@@ -103,22 +109,49 @@ def describe_link(link: Link, injector: Injector) -> Json:
         "capacity": link.capacity,
         "best_width": f"{width.lanes}X",
         "best_speed": speed.name,
-        "trouble": trouble,
+        "trouble": link_trouble(link, faults),
     }
 
 
-def describe(cluster: Cluster, injector: Injector) -> Json:
+def describe_faults(injector: Injector, links: Collection[Link]) -> list[Json]:
+    """The faults in force on any of these links, and then those that are to come, the earliest first."""
+    in_force = Counter(given for link in links for given in injector.link_faults.in_force(link))
+    found: list[tuple[GivenFault, int, float | None]] = [
+        (given, number, None) for given, number in in_force.items()
+    ]
+    for pending in injector.timetable.pending:
+        if number := sum(link in links for link in injector.links_at(pending.place)):
+            due_in = max(pending.time - injector.timetable.uptime, 0) / SECOND
+            found += [(given, number, due_in) for given in pending.faults]
+    return [
+        {"fault": given.text, "at": given.at, "links": number, "due_in": due_in}
+        for given, number, due_in in found
+    ]
+
+
+def describe(cluster: Cluster, injector: Injector, at: str | None = None) -> Json:
+    """With a place, it has only that node or switch, and the links and faults of that place."""
+    faults, names = injector.link_faults, place_names(cluster)
+    machines, switches, links = cluster.in_order, cluster.subnet.switches, cluster.subnet.links
+    if at is not None:
+        place = find_place(cluster, at)
+        machines = [] if place.machine is None else [place.machine]
+        switches = [node for node in place.nodes if isinstance(node, Switch)]
+        links = injector.links_at(place)
     return {
-        "nodes": [describe_node(cluster, machine) for machine in cluster.machines.values()],
+        "uptime": injector.timetable.uptime / SECOND,
+        "faults": describe_faults(injector, dict.fromkeys(links)),
+        "nodes": [describe_node(cluster, machine) for machine in machines],
         "switches": [
             {
                 "name": switch.description,
                 "guid": guid_text(switch.guid),
                 "lid": 0 if cluster.is_roce else switch.ports[0].lid,
                 "ports": len(switch.ports) - 1,
-                "dead": is_dead(switch, injector.pulled),
+                "place": names[switch],
+                "dead": is_dead(switch, faults),
             }
-            for switch in cluster.subnet.switches
+            for switch in switches
         ],
-        "links": [describe_link(link, injector) for link in cluster.subnet.links],
+        "links": [describe_link(link, faults, names) for link in links],
     }

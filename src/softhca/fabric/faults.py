@@ -9,8 +9,8 @@ from softhca.scheduler import MICROSECOND, MILLISECOND, SECOND
 from softhca.wire.opcodes import OPCODES, Opcode
 
 FORMS = (
-    "drop|corrupt|duplicate|reorder=N% or =OPCODE:NTH, delay=2ms, rate=100Mb/s, down, up, clear, width=1X, "
-    "speed=SDR, COUNTER=N, fatal=qp:NUMBER|cq:QP_NUMBER|device"
+    "drop|corrupt|duplicate|reorder=N% or =OPCODE:NTH, delay=2ms, rate=100Mb/s, down, up, flap=1s[:5s], "
+    "clear, width=1X, speed=SDR, COUNTER=N, fatal=qp:NUMBER|cq:QP_NUMBER|device, after=5s, time=5s"
 )
 COUNTERS = (
     *("symbol_errors", "link_error_recovery", "link_downed", "rcv_errors", "rcv_remote_physical_errors"),
@@ -21,14 +21,24 @@ COUNTERS = (
 AMOUNT = re.compile(r"(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12}) *(\D+)", re.ASCII)
 WHOLE_NUMBER = re.compile(r"\d{1,18}|0x[\da-f]{1,15}", re.ASCII)
 PERCENT = {"%": 0.01}
-TIMES = {"us": MICROSECOND, "µs": MICROSECOND, "ms": MILLISECOND, "s": SECOND}
+MINUTE, HOUR = 60 * SECOND, 3600 * SECOND
+TIMES = {"us": MICROSECOND, "µs": MICROSECOND, "ms": MILLISECOND, "s": SECOND, "min": MINUTE, "h": HOUR}
 RATES = {
     f"{prefix}{unit}": 1000.0**power
     for power, prefix in enumerate("kmg", 1)
     for unit in ("b/s", "bit/s", "bps")
 }
 LONGEST_DELAY = 60 * SECOND
+SHORTEST_FLAP = 10 * MILLISECOND  # Each change of a link costs a sweep of the subnet manager.
+LONGEST_TIME = 1000 * HOUR
 LOWEST_RATE, HIGHEST_RATE = 1e3, 1e13
+TIME_UNITS = "us, ms, s, min or h"
+# The list of all forms would not show what is wrong with a value of these.
+ADVICE = {
+    "flap": f"write flap=TIME or flap=DOWN:UP, with times of at least {SHORTEST_FLAP // MILLISECOND}ms, "
+    f"in {TIME_UNITS}",
+    **dict.fromkeys(("after", "time"), f"a time is at most {LONGEST_TIME // HOUR}h, in {TIME_UNITS}"),
+}
 
 
 class Damage(Enum):
@@ -79,13 +89,30 @@ class Fatal:
     qpn: int
 
 
+@dataclass(frozen=True)
+class Flap:
+    """The link is down and up in turn, for these nanoseconds."""
+
+    down_time: int
+    up_time: int
+
+
+@dataclass(frozen=True)
+class Onset:
+    """It is no fault itself, but says when the others of its specification take effect."""
+
+    nanoseconds: int
+    counts_from_start: bool
+    """Otherwise it counts from now."""
+
+
 class CableAction(Enum):
     DOWN = "down"
     UP = "up"
     CLEAR = "clear"
 
 
-Fault = Chance | Nth | Delay | Rate | CounterValue | Fatal | CableAction | Width | Speed
+Fault = Chance | Nth | Delay | Rate | CounterValue | Fatal | Flap | CableAction | Width | Speed
 
 
 def amount(text: str, units: dict[str, float] | dict[str, int], lowest: float, highest: float) -> float:
@@ -101,7 +128,13 @@ def whole_number(text: str, lowest: int = 0) -> int:
     return value
 
 
-def parse_one(text: str) -> Fault:
+def parse_flap(text: str) -> Flap:
+    down, colon, up = text.partition(":")
+    times = (down, up if colon else down)
+    return Flap(*(round(amount(time.strip(), TIMES, SHORTEST_FLAP, LONGEST_TIME)) for time in times))
+
+
+def parse_one(text: str) -> Fault | Onset:
     name, _, written = (part.strip() for part in text.partition("="))
     name, value = name.lower(), written.lower()
     subject, _, number = value.partition(":")
@@ -110,6 +143,10 @@ def parse_one(text: str) -> Fault:
             return CableAction(name)
         case "delay":
             return Delay(round(amount(value, TIMES, 0, LONGEST_DELAY)))
+        case "flap":
+            return parse_flap(value)
+        case "after" | "time":
+            return Onset(round(amount(value, TIMES, 0, LONGEST_TIME)), counts_from_start=name == "time")
         case "rate" if not written.endswith(("B/s", "Bps")):  # A capital B would mean bytes.
             return Rate(amount(value, RATES, LOWEST_RATE, HIGHEST_RATE))
         case "width":
@@ -126,12 +163,13 @@ def parse_one(text: str) -> Fault:
     return Chance(Damage(name), amount(value, PERCENT, 0, 1))
 
 
-def parse(spec: str) -> list[Fault]:
-    """Raises ValueError, with the valid forms."""
+def parse(spec: str) -> list[Fault | Onset]:
+    """Returns one item for each part between commas. Raises ValueError, with the valid forms."""
     faults = []
     for text in spec.split(","):
         try:
             faults.append(parse_one(text))
         except (ValueError, KeyError):
-            raise ValueError(f"{text.strip()!r} is no fault; the forms are {FORMS}") from None
+            advice = ADVICE.get(text.partition("=")[0].strip().lower(), f"the forms are {FORMS}")
+            raise ValueError(f"{text.strip()!r} is no fault; {advice}") from None
     return faults

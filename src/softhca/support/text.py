@@ -2,6 +2,10 @@
 
 import signal
 import traceback
+from collections.abc import Iterable
+
+SUGGESTIONS = 3
+COMPARED_LENGTH = 64  # The time of a comparison grows with the square of this.
 
 
 def printable(text: str) -> str:
@@ -14,6 +18,21 @@ def printable(text: str) -> str:
 def printable_traceback(error: BaseException) -> str:
     lines = "".join(traceback.format_exception(error)).rstrip().split("\n")
     return "\n".join(map(printable, lines))
+
+
+def suggest_names(unknown: str, names: Iterable[str]) -> str | None:
+    """Offers the shortest names that contain an unknown one, or else those that are most like it."""
+    from difflib import get_close_matches  # Only a mistake needs it.
+
+    wanted, known = unknown[:COMPARED_LENGTH].lower(), {name.lower(): name for name in names}
+    containing = sorted(
+        (name for name in known if wanted and wanted in name), key=lambda one: (len(one), one)
+    )
+    nearest = containing[:SUGGESTIONS] or get_close_matches(wanted, known, SUGGESTIONS)
+    if not nearest:
+        return None
+    listed = ", ".join(repr(known[name]) for name in nearest)
+    return f"the nearest {'names are' if nearest[1:] else 'name is'} {listed}"
 
 
 def last_line(text: str) -> str:
