@@ -263,6 +263,11 @@ class Fabric:
         status: dict[str, Any] = self._request("status", at=place_text(at))
         return status
 
+    def _traffic(self) -> dict[str, Any]:
+        """The part of the status that `softhca top` samples."""
+        traffic: dict[str, Any] = self._request("traffic")
+        return traffic
+
     def node(self, name: str | None = None) -> Node:
         """Finds a node by its name or by a GUID. With no name, it is the default node."""
         found = self._request("boot", node=name)

@@ -15,7 +15,7 @@ KINDS = {  # For each format, what messages call such a file, and how we recogni
     "png": ("a PNG picture", rb"\A\x89PNG"),
     None: ("a Graphviz graph", rb"(?m)^[ \t]*(strict\s+)?(di)?graph\b[^\n{]*\s*\{"),
 }
-MAX_SWITCHES = 512  # With more switches, Graphviz takes minutes.
+MAX_SWITCHES = 512  # With more switches, the cables cover the whole picture.
 LAYOUT_TIMEOUT = 300
 MAX_PNG_INCHES = 80  # A larger picture is scaled down. An inch has 96 pixels.
 

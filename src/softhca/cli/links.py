@@ -1,13 +1,12 @@
-"""The links of a fabric's status, as `top` and `draw` show them: one direction at a time, with names."""
+"""The links of a fabric's status, as `status`, `top` and `draw` read them."""
 
 import re
-from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from softhca.fabric.rates import Speed, Width, data_rate
 from softhca.support.text import printable
-from softhca.wire.headers import WORD_SIZE
 
 Json = dict[str, Any]
 BITS_PER_BYTE = 8
@@ -23,14 +22,14 @@ class Direction:
 
     @property
     def sent(self) -> int:
-        """The bytes so far, with their headers."""
-        return int(self.sender["counters"]["xmit_data"] * WORD_SIZE)
+        """The bytes since the start, with their headers."""
+        return int(self.sender["sent"])
 
     @property
     def busy_time(self) -> float:
         """The seconds that those bytes take at the link's capacity, or without one, on hardware."""
-        true_rate = data_rate(Width[f"X{self.link['width'].removesuffix('X')}"], Speed[self.link["speed"]])
-        return float(self.sent * BITS_PER_BYTE / (self.link["capacity"] or true_rate))
+        width, speed = Width["X" + self.link["width"].removesuffix("X")], Speed[self.link["speed"]]
+        return float(self.sent * BITS_PER_BYTE / (self.link["capacity"] or data_rate(width, speed)))
 
 
 def directions(status: Json) -> list[Direction]:
@@ -45,17 +44,44 @@ def width_and_speed(link: Json) -> str:
     return f"{link['width']} {link['speed']}"
 
 
-def trouble_of(link: Json) -> str:
-    return "down" if is_down(link) else ""
+def defects_of(link: Json) -> list[str]:
+    """The link's trouble without its error counters, which may be from long ago."""
+    return [one for one in link["trouble"] if not one.startswith("errors:")]
 
 
-def names_by_guid(status: Json) -> dict[str, str]:
-    """Names each adapter and switch. Unmanaged switches all have one description, so those get their GUID."""
-    uses = Counter(switch["name"] for switch in status["switches"])
-    names = {one["guid"]: one["name" if uses[one["name"]] == 1 else "guid"] for one in status["switches"]}
-    for node in status["nodes"]:
-        names |= {device["guid"]: f"{node['name']} {device['name']}" for device in node["devices"]}
-    return {guid: printable(name) for guid, name in names.items()}
+def shared_defects(status: Json) -> list[str]:
+    """What is wrong with all links, as without a subnet manager. Said once, it does not hide the rest."""
+    links = [link for link in status["links"] if not is_down(link)]
+    if len(links) < 2:
+        return []
+    return [one for one in defects_of(links[0]) if all(one in link["trouble"] for link in links)]
+
+
+def dead_switches(status: Json) -> list[str]:
+    return [switch["guid"] for switch in status["switches"] if switch["dead"]]
+
+
+def touches(link: Json, guids: Collection[str]) -> bool:
+    return any(end["guid"] in guids for end in link["ends"])
+
+
+class PortNames:
+    """Names an end of a link by its place, but leaves out a node's only adapter and its only port."""
+
+    def __init__(self, status: Json) -> None:
+        self.names = {switch["guid"]: switch["place"] for switch in status["switches"]}
+        self.with_one_port = set()
+        for node in status["nodes"]:
+            for device in node["devices"]:
+                self.names[device["guid"]] = node["name"] + f":{device['name']}" * (len(node["devices"]) > 1)
+                if len(device["ports"]) == 1:
+                    self.with_one_port.add(device["guid"])
+
+    def of_node(self, guid: str) -> str:
+        return printable(self.names[guid])
+
+    def of(self, end: Json) -> str:
+        return self.of_node(end["guid"]) + f":{end['port']}" * (end["guid"] not in self.with_one_port)
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:

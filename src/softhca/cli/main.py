@@ -135,7 +135,7 @@ def down() -> None:
 
 @softhca.command(cls=FabricCommand)
 @fabric_options
-@click.option("--load", is_flag=True, help="Colour each link by its traffic since the start.")
+@click.option("--load", is_flag=True, help="Colour each direction of each link by its traffic so far.")
 @click.argument("file", type=click.Path(path_type=Path))
 def draw(file: Path, load: bool, **options: Any) -> int:
     """Draw the current fabric, or the one that options describe, into a .svg, .png or .dot FILE."""
@@ -211,8 +211,13 @@ def logs(follow: bool) -> None:
 @click.option("--interval", type=TOP_INTERVALS, default=1.0, metavar="SECONDS", help="Default 1.")
 @click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after N screens.")
 def top(interval: float, count: int | None) -> None:
-    """Show the traffic, retries and errors of each link of the current fabric."""
-    from softhca.cli.top import show
+    """Show the traffic and the trouble of each link of the current fabric, until you press q.
+
+    Each direction of a link has a row. Trouble comes first, and then the busiest. LOAD is the share of the
+    link's capacity in use, and WAIT the share of the time in which the sender had a packet but no credits.
+    A pipe gets all rows and columns as plain text.
+    """
+    from softhca.cli.top.command import show
 
     show(current_fabric(), interval, count)
 

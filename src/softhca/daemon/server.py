@@ -30,7 +30,7 @@ from softhca.daemon.listener import Listener
 from softhca.daemon.log import DAEMON_LOG
 from softhca.daemon.objects import find_owner
 from softhca.daemon.places import begins_with_lid
-from softhca.daemon.status import Json, describe, describe_node
+from softhca.daemon.status import Json, describe, describe_node, describe_traffic
 from softhca.host.node import Host
 from softhca.host.programs import Programs
 from softhca.host.sysfs import COUNTER_INTERVAL
@@ -92,6 +92,7 @@ class Server:
         self.requests: dict[str, Callable[..., object]] = {
             "ping": dict,
             "status": self.status,
+            "traffic": lambda: describe_traffic(self.cluster, injector),
             "boot": self.boot,
             "boot_in_background": BackgroundBoot(self.cluster).start,
             "login": self.login,

@@ -1,7 +1,7 @@
 """The state of a cluster, in the form that `softhca status --json` prints."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +19,7 @@ from softhca.fabric.port import Port
 from softhca.fabric.switch import Switch
 from softhca.host import hw_counters
 from softhca.scheduler import SECOND
+from softhca.wire.headers import WORD_SIZE
 
 Json = dict[str, Any]
 COUNTER_NAMES = [name for name in dir(Counters()) if not name.startswith("_")]
@@ -86,7 +87,26 @@ def describe_node(cluster: Cluster, machine: Machine) -> Json:
     }
 
 
-def describe_link(link: Link, faults: LinkFaults, names: dict[FabricNode, str]) -> Json:
+def describe_top_counters(port: Port) -> Json:
+    counters = port.counters
+    return {
+        "xmit_packets": counters.xmit_packets,
+        "retries": counters.retries,
+        "xmit_discards": counters.xmit_discards,
+        "rcv_errors": counters.rcv_errors,
+    }
+
+
+def seconds_waited(port: Port) -> float:
+    """A transmitter counts its waiting only when it runs, and a blocked one may not run for long."""
+    if (transmitter := port.egress.transmitter) is not None and transmitter.is_blocked:
+        transmitter.count_waiting(transmitter.clock.now())
+    return port.egress.waited / SECOND
+
+
+def describe_link(
+    link: Link, faults: LinkFaults, names: dict[FabricNode, str], counters_of: Callable[[Port], Json]
+) -> Json:
     ends = [
         {
             "node": port.node.description,
@@ -94,9 +114,10 @@ def describe_link(link: Link, faults: LinkFaults, names: dict[FabricNode, str]) 
             "port": port.number,
             "place": f"{names[port.node]}:{port.number}",
             "state": port.state.name,
-            "counters": describe_counters(port),
+            "sent": port.egress.words_sent * WORD_SIZE,
+            "waited": seconds_waited(port),
+            "counters": counters_of(port),
             "errors": errors_of(port),
-            "waited": port.egress.waited / SECOND,
         }
         for port in (link.near, link.far)
     ]
@@ -153,5 +174,19 @@ def describe(cluster: Cluster, injector: Injector, at: str | None = None) -> Jso
             }
             for switch in switches
         ],
-        "links": [describe_link(link, faults, names) for link in links],
+        "links": [describe_link(link, faults, names, describe_counters) for link in links],
+    }
+
+
+def describe_traffic(cluster: Cluster, injector: Injector) -> Json:
+    """What `softhca top` samples. The whole status would stop the links of a large fabric for too long."""
+    faults, names, links = injector.link_faults, place_names(cluster), cluster.subnet.links
+    clock = cluster.flow_control.clock
+    return {
+        "link_time": clock.now() / SECOND,
+        "lost_time": clock.lost / SECOND,
+        "switches": [
+            {"guid": guid_text(one.guid), "dead": is_dead(one, faults)} for one in cluster.subnet.switches
+        ],
+        "links": [describe_link(link, faults, names, describe_top_counters) for link in links],
     }

@@ -51,6 +51,7 @@ class Egress:
         self.delay_line: DelayLine | None = None
         self.paced_lid: int = NO_LID
         self.allowance: Allowance | None = None
+        self.words_sent = 0  # Unlike PortXmitData, no program clears this, and no fault raises it.
         self.waited = 0  # The nanoseconds behind PortXmitWait. Unlike that counter, nobody clears them.
         self.lane_waits: dict[int, int] = {}  # The ticks for which each VL had a packet, and was not sending.
         self.lane_discards: dict[int, int] = {}  # The packets of each VL that have waited too long.

@@ -247,6 +247,7 @@ class Port:
         counters = self.counters
         words: int = burst.words_sent()
         counters.xmit_data += words
+        self.egress.words_sent += words
         self.xmit_by_level.add(burst.sl, words)
         if not burst.is_multicast():
             counters.unicast_xmit_packets += burst.count

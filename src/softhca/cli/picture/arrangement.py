@@ -15,7 +15,8 @@ from softhca.cli.picture.rows import connected_parts, rows_of
 BOX_GAP = 24
 ROW_GAP = 110
 ASPECT = 2.2  # Rows move apart until an island is at most so many times as wide as it is high.
-ARC_DEPTH = 70  # A cable within one row hangs below it.
+# A cable within one row runs below it. The further it goes, the deeper, so that such cables stay apart.
+LEAST_ARC_DEPTH, ARC_DEPTH, ARC_SLOPE = 35, 110, 0.12
 SMALL_ISLAND_SPREAD = 2  # In an island with short rows, each box gets the room of so many.
 SHORT_ROW = 4
 PortKey = tuple[str, int]
@@ -108,7 +109,8 @@ class Arrangement:
     def curve(self, sender: Json, receiver: Json) -> Curve:
         (start, start_side), (end, end_side) = (self.ports[port_key(one)] for one in (sender, receiver))
         if start_side == end_side:
-            return Curve(start, start + ARC_DEPTH * 1j, end + ARC_DEPTH * 1j, end)
+            depth = min(LEAST_ARC_DEPTH + ARC_SLOPE * abs(end - start), ARC_DEPTH) * 1j
+            return Curve(start, start + depth, end + depth, end)
         # A cable leaves its port at a right angle, so that even a flat one shows which port that is.
         lead = (end - start).imag / 3 * 1j
         return Curve(start, start + lead, end - lead, end)

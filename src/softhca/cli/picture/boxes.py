@@ -10,12 +10,12 @@ from softhca.cli.picture.markup import (
     LINE_COLOUR,
     LINE_HEIGHT,
     MARGIN,
+    SPACE,
     SWITCH_COLOUR,
     TEXT_COLOUR,
     TROUBLE_COLOUR,
     cell,
     coloured,
-    escape,
     table,
     text_width,
 )
@@ -43,7 +43,8 @@ class Box:
     title: str
     detail: str
     highest_port: int
-    shows_load: bool
+    shows_load: bool = False
+    is_dead: bool = False
     adapters: list[ListedAdapter] = field(default_factory=list)
     ports: dict[int, list[Json]] = field(default_factory=lambda: {UP: [], DOWN: []})
     """For each side, the ends of the links that leave it, from left to right."""
@@ -87,9 +88,9 @@ class Box:
         port = coloured(str(adapter.switch_end["port"]), LINE_COLOUR)
         yield cell(port, width=self.port_width, height=LINE_HEIGHT, align="right")
         background, colour = (TROUBLE_COLOUR, "white") if adapter.is_trouble else ("white", TEXT_COLOUR)
-        name = coloured(f" {adapter.name}", colour)
+        name = SPACE + coloured(adapter.name, colour)
         if adapter.note:
-            name += f"<b>{coloured(f' {adapter.note}', colour)}</b>"
+            name += f"<b>{SPACE}{coloured(adapter.note, colour)}</b>"
         width -= self.port_width + 2 * LOAD_WIDTH * self.shows_load
         yield cell(name, bgcolor=background, align="left", width=width)
         if self.shows_load:
@@ -100,8 +101,9 @@ class Box:
                     yield cell(width=LOAD_WIDTH)
 
     def label(self, paint: Painter) -> str:
-        title = f"<b>{escape(self.title)}</b><br/>{escape(self.detail)}"
-        rows = [cell(title, bgcolor=SWITCH_COLOUR, width=self.width() - 2 * BORDER, height=TITLE_HEIGHT)]
+        background, colour = (TROUBLE_COLOUR, "white") if self.is_dead else (SWITCH_COLOUR, TEXT_COLOUR)
+        title = f"<b>{coloured(self.title, colour)}</b><br/>{coloured(self.detail, colour)}"
+        rows = [cell(title, bgcolor=background, width=self.width() - 2 * BORDER, height=TITLE_HEIGHT)]
         if columns := self.columns():
             widths = list(map(self.column_width, columns))
             widths[-1] += self.width() - 2 * BORDER - sum(widths)

@@ -13,6 +13,7 @@ FONT_SIZE = 10
 CHARACTER_WIDTH = 6.1
 LINE_HEIGHT = 15
 MARGIN = 4
+SPACE = "&#160;"  # An SVG viewer would drop an ordinary space at the start of a text.
 TEXT_COLOUR, SWITCH_COLOUR, LINE_COLOUR, IDLE_COLOUR = "#1a1a1a", "#e4e8ee", "#5b7699", "#c9ced6"
 TROUBLE_COLOUR = "#d53e00"
 

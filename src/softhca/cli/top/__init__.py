@@ -1,0 +1,1 @@
+"""`softhca top`: the traffic and the trouble of each link, over the last interval."""
