@@ -258,9 +258,12 @@ class Fabric:
             raise FabricError(answer["error"])
         return answer["result"]
 
-    def status(self, at: str | int | None = None) -> dict[str, Any]:
-        """What `softhca status --json` prints. A node's `sysfs` exists once `node` has returned it."""
-        status: dict[str, Any] = self._request("status", at=place_text(at))
+    def status(self, at: str | int | None = None, counters: bool = True) -> dict[str, Any]:
+        """What `softhca status --json` prints. A node's `sysfs` exists once `node` has returned it.
+
+        The ports' counters are most of it, so leaving them empty saves time and memory on a large fabric.
+        """
+        status: dict[str, Any] = self._request("status", at=place_text(at), counters=counters)
         return status
 
     def _traffic(self) -> dict[str, Any]:
@@ -354,7 +357,7 @@ class Fabric:
     def nodes(self) -> list[Node]:
         nodes: list[Node] = []
         with Progress(not self.options.quiet) as progress:
-            for node in (found := self.status()["nodes"]):
+            for node in (found := self.status(counters=False)["nodes"]):
                 progress.show(f"booting node {len(nodes) + 1} of {len(found)}")
                 nodes.append(self.node(node["name"]))
         return nodes

@@ -123,7 +123,8 @@ def up(**options: Any) -> int:
     fabric = Fabric(**given_options(options))
     fabric.up()
     if not fabric.options.quiet:
-        print_message(f"up: {totals(fabric.status())}; `softhca logs` shows its explanations")
+        size = totals(fabric.status(counters=False))
+        print_message(f"up: {size}; `softhca logs` shows its explanations")
     return 0
 
 
@@ -192,7 +193,7 @@ def status(place: str | None, shows_all: bool, as_json: bool) -> None:
     if as_json:
         print_json(fabric, place, shows_all)
     else:
-        print(render(fabric.status(place), place is not None, shows_all), flush=True)
+        print(render(fabric.status(place, counters=False), place is not None, shows_all), flush=True)
     fabric.check()
 
 

@@ -218,9 +218,9 @@ class Server:
                 host.files.publish_counters(device)
             host.files.retry_writes()
 
-    def status(self, at: str | None = None) -> Json:
+    def status(self, at: str | None = None, counters: bool = True) -> Json:
         self.on_work()
-        return describe(self.cluster, self.injector, at)
+        return describe(self.cluster, self.injector, at, counters)
 
     def default_nodes(self) -> list[str]:
         return [machine.name for machine in self.cluster.default_machines]

@@ -34,15 +34,15 @@ def describe_counters(port: Port) -> Json:
     return dict(zip(COUNTER_NAMES, read_counters(port.counters), strict=True))
 
 
-def describe_port(port: Port) -> Json:
+def describe_port(port: Port, with_counters: bool) -> Json:
     return {
         "port": port.number,
         "guid": guid_text(port.guid),
         "state": port.state.name,
         "link": "ib" if port.ethernet is None else "roce",
         "lid": port.lid if port.ethernet is None else 0,
-        "counters": describe_counters(port),
-        "hw_counters": hw_counters.by_name(port.hw_counters),
+        "counters": describe_counters(port) if with_counters else {},
+        "hw_counters": hw_counters.by_name(port.hw_counters) if with_counters else {},
     }
 
 
@@ -61,7 +61,7 @@ def describe_interfaces(cluster: Cluster, machine: Machine) -> list[Json]:
     ]
 
 
-def describe_node(cluster: Cluster, machine: Machine) -> Json:
+def describe_node(cluster: Cluster, machine: Machine, with_counters: bool = True) -> Json:
     host = machine.host
     objects = (
         {} if host is None else {one.name: host.objects_of_programs(one) for one in host.devices.values()}
@@ -79,7 +79,7 @@ def describe_node(cluster: Cluster, machine: Machine) -> Json:
                 "adapter": machine.kind,
                 "guid": guid_text(adapter.guid),
                 "description": adapter.description,
-                "ports": [describe_port(port) for port in adapter.ports.values()],
+                "ports": [describe_port(port, with_counters) for port in adapter.ports.values()],
                 "objects": dict(objects.get(name, {})),
             }
             for name, adapter in machine.adapters.items()
@@ -150,7 +150,7 @@ def describe_faults(injector: Injector, links: Collection[Link]) -> list[Json]:
     ]
 
 
-def describe(cluster: Cluster, injector: Injector, at: str | None = None) -> Json:
+def describe(cluster: Cluster, injector: Injector, at: str | None = None, with_counters: bool = True) -> Json:
     """With a place, it has only that node or switch, and the links and faults of that place."""
     faults, names = injector.link_faults, place_names(cluster)
     machines, switches, links = cluster.in_order, cluster.subnet.switches, cluster.subnet.links
@@ -159,10 +159,11 @@ def describe(cluster: Cluster, injector: Injector, at: str | None = None) -> Jso
         machines = [] if place.machine is None else [place.machine]
         switches = [node for node in place.nodes if isinstance(node, Switch)]
         links = injector.links_at(place)
+    counters_of = describe_counters if with_counters else lambda port: {}
     return {
         "uptime": injector.timetable.uptime / SECOND,
         "faults": describe_faults(injector, dict.fromkeys(links)),
-        "nodes": [describe_node(cluster, machine) for machine in machines],
+        "nodes": [describe_node(cluster, machine, with_counters) for machine in machines],
         "switches": [
             {
                 "name": switch.description,
@@ -174,7 +175,7 @@ def describe(cluster: Cluster, injector: Injector, at: str | None = None) -> Jso
             }
             for switch in switches
         ],
-        "links": [describe_link(link, faults, names, describe_counters) for link in links],
+        "links": [describe_link(link, faults, names, counters_of) for link in links],
     }
 
 
