@@ -1,11 +1,11 @@
 """`softhca status`, for people and for programs."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 
 from softhca.api.client import Fabric
 from softhca.cli.health import Health
+from softhca.cli.indented_json import indented_json
 from softhca.cli.links import Json, is_down, natural_order, width_and_speed
 from softhca.cli.table import Row, count, section
 
@@ -28,7 +28,7 @@ def print_json(fabric: Fabric, at: str | None, shows_all: bool) -> None:
         status = fabric.status()
     elif ports <= MAX_BOOTED_PORTS:
         fabric.boot_in_background()
-    print(json.dumps(status, indent=2), flush=True)
+    print(indented_json(status), flush=True)
 
 
 def render(status: Json, is_of_one_place: bool, shows_all: bool) -> str:
