@@ -5,7 +5,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from softhca.fabric.rates import Speed, Width, data_rate
 from softhca.support.text import printable
 
 Json = dict[str, Any]
@@ -24,12 +23,6 @@ class Direction:
     def sent(self) -> int:
         """The bytes since the start, with their headers."""
         return int(self.sender["sent"])
-
-    @property
-    def busy_time(self) -> float:
-        """The seconds that those bytes take at the link's capacity, or without one, on hardware."""
-        width, speed = Width["X" + self.link["width"].removesuffix("X")], Speed[self.link["speed"]]
-        return float(self.sent * BITS_PER_BYTE / (self.link["capacity"] or data_rate(width, speed)))
 
 
 def directions(status: Json) -> list[Direction]:

@@ -6,9 +6,10 @@ traffic divided by its rate, and a 1X link stands out among 4X links that have c
 
 from typing import NamedTuple
 
-from softhca.cli.links import Direction, Json, directions
+from softhca.cli.links import BITS_PER_BYTE, Direction, Json, directions
 from softhca.cli.picture.arrangement import port_key
 from softhca.cli.picture.markup import TEXT_COLOUR
+from softhca.fabric.rates import Speed, Width, data_rate
 
 
 class Shade(NamedTuple):
@@ -31,10 +32,17 @@ IDLE_SHARE = 0.02
 PERCENT_PER_SHADE = 100 // len(SHADES)
 
 
+def busy_time(direction: Direction) -> float:
+    """The seconds that its bytes take at the link's capacity, or without one, on hardware."""
+    link = direction.link
+    true_rate = data_rate(Width["X" + link["width"].removesuffix("X")], Speed[link["speed"]])
+    return float(direction.sent * BITS_PER_BYTE / (link["capacity"] or true_rate))
+
+
 class LoadScale:
     def __init__(self, status: Json) -> None:
-        ranked = sorted(directions(status), key=lambda one: -one.busy_time)
-        self.longest = ranked[0].busy_time if ranked else 0
+        ranked = sorted(directions(status), key=busy_time, reverse=True)
+        self.longest = busy_time(ranked[0]) if ranked else 0
         few_bytes = IDLE_SHARE * max((one.sent for one in ranked), default=0)
         self.busy = {
             port_key(one.sender): one
@@ -44,7 +52,7 @@ class LoadScale:
         """The directions that get a colour, by their sending ports, the busiest first."""
 
     def share(self, direction: Direction) -> float:
-        return direction.busy_time / self.longest if self.longest else 0
+        return busy_time(direction) / self.longest if self.longest else 0
 
     def shade(self, direction: Direction) -> Shade:
         """It goes by the percentage that the legend prints."""

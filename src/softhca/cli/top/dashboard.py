@@ -55,7 +55,7 @@ class Dashboard:
             return Text(self.names.of(reading.sender if heading == "FROM" else reading.receiver))
         styles = {
             "LINK": TROUBLE_STYLE * reading.is_failing,
-            "LOAD": FULL_STYLE * (reading.is_full),
+            "LOAD": FULL_STYLE * reading.is_full,
             "WAIT": WAIT_STYLE * reading.is_held_back,
         }
         return Text(COLUMNS[heading](reading), styles.get(heading, ""))

@@ -19,6 +19,7 @@ from rich.text import Text
 from softhca.cli.supervisor import KILLED_BY_SIGNAL
 
 QUIT_KEYS = frozenset(b"qQ")
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGQUIT)  # Python itself turns SIGINT into an exception.
 READ_SIZE = 1024
 Painter = Callable[[int, int], list[Text]]
 """Returns the lines for a width and a height."""
@@ -53,8 +54,8 @@ class Terminal:
             self.changes.close()
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
-        """`wait` learns of the others through the pipe, so that they never interrupt the drawing."""
-        if number == signal.SIGTERM:
+        """`show_until` reads the other signals from the pipe, so that they never interrupt the drawing."""
+        if number in ENDING_SIGNALS:
             sys.exit(KILLED_BY_SIGNAL + number)
 
     def suspend(self) -> None:
@@ -67,7 +68,7 @@ class Terminal:
     @contextmanager
     def taken(self) -> Iterator[None]:
         signal.set_wakeup_fd(self.signal_writer)
-        for number in (signal.SIGWINCH, signal.SIGTSTP, signal.SIGTERM):
+        for number in (signal.SIGWINCH, signal.SIGTSTP, *ENDING_SIGNALS):
             signal.signal(number, self.on_signal)
         try:
             self.take()
