@@ -249,3 +249,20 @@ def test_a_narrow_link_is_full_and_its_sender_waits():
             )
         finally:
             job.terminate()
+
+
+def test_a_port_that_stays_blocked_shows_its_waiting_in_each_interval():
+    """One packet takes the slow link more than half a minute, so the sender gets no credits meanwhile."""
+    command = [SOFTHCA, "pair", "--", "ib_write_bw", "-D", "100"]
+    with (
+        Fabric(fault=["rate=1kb/s@node1"]) as fabric,
+        fabric.node().popen(command, stdout=subprocess.DEVNULL) as job,
+    ):
+        try:
+            top = ("top", "--count=3", "--interval=0.01")
+            environment = fabric.node().environment()
+            wait_for(
+                lambda: len(re.findall(r"(?m)^node2 .* - +100%", softhca(*top, env=environment).stdout)) == 3
+            )
+        finally:
+            job.terminate()
