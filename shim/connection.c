@@ -10,7 +10,7 @@
 #include <sys/un.h>
 #include <time.h>
 
-enum { STEP_ALIGNMENT = 8, CHECK_INTERVAL_NS = 100000000, NS_PER_SECOND = 1000000000 };
+enum { STEP_ALIGNMENT = 8, CHECK_INTERVAL_NS = 100000000 };
 
 /* We name the socket through /proc, because a socket's path may have only 107 bytes. We use thread-self, because
  * /proc/self/fd is empty once the main thread has exited. */

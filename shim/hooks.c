@@ -35,7 +35,7 @@ struct ibv_values_ex {
 };
 
 /* The extended operations lie in front of the context. */
-enum { OP_QUERY_RT_VALUES = -16, VALUES_MASK_RAW_CLOCK = 1, NS_PER_SECOND = 1000000000 };
+enum { OP_QUERY_RT_VALUES = -16, VALUES_MASK_RAW_CLOCK = 1 };
 
 /* For a longer list of requests, the provider rings twice, and its second store would overwrite the first. */
 enum { MAX_LIST = 255 };

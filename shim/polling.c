@@ -1,9 +1,12 @@
 /* Hooks on the provider's polling of a completion queue (CQ): ibv_poll_cq, and the functions of an extended CQ. */
 #include "shim.h"
+#include "doorbell.h"
 #include "hooks.h"
 #include "notes.h"
 
 #include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
 
 struct ibv_wc {
 	uint64_t wr_id;
@@ -28,13 +31,39 @@ struct ibv_cq_ex {
 	void *read_byte_len, *read_imm_data, *read_qp_num, *read_src_qp, *read_wc_flags;
 };
 
+enum { LONG_YIELD_NS = 200 * 1000, PAUSE_NS = 10 * 1000 * 1000 };
+
+static long monotonic_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * NS_PER_SECOND + now.tv_nsec;
+}
+
 /* After a poll that found nothing, we yield the processor, because the daemon may need it to do the work that the
- * program waits for. Returns false if the device is lost. */
+ * program waits for. But the kernel gives the daemon no more time than it gives each of many polling programs, and links
+ * that have a capacity would fall behind. So there, a long yield is the sign to leave the processor for a while. */
+void yield_processor(bool is_time_critical)
+{
+	const long began = is_time_critical ? monotonic_ns() : 0;
+
+	sched_yield();
+	if (is_time_critical && monotonic_ns() - began > LONG_YIELD_NS) {
+		const int saved = errno;
+
+		/* Unlike nanosleep, this is no cancellation point, as ibv_poll_cq is none. */
+		syscall(SYS_nanosleep, &(struct timespec){ .tv_nsec = PAUSE_NS }, NULL);
+		errno = saved;
+	}
+}
+
+/* Returns false if the device is lost. */
 static bool yield_to_daemon(struct device *device)
 {
 	if (is_sanitizing)
 		note_empty_poll(device);
-	sched_yield();
+	yield_processor(device->doorbells && device->doorbells->is_time_critical);
 	return !is_lost(device);
 }
 

@@ -2,9 +2,9 @@
  * softhca/host/provider_queues/__init__.py explains the ways in which the daemon learns of such work. */
 #include "shim.h"
 #include "doorbell.h"
+#include "hooks.h"
 #include "notes.h"
 
-#include <sched.h>
 #include <sys/eventfd.h>
 
 /* A thread that keeps polling in vain wakes the daemon after 1, 2, 4 and so on polls, and in the end this often. */
@@ -20,10 +20,15 @@ void ask_for_scan(struct device *device, uint32_t kind)
 		eventfd_write(device->kick, 1);
 }
 
+static _Atomic bool is_time_critical; /* UCX's polling loop names no device, so this is that of the last one seen. */
+
 static void ask_for_scan_of_sends(struct device *device)
 {
-	if (has_records(device) && !is_lost(device))
-		ask_for_scan(device, GATE_SEND);
+	if (!has_records(device) || is_lost(device))
+		return;
+	ask_for_scan(device, GATE_SEND);
+	if (is_time_critical != device->doorbells->is_time_critical)
+		is_time_critical = device->doorbells->is_time_critical;
 }
 
 static void note_poll_of_all(struct device *device)
@@ -52,7 +57,7 @@ static unsigned progress_and_yield(void *worker)
 		for_each_verbs_device(ask_for_scan_of_sends);
 	if (is_sanitizing)
 		for_each_verbs_device(note_empty_poll);
-	sched_yield();
+	yield_processor(is_time_critical);
 	return 0;
 }
 

@@ -29,6 +29,8 @@
 
 #include "protocol.h"
 
+enum { NS_PER_SECOND = 1000000000 };
+
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 /* Defines our version of a libc function. Its C name is shim_NAME, so that it cannot conflict with the declaration in

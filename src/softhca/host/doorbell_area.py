@@ -16,7 +16,8 @@ class DoorbellHeader(Layout, size=192):
     polling the ring, and the shim must wake it. `wants_scan` says the same of the doorbell records, with a
     bit for each kind of post that must wake it. The two counters have a cache line each.
 
-    The last two fields tell the shim that the sanitizer holds work back (see sanitizer/holding.py).
+    The next two fields tell the shim that the sanitizer holds work back (see sanitizer/holding.py), and the
+    last that links have a capacity (see shim/polling.c).
     """
 
     produced = u32(0)
@@ -25,6 +26,7 @@ class DoorbellHeader(Layout, size=192):
     wants_scan = u32(132)
     holds_sends = u32(136)
     holds_receives = u32(140)
+    is_time_critical = u32(144)
 
 
 class DoorbellEntry(Layout, size=16):

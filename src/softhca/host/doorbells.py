@@ -33,7 +33,14 @@ class DoorbellRing(PolledSource):
         self.task_queue = TaskQueue()
         self.targets: dict[int, Doorbell] = {}
         self.consumed = 0
+        self.is_time_critical = False
         area.put(0, DoorbellHeader.wants_kick, 1)
+        self.follow_scheduler()
+
+    def follow_scheduler(self) -> None:
+        if self.is_time_critical != self.loop.scheduler.is_time_critical:
+            self.is_time_critical = self.loop.scheduler.is_time_critical
+            self.area.put(0, DoorbellHeader.is_time_critical, self.is_time_critical)
 
     def set_gate(self, handle: int, rings: int) -> None:
         self.area.put(GATES_OFFSET + handle * Gate.SIZE, Gate.rings, rings)
@@ -41,6 +48,7 @@ class DoorbellRing(PolledSource):
 
     def wake(self) -> None:
         """The shim has kicked."""
+        self.follow_scheduler()
         if self.fetch() or not self.request_wakeup():
             self.loop.start_polling(self)
 

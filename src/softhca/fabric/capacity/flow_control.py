@@ -47,7 +47,7 @@ class FlowControl:
 
     def update(self) -> None:
         is_needed = self.slowdown is not None or bool(self.rates)
-        self.scheduler.has_short_timers = is_needed
+        self.scheduler.is_time_critical = is_needed
         if not is_needed:
             self.remove_transmitters()
             return
