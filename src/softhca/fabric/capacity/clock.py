@@ -15,7 +15,7 @@ from typing import Final, final
 
 from softhca.scheduler import MILLISECOND, NEVER, Scheduler, Task, Timer
 
-MAX_LAG: Final = 50 * MILLISECOND
+MAX_LAG: Final = 200 * MILLISECOND
 STEPS_PER_TURN: Final = 32
 SENDERS_PER_STEP: Final = 8  # A link without a limit could otherwise keep one step busy for ever.
 
