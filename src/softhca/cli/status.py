@@ -1,16 +1,16 @@
 """`softhca status`, for people and for programs."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 
 from softhca.api.client import Fabric
 from softhca.cli.health import Health
-from softhca.cli.indented_json import indented_json
 from softhca.cli.links import Json, is_down, natural_order, width_and_speed
 from softhca.cli.table import Row, count, section
 
 MAX_BOOTED_PORTS = 1024  # Each port's sysfs files take up to a megabyte.
-MAX_AWAITED_PORTS = 32  # So many take about half a second to boot.
+MAX_AWAITED_PORTS = 100  # So many boot in less than a second.
 MAX_LISTED_PORTS = 32  # A fabric with more cabled adapter ports is summed up.
 MAX_ROWS = 10
 BITS_PER_MEGABIT = 1e6
@@ -28,7 +28,7 @@ def print_json(fabric: Fabric, at: str | None, shows_all: bool) -> None:
         status = fabric.status()
     elif ports <= MAX_BOOTED_PORTS:
         fabric.boot_in_background()
-    print(indented_json(status), flush=True)
+    print(json.dumps(status, indent=2), flush=True)
 
 
 def render(status: Json, is_of_one_place: bool, shows_all: bool) -> str:
