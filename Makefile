@@ -85,7 +85,7 @@ check-first:
 check-second:
 	$(PYTEST) --durations=10 -m "$(MARKS)" tests $(FIRST:%=--ignore=%)
 
-BENCHMARKS := data_path connectx sanitizer crowds guest start management
+BENCHMARKS := data_path connectx sanitizer crowds congestion guest start management
 
 measure: $(BIN)/softhca
 	$(BIN)/pip install -q "$(WHEEL)[bench]"
