@@ -12,7 +12,7 @@ BITS_PER_BYTE: Final = 8
 PICOSECONDS: Final = 1000  # A nanosecond has so many.
 # A burst cannot be interrupted, so it is kept short: to this size, and on a slower link to this time.
 MAX_BURST_SIZE: Final = 32 * 1024
-MAX_BURST_TIME: Final = 4 * MILLISECOND
+MAX_BURST_TIME: Final = 10 * MILLISECOND
 # These bytes of each packet take time on a link, and are in no port's counters.
 INFINIBAND_OVERHEAD: Final = 4  # The variant CRC, and the symbols that start and end a packet
 ETHERNET_OVERHEAD: Final = 18  # A frame's gap and its Ethernet, IP and UDP headers, less LRH and GRH

@@ -49,7 +49,8 @@ class Transmitter(Task):
         self.sending: QueuedBurst | None = None
         self.undelivered: Arrival | None = None  # The other end gets `sending` only when it is complete.
         self.free_at = 0
-        self.alarm_at: int = NEVER
+        self.ready_alarm: int = NEVER  # It has asked the clock for a run at each of these times.
+        self.lifetime_alarm: int = NEVER
         self.ran_at = 0
         self.lacks_credits = False  # Some lane has a packet, but not the credits for it.
         self.is_blocked = False  # The link is idle for that reason.
@@ -95,8 +96,6 @@ class Transmitter(Task):
         lane: Lane
         now = self.clock.now()
         self.count_waiting(now)
-        if now >= self.alarm_at:
-            self.alarm_at = NEVER
         if self.sending is not None and now >= self.free_at:
             self.finish(self.sending)
         for lane in self.lanes.values():
@@ -197,25 +196,33 @@ class Transmitter(Task):
 
     def plan_next_run(self, now: int) -> None:
         lane: Lane
-        next_run: int = NEVER
+        ready_at: int = NEVER
+        end_of_life: int = NEVER
         self.lacks_credits = False
         for lane in self.lanes.values():
             lane.is_waiting = False
             if not lane.size:
                 continue
             head = lane.next_input(now).first()
-            next_run = min(next_run, self.head_of_queue_end(lane), self.switch_lifetime_end(lane))
+            end_of_life = min(end_of_life, self.head_of_queue_end(lane), self.switch_lifetime_end(lane))
             if head.ready_at > now:
-                next_run = min(next_run, head.ready_at)
+                ready_at = min(ready_at, head.ready_at)
             else:
                 lane.is_waiting = self.sending is None or self.sending.burst.vl != lane.number
                 self.lacks_credits |= not self.has_credits(lane, head)
         self.is_blocked = self.lacks_credits and self.sending is None
-        if next_run < self.alarm_at:
-            self.alarm_at = next_run
-            self.clock.run_at(next_run, self)
+        self.ready_alarm = self.set_alarm(self.ready_alarm, ready_at, now)
+        self.lifetime_alarm = self.set_alarm(self.lifetime_alarm, end_of_life, now)
         if self.lacks_credits and not self.deadlock_watch.is_running():
             self.deadlock_watch.start(WATCH_INTERVAL)
+
+    def set_alarm(self, alarm: int, time: int, now: int) -> int:
+        """Alarms cannot be cancelled. So an earlier one is kept, and the run that it causes sets the next."""
+        if now < alarm <= time:
+            return alarm
+        if time != NEVER:
+            self.clock.run_at(time, self)
+        return time
 
     # Discarding
 
