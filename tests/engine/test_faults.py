@@ -9,7 +9,7 @@ from softhca.fabric.impairment import Impairment
 from softhca.scheduler import MILLISECOND
 from softhca.transport.codes import Status
 from softhca.transport.codes import WorkOpcode as Op
-from softhca.wire import frames, pcap, roce
+from softhca.wire import frames, ipoib, pcap, roce
 from softhca.wire.headers import Grh
 
 
@@ -120,7 +120,7 @@ def test_the_crcs_of_real_frames():
     assert [frames.with_crcs(frame[:-6]) for frame in real] == real
     for _, text in map(str.split, (SHARED / "data/captures/roce-vectors.hex").read_text().splitlines()[1:]):
         ethertype, packet, crc = (bytes.fromhex(part) for part in (text[24:28], text[28:-8], text[-8:]))
-        if ethertype == frames.ETHERTYPE_IPV4:
+        if int.from_bytes(ethertype) == ipoib.IP_ETHERTYPE:
             assert roce.icrc(roce.Ipv4Header.parse(packet), int.from_bytes(packet[20:22]), packet[28:]) == crc
         else:
             assert roce.crc_over(roce.invariant_part(Grh.parse(packet)), packet[40:]) == crc

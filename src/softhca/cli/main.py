@@ -97,6 +97,8 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
     "--kernel", type=click.Path(path_type=Path), help="A vmlinuz with its modules in ../lib/modules."
 )
 @click.option("--append", default="", metavar="TEXT", help="More for the kernel's command line.")
+@click.option("--memory", default="1G", metavar="SIZE", help="The guest's memory (default 1G).")
+@click.option("--cpus", default=2, metavar="N", help="The guest's processors (default 2).")
 @click.option("--emulate", is_flag=True, help="Do not use KVM.")
 @click.option("--fetch", is_flag=True, help="First get Debian's QEMU and kernel, if the cache lacks them.")
 @click.option(
@@ -104,7 +106,7 @@ def pair(command: tuple[str, ...], **options: Any) -> int:
 )
 @click.argument("command", nargs=-1, metavar="[-- CMD...]")
 def vm(command: tuple[str, ...], **options: Any) -> int:
-    """Run CMD, or a shell, in a QEMU guest whose Linux driver has a node's InfiniHost.
+    """Run CMD, or a shell, in a QEMU guest that has a node's InfiniHost, or Soft-RoCE on its port.
 
     It joins the current fabric, unless there is none or options describe another.
     """

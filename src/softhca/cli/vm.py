@@ -1,7 +1,9 @@
 """`softhca vm`: runs QEMU, and passes on the streams and the exit status of the guest's command."""
 
+import errno
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,9 +17,10 @@ from typing import Any, NamedTuple
 
 from softhca.api.client import Fabric
 from softhca.api.environment import FABRIC_VARIABLE, tools_path, without_node
-from softhca.api.options import Options
-from softhca.cli.programs import is_static, print_message
+from softhca.api.options import SIZE, SIZE_UNITS, Options
+from softhca.cli.programs import CannotRun, is_static, print_message
 from softhca.cli.supervisor import ENDING_SIGNALS, KILLED_BY_SIGNAL, Supervisor
+from softhca.host.addresses import PORT_NETWORK
 from softhca.native import create_memfd
 from softhca.support.errors import FabricError
 from softhca.vm import debian, qemu
@@ -26,9 +29,9 @@ from softhca.vm.programs import Kernel, find_busybox, find_qemu
 
 STDIN, STDOUT, STDERR = STREAMS = range(3)
 CHANNELS = ("stdin", "stdout", "stderr", "status")
-PREFIX_LENGTH = 15
 CHUNK = 1 << 16
 PANIC = "Kernel panic"
+EXEC_ERRORS = {"ENOENT": errno.ENOENT, "EACCES": errno.EACCES}
 
 
 class VmOptions(NamedTuple):
@@ -37,41 +40,64 @@ class VmOptions(NamedTuple):
     qemu: str | None
     kernel: Path | None
     append: str
+    memory: str
+    cpus: int
     emulate: bool
     fetch: bool
     socket: Path | None
 
+    @property
+    def memory_bytes(self) -> int:
+        size = SIZE.fullmatch(self.memory.strip())
+        return 0 if size is None else int(size[1]) * SIZE_UNITS[size[2].upper()]
+
+    def check(self) -> None:
+        if self.socket is not None and self.command:
+            raise FabricError("--socket only serves the card, so it takes no command")
+        if self.memory_bytes < qemu.LEAST_MEMORY:
+            least = qemu.LEAST_MEMORY // qemu.MEBIBYTE
+            raise FabricError(f"--memory is {self.memory!r}, expected a size like 2G, of at least {least}M")
+        if not 1 <= self.cpus <= qemu.MOST_CPUS:
+            raise FabricError(f"--cpus is {self.cpus}, expected 1 to {qemu.MOST_CPUS}")
+
 
 def run_vm(vm_options: VmOptions, options: dict[str, Any]) -> int:
-    if vm_options.socket is not None and vm_options.command:
-        raise FabricError("--socket only serves the card, so it takes no command")
+    vm_options.check()
     if vm_options.fetch:
         debian.fetch(print_message)
         if not vm_options.command and vm_options.socket is None:
             return 0
     guest = None if vm_options.socket else Guest(vm_options)
-    kinds = Options(**options).adapters
-    is_new = len(kinds) > 1 or options.keys() - {"quiet", "adapter"}
-    with (None if is_new else Fabric.current()) or Fabric(**{"adapter": "infinihost"} | options) as fabric:
-        loan = fabric.lend_cards(vm_options.node, kinds[0] if len(kinds) == 1 else None)
-        if guest is not None:
-            return guest.run(fabric, loan)
-        assert vm_options.socket is not None
-        return serve(vm_options.socket, loan["sockets"])
+    asked = Options(**options)
+    is_new = len(asked.adapters) > 1 or options.keys() - {"quiet", "adapter"}
+    defaults: dict[str, Any] = {} if asked.is_roce else {"adapter": "infinihost"}
+    with (None if is_new else Fabric.current()) or Fabric(**defaults | options) as fabric:
+        loan = fabric.lend_cards(vm_options.node, asked.adapters[0] if len(asked.adapters) == 1 else None)
+        return serve(vm_options, loan) if guest is None else guest.run(fabric, loan)
 
 
-def serve(path: Path, sockets: list[str]) -> int:
-    """Links `path` to the card's socket until a signal comes. Further cards get a number after it."""
-    links = [f"{path.absolute()}{number or ''}" for number in range(len(sockets))]
+def device_arguments(vm_options: VmOptions, loan: dict[str, Any], sockets: list[str]) -> list[str]:
+    if loan["ethernet"]:
+        return qemu.ethernet_arguments(sockets, loan["ethernet"], vm_options.memory_bytes)
+    return qemu.card_arguments(sockets, vm_options.memory_bytes)
+
+
+def serve(vm_options: VmOptions, loan: dict[str, Any]) -> int:
+    """Links the chosen path to the card's socket until a signal comes. Further cards get a number."""
+    assert vm_options.socket is not None
+    names = [f"{vm_options.socket.absolute()}{number or ''}" for number in range(len(loan["sockets"]))]
+    links = dict(zip(names, loan["sockets"], strict=True))
+    if loan["ethernet"]:
+        links |= {link + qemu.CARRIER_SUFFIX: target + qemu.CARRIER_SUFFIX for link, target in links.items()}
     signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
     with ExitStack() as stack:
-        for link, target in zip(links, sockets, strict=True):
+        for link, target in links.items():
             try:
                 os.symlink(target, link)
             except OSError as error:
                 raise FabricError(f"cannot make the socket {link!r}: {error.strerror}") from None
             stack.callback(Path(link).unlink, missing_ok=True)
-        print(shlex.join(qemu.card_arguments(links)), flush=True)
+        print(shlex.join(device_arguments(vm_options, loan, names)), flush=True)
         return KILLED_BY_SIGNAL + signal.sigwait(ENDING_SIGNALS)
 
 
@@ -95,6 +121,7 @@ def reason_for_stop(log: str) -> str:
 class Guest:
     def __init__(self, vm_options: VmOptions) -> None:
         self.vm_options = vm_options
+        self.command = vm_options.command or [os.environ.get("SHELL", "/bin/sh")]
         self.qemu, self.kernel, self.busybox = (
             find_qemu(vm_options.qemu),
             Kernel(vm_options.kernel),
@@ -108,10 +135,20 @@ class Guest:
         environment = without_node(os.environ)
         environment.pop(FABRIC_VARIABLE, None)
         environment["PATH"] = tools_path(environment)
-        command = self.vm_options.command or [os.environ.get("SHELL", "/bin/sh")]
         terminal = os.get_terminal_size(STDIN) if self.has_terminal else None
-        address = f"{loan['address']}/{PREFIX_LENGTH}"
-        return Job(loan["name"], address, command, os.getcwd(), environment, loan["is_managed"], terminal)
+        if loan["ethernet"] and not shutil.which("rdma", path=environment["PATH"]):
+            raise FabricError("a guest on RoCE needs the program `rdma`: sudo apt-get install iproute2")
+        addresses = [one["address"] for one in loan["ethernet"]] or [loan["address"]]
+        return Job(
+            loan["name"],
+            [f"{address}/{PORT_NETWORK.prefixlen}" for address in addresses],
+            bool(loan["ethernet"]),
+            self.command,
+            os.getcwd(),
+            environment,
+            loan["is_managed"],
+            terminal,
+        )
 
     def run(self, fabric: Fabric, loan: dict[str, Any]) -> int:
         with ExitStack() as stack:
@@ -124,8 +161,8 @@ class Guest:
             theirs = {name: pair[1].detach() for name, pair in pairs.items()}
             command = [
                 *self.qemu,
-                *qemu.machine_arguments(not self.vm_options.emulate),
-                *qemu.card_arguments([Path(path).name for path in loan["sockets"]]),
+                *qemu.machine_arguments(not self.vm_options.emulate, self.vm_options.cpus),
+                *device_arguments(self.vm_options, loan, [Path(path).name for path in loan["sockets"]]),
                 *qemu.linux_arguments(self.kernel.image, initramfs.fileno(), self.vm_options.append),
                 *qemu.channel_arguments(theirs, log.fileno(), self.has_terminal),
             ]
@@ -145,13 +182,21 @@ class Guest:
             for thread in outputs:
                 thread.join()
             if status := ours["status"].recv(CHUNK).strip():
-                return int(status)
+                return self.exit_status(status.decode(errors="replace"))
             if supervisor.interruption is not None:
                 return KILLED_BY_SIGNAL + supervisor.interruption
             log.seek(0)
             raise FabricError(
                 f"the guest stopped early: {reason_for_stop(log.read().decode(errors='replace'))}"
             )
+
+    def exit_status(self, report: str) -> int:
+        """run.sh reports the command's status, or the name of the error for which it cannot be run."""
+        if (number := EXEC_ERRORS.get(report)) is not None:
+            raise CannotRun(self.command[0], OSError(number, os.strerror(number)))
+        if not report.isdecimal():
+            raise FabricError(f"the guest reported {report!r} as its exit status")
+        return int(report)
 
     def connect_streams(self, channels: dict[str, socket.socket]) -> list[Thread]:
         """Returns the threads that copy the output."""

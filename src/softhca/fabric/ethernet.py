@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Final
 
 from softhca.wire.headers import FIRST_MULTICAST_LID
-from softhca.wire.roce import is_multicast_gid
+from softhca.wire.roce import IPV4_PREFIX, LOCAL_MAC_PREFIX, is_multicast_gid
 
 GATEWAY: Final = 0  # All hosts outside the fabric have this link address.
-# This link address reaches each port that is in any multicast group. Its adapter then checks the group's GID.
+# This link address reaches each guest, and each port that is in any multicast group. The receiver then checks
+# the group's address.
 EVERY_GROUP: Final = FIRST_MULTICAST_LID
 
 
@@ -27,3 +28,7 @@ class Ethernet:
         if is_multicast_gid(dgid):
             return EVERY_GROUP
         return GATEWAY if self.leads_outside(sgid, dgid) else None
+
+    def resolve_mac(self, mac: bytes) -> int:
+        """A frame for an unknown MAC address goes where a broadcast goes, as on a real Ethernet."""
+        return self.neighbours.get(IPV4_PREFIX + mac.removeprefix(LOCAL_MAC_PREFIX), EVERY_GROUP)

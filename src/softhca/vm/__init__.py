@@ -7,5 +7,10 @@ For direct memory access (DMA), QEMU passes a file descriptor of the guest's RAM
 interrupts, it passes event descriptors (eventfds), which the daemon writes to.
 
 server.py, device.py, memory.py and interrupts.py are the daemon's side of the protocol, and protocol.py has
-its messages. The other modules find QEMU and a kernel, and boot the guest.
+its messages.
+
+On RoCE, a guest has QEMU's own Ethernet card instead, and runs Linux's Soft-RoCE on it. netdev.py exchanges
+its frames with QEMU, nic.py puts them on the fabric, and carrier.py reports the state of its cable.
+
+The other modules find QEMU and a kernel, and boot the guest.
 """

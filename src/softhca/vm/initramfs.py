@@ -22,7 +22,9 @@ class Job:
     """The command that a guest is to run, and its surroundings."""
 
     node: str
-    address: str
+    addresses: Sequence[str]
+    """On RoCE there is one for each Ethernet interface, and otherwise only that of ib0."""
+    is_roce: bool
     command: Sequence[str]
     folder: str
     environment: Mapping[str, str]
@@ -35,12 +37,14 @@ def describe(job: Job, kernel: Kernel) -> str:
     """The job as shell code, which init.sh and run.sh read."""
     settings = {
         "node": job.node,
-        "address": job.address,
+        "addresses": " ".join(job.addresses),
+        "is_roce": "yes" if job.is_roce else "",
         "folder": job.folder,
         "modules": str(kernel.modules),
         "is_managed": "yes" if job.is_managed else "",
         "terminal": "" if job.terminal is None else f"rows {job.terminal.lines} cols {job.terminal.columns}",
     }
+    settings |= {"program": job.command[0], "search_path": job.environment["PATH"]}
     variables = [f"{name}={value}" for name, value in job.environment.items()]
     words = [*variables, "/bin/sh", "-c", 'exec "$@"', "softhca", *job.command]
     lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]

@@ -28,18 +28,62 @@ cat stderr >"$(port stderr)" &
 errors=$!
 exec 3>stdout 4>stderr 5<stdin
 
+start_infiniband() {
+	modprobe -a ib_mthca ib_uverbs ib_umad rdma_ucm ib_ipoib
+	for device in /sys/class/infiniband/*; do
+		printf %s "$node ${device##*/}" >"$device/node_desc"
+	done
+	ip address add "$addresses" dev ib0
+	ip link set ib0 up
+	[ -z "$is_managed" ] || await 1 /sys/class/net/ib0/carrier "ib0 did not come up"
+}
+
+start_roce() {
+	modprobe -a virtio_net crc32_generic rdma_rxe ib_umad rdma_ucm
+	# All interfaces are in one network, so each must answer ARP only for its own address.
+	echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
+	rail=0
+	for address in $addresses; do
+		ip link set eth$rail name roce$rail
+		ip address add "$address" dev roce$rail
+		ip link set roce$rail up
+		env PATH="$search_path" rdma link add rxe$rail type rxe netdev roce$rail
+		rail=$((rail + 1))
+	done
+}
+
+# Prints the error with which Linux would refuse to run the program, if it would.
+exec_error() {
+	case $program in
+	*/*) set -- "$program" ;;
+	*) set -f && IFS=: && set -- && for place in $search_path; do set -- "$@" "${place:-.}/$program"; done ;;
+	esac
+	error=ENOENT
+	for file; do
+		if [ -n "$program" ] && [ -f "$file" ] && [ -x "$file" ]; then
+			interpreter=$(head -c 256 "$file" | sed -n '1s/^#![ \t]*\([^ \t]*\).*/\1/p')
+			[ -z "$interpreter" ] || [ -e "$interpreter" ] || echo ENOENT
+			return
+		fi
+		[ -z "$program" ] || [ ! -e "$file" ] || error=EACCES
+	done
+	echo $error
+}
+
+finish() {
+	echo "$1" >"$(port status)"
+	poweroff -f
+}
+
+cd "$folder"
+error=$(exec_error)
+[ -z "$error" ] || finish "$error"
+
 hostname "$node"
 ip link set lo up
-modprobe -a ib_mthca ib_uverbs ib_umad rdma_ucm ib_ipoib
-for device in /sys/class/infiniband/*; do
-	printf %s "$node ${device##*/}" >"$device/node_desc"
-done
-ip address add "$address" dev ib0
-ip link set ib0 up
-[ -z "$is_managed" ] || await 1 /sys/class/net/ib0/carrier "ib0 did not come up"
+if [ -n "$is_roce" ]; then start_roce; else start_infiniband; fi
 
 ulimit -l unlimited
-cd "$folder"
 set +e
 if [ -n "$terminal" ]; then
 	stty -F /dev/hvc0 $terminal
@@ -53,5 +97,4 @@ exec 3>&- 4>&-
 kill -KILL $(ls /proc | grep -x '[0-9]*' | grep -vx -e $output -e $errors) 2>/dev/null
 wait $output $errors
 sync
-echo $status >"$(port status)"
-poweroff -f
+finish $status

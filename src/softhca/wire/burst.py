@@ -16,6 +16,7 @@ from softhca.wire.backlog import Backlog
 from softhca.wire.headers import (
     FIRST_MULTICAST_LID,
     ICRC_SIZE,
+    MAC_SIZE,
     PERMISSIVE_LID,
     PSN_HALF_RANGE,
     PSN_MASK,
@@ -26,7 +27,7 @@ from softhca.wire.headers import (
     Lrh,
     NakCode,
 )
-from softhca.wire.opcodes import OPCODES, SEQUENCES, Opcode, OpcodeSequence, Operation
+from softhca.wire.opcodes import OPCODES, PLAIN_FRAME, SEQUENCES, Opcode, OpcodeSequence, Operation
 from softhca.wire.roce import show_gid
 
 MAX_BURST_BYTES: Final = 256 * 1024  # More would delay other senders, and not fit the processor's cache.
@@ -77,6 +78,7 @@ class Burst:
         self.loss_report: LossReport | None = None
         self.backlog: Backlog | None = None
         self.ages: dict[object, int] | None = None  # See `after_waiting`.
+        self.frame: bytes | None = None  # If a guest has sent the packet, this is its whole Ethernet frame.
         self.counted_words = 0
         # LRH and GRH
         self.vl = 0
@@ -188,11 +190,15 @@ class Burst:
 
     def describe(self) -> str:
         """How the trace names these packets."""
+        if self.head is PLAIN_FRAME:
+            return f"an Ethernet frame ({self.length} bytes)"
         opcodes = self.head.name if self.count == 1 else f"{self.head.name} to {self.tail.name}"
         size = f", {self.length} bytes" if self.length else ""
         return f"{opcodes} ({describe_psns(self.psn, self.count)}{size})"
 
     def describe_destination(self, by_gid: bool) -> str:
+        if self.head is PLAIN_FRAME and self.frame is not None:
+            return f"to {self.frame[:MAC_SIZE].hex(':')}"
         port = show_gid(self.grh.dgid) if by_gid and self.grh is not None else f"LID {self.dlid}"
         return f"to QP {self.dest_qp:#x} at {port}"
 

@@ -5,7 +5,7 @@ it from end to end. It treats the few fields that a switch or router may change 
 same along the way. The 16-bit variant CRC (VCRC) covers every byte, and each link computes it anew. A RoCE
 frame has the ICRC too, but Ethernet's own checksum takes the place of the VCRC.
 
-Inside a fabric, packets are objects and carry no CRC. These functions are for capture files.
+Inside a fabric, packets are objects and carry no CRC. These functions are for capture files and guests.
 """
 
 from typing import Final
@@ -14,14 +14,13 @@ import anycrc
 
 from softhca.wire import roce
 from softhca.wire.burst import Burst
+from softhca.wire.ethernet import IPV6_ETHERTYPE, ROCE_V1_ETHERTYPE, EthernetHeader, destination_mac
 from softhca.wire.headers import ICRC_SIZE, Grh, Lrh, NextHeader
+from softhca.wire.ipoib import IP_ETHERTYPE
 from softhca.wire.packet import decode, encode, encode_transport, global_header
 
 VCRC_SIZE: Final = 2
 VCRC: Final = anycrc.CRC(width=16, poly=0x100B, init=0xFFFF, refin=True, refout=True, xorout=0xFFFF)
-ETHERTYPE_IPV4: Final = b"\x08\x00"
-ETHERTYPE_IPV6: Final = b"\x86\xdd"
-ETHERTYPE_ROCE_V1: Final = b"\x89\x15"
 
 
 def invariant_crc(packet: bytes) -> bytes:
@@ -50,19 +49,16 @@ def read_infiniband_frame(frame: bytes) -> Burst:
 
 
 def ethernet_frame(packet: Burst) -> bytes:
-    """Returns a RoCE frame."""
+    """Returns the frame that a guest has sent, or else makes a RoCE frame."""
+    if packet.frame is not None:
+        return packet.frame
     assert packet.grh is not None
     grh, transport = global_header(packet, packet.grh), encode_transport(packet)
-    macs = roce.mac_of(grh.dgid) + roce.mac_of(grh.sgid)
+    header = EthernetHeader(destination=destination_mac(grh.dgid), source=roce.mac_of(grh.sgid))
     if isinstance(grh, roce.RoceV1Grh):
-        return (
-            macs
-            + ETHERTYPE_ROCE_V1
-            + bytes(grh)
-            + transport
-            + roce.crc_over(roce.invariant_part(grh), transport)
-        )
+        header.ethertype = ROCE_V1_ETHERTYPE
+        return bytes(header) + bytes(grh) + transport + roce.crc_over(roce.invariant_part(grh), transport)
     ip = roce.ip_header(grh)
-    ethertype = ETHERTYPE_IPV6 if isinstance(ip, Grh) else ETHERTYPE_IPV4
-    headers = macs + ethertype + bytes(ip) + bytes(roce.udp_header(transport))
+    header.ethertype = IPV6_ETHERTYPE if isinstance(ip, Grh) else IP_ETHERTYPE
+    headers = bytes(header) + bytes(ip) + bytes(roce.udp_header(transport))
     return headers + transport + roce.icrc(ip, roce.UDP_PORT, transport)

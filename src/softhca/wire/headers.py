@@ -29,6 +29,7 @@ MULTICAST_GID_PREFIX: Final = 0xFF
 DEFAULT_GID_PREFIX: Final[bytes] = bytes.fromhex("fe80000000000000")
 GID_SIZE: Final = 16
 GUID_SIZE: Final = 8
+MAC_SIZE: Final = 6
 
 # A partition key (P_Key) names a partition in its low bits. Its top bit marks a full member.
 DEFAULT_PKEY: Final = 0xFFFF

@@ -148,6 +148,9 @@ OPCODES: Final[dict[int, Opcode]] = {
     for code, operation, service in _MASKED_TABLE
 }
 
+# A guest's Ethernet frame that is not RoCE has no opcode. This stands for one, and is never on the wire.
+PLAIN_FRAME: Final[Opcode] = Opcode(Service.UC, -1, "PLAIN_FRAME", Operation.SEND, ())
+
 
 @final
 class OpcodeSequence:

@@ -8,12 +8,15 @@ decodes that with no settings.
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import IntEnum
 from typing import Final
 
-from softhca.wire import frames, roce
+from softhca.wire import frames
 from softhca.wire.burst import Burst
-from softhca.wire.headers import ICRC_SIZE, Grh
+from softhca.wire.ethernet import UdpFrame, find_transport
+from softhca.wire.headers import ICRC_SIZE
+from softhca.wire.opcodes import PLAIN_FRAME
 from softhca.wire.packet import decode_transport
 
 FILE_HEADER: Final = struct.Struct("<IHH8xII")
@@ -31,13 +34,6 @@ SIGNATURE: Final = rb"\A(\xa1\xb2(\xc3\xd4|\x3c\x4d)|(\xd4\xc3|\x4d\x3c)\xb2\xa1
 VERSION: Final = (2, 4)
 NANOSECONDS: Final = 10**9
 LARGEST_FRAME: Final = 0xFFFF
-ETHERTYPE_OFFSET: Final = 12
-ETHERNET_HEADER_SIZE: Final = 14
-NETWORK_HEADER_SIZES: Final = {
-    frames.ETHERTYPE_IPV4: roce.Ipv4Header.SIZE + roce.UdpHeader.SIZE,
-    frames.ETHERTYPE_IPV6: Grh.SIZE + roce.UdpHeader.SIZE,
-    frames.ETHERTYPE_ROCE_V1: Grh.SIZE,
-}
 
 
 class LinkType(IntEnum):
@@ -52,7 +48,9 @@ def file_header(link: LinkType) -> bytes:
 def record(link: LinkType, time: int, packet: Burst, has_payload: bool) -> bytes:
     frame = frames.infiniband_frame(packet) if link is LinkType.ERF else frames.ethernet_frame(packet)
     size = len(frame)
-    if not has_payload:
+    if not has_payload and packet.head is PLAIN_FRAME:
+        frame = frame[: UdpFrame.SIZE]  # This much holds all of ARP, and the ports of TCP and UDP over IPv4.
+    elif not has_payload:
         frame = frame[: -packet.length - ICRC_SIZE - frames.VCRC_SIZE * (link is LinkType.ERF)]
     if link is LinkType.ERF:
         erf = ERF_HEADER.pack(ERF_INFINIBAND, ERF_VARYING_LENGTH, ERF_SIZE + len(frame), size)
@@ -71,10 +69,13 @@ def read_frames(data: bytes) -> Iterator[bytes]:
 
 
 def read_packets(data: bytes) -> Iterator[Burst]:
-    """Yields the packets of a capture that softhca wrote. RoCE packets lose their IP addresses."""
+    """Yields the packets of a capture that softhca wrote, but not a guest's plain frames.
+
+    RoCE packets lose their IP addresses.
+    """
     for frame in read_frames(data):
         if FILE_HEADER.unpack_from(data)[-1] == LinkType.ERF:
             yield frames.read_infiniband_frame(frame)
-        else:
-            start = ETHERNET_HEADER_SIZE + NETWORK_HEADER_SIZES[frame[ETHERTYPE_OFFSET:ETHERNET_HEADER_SIZE]]
-            yield decode_transport(frame[start:-ICRC_SIZE])
+        elif (start := find_transport(frame)) is not None:
+            with suppress(ValueError):  # A guest may send an opcode that softhca does not know.
+                yield decode_transport(frame[start:-ICRC_SIZE])
