@@ -10,11 +10,12 @@ SIDE_BY_SIDE := --no-print-directory --jobs=3 --keep-going --output-sync
 
 BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv
 RUN_PACKAGES := $(BUILD_PACKAGES) libibverbs1 ibverbs-providers ibverbs-utils perftest
-BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iproute2 opensm python3-pyverbs qperf ucx-utils
+BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iperf3 iproute2 opensm python3-pyverbs qperf \
+	librdmacm-dev ucx-utils
 TEST_PACKAGES := $(BENCH_PACKAGES) binutils busybox-static gdb git graphviz iputils-ping \
-	libfabric-bin libopenmpi-dev librdmacm-dev libucx-dev openmpi-bin rdmacm-utils \
+	libfabric-bin libopenmpi-dev libucx-dev openmpi-bin rdmacm-utils \
 	bubblewrap hwloc-nox libhwloc-plugins pciutils pdsh \
-	libibverbs-dev libnl-route-3-dev prometheus-node-exporter strace tshark valgrind
+	libibverbs-dev libnl-route-3-dev nftables prometheus-node-exporter strace tshark valgrind
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 
 .PHONY: demo quick test test-slow bench soak fuzz lint clean
@@ -85,7 +86,7 @@ check-first:
 check-second:
 	$(PYTEST) --durations=10 -m "$(MARKS)" tests $(FIRST:%=--ignore=%)
 
-BENCHMARKS := data_path connectx sanitizer crowds congestion guest start management
+BENCHMARKS := data_path connectx sanitizer crowds congestion machines guest start management
 
 measure: $(BIN)/softhca
 	$(BIN)/pip install -q "$(WHEEL)[bench]"

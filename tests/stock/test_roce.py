@@ -1,4 +1,6 @@
+import os
 import socket
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from harness import (
     watched_fabric,
 )
 from pingpongs import assert_verified
+from two_machines import ALONE
 
 from softhca import Fabric
 
@@ -110,12 +113,16 @@ def test_nothing_listens_unless_asked(nodes, distant_nodes):
     assert [row[1] for row in udp_sockets(distant_nodes[0].fabric.pid)] == ["012F007F:12B7"]
 
 
-def test_two_fabrics_move_data_and_overflow_no_socket(distant_nodes, tmp_path):
+def test_two_fabrics_move_data(distant_nodes, tmp_path):
     before = [counter(node, "port_rcv_data") for node in distant_nodes]
     verified = verify(*distant_nodes, tmp_path, "--atomics", "--largest", 2 << 20, "--timeout", 18)
     for node, earlier in zip(distant_nodes, before, strict=True):
         assert (counter(node, "port_rcv_data") - earlier) * 4 > verified
-        assert [row[-1] for row in udp_sockets(node.fabric.pid)] == ["0"]  # drops
+
+
+def test_a_real_interface_gets_its_own_mtu_and_true_icrcs_and_may_lose_packets(tmp_path):
+    script = [sys.executable, "-B", PROGRAMS / "real_wire.py", tmp_path]
+    assert run(*ALONE, *script, env=os.environ | {"PYTHONPATH": str(PROGRAMS.parent)}).stdout == "checked\n"
 
 
 @pytest.mark.parametrize("step", [1, -1])

@@ -8,7 +8,7 @@ more to do, a burst passes these steps in order:
 3. If links have a capacity, it waits in the transmitter for its turn and its credits (see capacity/).
 4. It waits for as long as the link's delay requires.
 
-An egress can also hold senders back. They ask `grant` before they make packets, so nothing piles up.
+Senders ask the egress's transmitter and its pacer before they make packets, so nothing piles up.
 """
 
 from __future__ import annotations
@@ -20,8 +20,9 @@ from typing import TYPE_CHECKING, Final, final
 from softhca.fabric.capacity.lane import Arrival
 from softhca.fabric.capacity.transmitter import Transmitter
 from softhca.fabric.counters import Loss
+from softhca.fabric.pacing import Pacer
 from softhca.fabric.port_states import PortState
-from softhca.scheduler import MILLISECOND, Scheduler, Task, Timer
+from softhca.scheduler import Scheduler, Task, Timer
 from softhca.wire.burst import Burst
 from softhca.wire.headers import PERMISSIVE_LID, WORD_SIZE
 
@@ -30,11 +31,6 @@ if TYPE_CHECKING:  # A port owns its egress, and the egress needs the port's lin
     from softhca.fabric.port import Port
 
 MAX_QUEUED_WORDS: Final = (64 << 20) // WORD_SIZE
-NO_LID: Final = -1
-# These limits keep a socket's buffer from overflowing. With Linux's default size it holds about 180 packets.
-PACKETS_PER_TICK: Final = 32
-TICK: Final = MILLISECOND
-PACED_WINDOW: Final = 64  # One QP leaves at most so many packets unacknowledged.
 
 Watcher = Callable[[Burst], None]
 
@@ -49,8 +45,7 @@ class Egress:
         self.impairment: Watcher | None = None  # It calls `enqueue` with the packets that it lets through.
         self.transmitter: Transmitter | None = None
         self.delay_line: DelayLine | None = None
-        self.paced_lid: int = NO_LID
-        self.allowance: Allowance | None = None
+        self.pacer: Pacer | None = None
         self.words_sent = 0  # Unlike PortXmitData, no program clears this, and no fault raises it.
         self.waited = 0  # The nanoseconds behind PortXmitWait. Unlike that counter, nobody clears them.
         self.lane_waits: dict[int, int] = {}  # The ticks for which each VL had a packet, and was not sending.
@@ -139,28 +134,23 @@ class Egress:
 
     # Holding senders back
 
-    def pace(self, lid: int, scheduler: Scheduler) -> None:
-        """Limits the packets for one destination, which lies outside the fabric and has no flow control."""
-        self.paced_lid = lid
-        self.allowance = Allowance(scheduler)
+    def pace(self, lid: int, scheduler: Scheduler) -> Pacer:
+        """Names a destination that has no flow control, and so loses what it cannot take."""
+        if self.pacer is None:
+            self.pacer = Pacer(scheduler)
+        self.pacer.lids.add(lid)
+        return self.pacer
 
-    def grant(self, sender: Task, dlid: int, wanted: int) -> int:
-        """How many packets a sender may make for a paced LID. If none, it gets a turn as soon as it may."""
-        if dlid != self.paced_lid or self.allowance is None:
-            return wanted
-        return self.allowance.take(sender, wanted)
-
-    def limit_window(self, dlid: int, wanted: int) -> int:
-        """How many packets a reliable sender may leave unacknowledged."""
-        return min(wanted, PACED_WINDOW) if dlid == self.paced_lid else wanted
+    def is_paced(self, dlid: int) -> bool:
+        return self.pacer is not None and dlid in self.pacer.lids
 
     def forget(self, senders: tuple[Task, ...]) -> None:
-        """These senders no longer want the turn that `grant` has promised."""
+        """These senders no longer want the turn that they were promised."""
         if self.transmitter is not None:
             for sender in senders:
                 self.transmitter.senders.forget(sender)
-        if self.allowance is not None:
-            self.allowance.waiting = [task for task in self.allowance.waiting if task not in senders]
+        if self.pacer is not None:
+            self.pacer.forget(senders)
 
 
 @final
@@ -200,33 +190,3 @@ class DelayLine:
             self.egress.hand_over(burst.after_waiting(self.egress.port.node, now - since), arrival)
         if self.entries:
             self.timer.start(self.entries[0][1] - now)
-
-
-@final
-class Allowance:
-    """The packets that all senders together may still make in this tick.
-
-    Datagrams and READ responses are never acknowledged, so a window alone would not hold them back.
-    """
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
-        self.packets: int = PACKETS_PER_TICK
-        self.waiting: list[Task] = []
-        self.timer = Timer(scheduler, self.renew)
-
-    def take(self, sender: Task, wanted: int) -> int:
-        granted = min(wanted, self.packets)
-        self.packets -= granted
-        if not granted and sender not in self.waiting:
-            self.waiting.append(sender)
-        if not self.timer.is_running():
-            self.timer.start(TICK)
-        return granted
-
-    def renew(self) -> None:
-        self.packets = PACKETS_PER_TICK
-        waiting, self.waiting = self.waiting, []
-        # The sender that began to wait first is the one that used up the last tick, so it goes last now.
-        for task in waiting[1:] + waiting[:1]:
-            self.scheduler.later(task)

@@ -7,6 +7,7 @@ from typing import Final, final
 
 from softhca.fabric.capacity.transmitter import Transmitter
 from softhca.fabric.channel_adapter import ChannelAdapter
+from softhca.fabric.pacing import Pacer
 from softhca.fabric.port import Port
 from softhca.scheduler import Scheduler, Task
 from softhca.trace import TRACE_COMPLETION, TRACE_STATE, Topic
@@ -211,7 +212,10 @@ class TransportContext(Task):
         `backlog` is that of the peer, if the packets are responses.
         """
         port = self.port
-        packets = port.egress.grant(sender, path.dlid, packets_for(length, self.mtu))
+        packets = packets_for(length, self.mtu)
+        pacer: Pacer | None = port.egress.pacer
+        if pacer is not None and path.dlid in pacer.lids:
+            packets = pacer.grant(sender, packets, self.rules.is_reliable)
         transmitter: Transmitter | None = port.egress.transmitter
         if transmitter is None or not packets or self.wire_number == SMI_QPN or port.has_lid(path.dlid):
             return packets

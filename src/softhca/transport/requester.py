@@ -162,15 +162,23 @@ class Requester(Task):
             self.dci.connect(wqe)
             return False
         path: Path = qp.path if wqe.path is None else wqe.path
-        window: int = 1 if self.retries.is_probing else qp.port.egress.limit_window(path.dlid, MAX_UNACKED)
-        if qp.rules.is_reliable and not outstanding.check_window(window):
+        if qp.rules.is_reliable and not outstanding.check_window(
+            1 if self.retries.is_probing else MAX_UNACKED
+        ):
             return False
+        end_psn = wqe.end_psn
+        if qp.rules.is_reliable and qp.port.egress.is_paced(path.dlid):
+            end_psn = self.end_within_window(wqe)
+            if end_psn == outstanding.send_psn:
+                return False
         done = (outstanding.send_psn - wqe.first_psn) * qp.mtu
-        length: int = 0 if wqe.kind.fetches else min(wqe.length - done, MAX_BURST_BYTES)
+        wanted = min(wqe.length, (end_psn - wqe.first_psn) * qp.mtu) - done
+        length: int = 0 if wqe.kind.fetches else min(wanted, MAX_BURST_BYTES)
         packets = qp.grant(self, path, length, None)
         if not packets:
             return False
         burst = self.make_burst(wqe, done, packets, min(length, packets * qp.mtu))
+        burst.dma_length = wanted if wqe.kind.fetches else wqe.length - done
         if wqe.inline is not None:
             burst.payload = wqe.inline
             burst.offset = done
@@ -182,10 +190,19 @@ class Requester(Task):
                 wqe.fail(Status.LOC_PROT_ERR, str(error))
                 return False
         # A READ is one packet, but takes a PSN for each packet of its response.
-        outstanding.mark_prepared(wqe, wqe.end_psn if wqe.kind.fetches else outstanding.send_psn + packets)
+        outstanding.mark_prepared(wqe, end_psn if wqe.kind.fetches else outstanding.send_psn + packets)
         self.batch.push(burst)
         self.batch_requests.push(wqe)
         return True
+
+    def end_within_window(self, wqe: SendWqe) -> int:
+        """The PSN up to which the next burst of a request may go."""
+        window = self.retries.congestion_window()
+        if not window.has_room():
+            return self.outstanding.send_psn
+        if wqe.kind.needs_response and not wqe.is_internal:
+            return window.end_of_piece(wqe.end_psn, max(self.qp.max_rd_atomic, 1))
+        return min(self.outstanding.send_psn + window.burst_packets(), wqe.end_psn)
 
     def make_burst(self, wqe: SendWqe, done: int, packets: int, length: int) -> Burst:
         """The headers of the packets that continue a message after `done` bytes."""
@@ -201,7 +218,6 @@ class Requester(Task):
         burst.solicited = ends and wqe.kind.may_solicit and wqe.flags & SendFlags.SOLICITED != 0
         burst.address = wqe.remote_address + done
         burst.rkey = wqe.rkey
-        burst.dma_length = wqe.length - done
         burst.swap_add = wqe.swap_add
         burst.compare = wqe.compare
         burst.swap_mask = wqe.swap_mask

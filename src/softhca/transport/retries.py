@@ -21,6 +21,7 @@ from softhca.fabric.counters import HwCounters
 from softhca.scheduler import MICROSECOND, MILLISECOND, Task, Timer
 from softhca.trace import HANG_SECONDS, HANG_TIME, TRACE_RETRY, TRACE_TIMER
 from softhca.transport.codes import MigrationState, Status
+from softhca.transport.congestion_window import CongestionWindow
 from softhca.transport.context import TransportContext
 from softhca.transport.outstanding import Outstanding
 from softhca.wire.headers import PSN_MASK, TIME_UNIT
@@ -49,7 +50,8 @@ class Retries:
         self.has_explained_wait = False
         self.is_retrying = False  # Several signs of the same loss must cause only one retry.
         self.is_paused = False  # The RNR timer runs, and nothing may be sent.
-        self.is_probing = False  # After an RNR NAK, a single burst finds out whether the peer is ready.
+        self.is_probing = False  # A single burst finds out whether the peer is ready, as after an RNR NAK.
+        self.window: CongestionWindow | None = None  # It is made for the first peer without flow control.
         self.ack_timer = Timer(qp.scheduler, self.on_ack_timeout)
         self.rnr_timer = Timer(qp.scheduler, self.on_rnr_timeout)
 
@@ -61,6 +63,8 @@ class Retries:
     def update_ack_timer(self, made_progress: bool) -> None:
         """The timer runs while packets await an ACK, and each ACK restarts it. A timeout of 0 disables it."""
         qp = self.qp
+        if self.window is not None:
+            self.window.update(self.outstanding.awaits_ack() and not (self.is_paused or self.is_dormant()))
         if not self.outstanding.awaits_ack() or self.is_paused or not qp.timeout or self.is_dormant():
             if TRACE_TIMER.is_on and self.ack_timer.is_running():
                 qp.trace(TRACE_TIMER, "stops its ACK timer")
@@ -79,6 +83,25 @@ class Retries:
         counters: HwCounters = self.qp.port.hw_counters
         if self.retry():
             counters.local_ack_timeout_err += 1
+
+    def congestion_window(self) -> CongestionWindow:
+        if self.window is None:
+            self.window = CongestionWindow(self.outstanding, self.qp.scheduler, self.on_silence)
+        return self.window
+
+    def on_silence(self) -> None:
+        """One burst finds out where the peer stands. The ACK timer runs on, to notice a lost peer."""
+        window = self.congestion_window()
+        backlog = self.outstanding.backlog
+        if backlog.requests or backlog.responses:  # They only wait for a slow link.
+            window.update(True)
+            return
+        window.on_silence()
+        self.qp.port.counters.retries += 1
+        self.is_probing = True
+        if TRACE_RETRY.is_on:
+            self.trace_retry("after a silence")
+        self.retransmit()
 
     def on_sequence_nak(self) -> None:
         counters: HwCounters = self.qp.port.hw_counters
@@ -111,6 +134,9 @@ class Retries:
         qp.port.counters.retries += 1
         self.is_retrying = True
         self.ack_timer.stop()
+        if self.window is not None:
+            self.window.on_loss()
+            self.is_probing = True  # The peer's buffer may still be full of what followed the lost packet.
         self.outstanding.loss_report.reason = ""
         if TRACE_RETRY.is_on:
             self.trace_retry(f"retry {self.count} of {qp.retry_count}" if self.count else "on the new path")
@@ -137,6 +163,8 @@ class Retries:
         self.rnr_waited += delay
         self.count = 0
         self.is_paused = self.is_probing = True
+        if self.window is not None:
+            self.window.on_rewind()
         self.rnr_timer.start(delay)
         if TRACE_TIMER.is_on:
             qp.trace(TRACE_TIMER, f"starts its RNR timer: {describe_time(delay)}")
@@ -204,6 +232,8 @@ class Retries:
     def cancel(self) -> None:
         self.ack_timer.cancel()
         self.rnr_timer.cancel()
+        if self.window is not None:
+            self.window.timer.cancel()
 
 
 def describe_time(nanoseconds: int) -> str:

@@ -60,5 +60,5 @@ def ethernet_frame(packet: Burst) -> bytes:
         return bytes(header) + bytes(grh) + transport + roce.crc_over(roce.invariant_part(grh), transport)
     ip = roce.ip_header(grh)
     header.ethertype = IPV6_ETHERTYPE if isinstance(ip, Grh) else IP_ETHERTYPE
-    headers = bytes(header) + bytes(ip) + bytes(roce.udp_header(transport))
+    headers = bytes(header) + bytes(ip) + bytes(roce.udp_header(len(transport)))
     return headers + transport + roce.icrc(ip, roce.UDP_PORT, transport)

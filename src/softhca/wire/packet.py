@@ -6,12 +6,10 @@ in a capture, in a socket, or in a queue whose driver builds its own headers.
 
 from softhca.native import Buffer
 from softhca.wire.burst import Burst
-from softhca.wire.headers import ICRC_SIZE, WORD_SIZE, Bth, Grh, Lrh, NextHeader
-from softhca.wire.layout import Layout
-from softhca.wire.opcodes import OPCODES
+from softhca.wire.headers import ICRC_SIZE, WORD_SIZE, Grh, Lrh, NextHeader
+from softhca.wire.transport_headers import read_packet, transport_size, write_transport
 
 _LRH_FIELDS = ("vl", "sl", "dlid", "slid")
-_BTH_FIELDS = ("solicited", "migrated", "pkey", "extended", "dest_qp", "ack_request", "psn")
 
 
 def global_header(packet: Burst, route: Grh) -> Grh:
@@ -31,12 +29,9 @@ def encode(packet: Burst) -> bytes:
 
 def encode_transport(packet: Burst) -> bytes:
     """From the BTH on, which is the same on every link layer."""
-    bth = Bth(**{name: getattr(packet, name) for name in _BTH_FIELDS}, opcode=packet.head.code)
-    bth.pad_count = -packet.length % WORD_SIZE
-    headers: list[Layout] = [bth]
-    headers += [kind(**{name: getattr(packet, name) for name in kind.FIELDS}) for kind in packet.head.headers]
-    payload = packet.payload.read(packet.offset, packet.length)
-    return b"".join(map(bytes, headers)) + payload + bytes(bth.pad_count)
+    data = Buffer(transport_size(packet, 0))
+    write_transport(data, 0, packet, 0)
+    return data.read(0, data.size)
 
 
 def decode(data: bytes) -> Burst:
@@ -55,22 +50,6 @@ def decode(data: bytes) -> Burst:
 
 
 def decode_transport(data: bytes) -> Burst:
-    bth = Bth.parse(data)
-    offset = Bth.SIZE
-    if bth.opcode not in OPCODES:
-        raise ValueError(f"opcode {bth.opcode:#x} is not supported")
-    packet = Burst(OPCODES[bth.opcode], OPCODES[bth.opcode])
-    fields: list[tuple[Layout, tuple[str, ...]]] = [(bth, _BTH_FIELDS)]
-    for kind in packet.head.headers:
-        fields.append((kind.parse(data, offset), tuple(kind.FIELDS)))
-        offset += kind.SIZE
-    for header, names in fields:
-        for name in names:
-            setattr(packet, name, getattr(header, name))
-    length = len(data) - offset - bth.pad_count
-    if length < 0:
-        raise ValueError("the padding is longer than the payload")
-    packet.length = packet.mtu = length
-    packet.payload = Buffer(length)
-    packet.payload.write(0, data[offset : offset + length])
-    return packet
+    buffer = Buffer(len(data))
+    buffer.write(0, data)
+    return read_packet(buffer, 0, buffer.size, buffer, 0)

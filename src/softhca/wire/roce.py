@@ -20,7 +20,16 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import Final
 
 from softhca.native import Buffer
-from softhca.wire.headers import GRH_IP_VERSION, ICRC_SIZE, MULTICAST_GID_PREFIX, Grh
+from softhca.wire.headers import (
+    GRH_IP_VERSION,
+    ICRC_SIZE,
+    MTU_CODES,
+    MULTICAST_GID_PREFIX,
+    AtomicEth,
+    Bth,
+    Grh,
+    XrcEth,
+)
 from softhca.wire.layout import Layout, Nested, Octets, bits
 
 UDP_PORT: Final = 4791
@@ -28,7 +37,7 @@ UDP_PROTOCOL: Final = 17
 HOP_LIMIT: Final = 64
 IPV4_VERSION: Final = 4
 IPV4_HEADER_WORDS: Final = 5
-IPV4_PREFIX: Final = bytes(10) + b"\xff\xff"
+IPV4_PREFIX: Final[bytes] = bytes(10) + b"\xff\xff"
 IPV4_SIZE: Final = 4
 LOCAL_MAC_PREFIX: Final = b"\x02\x00"  # The first byte marks an address that no vendor has assigned.
 ROCE_V1_PACKET: Final = 0
@@ -76,6 +85,12 @@ class Ipv4Receive(Layout, size=Grh.SIZE):
     """What the buffer of a datagram that came over IPv4 has in place of a GRH."""
 
     header = Nested(20, Ipv4Header)
+
+
+def mtu_within(interface_mtu: int) -> int:
+    """The largest InfiniBand MTU whose packets fit an interface. It allows for headers as Linux does."""
+    headers = Grh.SIZE + UdpHeader.SIZE + Bth.SIZE + XrcEth.SIZE + AtomicEth.SIZE + ICRC_SIZE
+    return max((mtu for mtu in MTU_CODES if mtu + headers <= interface_mtu), default=min(MTU_CODES))
 
 
 def gid_of(address: IPv4Address) -> bytes:
@@ -157,8 +172,8 @@ def route_of(received: Grh) -> Grh:
     return Grh(traffic_class=header.tos, hop_limit=header.ttl, sgid=sgid, dgid=dgid)
 
 
-def udp_header(transport: bytes, source_port: int = UDP_PORT) -> UdpHeader:
-    length = UdpHeader.SIZE + len(transport) + ICRC_SIZE
+def udp_header(transport_size: int, source_port: int = UDP_PORT) -> UdpHeader:
+    length = UdpHeader.SIZE + transport_size + ICRC_SIZE
     return UdpHeader(source_port=source_port, destination_port=UDP_PORT, length=length)
 
 
@@ -171,8 +186,12 @@ def invariant_part(header: Ipv4Header | Grh) -> bytes:
 
 def icrc(ip: Ipv4Header | Grh, source_port: int, transport: bytes) -> bytes:
     """Returns the ICRC of a RoCE v2 packet. `transport` runs from the BTH to the end of the padding."""
-    udp = udp_header(transport, source_port).with_ones(UdpHeader.checksum)
-    return crc_over(invariant_part(ip) + bytes(udp), transport)
+    return crc_over(invariant_headers(ip, udp_header(len(transport), source_port)), transport)
+
+
+def invariant_headers(ip: Ipv4Header | Grh, udp: UdpHeader) -> bytes:
+    """Returns all that the ICRC covers before the BTH."""
+    return invariant_part(ip) + bytes(udp.with_ones(UdpHeader.checksum))
 
 
 def crc_over(masked_headers: bytes, transport: bytes) -> bytes:

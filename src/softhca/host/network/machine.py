@@ -8,6 +8,8 @@ from functools import cache
 from ipaddress import IPv4Address
 
 SIOCGIFADDR = 0x8915
+SIOCGIFMTU = 0x8921
+MTU_REQUEST = struct.Struct("16si20x")
 INTERFACE_REQUEST = struct.Struct("16s4x4s16x")  # struct ifreq, with a name and the address of a sockaddr_in
 
 
@@ -24,3 +26,9 @@ def machine_interface(address: IPv4Address) -> str:
                 if INTERFACE_REQUEST.unpack(answer)[1] == address.packed:
                     return name
     return "lo"
+
+
+def machine_mtu(interface: str) -> int:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
+        answer = fcntl.ioctl(asker, SIOCGIFMTU, MTU_REQUEST.pack(interface.encode(), 0))
+    return int(MTU_REQUEST.unpack(answer)[1])
