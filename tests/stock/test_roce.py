@@ -100,7 +100,7 @@ def test_there_is_no_qp0():
         ("--listen 127.0.47.3", "needs --link roce"),
         ("--link roce --listen localhost", "expected an IPv4 address"),
         ("--link roce --listen 127.77.0.2", "names no one host"),
-        ("--link roce --listen 127.0.47.1", "Address already in use"),
+        ("--link roce --listen 127.0.47.1 --nodes 3", "give them the same options"),
     ],
 )
 def test_impossible_options_get_one_line(distant_nodes, options, cause):

@@ -1,7 +1,8 @@
 """The Python API: start a fabric or join one, and run programs on its nodes.
 
 A fabric is one daemon process with a folder. A `Fabric` object either owns that daemon (see launcher.py) or
-has only joined it. Either way, it sends its requests to the control socket in the folder.
+has only joined it. With `--listen`, several share it (see sharing.py). In each case, it
+sends its requests to the control socket in the folder.
 """
 
 from __future__ import annotations
@@ -14,10 +15,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from errno import EMFILE
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
@@ -25,7 +27,16 @@ from softhca.api import persistent
 from softhca.api.environment import FABRIC_VARIABLE, LOCAL_URI, NODE_VARIABLE, launcher_uris, node_variables
 from softhca.api.findings import Finding
 from softhca.api.folder import CONTROL_SOCKET, INTERNAL_ERROR_FLAG, socket_path
-from softhca.api.launcher import STOP_TIMEOUT, Report, await_start, died_error, spawn_daemon, stop_daemon
+from softhca.api.launcher import (
+    STOP_TIMEOUT,
+    Report,
+    await_start,
+    died_error,
+    leave_daemon,
+    spawn_daemon,
+    stop_daemon,
+    take_leave,
+)
 from softhca.api.options import Options
 from softhca.api.progress import Progress
 from softhca.api.scripts import Command, launch
@@ -88,6 +99,8 @@ class Fabric:
         self.options = Options(**options)
         self._folder: Path | None = None
         self._daemon: subprocess.Popen[bytes] | None = None
+        self._membership: socket.socket | None = None
+        """Our connection to a shared fabric that another command has started."""
         self._errors_reported = 0
         """How many of the daemon's internal errors we have raised, or it had before we joined."""
 
@@ -128,27 +141,40 @@ class Fabric:
     def __enter__(self) -> Self:
         if self._folder is None:
             self._start()
-        elif self._daemon is None:
+        if self._daemon is None:
             self._errors_reported = max((number for number, _ in self._internal_errors()), default=0)
         return self
 
     def __exit__(self, *exception: object) -> None:
         """Raises InternalError if the daemon has had one, even in place of another exception."""
-        if (daemon := self._daemon) is None:
-            self.check()
-        elif last_report := self._stop(daemon):
-            self._raise_new(last_report["internal_errors"])
-            if last_report["error"]:
-                raise FabricError(last_report["error"])
+        if (daemon := self._daemon) is not None:
+            stop = stop_daemon if self.options.listen is None else leave_daemon
+            if not (last_report := self._leave(partial(stop, daemon))):
+                raise died_error(daemon)
+        elif self._membership is not None:
+            last_report = self._end_membership(self._membership)
         else:
-            raise died_error(daemon)
+            self.check()
+            return
+        self._raise_new(last_report["internal_errors"])
+        if last_report["error"]:
+            raise FabricError(last_report["error"])
 
-    def _stop(self, daemon: subprocess.Popen[bytes]) -> Report:
-        folder, self._folder, self._daemon = self._folder, None, None
-        last_report = stop_daemon(daemon)
-        if folder is not None:  # A daemon that was killed has left its folder behind.
+    def _leave(self, await_last_report: Callable[[], Report]) -> Report:
+        folder, self._folder, self._daemon, self._membership = self._folder, None, None, None
+        last_report = await_last_report()
+        if folder is not None and "goes_on" not in last_report:  # A killed daemon has left its folder behind.
             shutil.rmtree(folder, ignore_errors=True)
         return last_report
+
+    def _stop(self, daemon: subprocess.Popen[bytes]) -> None:
+        self._leave(partial(stop_daemon, daemon))
+
+    def _end_membership(self, connection: socket.socket) -> Report:
+        with connection, suppress(TimeoutError):
+            if last_report := self._leave(partial(take_leave, connection.fileno(), connection.fileno())):
+                return last_report
+        raise InternalError("the fabric's daemon has died or hangs")
 
     def check(self) -> None:
         """Raises InternalError if the daemon has died, or has had an internal error since the last check."""
@@ -189,8 +215,20 @@ class Fabric:
             self._daemon.wait()
 
     def _start(self, log: BinaryIO | None = None) -> None:
+        if self.options.listen is None:
+            self._start_daemon(log, {})
+            return
+        from softhca.api.sharing import Membership, claim_or_join
+
+        found = claim_or_join(self.options.listen, self.options, may_join=log is None)
+        if isinstance(found, Membership):
+            self._membership, self._folder = found
+        else:
+            self._start_daemon(log, found._asdict())
+
+    def _start_daemon(self, log: BinaryIO | None, sockets: Mapping[str, socket.socket]) -> None:
         try:
-            daemon = self._daemon = spawn_daemon(self.options, log)
+            daemon = self._daemon = spawn_daemon(self.options, log, sockets)
         except OSError as error:
             raise FabricError(f"cannot start the fabric's daemon: {cause_of(error)}") from None
         assert daemon.stdout is not None

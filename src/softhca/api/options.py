@@ -24,20 +24,27 @@ FAT_TREE = "fat-tree:"
 FAT_TREE_RADIXES = {str(radix): radix for radix in range(2, 49, 2)}
 
 
-def check_real_address(text: str) -> None:
+def real_address(text: str) -> str:
+    """Returns the address that `--listen` stands for, which may name an interface."""
     # These are imported late, so that a command without --listen starts sooner.
     from ipaddress import IPv4Address
 
     from softhca.host.addresses import LOCALHOST, is_outside
+    from softhca.host.network.machine import interface_address
 
     try:
         address = IPv4Address(text)
     except ValueError:
-        raise FabricError(f"--listen is {text!r}, expected an IPv4 address of this machine") from None
+        try:
+            address = interface_address(text)
+        except LookupError as error:
+            raise FabricError(f"--listen is {text!r}, {error}") from None
     if address == LOCALHOST or not is_outside(address):
+        which = "which" if text == str(address) else f"whose address {address}"
         raise FabricError(
-            f"--listen is {text!r}, which names no one host to a fabric: try one like 127.0.0.2"
+            f"--listen is {text!r}, {which} names no one host to a fabric: try one like 127.0.0.2"
         )
+    return str(address)
 
 
 def listed_names(given: str | Sequence[str]) -> list[str]:
@@ -55,7 +62,9 @@ class Options:
     """A file, or "fat-tree:K". It takes the place of `nodes`."""
     link: str = "ib"
     listen: str | None = None
-    """A real IPv4 address for the first node, where it sends and receives RoCE v2."""
+    """A real IPv4 address for the first node, where it sends and receives RoCE v2. The name of an
+    interface is replaced by its address.
+    """
     sm: str = "builtin"
     slowdown: float | None = None
     """Every link carries its true data rate divided by this. With None, links have no limit."""
@@ -120,7 +129,7 @@ class Options:
         if self.listen is not None:
             if not self.is_roce:
                 raise FabricError("only RoCE crosses a real network: --listen needs --link roce")
-            check_real_address(self.listen)
+            object.__setattr__(self, "listen", real_address(str(self.listen)))
 
     def check_inspection(self) -> None:
         object.__setattr__(self, "fault", (self.fault,) if isinstance(self.fault, str) else tuple(self.fault))

@@ -19,10 +19,16 @@ def state_folder() -> Path:
     return Path(os.environ.get("XDG_RUNTIME_DIR") or temporary_folder(), f"softhca-up-{os.geteuid()}")
 
 
+def is_private(folder: Path) -> bool:
+    status = folder.lstat()
+    return (
+        stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & stat.S_IRWXO
+    )
+
+
 def check_private(folder: Path) -> None:
     """Refuses a folder that others can write to, since they could choose what our programs preload."""
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & stat.S_IRWXO:
+    if not is_private(folder):
         raise FabricError(f"{folder} is not a private folder of yours: remove it, or set XDG_RUNTIME_DIR")
 
 

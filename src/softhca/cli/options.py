@@ -75,7 +75,9 @@ def fabric_options(function: Callable[..., int]) -> Callable[..., int]:
         click.option("--capture-headers", is_flag=True, default=None, help="Leave the payload out."),
         click.option("--capture-at", metavar="PLACE", help="Capture only there."),
         click.option("--capture", metavar="FILE", help="Write every packet to a file for Wireshark."),
-        click.option("--listen", metavar="ADDRESS", help="Put node 1 on the real network, as RoCE v2."),
+        click.option(
+            "--listen", metavar="ADDRESS|INTERFACE", help="Put node 1 on the real network, as RoCE v2."
+        ),
         click.option("--link", metavar="|".join(LINKS), help="InfiniBand (the default) or RoCE v2 ports."),
         click.option("--slowdown", type=float, metavar="N", help="Links carry 1/N of their true rates."),
         click.option("--sm", metavar="|".join(MANAGERS), help="The subnet manager (default builtin)."),

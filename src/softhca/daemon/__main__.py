@@ -1,9 +1,11 @@
 """The daemon's entry point. softhca/api/launcher.py starts it, and reads its reports.
 
-The first argument is the options, as JSON. The second is the descriptor of the topology file, if any.
+The first argument is the options, as JSON. The second names the descriptors that it has inherited: that of
+the topology file, if any, and with `--listen` the sockets of softhca/api/sharing.py.
 
 The daemon runs the fabric until it gets a signal, or until its standard input ends. That input is a pipe
-from its owner, so it ends when the owner is gone, however that happened.
+from its owner, so it ends when the owner is gone, however that happened. With `--listen`, another command
+may then become the owner (see members.py).
 
 The daemon reports to its owner in lines of JSON on standard output: first its progress, and then the fabric's
 folder. The last report lists the internal errors, and says why the fabric could not start or go on, if that
@@ -67,12 +69,13 @@ def serve(
     gc.disable()
     from softhca.daemon.server import Server
 
+    inherited = json.loads(sys.argv[2])
     loop = Loop(Scheduler())
     if options.trace_topics:
         log.start_trace(options.trace_topics, loop, stop_descriptors)
     with ExitStack() as stack:
-        topology = stack.enter_context(open(int(sys.argv[2]), "rb")) if sys.argv[2:] else None
-        server = Server(options, folder, loop, topology, report_progress, errors)
+        topology = stack.enter_context(open(inherited["topology"], "rb")) if "topology" in inherited else None
+        server = Server(options, folder, loop, topology, inherited.get("port"), report_progress, errors)
     gc.freeze()
     gc.enable()
     for descriptor in stop_descriptors:
@@ -87,12 +90,20 @@ def serve(
             managers.wait(server.run_until, report_progress)
         if server.is_stopped:
             return
+        members = None
+        if options.listen is not None:
+            from softhca.daemon.members import Members
+
+            members = Members(loop, options, folder, inherited["announcement"], errors, log)
+            stack.callback(members.send_last_report)
         server.start()
         report(folder=str(folder))
         try:
             loop.run()
             for descriptor in stop_descriptors:
                 loop.unwatch(descriptor)
+            if members is not None:
+                members.close()
             server.shut_down()
         except Exception as error:  # Once the fabric has started, not even an OSError is the user's mistake.
             errors.report(error)
@@ -122,7 +133,7 @@ def main() -> None:
             errors.report(error)
         try:
             report(error=errors.shortage or failure, internal_errors=errors.describe())
-        except BrokenPipeError:  # The owner has gone, as it has after `up`, so the message goes to the log.
+        except ConnectionError:  # The owner has gone, as it has after `up`, so the message goes to the log.
             if errors.shortage:
                 DAEMON_LOG.error("%s", errors.shortage)
     log.finish()

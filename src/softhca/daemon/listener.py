@@ -1,32 +1,26 @@
-"""The listening sockets in a fabric's folder. They accept only processes of the user who owns the fabric."""
+"""The daemon's listening sockets. They accept only processes of the user who owns the fabric."""
 
 import os
 import socket
-import struct
 from collections.abc import Callable
 from pathlib import Path
 
-from softhca.api.folder import socket_path
+from softhca.api.folder import peer_of, socket_path
 from softhca.host.programs import UNKNOWN_PID
 from softhca.loop import Loop
 from softhca.scheduler import SECOND, Timer
 from softhca.support.shortages import spare_descriptors
 
-CREDENTIALS = struct.Struct("iII")
+Admit = Callable[[socket.socket, int], object]
 
 
-class Listener:
+class Acceptor:
     """Calls `admit` with each client's socket and pid. The pid comes from the kernel, or is UNKNOWN_PID."""
 
-    def __init__(
-        self, loop: Loop, path: Path, kind: int, admit: Callable[[socket.socket, int], object]
-    ) -> None:
+    def __init__(self, loop: Loop, listening: socket.socket, admit: Admit) -> None:
         self.loop = loop
         self.admit = admit
-        self.socket = socket.socket(socket.AF_UNIX, kind)
-        with socket_path(path) as short:
-            self.socket.bind(short)
-        self.socket.listen(socket.SOMAXCONN)
+        self.socket = listening
         self.socket.setblocking(False)
         self.pause = Timer(loop.scheduler, self.watch)
         self.watch()
@@ -47,12 +41,21 @@ class Listener:
             self.loop.unwatch(self.socket.fileno())
             self.pause.start(SECOND)
             return
-        pid, uid, _ = CREDENTIALS.unpack(
-            client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
-        )
-        if uid != os.geteuid():
+        pid, user = peer_of(client)
+        if user != os.geteuid():
             client.close()
             return
         client.setblocking(False)
         # gVisor reports our own pid in place of the client's.
         self.admit(client, UNKNOWN_PID if pid == os.getpid() else pid)
+
+
+class Listener(Acceptor):
+    """Listens at a path in the fabric's folder."""
+
+    def __init__(self, loop: Loop, path: Path, kind: int, admit: Admit) -> None:
+        listening = socket.socket(socket.AF_UNIX, kind)
+        with socket_path(path) as short:
+            listening.bind(short)
+        listening.listen(socket.SOMAXCONN)
+        super().__init__(loop, listening, admit)

@@ -45,6 +45,13 @@ class StderrHandler(logging.Handler):
         self.loop, self.stop_descriptors = loop, stop_descriptors
         select_topics(topics)
 
+    def redirect(self, descriptor: int) -> None:
+        """Makes this descriptor's file our standard error. The backlog goes there too."""
+        if self.loop is not None:
+            self.loop.unwatch(self.descriptor)
+        os.dup2(descriptor, self.descriptor)
+        self.start_writing()
+
     def emit(self, record: logging.LogRecord) -> None:
         data = f"softhca: {printable(record.getMessage())}".encode()
         if self.loop is None:  # A pipe takes a line of this size whole, or not at all.
@@ -56,13 +63,16 @@ class StderrHandler(logging.Handler):
         self.backlog.append(data)
         self.backlog_size += len(data)
         if not is_reader_behind:
-            self.write_what_fits()
-            if self.loop is None:
-                self.drop_backlog()
-            elif self.backlog:
-                self.loop.watch(self.descriptor, self.on_writable, select.EPOLLOUT)
+            self.start_writing()
         while self.backlog_size > MAX_BACKLOG_BYTES and self.wait_for_room(None, self.stop_descriptors):
             self.write_what_fits()
+
+    def start_writing(self) -> None:
+        self.write_what_fits()
+        if self.loop is None:
+            self.drop_backlog()
+        elif self.backlog:
+            self.loop.watch(self.descriptor, self.on_writable, select.EPOLLOUT)
 
     def on_writable(self) -> None:
         self.write_what_fits()

@@ -55,6 +55,7 @@ class Server:
         folder: Path,
         loop: Loop,
         topology: BinaryIO | None,
+        roce_port: int | None,
         report_progress: Callable[[str], None],
         errors: InternalErrors,
     ) -> None:
@@ -72,9 +73,10 @@ class Server:
         for adapter in self.cluster.subnet.adapters:
             adapter.find_owner = find_in_cluster
         (folder / INTERPRETER).write_bytes(os.fsencode(f"{sys.executable}\n"))
-        if options.listen is not None:
+        if roce_port is not None:
             from softhca.daemon.gateway import open_gateway
 
+            os.close(roce_port)
             open_gateway(self.loop, self.cluster)
         guests = Guests(self.loop, self.cluster)
         injector = self.injector = Injector(self.cluster, guests)

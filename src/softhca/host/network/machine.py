@@ -1,16 +1,54 @@
 """Asks the real machine about its network, for a node that `--listen` has put there."""
 
 import fcntl
+import os
 import socket
 import struct
-from contextlib import suppress
 from functools import cache
 from ipaddress import IPv4Address
 
-SIOCGIFADDR = 0x8915
-SIOCGIFMTU = 0x8921
-MTU_REQUEST = struct.Struct("16si20x")
-INTERFACE_REQUEST = struct.Struct("16s4x4s16x")  # struct ifreq, with a name and the address of a sockaddr_in
+SIOCGIFFLAGS, SIOCGIFADDR, SIOCGIFMTU = 0x8913, 0x8915, 0x8921
+IFF_UP = 0x1
+# Each of these is a struct ifreq: a name, and then the flags, the address of a sockaddr_in, or the MTU.
+FLAGS_REQUEST, ADDRESS_REQUEST, MTU_REQUEST = map(struct.Struct, ("16sH22x", "16s4x4s16x", "16si20x"))
+
+
+def ask(request: int, argument: bytes) -> bytes:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
+        return fcntl.ioctl(asker, request, argument)
+
+
+def interface_names() -> list[str]:
+    return [name for _, name in socket.if_nameindex()]
+
+
+def is_up(name: str) -> bool:
+    _, flags = FLAGS_REQUEST.unpack(ask(SIOCGIFFLAGS, FLAGS_REQUEST.pack(os.fsencode(name), 0)))
+    return bool(flags & IFF_UP)
+
+
+def machine_mtu(name: str) -> int:
+    _, mtu = MTU_REQUEST.unpack(ask(SIOCGIFMTU, MTU_REQUEST.pack(os.fsencode(name), 0)))
+    return int(mtu)
+
+
+def first_address(name: str) -> IPv4Address | None:
+    try:
+        answer = ask(SIOCGIFADDR, ADDRESS_REQUEST.pack(os.fsencode(name), b""))
+    except OSError:
+        return None
+    return IPv4Address(ADDRESS_REQUEST.unpack(answer)[1])
+
+
+def interface_address(name: str) -> IPv4Address:
+    """Returns an interface's first address. The text of a LookupError continues a sentence about the name."""
+    if name not in (names := interface_names()):
+        raise LookupError(f"expected an IPv4 address or an interface of this machine: {', '.join(names)}")
+    if not is_up(name):
+        raise LookupError("and that interface is down")
+    if (address := first_address(name)) is None:
+        raise LookupError("and that interface has no IPv4 address")
+    return address
 
 
 @cache
@@ -19,16 +57,4 @@ def machine_interface(address: IPv4Address) -> str:
 
     Linux reaches every address of its own through `lo`, so that serves for one that no interface has first.
     """
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                answer = fcntl.ioctl(asker, SIOCGIFADDR, INTERFACE_REQUEST.pack(name.encode(), b""))
-                if INTERFACE_REQUEST.unpack(answer)[1] == address.packed:
-                    return name
-    return "lo"
-
-
-def machine_mtu(interface: str) -> int:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
-        answer = fcntl.ioctl(asker, SIOCGIFMTU, MTU_REQUEST.pack(interface.encode(), 0))
-    return int(MTU_REQUEST.unpack(answer)[1])
+    return next((name for name in interface_names() if first_address(name) == address), "lo")
