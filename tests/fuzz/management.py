@@ -2,7 +2,7 @@
 
 import os
 from ipaddress import IPv4Address
-from socket import AF_INET, AF_INET6
+from socket import AF_INET, AF_INET6, SOCK_DGRAM, socket
 
 from fuzz.draw import Draw
 from fuzz.lab import Lab
@@ -197,17 +197,19 @@ def rdma_cm(data):
                 lab.run(draw.choice(PAUSES))
 
 
-class Void:
-    def sendto(self, data, address):
+class Void(socket):
+    """It sends nothing, because the fuzzer chooses where answers go."""
+
+    def sendmsg(self, *arguments):
         pass
 
 
 def roce(data):
-    with Lab(link="roce", listen=LISTEN) as lab:
+    with Lab(link="roce", listen=LISTEN) as lab, Void(AF_INET, SOCK_DGRAM) as udp:
+        udp.bind((LISTEN, 0))
         machine = lab.cluster.find("node1")
-        gateway = Gateway(lab.loop, machine.first_port, lab.cluster.address_of(machine), lambda text: None)
-        gateway.socket.close()
-        gateway.socket = Void()  # the fuzzer chooses where answers go
+        gateway = Gateway(lab.loop, machine.first_port, udp, lambda text: None)
+        gateway.changes.close()
         server, user = listen(lab), User(lab, draw := Draw(data), IPv4Address(OUTSIDE))
         draw.hints |= mad_hints(lab) | {
             "rkey": user.keys,
@@ -227,7 +229,9 @@ def roce(data):
             draw.hints |= {"dest_qp": [GSI_QPN if is_mad else engine.number], "qkey": [GSI_QKEY * is_mad]}
             headers = b"".join(bytes(draw.layout(kind)) for kind in (Bth, *opcode.headers))
             payload = bytes(cm_message(draw)) if is_mad else bytes(draw.choice([0, 8, 1024, 1024, 4100]))
-            gateway.admit(draw.mangle(headers + payload + bytes(ICRC_SIZE)), OUTSIDE)
+            datagram = draw.mangle(headers + payload + bytes(ICRC_SIZE))
+            gateway.socket.received.write(0, datagram)
+            gateway.socket.admit(len(datagram), len(datagram), OUTSIDE)
             lab.run(draw.choice(PAUSES[:-1]))
             answer_events(server, draw)
             user.revive_qps()

@@ -27,11 +27,12 @@ from softhca.wire.roce import address_of, gid_of, is_ipv4, mtu_within
 RTMGRP_LINK = 1  # The netlink group that hears of each change to a network interface.
 
 
-def open_gateway(loop: Loop, cluster: Cluster) -> None:
+def open_gateway(loop: Loop, cluster: Cluster, udp: socket.socket) -> None:
+    """The command that started the fabric has bound the socket (see softhca/api/sharing.py)."""
     machine = cluster.find(None)
     if (port := machine.first_port) is None:
         raise FabricError(f"--listen needs a cable at {machine.name}")
-    gateway = Gateway(loop, port, cluster.address_of(machine), partial(explain, machine.name))
+    gateway = Gateway(loop, port, udp, partial(explain, machine.name))
     cluster.subnet.links[:] = [
         gateway if link.near is gateway.near else link for link in cluster.subnet.links
     ]
@@ -41,15 +42,18 @@ def open_gateway(loop: Loop, cluster: Cluster) -> None:
 class Gateway(Link):
     """Takes the place of the port's cable."""
 
-    def __init__(self, loop: Loop, port: Port, address: IPv4Address, explain: Callable[[str], None]) -> None:
+    def __init__(self, loop: Loop, port: Port, udp: socket.socket, explain: Callable[[str], None]) -> None:
         assert port.link is not None
         assert port.ethernet is not None
         super().__init__(port.link.near, port.link.far, port.link.width, port.link.speed)
         self.capacity = port.link.capacity
         self.port = port
+        address = IPv4Address(udp.getsockname()[0])
         self.gid = gid_of(address)
         self.interface = machine_interface(address)
-        self.socket = RoceSocket(loop, port, address, port.egress.pace(GATEWAY, loop.scheduler), explain)
+        self.socket = RoceSocket(
+            loop, port, udp, self.gid, port.egress.pace(GATEWAY, loop.scheduler), explain
+        )
         self.changes = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
         self.changes.bind((0, RTMGRP_LINK))
         loop.watch(self.changes.fileno(), self.on_interface_change)

@@ -18,7 +18,6 @@ from softhca.host.addresses import is_outside
 from softhca.loop import Loop
 from softhca.native import Buffer
 from softhca.scheduler import Task
-from softhca.support.errors import FabricError
 from softhca.wire.burst import MAX_BURST_BYTES, Burst
 from softhca.wire.headers import GRH_IP_VERSION, Grh
 from softhca.wire.roce import HOP_LIMIT, IPV4_PREFIX, UDP_PORT, gid_of
@@ -37,18 +36,13 @@ RECEIVES_PER_TURN: Final = 64
 MAX_KNOWN_SENDERS: Final = 4096
 
 
-def open_socket(address: IPv4Address) -> socket.socket:
-    udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+def set_options(udp: socket.socket) -> None:
+    udp.setblocking(False)
     # The invariant CRC (ICRC) covers the IP header's identification field, so we must know its value. Linux
     # begins it at zero only on an unconnected socket that never fragments.
     udp.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO)
     udp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_SIZE)
     udp.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER_SIZE)
-    try:
-        udp.bind((str(address), UDP_PORT))
-    except OSError as error:
-        raise FabricError(f"cannot listen on {address}, UDP port {UDP_PORT}: {error.strerror}") from None
-    return udp
 
 
 @final
@@ -56,15 +50,22 @@ class RoceSocket(Task):
     """As a task, it sends what the current turn has queued."""
 
     def __init__(
-        self, loop: Loop, port: Port, address: IPv4Address, pacer: Pacer, explain: Callable[[str], None]
+        self,
+        loop: Loop,
+        port: Port,
+        udp: socket.socket,
+        gid: bytes,
+        pacer: Pacer,
+        explain: Callable[[str], None],
     ) -> None:
         Task.__init__(self)
         self.loop = loop
         self.port = port
-        self.gid: bytes = gid_of(address)
+        self.gid = gid
         self.pacer = pacer
         self.explain = explain
-        self.socket = open_socket(address)
+        self.socket = udp
+        set_options(udp)
         self.writer = SegmentWriter()
         self.received = Buffer(MAX_UDP_PAYLOAD)
         self.senders: dict[str, Grh | None] = {}

@@ -76,8 +76,7 @@ class Server:
         if roce_port is not None:
             from softhca.daemon.gateway import open_gateway
 
-            os.close(roce_port)
-            open_gateway(self.loop, self.cluster)
+            open_gateway(self.loop, self.cluster, socket.socket(fileno=roce_port))
         guests = Guests(self.loop, self.cluster)
         injector = self.injector = Injector(self.cluster, guests)
         self.awaiting_lids: list[Callable[[], None]] = []
