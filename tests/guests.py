@@ -5,11 +5,15 @@ import select
 import shlex
 import subprocess
 import time
+from contextlib import contextmanager
 from subprocess import PIPE
 
-from harness import PATIENCE, SOFTHCA
+from harness import PATIENCE, ROOT, SOFTHCA, WORD, run, wait_for
 
 END = b"\nthe command ended with "
+RPING = "rping -V -C 10 -S 9000"
+STORAGE = ROOT / "examples/storage"
+TRANSFER_SIZE = 50 << 20
 
 
 def joining(fabric):
@@ -77,3 +81,51 @@ def pair(server, client, command):
     printed += server.run(f"({until('grep -q ^status /run/server')}) && cat /run/server")
     assert printed.endswith("status 0\n"), printed
     return printed
+
+
+def guest_calls(guest, node, server, client):
+    with node.popen(server.split(), stdout=PIPE) as process:
+        try:
+            wait_for(node.listeners)
+            printed = guest.run(client)
+            process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+    assert process.returncode == 0
+    return printed
+
+
+def guest_serves(guest, node, server, client):
+    guest.run(
+        f"({server}; echo status $?) >/run/server 2>&1 & {until('rdma resource show cm_id | grep -q LISTEN')}"
+    )
+    printed = run(*client.split(), env=node.environment()).stdout
+    assert guest.run(f"({until('grep -q ^status /run/server')}) && cat /run/server").endswith("status 0\n")
+    return printed
+
+
+def rping_both_ways(guest, node, ours, theirs):
+    for exchange, address in ((guest_calls, ours), (guest_serves, theirs)):
+        printed = exchange(guest, node, f"{RPING} -s", f"{RPING} -c -v -a {address}")
+        assert printed.count("ping data: rdma-ping-") == 10, printed
+
+
+def bytes_at(fabric, guest):
+    """How many bytes the guest's port has received, and how many it has sent."""
+    counters = fabric.counters(guest.name)
+    return counters["rcv_data"] * WORD, counters["xmit_data"] * WORD
+
+
+@contextmanager
+def checked_transfer(fabric, server, stored, client, path):
+    """The block runs while the client writes and reads `path`, which the server has as `stored`."""
+    before = bytes_at(fabric, server)
+    client.run(f"({STORAGE}/transfer.sh {path}; echo status $?) >/run/transfer 2>&1 &")
+    yield
+    printed = client.run(f"({until('grep -q ^status /run/transfer')}); cat /run/transfer")
+    # A target writes past its page cache, so that may still hold an earlier transfer.
+    checksum = server.run(
+        f"dd if={stored} bs={TRANSFER_SIZE} count=1 iflag=direct status=none | cksum"
+    ).strip()
+    assert printed == f"wrote {checksum}\nread  {checksum}\nstatus 0\n", printed + checksum
+    assert all(new - old > TRANSFER_SIZE for old, new in zip(before, bytes_at(fabric, server), strict=True))

@@ -33,7 +33,7 @@ def mac(number):
 def roce_frame(source, destination, transport, source_port=49152):
     ip = roce.ipv4_header(Grh(sgid=gid(source), dgid=gid(destination)), len(transport) + ICRC_SIZE)
     ethernet = EthernetHeader(destination=mac(destination), source=mac(source), ethertype=IP_ETHERTYPE)
-    headers = b"".join(map(bytes, (ethernet, ip, roce.udp_header(transport, source_port))))
+    headers = b"".join(map(bytes, (ethernet, ip, roce.udp_header(len(transport), source_port))))
     return headers + transport + roce.icrc(ip, source_port, transport)
 
 

@@ -6,11 +6,10 @@ It runs in a network namespace of its own, and prints the name of each check tha
 import shlex
 import sys
 from pathlib import Path
-from subprocess import PIPE
 
 import answers
-from guests import Guest, until
-from harness import PATIENCE, counter, run, verified_bytes, verifier, wait_for, watched_fabric
+from guests import Guest, guest_calls, rping_both_ways
+from harness import counter, run, verified_bytes, verifier, watched_fabric
 
 from softhca.vm.programs import find_qemu
 
@@ -21,35 +20,11 @@ TAP = [
     "-device",
     "virtio-net-pci,netdev=tap,romfile=",
 ]
-RPING = "rping -V -C 10 -S 9000"
-
-
-def guest_calls(guest, node, server, client):
-    with node.popen(server.split(), stdout=PIPE) as process:
-        try:
-            wait_for(node.listeners)
-            printed = guest.run(client)
-            process.communicate(timeout=PATIENCE)
-        finally:
-            process.kill()
-    assert process.returncode == 0
-    return printed
-
-
-def guest_serves(guest, node, server, client):
-    guest.run(
-        f"({server}; echo status $?) >/run/server 2>&1 & {until('rdma resource show cm_id | grep -q LISTEN')}"
-    )
-    printed = run(*client.split(), env=node.environment()).stdout
-    assert guest.run(f"({until('grep -q ^status /run/server')}) && cat /run/server").endswith("status 0\n")
-    return printed
 
 
 def connect_both_ways(name, guest, node, ours, theirs):
-    for way, exchange, address in (("from", guest_calls, ours), ("to", guest_serves, theirs)):
-        printed = exchange(guest, node, f"{RPING} -s", f"{RPING} -c -v -a {address}")
-        assert printed.count("ping data: rdma-ping-") == 10, printed
-        print(name, "rping", way, "Linux", flush=True)
+    rping_both_ways(guest, node, ours, theirs)
+    print(name, "rping both ways", flush=True)
     assert "data transfers complete" in guest_calls(guest, node, "udaddy", f"udaddy -s {ours}")
     refused = f"rping -c -a {ours} -p 9", f"rping -c -a {theirs} -p 9"
     assert "REJECTED, error 8" in guest.run(f"! {refused[0]}")

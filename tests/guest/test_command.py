@@ -62,6 +62,11 @@ def test_opensm_in_a_guest_of_chosen_programs_brings_up_the_whole_fabric(tmp_pat
     assert "ib_mthca.msi_x=0" in qemu.with_suffix(".arguments").read_text()
 
 
+def test_a_missing_command_gets_the_line_and_status_of_softhca_run():
+    inside = softhca("vm", "--emulate", "--link", "roce", "--", "no such", input="", status=127)
+    assert inside.stderr == "softhca: cannot run 'no such': command not found\n"
+
+
 def test_with_no_command_it_is_a_shell_on_a_terminal():
     ours, theirs = pty.openpty()
     command = ["setsid", "-c", SOFTHCA, "vm", "--emulate", "--adapter", "infinihost-tavor"]
@@ -125,6 +130,9 @@ def test_ipxe_opens_the_card_and_joins_the_broadcast_group(tmp_path):
         (["--kernel", "/etc/passwd"], "is no x86 Linux kernel"),
         (["--kernel", "/missing"], "No such file or directory"),
         (["--node", "node9"], "there is no node 'node9'"),
+        (["--memory", "512"], "--memory is '512', expected a size like 2G, of at least 256M"),
+        (["--cpus", "0"], "--cpus is 0, expected 1 to 255"),
+        (["--link", "roce", "--listen", "127.0.0.71"], "--listen has put node1 on the real network"),
         (["--socket", "card"], "takes no command"),
     ],
 )

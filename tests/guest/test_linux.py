@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import answers
 import pytest
 import suite
-from guests import Guest, pair, serve, until
+from guests import STORAGE, Guest, checked_transfer, pair, serve, until
 from harness import SOFTHCA, compile_program, verified_bytes, verifier, verify, wait_for, watched_fabric
 from pingpongs import assert_verified
 
@@ -29,7 +29,6 @@ EXPECTED_LOG = re.compile(
 )
 PTRACE_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 VERIFY = ("--mtu", 2048, "--timeout", 20)
-IS_DEVICE_MANAGEMENT_SUPPORTED = 1 << 19
 
 
 @contextmanager
@@ -130,10 +129,16 @@ def test_a_node_that_has_never_run_a_program_answers_arp_on_each_port(fabric, gu
         guests[0].run(until(f"({ask}) | grep -q 'lladdr .*:{guid}'"))
 
 
-def test_the_srp_target_takes_the_card(guests):
-    """modprobe succeeds even if ib_srpt cannot listen on the node's GUID. This bit is set only if it can."""
-    printed = guests[0].run("modprobe ib_srpt && cat /sys/class/infiniband/*/ports/1/cap_mask; rmmod ib_srpt")
-    assert int(printed, 16) & IS_DEVICE_MANAGEMENT_SUPPORTED
+def test_srp_writes_and_reads_50_mb(own):
+    fabric, (target, initiator) = own
+    gids = [
+        guest.run("cat /sys/class/infiniband/mthca0/ports/1/gids/0").strip() for guest in (target, initiator)
+    ]
+    target.start([STORAGE / "srp_target.sh", gids[1]])
+    initiator.run([STORAGE / "srp_initiator.sh", gids[0]])
+    target.finish()
+    with checked_transfer(fabric, target, "/dev/ram0", initiator, "/dev/sda"):
+        pass
 
 
 @pytest.mark.parametrize("service", ["rc", "uc", "ud", "srq"])
@@ -199,9 +204,12 @@ def test_rdma_cores_suite_has_no_failure_of_ours(guests, tmp_path):
         assert f"AssertionError: {errno.ENOMEM} != {errno.EINVAL}" in log
 
 
-@pytest.mark.parametrize(("mode", "mtu"), [("connected", 65520), ("datagram", 2044)])
-def test_ipoib_carries_50_mb(own, tmp_path, mode, mtu):
-    _, guests = own
+def test_ipoib_carries_50_mb_in_each_mode(own, tmp_path):
+    for mode, mtu in (("connected", 65520), ("datagram", 2044)):
+        copy_over_ipoib(own[1], tmp_path, mode, mtu)
+
+
+def copy_over_ipoib(guests, tmp_path, mode, mtu):
     first, second = guests
     for guest in guests:
         guest.run(

@@ -45,6 +45,9 @@ class LentPort:
         self.after_change = Timer(cluster.scheduler, self.follow_cable)
         self.adapter.listen_to_multicast(self.port, EVERY_GROUP, True)
         self.port.egress.watch(self.notice_arp, only_as_source=True)
+        # The guest is far slower than other nodes, and nothing stops them from overflowing its queue.
+        senders = (port for adapter in cluster.subnet.adapters for port in adapter.ports.values())
+        self.pacers = [port.egress.pace(self.port.lid, cluster.scheduler) for port in senders]
 
     def follow_cable(self) -> None:
         """The routes for broadcasts leave out a port whose cable was out, so it joins their group anew."""
@@ -75,6 +78,8 @@ class LentPort:
 
     def end(self) -> None:
         self.after_change.cancel()
+        for pacer in self.pacers:
+            pacer.lids.discard(self.port.lid)
         self.port.egress.unwatch(self.notice_arp)
         self.adapter.listen_to_multicast(self.port, EVERY_GROUP, False)
         for path, listener in self.listeners.items():

@@ -1,13 +1,17 @@
 #!/busybox sh
-# The guest's first process: it makes the host's files its root.
+# The guest's first process: it loads the drivers, and makes the host's files its root.
 set -e
-/busybox mkdir -p /bin /proc /host /usr-host /usr-own
+/busybox mkdir -p /bin /proc /sys /lib/modules /host /usr-host /usr-own
 /busybox --install -s /bin
 export PATH=/bin
 mount -t proc proc /proc
 . /job
-for module in /module-*; do
-	[ ! -e "$module" ] || insmod "$module"
+read -r release </proc/sys/kernel/osrelease
+ln -s / "/lib/modules/$release"
+[ ! -s /modules.order ] || modprobe -a $(cat /modules.order)
+mount -t sysfs sys /sys
+for device in /sys/class/infiniband/*; do
+	[ ! -e "$device" ] || printf %s "$node ${device##*/}" >"$device/node_desc"
 done
 
 # What is under /usr rarely changes, so only that is cached. It gains the kernel's modules.
@@ -16,7 +20,7 @@ mount -t 9p -o $nine_p,cache=mmap root /host
 mount -t 9p -o $nine_p,cache=loose,ro usr /usr-host
 mount -t tmpfs tmpfs /usr-own
 mkdir -p /usr-own/lib/modules /usr-own/sbin
-[ -d "/usr-host/lib/modules/$(uname -r)" ] || ln -s "$modules" "/usr-own/lib/modules/$(uname -r)"
+[ -d "/usr-host/lib/modules/$release" ] || ln -s "$modules" "/usr-own/lib/modules/$release"
 for tool in modprobe rmmod lsmod insmod; do
 	[ -e /usr-host/sbin/$tool ] || [ -L /usr-host/sbin/$tool ] || ln -s /run/softhca/busybox /usr-own/sbin/$tool
 done

@@ -1,7 +1,8 @@
-"""Packs the initramfs, the archive from which the guest's kernel starts. It holds busybox, the kernel modules
-that are needed to mount the host's files, and the command to run.
+"""Packs the initramfs, the archive from which the guest's kernel starts. It holds busybox, the command to
+run, and the kernel modules for the host's files and for the fabric.
 """
 
+import lzma
 import os
 import shlex
 import stat
@@ -11,7 +12,21 @@ from pathlib import Path
 
 from softhca.vm.programs import Kernel
 
-EARLY_MODULES = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"]
+COMMON_MODULES = [
+    "virtio_pci",
+    "virtio_console",
+    "9pnet_virtio",
+    "9p",
+    "overlay",
+    "ib_uverbs",
+    "ib_umad",
+    "rdma_ucm",
+]
+INFINIBAND_MODULES = [
+    "ib_ipoib",
+    "ib_mthca",
+]  # The card comes last, so that it is named before its link is up.
+ROCE_MODULES = ["virtio_net", "crc32_generic", "rdma_rxe"]
 EXECUTABLE = stat.S_IFREG | 0o755
 CPIO_ALIGNMENT = 4
 CPIO_MAGIC = "070701"
@@ -60,9 +75,22 @@ def cpio(files: Mapping[str, bytes]) -> Iterator[bytes]:
             yield part + bytes(-len(part) % CPIO_ALIGNMENT)
 
 
+def module_tree(kernel: Kernel, names: list[str]) -> dict[str, bytes]:
+    """A small modules.dep and its files, and the list of what to load.
+
+    On an emulated processor, reading the kernel's whole index and decompressing would take seconds.
+    """
+    files, index = {}, []
+    for path in kernel.module_files(names):
+        name, data = path.name.removesuffix(".xz"), path.read_bytes()
+        files[name] = data if name == path.name else lzma.decompress(data)
+        index.append(f"{name}:\n")
+    order = " ".join(name.partition(".")[0] for name in files)
+    return files | {"modules.dep": "".join(index).encode(), "modules.order": order.encode()}
+
+
 def pack(job: Job, kernel: Kernel, busybox: Path) -> bytes:
-    modules = enumerate(kernel.module_files(EARLY_MODULES))
-    files = {f"module-{index:02}-{path.name}": path.read_bytes() for index, path in modules}
+    files = module_tree(kernel, COMMON_MODULES + (ROCE_MODULES if job.is_roce else INFINIBAND_MODULES))
     files |= {"busybox": busybox.read_bytes(), "job": os.fsencode(describe(job, kernel))}
     files |= {name: Path(__file__).with_name(f"{name}.sh").read_bytes() for name in ("init", "run")}
     return b"".join(cpio(files))

@@ -11,7 +11,7 @@ MOST_CPUS = 255
 CARRIER_SUFFIX = "-carrier"  # The socket of carrier.py has the name of the one for frames, and this.
 KVM = "/dev/kvm"
 EMULATED_CPU = "Nehalem"  # what today's programs need; emulating more is slower
-KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"
+KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests"
 
 
 def memory_arguments(size: int, is_shared: bool) -> list[str]:

@@ -1,4 +1,4 @@
-# Loads the drivers, waits for the port, runs the job, and reports its exit status.
+# Brings up the interfaces, runs the job, and reports its exit status.
 set -e
 cd /run/softhca
 ./busybox --install -s bin
@@ -29,17 +29,12 @@ errors=$!
 exec 3>stdout 4>stderr 5<stdin
 
 start_infiniband() {
-	modprobe -a ib_mthca ib_uverbs ib_umad rdma_ucm ib_ipoib
-	for device in /sys/class/infiniband/*; do
-		printf %s "$node ${device##*/}" >"$device/node_desc"
-	done
 	ip address add "$addresses" dev ib0
 	ip link set ib0 up
 	[ -z "$is_managed" ] || await 1 /sys/class/net/ib0/carrier "ib0 did not come up"
 }
 
 start_roce() {
-	modprobe -a virtio_net crc32_generic rdma_rxe ib_umad rdma_ucm
 	# All interfaces are in one network, so each must answer ARP only for its own address.
 	echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
 	rail=0
