@@ -16,11 +16,10 @@ from softhca.host.network.address_book import LOOPBACK_INTERFACE, NODE_INTERFACE
 from softhca.host.network.machine import machine_interface
 from softhca.verbs import Event, PortState
 from softhca.verbs.device import Device
-from softhca.wire.headers import DEFAULT_PKEY, MULTICAST_QPN, PKEY_FULL_MEMBER, PKEY_PARTITION
+from softhca.wire.headers import DEFAULT_PKEY, MAC_SIZE, MULTICAST_QPN, PKEY_FULL_MEMBER, PKEY_PARTITION
 from softhca.wire.ipoib import BROADCAST, mgid_of
 from softhca.wire.roce import gid_of, mac_of
 
-MAC_SIZE = 6
 QPN_SIZE = 4  # An IPoIB hardware address is a queue pair number of this size, and then the port's GID.
 ETHERNET_BROADCAST = b"\xff" * MAC_SIZE
 LOOPBACK_MTU, ETHERNET_MTU, IPOIB_MTU, ROCE_MTU = 65536, 1500, 2044, 9000
