@@ -105,8 +105,12 @@ class EthernetLoan(Inbox):
         self.lent[port].netdev.deliver(burst)
 
     def describe(self) -> dict[str, Any]:
-        ports = self.lent.values()
-        return {"sockets": [str(one.path) for one in ports], "ethernet": [one.describe() for one in ports]}
+        sockets = [str(one.path) for one in self.lent.values()]
+        return {
+            "sockets": sockets,
+            "is_managed": False,
+            "ethernet": [one.describe() for one in self.lent.values()],
+        }
 
     def end(self) -> None:
         for one in self.lent.values():

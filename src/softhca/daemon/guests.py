@@ -74,7 +74,7 @@ class CardLoan:
         is_managed = self.cluster.manager is not None or any(
             port.capabilities & PortCapability.IS_SM for port in ports
         )
-        return {"sockets": list(map(str, self.paths)), "is_managed": is_managed}
+        return {"sockets": list(map(str, self.paths)), "is_managed": is_managed, "ethernet": []}
 
     def end(self) -> None:
         for port in self.ports:
@@ -109,12 +109,7 @@ class Guests:
         machine.is_guest = True
         loan = self.loans[machine] = make_loan()
         address = self.cluster.addresses.port_address(machine.number, 0)
-        return {
-            "name": machine.name,
-            "address": str(address),
-            "is_managed": False,
-            "ethernet": [],
-        } | loan.describe()
+        return {"name": machine.name, "address": str(address)} | loan.describe()
 
     def plan_cards(self, machine: Machine, adapter: str | None) -> Callable[[], CardLoan]:
         kind = next(one for one in (adapter, machine.kind, DEFAULT_CARD) if one in PROFILES)

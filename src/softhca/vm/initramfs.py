@@ -12,20 +12,10 @@ from pathlib import Path
 
 from softhca.vm.programs import Kernel
 
-COMMON_MODULES = [
-    "virtio_pci",
-    "virtio_console",
-    "9pnet_virtio",
-    "9p",
-    "overlay",
-    "ib_uverbs",
-    "ib_umad",
-    "rdma_ucm",
-]
-INFINIBAND_MODULES = [
-    "ib_ipoib",
-    "ib_mthca",
-]  # The card comes last, so that it is named before its link is up.
+HOST_FILE_MODULES = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"]
+VERBS_MODULES = ["ib_uverbs", "ib_umad", "rdma_ucm"]
+# The card's driver comes last, so that init.sh can name the card before its link is up.
+INFINIBAND_MODULES = ["ib_ipoib", "ib_mthca"]
 ROCE_MODULES = ["virtio_net", "crc32_generic", "rdma_rxe"]
 EXECUTABLE = stat.S_IFREG | 0o755
 CPIO_ALIGNMENT = 4
@@ -54,12 +44,13 @@ def describe(job: Job, kernel: Kernel) -> str:
         "node": job.node,
         "addresses": " ".join(job.addresses),
         "is_roce": "yes" if job.is_roce else "",
+        "program": job.command[0],
+        "search_path": job.environment["PATH"],
         "folder": job.folder,
         "modules": str(kernel.modules),
         "is_managed": "yes" if job.is_managed else "",
         "terminal": "" if job.terminal is None else f"rows {job.terminal.lines} cols {job.terminal.columns}",
     }
-    settings |= {"program": job.command[0], "search_path": job.environment["PATH"]}
     variables = [f"{name}={value}" for name, value in job.environment.items()]
     words = [*variables, "/bin/sh", "-c", 'exec "$@"', "softhca", *job.command]
     lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
@@ -76,21 +67,22 @@ def cpio(files: Mapping[str, bytes]) -> Iterator[bytes]:
 
 
 def module_tree(kernel: Kernel, names: list[str]) -> dict[str, bytes]:
-    """A small modules.dep and its files, and the list of what to load.
+    """The files of these modules and of those that they need, with an index and the order of loading.
 
-    On an emulated processor, reading the kernel's whole index and decompressing would take seconds.
+    On an emulated processor, it would take seconds to read the kernel's own index and to decompress them.
     """
-    files, index = {}, []
+    files = {}
     for path in kernel.module_files(names):
         name, data = path.name.removesuffix(".xz"), path.read_bytes()
         files[name] = data if name == path.name else lzma.decompress(data)
-        index.append(f"{name}:\n")
+    index = "".join(f"{name}:\n" for name in files)
     order = " ".join(name.partition(".")[0] for name in files)
-    return files | {"modules.dep": "".join(index).encode(), "modules.order": order.encode()}
+    return files | {"modules.dep": index.encode(), "modules.order": order.encode()}
 
 
 def pack(job: Job, kernel: Kernel, busybox: Path) -> bytes:
-    files = module_tree(kernel, COMMON_MODULES + (ROCE_MODULES if job.is_roce else INFINIBAND_MODULES))
+    drivers = ROCE_MODULES if job.is_roce else INFINIBAND_MODULES
+    files = module_tree(kernel, HOST_FILE_MODULES + VERBS_MODULES + drivers)
     files |= {"busybox": busybox.read_bytes(), "job": os.fsencode(describe(job, kernel))}
     files |= {name: Path(__file__).with_name(f"{name}.sh").read_bytes() for name in ("init", "run")}
     return b"".join(cpio(files))
