@@ -47,8 +47,8 @@ def write(queue, max_segments=MAX_SEGMENTS):
     for burst in queue:
         writer.bursts.push(burst)
     while writer.bursts.count:
-        writer.fill()
-        calls.append((writer.dgid, writer.segment_size, writer.buffer.read(0, writer.size)))
+        address, _ = writer.fill().socket_address
+        calls.append((gid_of(IPv4Address(address)), writer.segment_size, writer.buffer.read(0, writer.size)))
         writer.remove()
     return calls
 

@@ -20,7 +20,7 @@ from softhca.native import Buffer
 from softhca.scheduler import Task
 from softhca.wire.burst import MAX_BURST_BYTES, Burst
 from softhca.wire.headers import GRH_IP_VERSION, Grh
-from softhca.wire.roce import HOP_LIMIT, IPV4_PREFIX, UDP_PORT, gid_of
+from softhca.wire.roce import HOP_LIMIT, UDP_PORT, gid_of
 from softhca.wire.segments import MAX_UDP_PAYLOAD, SegmentWriter, read_segments
 
 IP_MTU_DISCOVER: Final = 10
@@ -104,16 +104,15 @@ class RoceSocket(Task):
     def send_segments(self) -> bool:
         """Returns False if the socket's buffer is full."""
         writer = self.writer
-        writer.fill()
-        peer = socket.inet_ntoa(writer.dgid[len(IPV4_PREFIX) :])
+        address = writer.fill().socket_address
         control = [(socket.SOL_UDP, UDP_SEGMENT, SEGMENT_SIZE.pack(writer.segment_size))]
         try:
-            data = writer.buffer.part(0, writer.size)
-            self.socket.sendmsg([data], control if writer.count > 1 else [], 0, (peer, UDP_PORT))
+            data = writer.view[: writer.size]
+            self.socket.sendmsg([data], control if writer.count > 1 else [], 0, address)
         except BlockingIOError:
             return False
         except OSError as error:
-            self.on_refusal(error, peer)
+            self.on_refusal(error, address[0])
         else:
             writer.remove()
         return True

@@ -27,7 +27,7 @@ from softhca.wire.headers import (
     Lrh,
     NakCode,
 )
-from softhca.wire.opcodes import OPCODES, PLAIN_FRAME, SEQUENCES, Opcode, OpcodeSequence, Operation
+from softhca.wire.opcodes import OPCODES, PLAIN_FRAME, Opcode, OpcodeSequence, Operation
 from softhca.wire.roce import show_gid
 
 MAX_BURST_BYTES: Final = 256 * 1024  # More would delay other senders, and not fit the processor's cache.
@@ -150,8 +150,8 @@ class Burst:
             return self.head
         if index == self.count - 1:
             return self.tail
-        sequence: OpcodeSequence = SEQUENCES[self.head.service, self.head.operation, None]
-        return sequence.middle
+        assert self.head.middle is not None
+        return self.head.middle
 
     def copy(self) -> Burst:
         """A burst with the same fields, which shares this one's payload."""

@@ -88,6 +88,7 @@ class Opcode:
         self.is_atomic: bool = operation in ATOMICS
         self.is_masked: bool = operation in MASKED_ATOMICS
         self.needs_response: bool = operation in NEED_RESPONSE
+        self.middle: Opcode | None = None  # A FIRST or a MIDDLE has the MIDDLE of its operation.
 
     def __repr__(self) -> str:
         return self.name
@@ -168,6 +169,7 @@ class OpcodeSequence:
         self.first: Opcode = places.get((True, False), self.only)
         self.middle: Opcode = places.get((False, False), self.only)
         self.last: Opcode = places.get((False, True), self.only)
+        self.first.middle = self.middle.middle = self.middle
 
     def opcode(self, starts: bool, ends: bool) -> Opcode:
         if starts:

@@ -9,42 +9,58 @@ On an unconnected socket that never fragments, the field is 0 in the first segme
 
 from __future__ import annotations
 
-import zlib
 from typing import Final, final
+
+import anycrc
 
 from softhca.native import Buffer, Field, Fifo, allocate
 from softhca.wire.burst import Burst
 from softhca.wire.headers import ICRC_SIZE, Grh
 from softhca.wire.layout import u8, u32
-from softhca.wire.roce import BTH_VARIANT_BYTE, invariant_headers, ipv4_header, udp_header
-from softhca.wire.transport_headers import append_packet, read_packet, transport_size, write_transport
+from softhca.wire.roce import (
+    BTH_VARIANT_BYTE,
+    UDP_PORT,
+    address_of,
+    invariant_headers,
+    ipv4_header,
+    udp_header,
+)
+from softhca.wire.transport_headers import (
+    append_packet,
+    read_packet,
+    transport_size,
+    write_next_middle,
+    write_transport,
+)
 
 MAX_SEGMENTS: Final = 64
 MAX_UDP_PAYLOAD: Final = 65507
-MAX_KNOWN_CRCS: Final = 4096
+MAX_KNOWN: Final = 1024  # Of peers, and of the headers for each
 ALL_ONES: Final = 0xFF
 VARIANT_BYTE: Final[Field] = u8(BTH_VARIANT_BYTE)
 ICRC: Final[Field] = u32(0)
+crc32 = anycrc.Model("CRC32").calc  # For a long packet, this takes less than half as long as zlib.
 
 
 @final
-class HeaderCrcs:
-    """The CRCs of the IP and UDP headers to one peer. Making such a header takes longer than sending it."""
+class SegmentPeer:
+    """What stays the same for one destination. Making an IP header takes longer than sending its packet."""
 
     def __init__(self, grh: Grh) -> None:
         self.grh = grh
-        self.known: dict[int, int] = {}
+        self.socket_address: tuple[str, int] = (str(address_of(grh.dgid)), UDP_PORT)
+        self.crcs: dict[int, int] = {}
 
-    def find(self, size: int, identification: int) -> int:
-        """`size` is that of the packet from its BTH on, without the ICRC."""
+    def header_crc(self, size: int, identification: int) -> int:
+        """The CRC of the IP and UDP headers. `size` is that of the packet from its BTH to its padding."""
         key: int = size * MAX_SEGMENTS + identification
-        crc: int | None = self.known.get(key)
+        crc: int | None = self.crcs.get(key)
         if crc is None:
-            if len(self.known) == MAX_KNOWN_CRCS:
-                self.known.clear()
+            if len(self.crcs) == MAX_KNOWN:
+                self.crcs.clear()
             ip = ipv4_header(self.grh, size + ICRC_SIZE)
             ip.identification = identification
-            crc = self.known[key] = zlib.crc32(invariant_headers(ip, udp_header(size)))
+            crc = self.crcs[key] = crc32(invariant_headers(ip, udp_header(size)))
         return crc
 
 
@@ -57,36 +73,38 @@ class SegmentWriter:
         self.first_index = 0  # The packets before this one of the first burst have been sent.
         self.max_segments: int = MAX_SEGMENTS
         self.buffer: Buffer = Buffer(MAX_UDP_PAYLOAD)
+        self.view = memoryview(self.buffer)
         self.size = 0
         self.segment_size = 0
         self.count = 0
-        self.dgid = b""
-        self.crcs: dict[bytes, HeaderCrcs] = {}
+        self.peers: dict[bytes, SegmentPeer] = {}
 
-    def fill(self) -> None:
-        """The queue must not be empty."""
+    def fill(self) -> SegmentPeer:
+        """Returns where the segments go. The queue must not be empty."""
         self.size = self.count = 0
+        first: Burst = self.bursts.peek(0)
+        peer = self.peer_of(first)
         for position in range(self.bursts.count):
             burst: Burst = self.bursts.peek(position)
-            grh: Grh | None = burst.grh
-            assert grh is not None
-            if position and grh.dgid != self.dgid:
-                return
-            self.dgid = grh.dgid
-            crcs = self.crcs_for(grh)
+            if burst.grh is not first.grh and self.peer_of(burst) is not peer:
+                break
             for index in range(0 if position else self.first_index, burst.count):
-                if not self.add(burst, index, crcs):
-                    return
+                if not self.add(burst, index, peer):
+                    return peer
+        return peer
 
-    def crcs_for(self, grh: Grh) -> HeaderCrcs:
-        crcs: HeaderCrcs | None = self.crcs.get(self.dgid)
-        if crcs is None:
-            if len(self.crcs) == MAX_KNOWN_CRCS:
-                self.crcs.clear()
-            crcs = self.crcs[self.dgid] = HeaderCrcs(grh)
-        return crcs
+    def peer_of(self, burst: Burst) -> SegmentPeer:
+        grh: Grh | None = burst.grh
+        assert grh is not None
+        dgid: bytes = grh.dgid
+        peer: SegmentPeer | None = self.peers.get(dgid)
+        if peer is None:
+            if len(self.peers) == MAX_KNOWN:
+                self.peers.clear()
+            peer = self.peers[dgid] = SegmentPeer(grh)
+        return peer
 
-    def add(self, burst: Burst, index: int, crcs: HeaderCrcs) -> bool:
+    def add(self, burst: Burst, index: int, peer: SegmentPeer) -> bool:
         """Returns False if the packet must wait for the next system call."""
         size = transport_size(burst, index)
         if not self.count:
@@ -95,10 +113,13 @@ class SegmentWriter:
         if is_closed or size + ICRC_SIZE > min(self.segment_size, MAX_UDP_PAYLOAD - self.size):
             return False
         buffer, at = self.buffer, self.size
-        write_transport(buffer, at, burst, index)
+        if self.count and 1 < index < burst.count - 1:
+            write_next_middle(buffer, at, at - self.segment_size, burst, index)
+        else:
+            write_transport(buffer, at, burst, index)
         variant = buffer.get(at, VARIANT_BYTE)
         buffer.put(at, VARIANT_BYTE, ALL_ONES)
-        buffer.put(at + size, ICRC, zlib.crc32(buffer.part(at, size), crcs.find(size, self.count)))
+        buffer.put(at + size, ICRC, crc32(self.view[at : at + size], peer.header_crc(size, self.count)))
         buffer.put(at, VARIANT_BYTE, variant)
         self.size += size + ICRC_SIZE
         self.count += 1

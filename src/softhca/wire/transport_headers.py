@@ -64,6 +64,14 @@ def write_transport(buffer: Buffer, at: int, burst: Burst, index: int) -> None:
     buffer.clear(start + length, -length % WORD_SIZE)
 
 
+def write_next_middle(buffer: Buffer, at: int, previous: int, burst: Burst, index: int) -> None:
+    """A shortcut for a MIDDLE packet that follows another, which lies at `previous`. Only its PSN is new."""
+    headers: int = Bth.SIZE + burst.head.middle_header_size
+    buffer.copy(at, buffer, previous, headers)
+    buffer.put(at, Bth.psn, (burst.psn + index) & PSN_MASK)
+    buffer.copy(at + headers, burst.payload, burst.offset + index * burst.mtu, burst.mtu)
+
+
 def read_opcode(buffer: Buffer, at: int, size: int) -> Opcode:
     """Raises ValueError, with the cause, if these bytes are no packet."""
     if size < Bth.SIZE:
