@@ -8,16 +8,18 @@ from pathlib import Path
 from harness import compile_program, run, wait_for
 from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP
-from two_machines import NEAR, far_machine, set_mtu, stream
+from two_machines import far_machine, set_mtu, stream
 
 from softhca import Fabric
 
 EVERY_PROTOCOL = socket.htons(3)
 SAMPLE = 200
+SECOND_ADDRESS = "192.0.2.3"
 
 
 def check_mtu(far):
-    with Fabric(link="roce", listen=NEAR) as fabric:
+    run("ip", "address", "add", f"{SECOND_ADDRESS}/24", "dev", "eth0", "label", "eth0:second")
+    with Fabric(link="roce", listen=SECOND_ADDRESS) as fabric:
         environment = fabric.node().environment()
         for interface, port in ((1500, 1024), (4191, 2048), (4192, 4096), (700, 512), (1500, 1024)):
             set_mtu(far, interface)

@@ -20,7 +20,7 @@ from softhca.native import Buffer
 from softhca.scheduler import Task
 from softhca.wire.burst import MAX_BURST_BYTES, Burst
 from softhca.wire.headers import GRH_IP_VERSION, Grh
-from softhca.wire.roce import HOP_LIMIT, UDP_PORT, gid_of
+from softhca.wire.roce import HOP_LIMIT, gid_of
 from softhca.wire.segments import MAX_UDP_PAYLOAD, SegmentWriter, read_segments
 
 IP_MTU_DISCOVER: Final = 10

@@ -4,13 +4,15 @@ import fcntl
 import os
 import socket
 import struct
+from array import array
 from functools import cache
 from ipaddress import IPv4Address
 
-SIOCGIFFLAGS, SIOCGIFADDR, SIOCGIFMTU = 0x8913, 0x8915, 0x8921
+SIOCGIFCONF, SIOCGIFFLAGS, SIOCGIFADDR, SIOCGIFMTU = 0x8912, 0x8913, 0x8915, 0x8921
 IFF_UP = 0x1
 # Each of these is a struct ifreq: a name, and then the flags, the address of a sockaddr_in, or the MTU.
 FLAGS_REQUEST, ADDRESS_REQUEST, MTU_REQUEST = map(struct.Struct, ("16sH22x", "16s4x4s16x", "16si20x"))
+LIST_REQUEST = struct.Struct("iP")  # struct ifconf: the size and the address of an array of struct ifreq
 
 
 def ask(request: int, argument: bytes) -> bytes:
@@ -51,10 +53,21 @@ def interface_address(name: str) -> IPv4Address:
     return address
 
 
+def all_addresses() -> dict[IPv4Address, str]:
+    """Each IPv4 address with its interface. The kernel gives a label, which is the name or `NAME:ALIAS`."""
+    size, _ = LIST_REQUEST.unpack(ask(SIOCGIFCONF, LIST_REQUEST.pack(0, 0)))
+    entries = array("B", bytes(size))
+    ask(SIOCGIFCONF, LIST_REQUEST.pack(size, entries.buffer_info()[0]))
+    return {
+        IPv4Address(address): os.fsdecode(label.rstrip(b"\0")).partition(":")[0]
+        for label, address in ADDRESS_REQUEST.iter_unpack(entries)
+    }
+
+
 @cache
 def machine_interface(address: IPv4Address) -> str:
     """The name of the machine's interface that has this address.
 
-    Linux reaches every address of its own through `lo`, so that serves for one that no interface has first.
+    Linux reaches every address of its own through `lo`, so that serves for one like 127.0.0.2.
     """
-    return next((name for name in interface_names() if first_address(name) == address), "lo")
+    return all_addresses().get(address, "lo")
