@@ -139,3 +139,10 @@ def test_ipxe_opens_the_card_and_joins_the_broadcast_group(tmp_path):
 def test_bad_input_gets_one_line(arguments, cause):
     (line,) = softhca("vm", *arguments, "--", "true", status=125).stderr.splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize(("link", "nodes"), [("roce", "node1, node2, node3"), ("ib", "node1, node2")])
+def test_link_roce_joins_a_current_fabric_that_is_roce(link, nodes):
+    inner = [SOFTHCA, "vm", "--link", "roce", "--socket", "unused", "--node", "node"]
+    refusal = softhca("run", "--link", link, "--nodes", 3, "--", *inner, status=125).stderr
+    assert ", ".join(sorted(re.findall(r"node\d", refusal))) == nodes

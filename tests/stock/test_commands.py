@@ -111,6 +111,11 @@ def test_a_mistake_gets_one_line(arguments, status, cause):
     assert result.stdout == ""
 
 
+def test_an_empty_command_is_not_found():
+    result = softhca("run", "--", SOFTHCA, "exec", "node2", "--", "", status=127)
+    assert result.stderr == "softhca: cannot run '': command not found\n"
+
+
 def test_pair_ends_with_the_status_of_the_side_that_failed_first():
     program = """if True:
         import socket, sys, time

@@ -46,6 +46,8 @@ def restore_signals() -> None:
 
 
 def replace_process(command: list[str], env: Mapping[str, str]) -> NoReturn:
+    if not command[0]:
+        raise FileNotFoundError
     os.execvpe(command[0], command, env)
 
 

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -69,11 +69,20 @@ def run_vm(vm_options: VmOptions, options: dict[str, Any]) -> int:
             return 0
     guest = None if vm_options.socket else Guest(vm_options)
     asked = Options(**options)
-    is_new = len(asked.adapters) > 1 or options.keys() - {"quiet", "adapter"}
     defaults: dict[str, Any] = {} if asked.is_roce else {"adapter": "infinihost"}
-    with (None if is_new else Fabric.current()) or Fabric(**defaults | options) as fabric:
+    with fabric_to_join(asked, options.keys()) or Fabric(**defaults | options) as fabric:
         loan = fabric.lend_cards(vm_options.node, asked.adapters[0] if len(asked.adapters) == 1 else None)
         return serve(vm_options, loan) if guest is None else guest.run(fabric, loan)
+
+
+def fabric_to_join(asked: Options, given: Set[str]) -> Fabric | None:
+    """One kind of adapter describes only the guest, and so does a link layer that the current fabric has."""
+    if len(asked.adapters) > 1 or given - {"quiet", "adapter", "link"} or not (current := Fabric.current()):
+        return None
+    if "link" in given:
+        node = current.status(counters=False)["nodes"][0]
+        return current if node["devices"][0]["ports"][0]["link"] == asked.link else None
+    return current
 
 
 def device_arguments(vm_options: VmOptions, loan: dict[str, Any], sockets: list[str]) -> list[str]:
