@@ -5,7 +5,7 @@ import subprocess
 from subprocess import PIPE
 
 import pytest
-from harness import PATIENCE, PROGRAMS, read_until, run, wait_for
+from harness import PATIENCE, PROGRAMS, SYSTEM_PYTHON, read_until, run, wait_for
 from machines import Network
 
 NAMES = "abcd"
@@ -91,6 +91,9 @@ def test_an_interface_stands_for_its_first_address_or_gets_one_line(tmp_path):
         machine.shell("ip address add 198.51.100.1/24 dev off; ip link set bare up")
         gids = machine.shell(f"{SOFTHCA_RUN} -- ibv_devinfo -v").stdout
         assert re.findall(r"::ffff:([\d.]+)", gids) == [machine.address]
+        show = "import pyverbs.device as d; print(d.Context(name='softhca0').query_gid_ex(1, 1).ndev_ifindex)"
+        index = machine.shell(f'{SOFTHCA_RUN} -- {SYSTEM_PYTHON} -c "{show}"').stdout
+        assert index == machine.shell("cat /sys/class/net/eth0/ifindex").stdout
         for name, cause in {
             "eth1": "an interface of this machine: lo, eth0, ",
             "off": "that interface is down",

@@ -13,7 +13,7 @@ from ipaddress import IPv4Interface
 
 from softhca.host.addresses import LOCALHOST, LOOPBACK_NETWORK, NODE_NETWORK, PORT_NETWORK, IpAddress
 from softhca.host.network.address_book import LOOPBACK_INTERFACE, NODE_INTERFACE, AddressBook
-from softhca.host.network.machine import machine_interface
+from softhca.host.network.machine import machine_index, machine_interface
 from softhca.verbs import Event, PortState
 from softhca.verbs.device import Device
 from softhca.wire.headers import DEFAULT_PKEY, MAC_SIZE, MULTICAST_QPN, PKEY_FULL_MEMBER, PKEY_PARTITION
@@ -178,7 +178,8 @@ class NodeInterfaces:
             number,
         )
         if address == self.address:
-            yield replace(interface, name=machine_interface(address), address=IPv4Interface(address))
+            name = machine_interface(address)
+            yield replace(interface, name=name, index=machine_index(name), address=IPv4Interface(address))
         elif device.protocol(number).is_roce:
             yield interface
         else:

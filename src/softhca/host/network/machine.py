@@ -71,3 +71,9 @@ def machine_interface(address: IPv4Address) -> str:
     Linux reaches every address of its own through `lo`, so that serves for one like 127.0.0.2.
     """
     return all_addresses().get(address, "lo")
+
+
+@cache
+def machine_index(name: str) -> int:
+    """The answer is kept, because the interface may go away while the fabric runs."""
+    return socket.if_nametoindex(name)
