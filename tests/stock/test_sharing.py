@@ -34,6 +34,11 @@ def is_port_free():
     return True
 
 
+def announcements():
+    """Each call that waits for an answer counts too."""
+    return Path("/proc/net/unix").read_text(errors="replace").count(sharing.announcement_prefix(ADDRESS))
+
+
 class Rank(subprocess.Popen):
     """A shell under `softhca run`, in a process group of its own."""
 
@@ -76,9 +81,8 @@ def test_ranks_that_start_at_once_get_one_fabric_and_keep_their_own_status(start
     for number, rank in enumerate(ranks):
         assert folder.exists()
         assert rank.end(f"exit {number}") == (number, "")
-    assert is_port_free()
     assert [path for home in homes for path in home.iterdir()] == []
-    assert sharing.announcement_prefix(ADDRESS) not in Path("/proc/net/unix").read_text(errors="replace")
+    wait_for(lambda: is_port_free() and not announcements())
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -122,9 +126,6 @@ def test_a_command_that_comes_while_the_fabric_ends_starts_the_next_one():
         with shared() as fabric:
             return fabric.folder, fabric.node().address
 
-    def callers():
-        return Path("/proc/net/unix").read_text(errors="replace").count(sharing.announcement_prefix(ADDRESS))
-
     with ThreadPoolExecutor() as pool:
         old = shared().__enter__()
         folder, pid, requests = old.folder, old.pid, old._daemon.stdin
@@ -134,7 +135,7 @@ def test_a_command_that_comes_while_the_fabric_ends_starts_the_next_one():
             wait_for(lambda: old.pid is None)
             requests.write(b"\n")
             visiting = pool.submit(visit)
-            wait_for(lambda: callers() > 1)
+            wait_for(lambda: announcements() > 1)
         finally:
             os.kill(pid, signal.SIGCONT)
         leaving.result(PATIENCE)
