@@ -148,8 +148,7 @@ class Fabric:
     def __exit__(self, *exception: object) -> None:
         """Raises InternalError if the daemon has had one, even in place of another exception."""
         if (daemon := self._daemon) is not None:
-            stop = stop_daemon if self.options.listen is None else leave_daemon
-            if not (last_report := self._leave(partial(stop, daemon))):
+            if not (last_report := self._stop(daemon)):
                 raise died_error(daemon)
         elif self._membership is not None:
             last_report = self._end_membership(self._membership)
@@ -167,8 +166,8 @@ class Fabric:
             shutil.rmtree(folder, ignore_errors=True)
         return last_report
 
-    def _stop(self, daemon: subprocess.Popen[bytes]) -> None:
-        self._leave(partial(stop_daemon, daemon))
+    def _stop(self, daemon: subprocess.Popen[bytes]) -> Report:
+        return self._leave(partial(stop_daemon if self.options.listen is None else leave_daemon, daemon))
 
     def _end_membership(self, connection: socket.socket) -> Report:
         with connection, suppress(TimeoutError):
