@@ -13,7 +13,7 @@ struct doorbells {
 	_Alignas(CACHE_LINE) _Atomic uint32_t wants_kick;
 	_Atomic uint32_t wants_scan;
 	_Atomic uint32_t holds_sends, holds_receives; /* See notes.c. */
-	_Atomic uint32_t poll_pause;		      /* See polling.c. */
+	_Atomic uint32_t is_time_critical;	      /* See polling.c. */
 	_Alignas(CACHE_LINE) struct {
 		uint64_t target, value;
 	} ring[RING_ENTRIES];

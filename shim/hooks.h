@@ -54,7 +54,7 @@ void lock_uar(struct device *device);
 void ring_and_unlock_uar(struct device *device, bool wakes_daemon);
 
 /* polling.c */
-void yield_processor(uint32_t pause);
+void yield_processor(bool is_time_critical);
 void hook_polling(struct device *device, struct ibv_context *context);
 
 /* slots.c */

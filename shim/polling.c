@@ -31,7 +31,7 @@ struct ibv_cq_ex {
 	void *read_byte_len, *read_imm_data, *read_qp_num, *read_src_qp, *read_wc_flags;
 };
 
-enum { LONG_YIELD_NS = 200 * 1000 };
+enum { LONG_YIELD_NS = 200 * 1000, PAUSE_NS = 10 * 1000 * 1000 };
 
 static long monotonic_ns(void)
 {
@@ -42,18 +42,18 @@ static long monotonic_ns(void)
 }
 
 /* After a poll that found nothing, we yield the processor, because the daemon may need it to do the work that the
- * program waits for. But the kernel gives the daemon no more time than it gives each polling program. Where that is too
- * little, the daemon names a pause in nanoseconds, for which we sleep after a yield has shown the processor to be busy. */
-void yield_processor(uint32_t pause)
+ * program waits for. But the kernel gives the daemon no more time than it gives each of many polling programs, and links
+ * that have a capacity would fall behind. So there, a long yield is the sign to leave the processor for a while. */
+void yield_processor(bool is_time_critical)
 {
-	const long began = pause ? monotonic_ns() : 0;
+	const long began = is_time_critical ? monotonic_ns() : 0;
 
 	sched_yield();
-	if (pause && monotonic_ns() - began > LONG_YIELD_NS) {
+	if (is_time_critical && monotonic_ns() - began > LONG_YIELD_NS) {
 		const int saved = errno;
 
 		/* Unlike nanosleep, this is no cancellation point, as ibv_poll_cq is none. */
-		syscall(SYS_nanosleep, &(struct timespec){ .tv_nsec = pause }, NULL);
+		syscall(SYS_nanosleep, &(struct timespec){ .tv_nsec = PAUSE_NS }, NULL);
 		errno = saved;
 	}
 }
@@ -63,7 +63,7 @@ static bool yield_to_daemon(struct device *device)
 {
 	if (is_sanitizing)
 		note_empty_poll(device);
-	yield_processor(device->doorbells ? device->doorbells->poll_pause : 0);
+	yield_processor(device->doorbells && device->doorbells->is_time_critical);
 	return !is_lost(device);
 }
 

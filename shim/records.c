@@ -20,15 +20,15 @@ void ask_for_scan(struct device *device, uint32_t kind)
 		eventfd_write(device->kick, 1);
 }
 
-static _Atomic uint32_t poll_pause; /* UCX's polling loop names no device, so this is that of the last one seen. */
+static _Atomic bool is_time_critical; /* UCX's polling loop names no device, so this is that of the last one seen. */
 
 static void ask_for_scan_of_sends(struct device *device)
 {
 	if (!has_records(device) || is_lost(device))
 		return;
 	ask_for_scan(device, GATE_SEND);
-	if (poll_pause != device->doorbells->poll_pause)
-		poll_pause = device->doorbells->poll_pause;
+	if (is_time_critical != device->doorbells->is_time_critical)
+		is_time_critical = device->doorbells->is_time_critical;
 }
 
 static void note_poll_of_all(struct device *device)
@@ -57,7 +57,7 @@ static unsigned progress_and_yield(void *worker)
 		for_each_verbs_device(ask_for_scan_of_sends);
 	if (is_sanitizing)
 		for_each_verbs_device(note_empty_poll);
-	yield_processor(poll_pause);
+	yield_processor(is_time_critical);
 	return 0;
 }
 

@@ -165,7 +165,7 @@ class Loop:
     def sleep(self, now: int) -> None:
         """epoll counts in milliseconds. select is more exact, but costs a second system call."""
         wait = self.scheduler.next_alarm() - now
-        if self.scheduler.has_exact_timers and 0 < wait < LONGEST_EXACT_SLEEP:
+        if self.scheduler.is_time_critical and 0 < wait < LONGEST_EXACT_SLEEP:
             select.select([self.epoll_number], [], [], float(wait) / SECOND)
             self.poll(0)
         else:

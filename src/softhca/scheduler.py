@@ -109,8 +109,8 @@ class Scheduler:
         self.alarms: list[tuple[int, int, Alarm]] = []
         self.alarms_set = 0
         self.alarms_abandoned = 0
-        self.has_exact_timers = False  # They must not be rounded up to a whole millisecond.
-        self.poll_pause = 0  # A program that polls in vain on a busy processor is asked to sleep for so long.
+        # Links have a capacity, so timers must be exact, and polling programs must leave us a processor.
+        self.is_time_critical = False
         # A daemon replaces this, so that it reports the error and goes on serving the other programs.
         self.on_internal_error: Callable[[Exception], None] = reraise
 

@@ -19,13 +19,11 @@ from softhca.fabric.port import Port
 from softhca.host.addresses import is_outside
 from softhca.host.network.machine import machine_interface, machine_mtu
 from softhca.loop import Loop
-from softhca.scheduler import MICROSECOND
 from softhca.support.errors import FabricError
 from softhca.trace import explain
 from softhca.wire.burst import Burst
 from softhca.wire.roce import address_of, gid_of, is_ipv4, mtu_within
 
-POLL_PAUSE = 500 * MICROSECOND
 RTMGRP_LINK = 1  # The netlink group that hears of each change to a network interface.
 
 
@@ -61,7 +59,6 @@ class Gateway(Link):
         loop.watch(self.changes.fileno(), self.on_interface_change)
         self.near.link = self.far.link = self
         port.ethernet.leads_outside = self.leads_outside
-        loop.scheduler.poll_pause = max(loop.scheduler.poll_pause, POLL_PAUSE)
         self.follow_mtu()
 
     def on_interface_change(self) -> None:

@@ -17,7 +17,7 @@ class DoorbellHeader(Layout, size=192):
     bit for each kind of post that must wake it. The two counters have a cache line each.
 
     The next two fields tell the shim that the sanitizer holds work back (see sanitizer/holding.py), and the
-    last how long a polling program should leave a busy processor (see shim/polling.c).
+    last that links have a capacity (see shim/polling.c).
     """
 
     produced = u32(0)
@@ -26,7 +26,7 @@ class DoorbellHeader(Layout, size=192):
     wants_scan = u32(132)
     holds_sends = u32(136)
     holds_receives = u32(140)
-    poll_pause = u32(144)
+    is_time_critical = u32(144)
 
 
 class DoorbellEntry(Layout, size=16):

@@ -33,14 +33,14 @@ class DoorbellRing(PolledSource):
         self.task_queue = TaskQueue()
         self.targets: dict[int, Doorbell] = {}
         self.consumed = 0
-        self.poll_pause = 0
+        self.is_time_critical = False
         area.put(0, DoorbellHeader.wants_kick, 1)
         self.follow_scheduler()
 
     def follow_scheduler(self) -> None:
-        if self.poll_pause != self.loop.scheduler.poll_pause:
-            self.poll_pause = self.loop.scheduler.poll_pause
-            self.area.put(0, DoorbellHeader.poll_pause, self.poll_pause)
+        if self.is_time_critical != self.loop.scheduler.is_time_critical:
+            self.is_time_critical = self.loop.scheduler.is_time_critical
+            self.area.put(0, DoorbellHeader.is_time_critical, self.is_time_critical)
 
     def set_gate(self, handle: int, rings: int) -> None:
         self.area.put(GATES_OFFSET + handle * Gate.SIZE, Gate.rings, rings)

@@ -14,10 +14,9 @@ from softhca.fabric.port import Port
 from softhca.fabric.rates import data_rate
 from softhca.fabric.subnet import Subnet
 from softhca.fabric.switch import Switch
-from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Timer
+from softhca.scheduler import SECOND, Scheduler, Timer
 from softhca.trace import explain
 
-POLL_PAUSE = 10 * MILLISECOND
 LAG_SECONDS = 2
 TOLERATED_LOSS = 0.05  # If the links lose more of their time than this, rates that users measure are wrong.
 LAG_WARNING_PAUSE = 60 * SECOND
@@ -37,7 +36,6 @@ class FlowControl:
         self.lag_began = (0, 0)
         """The scheduler's time when the clock began to lose time, and what it had lost by then."""
         self.silent_until = 0
-        self.usual_poll_pause = scheduler.poll_pause
 
     def set_rate(self, link: Link, bits_per_second: float | None) -> None:
         """None ends the fault. A fault may name all links, so they share one update."""
@@ -49,8 +47,7 @@ class FlowControl:
 
     def update(self) -> None:
         is_needed = self.slowdown is not None or bool(self.rates)
-        self.scheduler.has_exact_timers = is_needed
-        self.scheduler.poll_pause = POLL_PAUSE if is_needed else self.usual_poll_pause
+        self.scheduler.is_time_critical = is_needed
         if not is_needed:
             self.remove_transmitters()
             return
