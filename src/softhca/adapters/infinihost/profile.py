@@ -6,7 +6,6 @@ object, so what the card reports and what it enforces cannot differ.
 
 from dataclasses import dataclass
 
-from softhca.adapters.infinihost.formats.addresses import SUPPORTED_RATES
 from softhca.adapters.infinihost.formats.contexts import CqContext, EqContext, Mpt, Mtt, QpContext
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.adapters.infinihost.formats.registers import ARBEL_DEVICE, TAVOR_DEVICE
@@ -59,7 +58,7 @@ COMMON_LIMITS = {
     "max_port_width": Width.X1 | Width.X4,
     "max_mtu": MTU_CODES[2048],
     "local_ca_ack_delay": 15,
-    "stat_rate_support": SUPPORTED_RATES,
+    "stat_rate_support": 0b1111,  # a bit for each code in formats/addresses.py
     "log_max_gid": 5,
     "log_max_pkey": 6,
     **dict.fromkeys(("rc", "uc", "ud", "srq", "pkv", "qkv", "apm", "atm", "avp", "udm"), 1),

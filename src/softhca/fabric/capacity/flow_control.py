@@ -98,5 +98,5 @@ class FlowControl:
             explain(
                 "the fabric",
                 f"it cannot keep up with the rates asked for: for {LAG_SECONDS} s, all links have run at "
-                f"{1 - loss:.0%} of their rates; {remedy}",
+                f"{1 - loss:.0%} of their rates; {remedy}, unless other programs were taking the processors",
             )

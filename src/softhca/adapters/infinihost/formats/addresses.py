@@ -16,7 +16,6 @@ PATH_BITS_MASK = (1 << QpPath.source_path_bits.width) - 1
 FULL_RATE = 0
 ARBEL_DIVISORS = {1: 4, 2: 8, 3: 2}
 TAVOR_GIGABITS = {1: 2.5, 2: 10, 3: 5}
-SUPPORTED_RATES = sum(1 << code for code in (FULL_RATE, *ARBEL_DIVISORS))
 GIGABITS = {code: gigabits for gigabits, code in RATE_CODES.items()}
 
 
