@@ -73,8 +73,8 @@ quick-others: in-place .venv/test-tools
 
 # Two pytest processes share the tests, in halves that take about as long as each other. The first has most files
 # of tests/stock. The second has everything else in tests/, so no file can be left out.
-ALSO_SECOND := $(patsubst %,tests/stock/test_%.py,explanations habits hosts limits memory neighbours overwriting pci \
-	programs rails rdma_cm rdma_cm_older rdma_core shutdown ssh sysfs tools)
+ALSO_SECOND := $(patsubst %,tests/stock/test_%.py,congestion explanations faults habits hosts limits machines memory \
+	neighbours overwriting pci programs rails rdma_cm rdma_cm_older rdma_core shutdown ssh sysfs tools)
 FIRST := $(filter-out $(ALSO_SECOND),$(wildcard tests/stock/test_*.py))
 
 check:

@@ -70,7 +70,7 @@ def compare(topology="fat-tree:4", *engines):
             nodes, half = fabric.nodes, len(fabric.nodes) // 2
             rates = measure(fabric, zip(nodes[:half], nodes[-half:], strict=True))
             print(f"{engine}:", *(round(rate * SLOWDOWN / GIGABIT) for rate in rates), "Gb/s")
-            nodes[0].run(["softhca", "draw", "--load", f"{engine}.svg"], check=True)
+            nodes[0].run([sys.executable, "-m", "softhca", "draw", "--load", f"{engine}.svg"], check=True)
 
 
 if __name__ == "__main__":

@@ -305,3 +305,16 @@ def test_without_a_limit_nothing_is_held():
         flow.post(10)
         rig.run(0)
         assert flow.has_arrived() is has_arrived
+
+
+@pytest.mark.parametrize("depth", [1, 100])
+@pytest.mark.parametrize(("step_time", "is_too_slow"), [(MILLISECOND, False), (40 * MILLISECOND, True)])
+def test_a_daemon_that_is_too_slow_says_so(caplog, depth, step_time, is_too_slow):
+    """Each step of the scheduler takes this long. The program posts again only when its queue is empty."""
+    rig = SlowRig("soft")
+    flow = Flow(rig, 0, 1, size=10 * MESSAGE, timeout=0)
+    while rig.scheduler.now < 8 * SECOND:
+        if flow.poll() == flow.posted:
+            flow.post(depth)
+        rig.scheduler.step(rig.scheduler.now + step_time)
+    assert any("cannot keep up" in line for line in caplog.messages) is is_too_slow

@@ -144,7 +144,7 @@ def test_the_example_shows_which_engine_suits_a_fat_tree(tmp_path):
 
 
 def test_a_daemon_that_cannot_keep_up_says_so():
-    result = softhca("pair", "--slowdown", 1, "--", "ib_write_bw", "-F", "--duration=4")
+    result = softhca("pair", "--slowdown", 1, "--", "ib_write_bw", "-F", "--duration=5")
     assert re.search(r"cannot keep up .* \d+% of their rates; raise --slowdown", result.stderr)
 
 

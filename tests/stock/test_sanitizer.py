@@ -288,7 +288,7 @@ def test_a_finding_fails_the_test_that_has_caused_it(mistakes, is_joined, tmp_pa
     (tmp_path / "test_it.py").write_text(USERS_TESTS.format(program=str(mistakes)) + marker)
     command = [SOFTHCA, "run", "--sanitize", "--"] * is_joined + [sys.executable, "-m", "pytest", "-rf"]
     printed = run(*command, "-p", "no:cacheprovider", cwd=tmp_path, status=1).stdout
-    assert re.search(r"FAILED test_it.py::test_it\[wrong\].*\n.* 1 failed, 1 passed", printed)
+    assert re.search(r"FAILED test_it.py::test_it\[wrong\].* 1 failed, 1 passed", printed, re.DOTALL)
     assert f"mistakes.c:{marked_lines('reuse')['posted']}" in printed
 
 

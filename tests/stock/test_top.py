@@ -144,7 +144,8 @@ def top_in_a_window(fabric, *arguments, command=(SOFTHCA, "top"), **variables):
     window = Window()
     base = {"PATH": os.environ["PATH"], "TERM": "xterm", "LC_ALL": "C.UTF-8"} | variables
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), window.theirs)
-    command = ["setsid", "--ctty", *command, *arguments]
+    # A test run in the background of a script inherits an ignored SIGINT.
+    command = ["env", "--default-signal=INT", "setsid", "--ctty", *command, *arguments]
     with subprocess.Popen(command, env=fabric.node().environment(base), **streams) as window.process:
         try:
             yield window

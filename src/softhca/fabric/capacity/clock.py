@@ -17,6 +17,7 @@ from softhca.scheduler import MILLISECOND, NEVER, Scheduler, Task, Timer
 
 MAX_LAG: Final = 200 * MILLISECOND
 STEPS_PER_TURN: Final = 32
+LONG_CATCH_UP: Final = 64  # A few late steps in a row show only that the daemon woke late.
 SENDERS_PER_STEP: Final = 8  # A link without a limit could otherwise keep one step busy for ever.
 
 
@@ -30,6 +31,7 @@ class LinkClock(Task):
         self.lost = 0  # The links' time is that of the scheduler, less this.
         self.steps: list[tuple[int, int, Task]] = []  # This is a heap, ordered by time and then by number.
         self.steps_planned = 0
+        self.steps_in_a_row = 0  # So many have run since the clock was last on time.
         self.is_stepping = False
         self.senders_left = 0
         self.timer = Timer(scheduler, self.on_timer)
@@ -75,17 +77,29 @@ class LinkClock(Task):
         scheduler = self.scheduler
         lag = scheduler.now - self.lost - min(self.next_step(), scheduler.now)
         if lag > MAX_LAG:
-            self.lost += lag - MAX_LAG
-            self.on_lost_time()
+            self.give_up(lag - MAX_LAG)
         self.is_stepping = True
         for _ in range(STEPS_PER_TURN):
             if self.next_step() > scheduler.now - self.lost:
                 break
+            self.steps_in_a_row += 1
             self.time = max(self.time, self.next_step())
             self.senders_left = SENDERS_PER_STEP
             task: Task = heappop(self.steps)[2]
             scheduler.soon(task)
             scheduler.finish_turn()
+        if self.next_step() > scheduler.now - self.lost:
+            self.end_catching_up()
         self.is_stepping = False
         self.senders_left = 0
         self.plan_turn()
+
+    def end_catching_up(self) -> None:
+        """If all links have run dry while the clock was behind, their senders were waiting for the daemon."""
+        if self.steps_in_a_row > LONG_CATCH_UP and self.next_step() - self.time > MAX_LAG:
+            self.give_up(self.scheduler.now - self.lost - self.time)
+        self.steps_in_a_row = 0
+
+    def give_up(self, duration: int) -> None:
+        self.lost += duration
+        self.on_lost_time()
