@@ -24,6 +24,12 @@ FAT_TREE = "fat-tree:"
 FAT_TREE_RADIXES = {str(radix): radix for radix in range(2, 49, 2)}
 
 
+def parse_size(text: str) -> int | None:
+    """Returns the bytes of a size like 64K, or None if the text is not one."""
+    size = SIZE.fullmatch(text.strip())
+    return None if size is None else int(size[1]) * SIZE_UNITS[size[2].upper()]
+
+
 def real_address(text: str) -> str:
     """Returns the address that `--listen` stands for, which may name an interface."""
     # These are imported late, so that a command without --listen starts sooner.
@@ -137,7 +143,7 @@ class Options:
             object.__setattr__(self, "capture", os.path.abspath(self.capture))
         elif self.capture_at is not None or self.capture_headers:
             raise FabricError("--capture-at and --capture-headers need --capture FILE")
-        if self.memlock is not None and not SIZE.fullmatch(str(self.memlock).strip()):
+        if self.memlock is not None and self.memlock_bytes is None:
             raise FabricError(f"--memlock is {self.memlock!r}, expected bytes, or a size like 64K, 8M or 1G")
         for topic in self.trace_topics:
             if topic not in TRACE_TOPICS:
@@ -187,8 +193,7 @@ class Options:
 
     @property
     def memlock_bytes(self) -> int | None:
-        size = SIZE.fullmatch(str(self.memlock).strip())
-        return None if size is None else int(size[1]) * SIZE_UNITS[size[2].upper()]
+        return None if self.memlock is None else parse_size(str(self.memlock))
 
     @property
     def trace_topics(self) -> Sequence[str]:

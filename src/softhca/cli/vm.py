@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from softhca.api.client import Fabric
 from softhca.api.environment import FABRIC_VARIABLE, tools_path, without_node
-from softhca.api.options import SIZE, SIZE_UNITS, Options
+from softhca.api.options import Options, parse_size
 from softhca.cli.programs import CannotRun, is_static, print_message
 from softhca.cli.supervisor import ENDING_SIGNALS, KILLED_BY_SIGNAL, Supervisor
 from softhca.host.addresses import PORT_NETWORK
@@ -48,8 +48,7 @@ class VmOptions(NamedTuple):
 
     @property
     def memory_bytes(self) -> int:
-        size = SIZE.fullmatch(self.memory.strip())
-        return 0 if size is None else int(size[1]) * SIZE_UNITS[size[2].upper()]
+        return parse_size(self.memory) or 0
 
     def check(self) -> None:
         if self.socket is not None and self.command:

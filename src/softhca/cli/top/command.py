@@ -28,7 +28,7 @@ def draw_screens(fabric: Fabric, interval: float, rounds: Iterable[int]) -> None
     from softhca.cli.top.dashboard import Dashboard
     from softhca.cli.top.terminal import Terminal
 
-    names, terminal = PortNames(fabric.status()), Terminal()
+    names, terminal = PortNames(fabric.status(counters=False)), Terminal()
     before = fabric._traffic()
     painter = Dashboard(names, before, before).lines
     with terminal.taken():
