@@ -5,6 +5,8 @@ import asyncio
 import rattler
 
 NEWEST_RDMA_CORE = 65
+OLDEST_GLIBC = "2.28"
+SYSROOT = f"sysroot_linux-64 {OLDEST_GLIBC}.*"  # That glibc, with its headers.
 
 
 def install(prefix, *specs):
@@ -17,3 +19,13 @@ def install(prefix, *specs):
 
     asyncio.run(solve_and_install())
     return prefix
+
+
+def sysroot(prefix):
+    return prefix / "x86_64-conda-linux-gnu/sysroot"
+
+
+def gcc_for_oldest_glibc(prefix):
+    """The command that makes this machine's gcc build for the glibc in `prefix`, and not for its own."""
+    root = sysroot(prefix)
+    return ["gcc", f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/lib64", f"-L{root}/usr/lib64"]

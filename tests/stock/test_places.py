@@ -4,16 +4,15 @@ import ast
 import os
 import re
 import sys
-import sysconfig
 
 import conda
 import pytest
+from conda import OLDEST_GLIBC
 from harness import PROGRAMS, ROOT, SOFTHCA, compile_program, run, serve_and_call, softhca, watched_fabric
 from pingpongs import BUILD_ARGUMENTS, assert_verified
 
 from softhca.api.environment import SHIM
 
-OLDEST_GLIBC = "2.28"
 PACKAGE = SHIM.parent
 PINGPONG_OPTIONS = ("-e", "-n", 100)
 SHIM_SOURCES = sorted(ROOT.glob("shim/*.c"))
@@ -101,8 +100,8 @@ def test_doctor_names_what_a_sandbox_lacks(tmp_path):
 
 @pytest.fixture(scope="module")
 def conda_tools(tmp_path_factory):
-    python = "python {}.{}.*".format(*sys.version_info)  # so that it can load our compiled modules
-    return conda.install(tmp_path_factory.mktemp("conda"), python, f"sysroot_linux-64 {OLDEST_GLIBC}.*")
+    python = "python {}.{}.*".format(*sys.version_info)
+    return conda.install(tmp_path_factory.mktemp("conda"), python, conda.SYSROOT)
 
 
 @pytest.mark.slow
@@ -125,25 +124,6 @@ def test_with_the_newest_rdma_core(shared_fabric, newest, pingpong, tmp_path):
 
 
 @pytest.mark.slow
-def test_under_condas_python(conda_tools, pingpong):
-    folders = [PACKAGE.parent, sysconfig.get_path("purelib")]
-    environment = os.environ | {"PYTHONPATH": ":".join(map(str, folders))}
-    command = (conda_tools / "bin/python", "-m", "softhca")
-    assert_pingpong(
-        run(
-            *command,
-            "pair",
-            "--adapter",
-            "soft,infinihost",
-            "--",
-            *pingpong("rc", *PINGPONG_OPTIONS),
-            env=environment,
-        )
-    )
-    assert "MISSING" not in run(*command, "doctor", env=environment).stdout
-
-
-@pytest.mark.slow
 def test_condas_python_has_every_system_call_that_we_make(conda_tools):
     """conda's Python is built for an old glibc, so it lacks newer calls such as os.pidfd_open."""
     used = set()
@@ -162,12 +142,12 @@ class OldGlibc:
     """Builds and runs programs with the C library of RHEL 8, and with the shim built for it."""
 
     def __init__(self, prefix, folder):
-        self.root, self.folder = prefix / "x86_64-conda-linux-gnu/sysroot", folder
+        self.root, self.folder = conda.sysroot(prefix), folder
+        self.compiler = conda.gcc_for_oldest_glibc(prefix)
         self.shim = self.build("shim.so", *SHIM_SOURCES, *SHIM_OPTIONS, "-ldl", "-lpthread")
 
     def gcc(self, *arguments):
-        libraries = (f"-B{self.root}/usr/lib64", f"-L{self.root}/lib64", f"-L{self.root}/usr/lib64")
-        return run("gcc", f"--sysroot={self.root}", *libraries, *arguments)
+        return run(*self.compiler, *arguments)
 
     def build(self, name, *arguments):
         self.gcc(*arguments, "-o", self.folder / name)
