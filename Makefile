@@ -18,13 +18,18 @@ TEST_PACKAGES := $(BENCH_PACKAGES) binutils busybox-static gdb git graphviz iput
 	libibverbs-dev libnl-route-3-dev nftables prometheus-node-exporter strace tshark valgrind
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 
-.PHONY: demo quick test test-slow bench soak fuzz lint clean
+.PHONY: demo wheel quick test test-slow bench soak fuzz lint clean
 .PHONY: in-place quick-engine quick-loss quick-others check check-first check-second measure run-soak run-fuzz
 
 demo:
 	scripts/install-packages $(RUN_PACKAGES)
 	$(MAKE) $(BIN)/softhca
 	$(BIN)/softhca pair -- ib_write_bw
+
+wheel:
+	scripts/install-packages $(BUILD_PACKAGES)
+	$(MAKE) .venv/wheel-tools
+	$(BIN)/python scripts/build_wheel.py $(FOR_PYTHON:%=--python %) dist
 
 quick:
 	scripts/install-packages $(BUILD_PACKAGES)
@@ -122,8 +127,8 @@ $(BIN)/pip:
 	$(BIN)/pip install -q -r $@.txt
 	touch $@
 
-.venv/test-tools: .venv/build-tools
-	$(BIN)/python scripts/requirements.py test >$@.txt
+.venv/test-tools .venv/wheel-tools: .venv/%-tools: .venv/build-tools
+	$(BIN)/python scripts/requirements.py $* >$@.txt
 	$(BIN)/pip install -q -r $@.txt
 	touch $@
 
@@ -144,5 +149,5 @@ build/rdma-core:
 	rm -rf build/apt
 
 clean:
-	rm -rf build .venv src/*.egg-info
+	rm -rf build dist .venv src/*.egg-info
 	find src -name '*.so' -delete
