@@ -111,8 +111,9 @@ def test_a_mistake_gets_one_line(arguments, status, cause):
     assert result.stdout == ""
 
 
-def test_an_empty_command_is_not_found():
-    result = softhca("run", "--", SOFTHCA, "exec", "node2", "--", "", status=127)
+@pytest.mark.parametrize("prefix", [(), (SOFTHCA, "exec", "node2", "--")])
+def test_an_empty_command_is_not_found(prefix):
+    result = softhca("run", "--", *prefix, "", status=127)
     assert result.stderr == "softhca: cannot run '': command not found\n"
 
 

@@ -52,3 +52,21 @@ def test_what_a_shell_cannot_run_gets_one_line(tmp_path, content, status, cause)
     write_program(tmp_path / "program", content)
     result = softhca("run", "--", "./program", cwd=tmp_path, status=status)
     assert (result.stdout, result.stderr) == ("", f"softhca: cannot run './program': {cause}\n")
+
+
+@pytest.mark.parametrize("prefix", [(), (SOFTHCA, "exec", "node2", "--")])
+@pytest.mark.parametrize(
+    ("name", "status", "cause"),
+    [
+        ("no-such-program", 127, "command not found"),
+        ("broken-script", 127, "its interpreter '/absent' was not found"),
+        ("plain-text", 126, "Permission denied"),
+    ],
+)
+def test_a_locked_folder_on_the_path_does_not_hide_the_cause(tmp_path, prefix, name, status, cause):
+    write_program(tmp_path / "broken-script", "#!/absent\n")
+    (tmp_path / "plain-text").touch()
+    (tmp_path / "locked").mkdir(0o600)
+    environment = os.environ | {"PATH": f"{tmp_path}/locked:{tmp_path}:{os.environ['PATH']}"}
+    result = softhca("run", "--", *prefix, name, env=environment, status=status)
+    assert result.stderr == f"softhca: cannot run {name!r}: {cause}\n"

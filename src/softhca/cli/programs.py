@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NoReturn
 
+from softhca.api.environment import tools_path
 from softhca.api.scripts import first_line
 from softhca.support.shortages import cause_of
 from softhca.support.text import printable
@@ -25,18 +26,35 @@ class CannotRun(Exception):
     """Ends softhca with the status that a shell would give."""
 
     def __init__(self, name: str, error: OSError) -> None:
-        is_missing = isinstance(error, FileNotFoundError)
-        super().__init__(f"cannot run {name!r}: {what_is_missing(name) if is_missing else cause_of(error)}")
-        self.status = NOT_FOUND if is_missing else NOT_EXECUTABLE
+        missing = what_is_missing(name, error)
+        super().__init__(f"cannot run {name!r}: {missing or cause_of(error)}")
+        self.status = NOT_FOUND if missing else NOT_EXECUTABLE
 
 
-def what_is_missing(name: str) -> str:
-    """Linux gives the same error for a missing program as for a script whose interpreter is missing."""
+def find_on_node(name: str) -> str | None:
+    return shutil.which(name, path=tools_path(os.environ))
+
+
+def interpreter_of(name: str) -> str | None:
     with suppress(OSError):
-        if (path := shutil.which(name)) and (line := first_line(path)).startswith(b"#!"):
-            interpreter = line.removeprefix(b"#!").lstrip(b" \t").partition(b" ")[0].removesuffix(b"\n")
-            return f"its interpreter {os.fsdecode(interpreter)!r} was not found"
-    return "command not found"
+        if (path := find_on_node(name)) and (line := first_line(path)).startswith(b"#!"):
+            return os.fsdecode(line.removeprefix(b"#!").lstrip(b" \t").partition(b" ")[0].removesuffix(b"\n"))
+    return None
+
+
+def what_is_missing(name: str, error: OSError) -> str | None:
+    """Returns None if the program has failed for another reason.
+
+    The error alone does not tell. Linux gives the same one for a missing program as for a script whose
+    interpreter is missing, and Python gives that of any folder on the PATH that it could not enter.
+    """
+    is_not_found = isinstance(error, FileNotFoundError)
+    interpreter = interpreter_of(name)
+    if interpreter and (is_not_found or not os.path.exists(interpreter)):
+        return f"its interpreter {interpreter!r} was not found"
+    folders = tools_path(os.environ).split(os.pathsep)
+    is_absent = os.sep not in name and not any(os.path.isfile(os.path.join(one, name)) for one in folders)
+    return "command not found" if is_not_found or is_absent else None
 
 
 def restore_signals() -> None:
@@ -67,7 +85,7 @@ def is_static(path: str) -> bool:
 
 def warn_if_static(name: str) -> None:
     """Only warns, because a static program may be a launcher whose children do the RDMA."""
-    path = shutil.which(name)
+    path = find_on_node(name)
     if path is not None and is_static(path):
         print_message(
             f"{name!r} is statically linked, so it cannot see the node's devices: link it dynamically"
