@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import shlex
 import shutil
 import signal
@@ -13,11 +14,12 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from threading import Thread
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from softhca.api.client import Fabric
 from softhca.api.environment import FABRIC_VARIABLE, tools_path, without_node
 from softhca.api.options import Options, parse_size
+from softhca.api.scripts import SHELL
 from softhca.cli.programs import CannotRun, is_static, print_message
 from softhca.cli.supervisor import ENDING_SIGNALS, KILLED_BY_SIGNAL, Supervisor
 from softhca.host.addresses import PORT_NETWORK
@@ -26,6 +28,8 @@ from softhca.support.errors import FabricError
 from softhca.vm import debian, qemu
 from softhca.vm.initramfs import Job, pack
 from softhca.vm.programs import Kernel, find_busybox, find_qemu
+
+T = TypeVar("T")
 
 STDIN, STDOUT, STDERR = STREAMS = range(3)
 CHANNELS = ("stdin", "stdout", "stderr", "status")
@@ -109,11 +113,21 @@ def serve(vm_options: VmOptions, loan: dict[str, Any]) -> int:
         return KILLED_BY_SIGNAL + signal.sigwait(ENDING_SIGNALS)
 
 
+def when_ready(descriptor: int, event: int, call: Callable[[], T]) -> T:
+    """Makes a call as if it blocked. Any process that shares a stream can have made that non-blocking."""
+    while True:
+        with suppress(BlockingIOError):
+            return call()
+        poller = select.poll()
+        poller.register(descriptor, event)
+        poller.poll()
+
+
 def copy(source: int, target: int, end: Callable[[], None]) -> None:
     with suppress(OSError):
-        while data := os.read(source, CHUNK):
+        while data := when_ready(source, select.POLLIN, partial(os.read, source, CHUNK)):
             while data:
-                data = data[os.write(target, data) :]
+                data = data[when_ready(target, select.POLLOUT, partial(os.write, target, data)) :]
     with suppress(OSError):
         end()
 
@@ -129,7 +143,7 @@ def reason_for_stop(log: str) -> str:
 class Guest:
     def __init__(self, vm_options: VmOptions) -> None:
         self.vm_options = vm_options
-        self.command = vm_options.command or [os.environ.get("SHELL", "/bin/sh")]
+        self.command = vm_options.command or [os.environ.get("SHELL") or SHELL]
         self.qemu, self.kernel, self.busybox = (
             find_qemu(vm_options.qemu),
             Kernel(vm_options.kernel),
