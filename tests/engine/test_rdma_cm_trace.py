@@ -155,6 +155,24 @@ def test_an_error_of_an_id_without_a_device_is_traced_at_its_node(trace):
     assert cm_lines(trace) == ["node1: rdma_cm id 0: event ADDR_ERROR: status ENODEV"]
 
 
+@pytest.mark.parametrize("link", ["ib", "roce"])
+def test_an_address_that_has_failed_does_not_choose_the_port_for_the_next(link):
+    with Lab(devices=2, link=link) as lab:
+        program = lab.open("node2", "rdma_cm")
+        handle = new_id(program, PortSpace.TCP)
+        for address, outcome in (
+            ("198.18.0.99", RdmaCmEventType.ADDR_ERROR),
+            ("198.19.0.1", RdmaCmEventType.ADDR_RESOLVED),
+        ):
+            destination = bytes(Endpoint(AF_INET, IPv4Address(address), PORT))
+            request = abi.ResolveAddress(handle=handle, destination=destination)
+            call(lab, program, UcmOpcode.RESOLVE_ADDR, request)
+            lab.scheduler.run_for(MILLISECOND)
+            expect(program, outcome)
+        answer = cm_command(program, UcmOpcode.QUERY, abi.CommandWithResponse(handle=handle))
+        assert str(Endpoint.parse(abi.AddressResponse.parse(answer).source).host) == "198.19.0.2"
+
+
 def test_nothing_is_traced_while_the_topic_is_off(trace):
     select_topics(["state"])
     trace.set_level("DEBUG", TRACE_CM.logger.name)  # So only the check of `is_on` keeps a line out.

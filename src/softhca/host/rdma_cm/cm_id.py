@@ -228,6 +228,8 @@ class RdmaCmId(UcmObject):
         assert self.destination is not None
         if isinstance(outcome, int):
             self.state = RdmaCmState.ADDR_BOUND
+            if self.network.is_wildcard(self.source.host):  # The next destination may need another interface.
+                self.interface = None
             reason = (
                 interface.describe_silence()
                 if interface and outcome == ETIMEDOUT
