@@ -113,6 +113,19 @@ def test_a_delayed_link_takes_its_time():
     assert (a.sent(2 * MILLISECOND - 1), statuses(a.sent(1))) == ([], [Status.SUCCESS])
 
 
+@pytest.mark.parametrize("link", pcap.LinkType)
+@pytest.mark.parametrize("length", range(1, 6))
+def test_a_capture_of_headers_has_no_byte_of_a_padded_payload(link, length):
+    rig = Rig("soft")
+    a, _ = rig.connect()
+    a.memory.write(0, b"\xff" * length)
+    a.do(Op.RDMA_WRITE, length)
+    packet = rig.wire.packets[0]
+    packet.grh = Grh()
+    (read,) = pcap.read_packets(pcap.file_header(link) + pcap.record(link, 0, packet, has_payload=False))
+    assert (read.dma_length, read.payload.read(read.offset, read.length)) == (length, bytes(length))
+
+
 @pytest.mark.skipif(not SHARED.exists(), reason="the real captures are not part of this project")
 def test_the_crcs_of_real_frames():
     real = list(pcap.read_frames((SHARED / "data/captures/wireshark-infiniband.pcap").read_bytes()))

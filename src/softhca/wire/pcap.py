@@ -18,6 +18,7 @@ from softhca.wire.ethernet import UdpFrame, find_transport
 from softhca.wire.headers import ICRC_SIZE
 from softhca.wire.opcodes import PLAIN_FRAME
 from softhca.wire.packet import decode_transport
+from softhca.wire.transport_headers import padding_for
 
 FILE_HEADER: Final = struct.Struct("<IHH8xII")
 RECORD_HEADER: Final = struct.Struct("<IIII")  # seconds, nanoseconds, bytes kept, bytes in all
@@ -51,7 +52,8 @@ def record(link: LinkType, time: int, packet: Burst, has_payload: bool) -> bytes
     if not has_payload and packet.head is PLAIN_FRAME:
         frame = frame[: UdpFrame.SIZE]  # This much holds all of ARP, and the ports of TCP and UDP over IPv4.
     elif not has_payload:
-        frame = frame[: -packet.length - ICRC_SIZE - frames.VCRC_SIZE * (link is LinkType.ERF)]
+        checksums = ICRC_SIZE + (frames.VCRC_SIZE if link is LinkType.ERF else 0)
+        frame = frame[: -(packet.length + padding_for(packet.length) + checksums)]
     if link is LinkType.ERF:
         erf = ERF_HEADER.pack(ERF_INFINIBAND, ERF_VARYING_LENGTH, ERF_SIZE + len(frame), size)
         frame, size = ERF_TIME.pack((time << ERF_FRACTION_BITS) // NANOSECONDS) + erf + frame, ERF_SIZE + size

@@ -33,10 +33,14 @@ def payload_size(burst: Burst, index: int) -> int:
     return burst.mtu if index < burst.count - 1 else burst.length - index * burst.mtu
 
 
+def padding_for(length: int) -> int:
+    return -length % WORD_SIZE
+
+
 def transport_size(burst: Burst, index: int) -> int:
     """The size of one of a burst's packets."""
     length = payload_size(burst, index)
-    return Bth.SIZE + burst.opcode_at(index).header_size + length + -length % WORD_SIZE
+    return Bth.SIZE + burst.opcode_at(index).header_size + length + padding_for(length)
 
 
 def write_transport(buffer: Buffer, at: int, burst: Burst, index: int) -> None:
@@ -50,7 +54,7 @@ def write_transport(buffer: Buffer, at: int, burst: Burst, index: int) -> None:
     buffer.put(at, Bth.opcode, opcode.code)
     buffer.put(at, Bth.solicited, burst.solicited and is_last)
     buffer.put(at, Bth.migrated, burst.migrated)
-    buffer.put(at, Bth.pad_count, -length % WORD_SIZE)
+    buffer.put(at, Bth.pad_count, padding_for(length))
     buffer.put(at, Bth.pkey, burst.pkey)
     buffer.put(at, Bth.extended, burst.extended)
     buffer.put(at, Bth.dest_qp, burst.dest_qp)
@@ -61,7 +65,7 @@ def write_transport(buffer: Buffer, at: int, burst: Burst, index: int) -> None:
             value: U64 = getattr(burst, name)
             buffer.put(at + offset, field, value)
     buffer.copy(start, burst.payload, burst.offset + index * burst.mtu, length)
-    buffer.clear(start + length, -length % WORD_SIZE)
+    buffer.clear(start + length, padding_for(length))
 
 
 def write_next_middle(buffer: Buffer, at: int, previous: int, burst: Burst, index: int) -> None:
