@@ -1,13 +1,16 @@
-"""Two network namespaces, joined by a veth pair, that stand for two machines."""
+"""Two network namespaces, joined by a veth pair, that stand for two machines.
+
+Unlike in machines.py, the caller is one of them, and no bridge lies between. So it can tap and time the wire.
+"""
 
 import subprocess
-import sys
 from contextlib import contextmanager
 from subprocess import PIPE
 
 from harness import PATIENCE, SOFTHCA, run
+from machines import NETWORK, holding
 
-NEAR, FAR = "192.0.2.1", "192.0.2.2"
+NEAR, FAR = f"{NETWORK}.1", f"{NETWORK}.2"
 # A command after this is in a network namespace of its own, with the rights to set that up.
 ALONE = ["unshare", "--map-current-user", "--keep-caps", "--net"]
 
@@ -19,19 +22,14 @@ def on_fabric(address, *command):
 @contextmanager
 def far_machine():
     """The caller must be ALONE, and becomes the near machine. It gets the words that go to the far one."""
-    waiting = [sys.executable, "-c", "print(flush=True); input()"]
-    with subprocess.Popen(["unshare", "--net", *waiting], stdin=PIPE, stdout=PIPE) as holder:
-        try:
-            holder.stdout.readline()
-            far = ["nsenter", "--net", "--target", str(holder.pid)]
-            run("ip", "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", holder.pid)
-            for words, address in (([], NEAR), (far, FAR)):
-                run(*words, "ip", "address", "add", f"{address}/24", "dev", "eth0")
-                for interface in ("lo", "eth0"):
-                    run(*words, "ip", "link", "set", interface, "up")
-            yield far
-        finally:
-            holder.kill()
+    with holding("unshare", "--net", set_up=":") as holder:
+        far = ["nsenter", "--net", "--target", str(holder.pid)]
+        run("ip", "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", holder.pid)
+        for words, address in (([], NEAR), (far, FAR)):
+            run(*words, "ip", "address", "add", f"{address}/24", "dev", "eth0")
+            for interface in ("lo", "eth0"):
+                run(*words, "ip", "link", "set", interface, "up")
+        yield far
 
 
 def set_mtu(far, mtu):
