@@ -7,10 +7,12 @@ user has set them.
 
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from softhca.api.folder import node_folder
 from softhca.support.errors import FabricError
 
 FABRIC_VARIABLE = "SOFTHCA_FABRIC"
@@ -59,9 +61,14 @@ def tools_path(base: Mapping[str, str]) -> str:
     return ":".join(folders + [folder for folder in SYSTEM_FOLDERS if folder not in folders])
 
 
+def find_tool(name: str) -> str | None:
+    """Finds a program on the PATH that a node would have."""
+    return shutil.which(name, path=tools_path(os.environ))
+
+
 def has_own_host(folder: Path, node: str) -> bool:
     """A node that `--listen` has put on the real network has the machine's name and interfaces."""
-    return (folder / "nodes" / node / "etc/hostname").exists()
+    return (node_folder(folder, node) / "etc/hostname").exists()
 
 
 def node_variables(folder: Path, node: str, base: Mapping[str, str]) -> dict[str, str]:

@@ -16,6 +16,10 @@ INTERNAL_ERROR_FLAG = "had-internal-error"  # A client can look for this file wi
 CREDENTIALS = struct.Struct("iII")
 
 
+def node_folder(folder: Path, node: str) -> Path:
+    return folder / "nodes" / node
+
+
 def peer_of(connection: socket.socket) -> tuple[int, int]:
     """Returns the process id and the user id at the other end of a Unix socket, as the kernel knows them."""
     answer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from softhca.api.client import Fabric
-from softhca.api.environment import SHIM, tools_path
+from softhca.api.environment import SHIM, find_tool
 from softhca.native import open_pidfd
 from softhca.support.errors import FabricError
 from softhca.support.shortages import cause_of
@@ -144,7 +143,7 @@ def examine() -> Iterator[Diagnosis]:
     except OSError as error:
         yield Diagnosis("fabric", False, f"cannot start a test program: {cause_of(error)}")
     for program, package in OPTIONAL_PROGRAMS.items():
-        path = shutil.which(program, path=tools_path(os.environ))
+        path = find_tool(program)
         yield Diagnosis(package, path is not None, path or install(package), is_required=False)
     yield examine_guests()
 

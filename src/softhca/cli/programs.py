@@ -1,7 +1,6 @@
 """Finding a user's program, and seeing whether the shim can reach it."""
 
 import os
-import shutil
 import signal
 import struct
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from softhca.api.environment import tools_path
+from softhca.api.environment import find_tool, tools_path
 from softhca.api.scripts import first_line
 from softhca.support.shortages import cause_of
 from softhca.support.text import printable
@@ -31,13 +30,9 @@ class CannotRun(Exception):
         self.status = NOT_FOUND if missing else NOT_EXECUTABLE
 
 
-def find_on_node(name: str) -> str | None:
-    return shutil.which(name, path=tools_path(os.environ))
-
-
 def interpreter_of(name: str) -> str | None:
     with suppress(OSError):
-        if (path := find_on_node(name)) and (line := first_line(path)).startswith(b"#!"):
+        if (path := find_tool(name)) and (line := first_line(path)).startswith(b"#!"):
             return os.fsdecode(line.removeprefix(b"#!").lstrip(b" \t").partition(b" ")[0].removesuffix(b"\n"))
     return None
 
@@ -85,7 +80,7 @@ def is_static(path: str) -> bool:
 
 def warn_if_static(name: str) -> None:
     """Only warns, because a static program may be a launcher whose children do the RDMA."""
-    path = find_on_node(name)
+    path = find_tool(name)
     if path is not None and is_static(path):
         print_message(
             f"{name!r} is statically linked, so it cannot see the node's devices: link it dynamically"

@@ -4,7 +4,6 @@ import errno
 import os
 import select
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,7 +16,7 @@ from threading import Thread
 from typing import Any, NamedTuple, TypeVar
 
 from softhca.api.client import Fabric
-from softhca.api.environment import FABRIC_VARIABLE, tools_path, without_node
+from softhca.api.environment import FABRIC_VARIABLE, find_tool, tools_path, without_node
 from softhca.api.options import Options, parse_size
 from softhca.api.scripts import SHELL
 from softhca.cli.programs import CannotRun, is_static, print_message
@@ -158,7 +157,7 @@ class Guest:
         environment.pop(FABRIC_VARIABLE, None)
         environment["PATH"] = tools_path(environment)
         terminal = os.get_terminal_size(STDIN) if self.has_terminal else None
-        if loan["ethernet"] and not shutil.which("rdma", path=environment["PATH"]):
+        if loan["ethernet"] and not find_tool("rdma"):
             raise FabricError("a guest on RoCE needs the program `rdma`: sudo apt-get install iproute2")
         addresses = [one["address"] for one in loan["ethernet"]] or [loan["address"]]
         return Job(

@@ -13,7 +13,7 @@ from softhca import trace
 from softhca.adapters.kinds import KINDS, Log
 from softhca.agents.firmware import install_firmware
 from softhca.api.awkward_kinds import RANDOM_KINDS, AwkwardKind
-from softhca.api.folder import ADDRESS_BOOK
+from softhca.api.folder import ADDRESS_BOOK, node_folder
 from softhca.api.options import Options
 from softhca.daemon.machines import Machine, plan_cluster
 from softhca.daemon.seed import Seed
@@ -171,7 +171,7 @@ class Cluster:
         return named
 
     def root(self, machine: Machine) -> Path:
-        return self.folder / "nodes" / machine.name
+        return node_folder(self.folder, machine.name)
 
     def boot(self, machine: Machine) -> Host:
         """Gives a machine its host, with drivers and sysfs files, the first time that something needs it."""
@@ -230,6 +230,10 @@ class Cluster:
         }
         assert isinstance(adapter.inbox, Hca)
         adapter.inbox.make_extension = partial(opfn.Opfn, handlers)
+
+
+def guid_text(guid: int) -> str:
+    return f"{guid:#018x}"
 
 
 def guid_in(text: str) -> int | None:

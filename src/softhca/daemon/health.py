@@ -57,9 +57,9 @@ def link_trouble(link: Link, faults: LinkFaults) -> list[str]:
         trouble.append(f"{state.name}: waits for a subnet manager")
     if state is not PortState.DOWN and (link.width, link.speed) != (width, speed):
         trouble.append(f"{link.width.lanes}X {link.speed.name}, could be {width.lanes}X {speed.name}")
-    # The words above have already told what a pulled cable, a width or a speed does.
-    untold = (one for one in faults.in_force(link) if not isinstance(one.fault, CableAction | Width | Speed))
-    trouble += [f"fault {one.text}" for one in untold]
+    # A pulled cable, a width or a speed is left out, because the entries above show its effect.
+    others = (one for one in faults.in_force(link) if not isinstance(one.fault, CableAction | Width | Speed))
+    trouble += [f"fault {one.text}" for one in others]
     if errors := errors_of(link.near) | errors_of(link.far):
         trouble.append(f"errors: {', '.join(errors)}")
     return trouble

@@ -37,7 +37,7 @@ def engine_of_srq(machine: Machine, srq: VerbsSrq) -> ReceiveQueue | None:
 
 
 def find_owner(machines: Iterable[Machine], lid: int, number: int) -> QpOwner | None:
-    """Whose the QP with this number is, at the port that has this local identifier (LID)."""
+    """Finds the owner of the QP with this number, at the port that has this local identifier (LID)."""
     for machine in machines:
         for device, adapter in machine.adapters.items():
             if lid and any(port.has_lid(lid) for port in adapter.ports.values()):

@@ -5,20 +5,19 @@ groups, called islands here, and then each one needs its own OpenSM.
 """
 
 import os
-import shutil
 import signal
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from softhca.api.environment import node_variables, tools_path
-from softhca.daemon.cluster import Cluster
+from softhca.api.environment import find_tool, node_variables
+from softhca.daemon.cluster import Cluster, guid_text
 from softhca.fabric.port import Port
 from softhca.fabric.port_states import PortState
 from softhca.native import signal_when_orphaned
 from softhca.scheduler import MILLISECOND, SECOND
-from softhca.support import text
 from softhca.support.errors import FabricError
+from softhca.support.text import last_line
 
 MAX_ISLANDS = 16
 TIMEOUT_PER_PORT = 20 * MILLISECOND
@@ -32,17 +31,13 @@ OWN_FILES = {
 }
 
 
-def find_opensm() -> str | None:
-    return shutil.which("opensm", path=tools_path(os.environ))
-
-
 class OpenSm:
     """One OpenSM process, which manages the island of its port."""
 
     def __init__(self, program: str, cluster: Cluster, port: Port) -> None:
         machine = cluster.find(hex(port.node.guid))
         cluster.boot(machine)
-        self.folder = cluster.folder / "opensm" / f"{port.guid:#018x}"
+        self.folder = cluster.folder / "opensm" / guid_text(port.guid)
         self.folder.mkdir(parents=True)
         settings = {**OWN_FILES, "dump_files_dir": "./", "force_log_flush": "TRUE", "guid": hex(port.guid)}
         (self.folder / "opensm.conf").write_text(
@@ -63,7 +58,7 @@ class OpenSm:
     def is_up(self) -> bool:
         if self.process.poll() is not None:
             raise FabricError(
-                f"OpenSM ended with status {self.process.returncode}: {last_line(self.folder / 'output')}"
+                f"OpenSM ended with status {self.process.returncode}: {last_line_in(self.folder / 'output')}"
             )
         log = self.folder / OWN_FILES["log_file"]
         return log.exists() and b"SUBNET UP" in log.read_bytes()
@@ -74,8 +69,8 @@ class OpenSm:
         self.process.wait()
 
 
-def last_line(path: Path) -> str:
-    return text.last_line(path.read_text(errors="replace") if path.exists() else "")
+def last_line_in(path: Path) -> str:
+    return last_line(path.read_text(errors="replace") if path.exists() else "")
 
 
 class OpenSmGroup:
@@ -97,7 +92,7 @@ class OpenSmGroup:
         return sorted(ports, key=lambda port: port is not cluster.origin)
 
     def start(self) -> None:
-        if (program := find_opensm()) is None:
+        if (program := find_tool("opensm")) is None:
             raise FabricError("--sm opensm needs OpenSM: sudo apt-get install opensm")
         subnet = self.cluster.subnet
         islands = {port: number for number, island in enumerate(subnet.islands()) for port in island}
@@ -125,7 +120,7 @@ class OpenSmGroup:
             report_progress(f"waiting for OpenSM: {active} of {len(self.ports)} ports are active")
             waiting = [manager for manager in self.running if not manager.is_up()]
             if waiting and scheduler.now > deadline:
-                log = last_line(waiting[0].folder / OWN_FILES["log_file"])
+                log = last_line_in(waiting[0].folder / OWN_FILES["log_file"])
                 raise FabricError(f"OpenSM did not bring the subnet up in {timeout // SECOND} s: {log}")
             return not waiting
 

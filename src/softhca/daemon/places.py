@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from softhca.daemon.cluster import Cluster, guid_in
+from softhca.daemon.cluster import Cluster, guid_in, guid_text
 from softhca.daemon.machines import Machine
 from softhca.fabric.node import FabricNode
 from softhca.fabric.port import Port
@@ -69,7 +69,7 @@ def switch_names(cluster: Cluster) -> SwitchNames:
 
 def place_names(cluster: Cluster) -> dict[FabricNode, str]:
     """For each adapter and switch, the shortest name that `find_place` takes for it alone."""
-    names: dict[FabricNode, str] = {one: f"{one.guid:#018x}" for one in cluster.subnet.switches}
+    names: dict[FabricNode, str] = {one: guid_text(one.guid) for one in cluster.subnet.switches}
     for name, (switch, *others) in switch_names(cluster).items():
         if name and name.isprintable() and not others:
             names[switch] = name
@@ -97,7 +97,7 @@ def find_name(cluster: Cluster, switches: SwitchNames, words: PlaceWords) -> Pla
     guid = guid_in(name)
     found = switches.get(name) or [one for one in cluster.subnet.switches if one.guid == guid]
     if len(found) > 1:
-        guids = ", ".join(f"{one.guid:#018x}" for one in found[:2])
+        guids = ", ".join(guid_text(one.guid) for one in found[:2])
         raise FabricError(f"{len(found)} switches are called {name!r}: use a LID, or a GUID such as {guids}")
     if found:
         return Place(name, found[0].by_number)

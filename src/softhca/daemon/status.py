@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Any
 
-from softhca.daemon.cluster import Cluster
+from softhca.daemon.cluster import Cluster, guid_text
 from softhca.daemon.health import best_rate, errors_of, is_dead, link_trouble
 from softhca.daemon.injector import Injector
 from softhca.daemon.link_faults import GivenFault, LinkFaults
@@ -24,10 +24,6 @@ from softhca.wire.headers import WORD_SIZE
 Json = dict[str, Any]
 COUNTER_NAMES = [name for name in dir(Counters()) if not name.startswith("_")]
 read_counters = attrgetter(*COUNTER_NAMES)
-
-
-def guid_text(guid: int) -> str:
-    return f"{guid:#018x}"
 
 
 def describe_counters(port: Port) -> Json:
@@ -62,6 +58,7 @@ def describe_interfaces(cluster: Cluster, machine: Machine) -> list[Json]:
 
 
 def describe_node(cluster: Cluster, machine: Machine, with_counters: bool = True) -> Json:
+    """Each command on a node asks for this, so it leaves out the processes, which take long to describe."""
     host = machine.host
     objects = (
         {} if host is None else {one.name: host.objects_of_programs(one) for one in host.devices.values()}
@@ -72,7 +69,6 @@ def describe_node(cluster: Cluster, machine: Machine, with_counters: bool = True
         "interfaces": describe_interfaces(cluster, machine),
         "sysfs": str(cluster.root(machine) / "sys"),
         "rdma_cm": None if host is None or host.cm is None else host.cm.describe(),
-        "processes": describe_processes(machine),
         "devices": [
             {
                 "name": name,
@@ -163,7 +159,10 @@ def describe(cluster: Cluster, injector: Injector, at: str | None = None, with_c
     return {
         "uptime": injector.timetable.uptime / SECOND,
         "faults": describe_faults(injector, dict.fromkeys(links)),
-        "nodes": [describe_node(cluster, machine, with_counters) for machine in machines],
+        "nodes": [
+            describe_node(cluster, machine, with_counters) | {"processes": describe_processes(machine)}
+            for machine in machines
+        ],
         "switches": [
             {
                 "name": switch.description,

@@ -101,10 +101,9 @@ class Host:
         self.cm.network.refresh()  # This tries again to join the broadcast groups, if that has failed.
         return self.cm
 
-    def register(self, device: Device, name: str | None = None) -> None:
+    def register(self, device: Device, name: str) -> None:
         """Makes a device available to programs, as a driver's `ib_register_device` does."""
-        names = {known.name for known in self.devices.values()}
-        device.name = name or next(free for n in count() if (free := device.name_pattern % n) not in names)
+        device.name = name
         device.index = next(self.device_indexes)
         self.files.add_adapter(device)
         self.add_verbs_file(device)

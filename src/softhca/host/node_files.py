@@ -128,7 +128,6 @@ class NodeFiles(Task):
         self.tree.link(f"sys/class/{sysfs_class}/{name}", folder)
 
     def publish_soon(self) -> None:
-        """To be called after any change of a port, since not every change raises an event."""
         self.scheduler.soon(self)
 
     def run(self) -> None:

@@ -39,15 +39,9 @@ class Curve(NamedTuple):
 
     def on_the_right(self, distance: float) -> "Curve":
         """Returns a curve that runs beside this one."""
-        sideways = [
-            (after - before) / abs(after - before) * distance * 1j
-            for before, after in (
-                (self[0], self[1]),
-                (self[0], self[3]),
-                (self[0], self[3]),
-                (self[2], self[3]),
-            )
-        ]
+        chord = self.end - self.start
+        headings = (self.first_control - self.start, chord, chord, self.end - self.second_control)
+        sideways = (heading / abs(heading) * distance * 1j for heading in headings)
         return Curve(*(point + offset for point, offset in zip(self, sideways, strict=True)))
 
 

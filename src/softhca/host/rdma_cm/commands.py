@@ -26,7 +26,6 @@ from softhca.host.unacknowledged import (
     LibraryStructure,
 )
 from softhca.host.uverbs.qp import SERVICES
-from softhca.native import Transfer
 from softhca.scheduler import MILLISECOND, SECOND
 from softhca.support.command_table import CommandTable
 from softhca.trace import TRACE_CM
@@ -77,12 +76,9 @@ class UcmCall:
     def read_option(self, address: int, length: int) -> bytes:
         """Reads the value of an option from the program's memory."""
         check_range("optlen", length, 1, MAX_OPTION_SIZE)
-        transfer = Transfer()
-        transfer.add(self.process.memory.space, address, length)
-        data = transfer.read()
-        if transfer.error:
+        if not (data := self.process.memory.read(address, length)):
             raise VerbError(EFAULT, f"the value at {address:#x} cannot be read")
-        return data.read(0, length)
+        return data
 
 
 def clamp_timeout(milliseconds: int) -> int:
