@@ -82,9 +82,7 @@ class Switch(FabricNode):
             port.counters.rcv_constraint_errors += burst.count
             self.refuse_pkey(burst, port, "sender")
             return
-        # Sound links take no time, so a packet that returns over them is still inside this switch's own call.
-        # No table can change before its lifetime ends, and it is discarded at once.
-        if self.is_forwarding or (burst.ages is not None and self.has_outlived(burst.ages.get(self, 0))):
+        if self.is_in_loop(burst):
             port.discard(
                 burst, Loss.LOOPING, f"{self.description} is part of a routing loop for LID {burst.dlid}"
             )
@@ -98,11 +96,19 @@ class Switch(FabricNode):
         finally:
             self.is_forwarding = False
 
-    def has_outlived(self, age: int) -> bool:
-        """Whether the switch's lifetime is over for a packet that has come back through a routing loop.
+    def is_in_loop(self, burst: Burst) -> bool:
+        """Whether wrong tables have led a packet round in a circle for as long as it may live.
 
-        Even without a lifetime, no packet may circle for ever here.
+        Sound links take no time, so a packet that returns over them is still inside this switch's own call.
+        No table can change before its lifetime ends, and it is discarded at once. Links with a capacity may
+        take no time either, so there a packet may pass as many switches as the subnet has. A packet that a
+        fault has delayed lives for the switch's lifetime. Even without a lifetime, none may circle for ever.
         """
+        if self.is_forwarding or (self.arrival is not None and self.arrival.hops_left <= 0):
+            return True
+        if burst.ages is None:
+            return False
+        age: int = burst.ages.get(self, 0)
         return age > TIME_UNIT << min(self.lifetime, LONGEST_LIFETIME)
 
     def forward(self, burst: Burst, port: Port) -> None:

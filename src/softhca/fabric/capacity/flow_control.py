@@ -4,6 +4,8 @@ Back pressure must be able to reach every sender. So as soon as one link has a l
 transmitter. Those of the other links take no time, but they too wait for credits.
 """
 
+from math import inf
+
 from softhca.fabric.capacity.clock import LinkClock
 from softhca.fabric.capacity.deadlock import DeadlockWatch
 from softhca.fabric.capacity.lane import QueuedBurst
@@ -76,7 +78,7 @@ class FlowControl:
             port.egress.transmitter = None
             waiting += [(port, entry) for entry in transmitter.take_all()]
             transmitter.senders.release_all()
-        waiting.sort(key=lambda item: 1 if item[1].arrival is None else -item[1].arrival.switches)
+        waiting.sort(key=lambda item: inf if item[1].arrival is None else item[1].arrival.hops_left)
         for port, entry in waiting:
             port.egress.propagate(entry.burst, None)
         for link in self.subnet.links:

@@ -107,11 +107,11 @@ class Arrival:
     A switch may queue the burst at several exits, or send it in parts. Each of those counts as a user.
     """
 
-    def __init__(self, lane: Lane, credits_taken: int, complete_at: int, switches: int) -> None:
+    def __init__(self, lane: Lane, credits_taken: int, complete_at: int, hops_left: int) -> None:
         self.lane = lane
         self.credits = credits_taken
         self.complete_at = complete_at  # A switch begins to forward a burst before its last byte has come.
-        self.switches = switches  # The burst has passed so many before it came here.
+        self.hops_left = hops_left  # So many more switches may forward the burst, unless it is in a loop.
         self.users = 1
         lane.credits_spent += credits_taken
 

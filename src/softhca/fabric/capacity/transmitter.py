@@ -68,11 +68,6 @@ class Transmitter(Task):
             reason = f"the queue of VL {lane.number} is full at {self.port}"
             self.port.discard(burst, Loss.SWITCH_LIFETIME, reason)
             return
-        if arrival is not None and arrival.switches >= self.timing.switch_count:
-            self.port.discard(
-                burst, Loss.LOOPING, f"{self.port} is part of a routing loop for LID {burst.dlid}"
-            )
-            return
         if burst.backlog is not None:
             burst.backlog.add(burst.count, burst.head.is_response)
             if arrival is None and not burst.head.is_response:
@@ -160,8 +155,8 @@ class Transmitter(Task):
         if self.free_at > now:
             self.clock.run_at(self.free_at, self)
         self.port.count_sent(entry.burst)
-        switches: int = 0 if entry.arrival is None else entry.arrival.switches + 1
-        self.undelivered = Arrival(lane, credits_for(entry.size), self.free_at, switches)
+        hops_left: int = self.timing.switch_count if entry.arrival is None else entry.arrival.hops_left - 1
+        self.undelivered = Arrival(lane, credits_for(entry.size), self.free_at, hops_left)
         if self.timing.leads_to_switch and lane.number != MANAGEMENT_VL and not self.port.egress.delay():
             self.deliver(entry.burst)
 
