@@ -14,23 +14,14 @@ Every other use stays as it is written, and works through the descriptor. Line n
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
+
+from tools.project import Module
 
 NATIVE_FUNCTIONS = "new_layout, view_layout"
 FIXED_WIDTHS = {"u8": 8, "u16": 16, "u32": 32, "u64": 64}
 WIDEST = 64
 ASSIGNMENT = b" = "
-
-
-class Source(Protocol):
-    """A module's text and names, as project.py has read them."""
-
-    text: str
-    tree: ast.Module
-    statements: dict[str, ast.stmt]
-
-    def define(self, name: str) -> tuple["Source", ast.stmt | None]: ...
-    def ancestors(self, name: str) -> list[str]: ...
 
 
 class Edit(NamedTuple):
@@ -40,12 +31,12 @@ class Edit(NamedTuple):
     text: str
 
 
-def is_layout(module: Source, name: str) -> bool:
+def is_layout(module: Module, name: str) -> bool:
     """A layout that is imported only for the type checker does not count, since code cannot name it."""
     return module.statements.get(name) in module.tree.body and "Layout" in module.ancestors(name)
 
 
-def number_fields(module: Source, layout: str) -> dict[str, int]:
+def number_fields(module: Module, layout: str) -> dict[str, int]:
     """The widths of a layout's number fields, with those that it inherits."""
     home, definition = module.define(layout)
     if not isinstance(definition, ast.ClassDef) or not definition.bases:
@@ -69,7 +60,7 @@ def class_made_by(value: ast.expr) -> str:
     return ""
 
 
-def layout_variables(module: Source, function: ast.FunctionDef) -> dict[str, str]:
+def layout_variables(module: Module, function: ast.FunctionDef) -> dict[str, str]:
     """The variables whose every binding names one and the same layout, by annotation or by constructor."""
     stated: dict[ast.AST, str] = {}
     classes: dict[str, set[str]] = defaultdict(set)
@@ -87,7 +78,7 @@ def layout_variables(module: Source, function: ast.FunctionDef) -> dict[str, str
     return {name: layout for name, layout in only.items() if is_layout(module, layout)}
 
 
-def edits_of(module: Source, function: ast.FunctionDef, lines: list[bytes]) -> Iterator[Edit]:
+def edits_of(module: Module, function: ast.FunctionDef, lines: list[bytes]) -> Iterator[Edit]:
     variables = layout_variables(module, function)
     nodes = [node for statement in function.body for node in ast.walk(statement)]
     # Before Python 3.12, the parts of an f-string have no reliable positions.
@@ -116,7 +107,7 @@ def edits_of(module: Source, function: ast.FunctionDef, lines: list[bytes]) -> I
                 )
 
 
-def rewrite_layout_access(module: Source) -> str:
+def rewrite_layout_access(module: Module) -> str:
     lines = module.text.encode().split(b"\n")
     members = [
         member

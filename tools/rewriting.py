@@ -139,11 +139,10 @@ def drop_first_nones(source: Source) -> None:
     That shows in the classes that are made for every packet.
     """
     for kind in source.module.compiled_classes:
-        if SHORT_LIVED not in decorators(kind.node):
+        if SHORT_LIVED not in decorators(kind.node) or "__init__" not in kind.functions:
             continue
         inherited = {name for base in kind.ancestors for name in base.attributes}
-        methods = (node for node in kind.node.body if isinstance(node, ast.FunctionDef))
-        for node in (node for method in methods if method.name == "__init__" for node in method.body):
+        for node in kind.functions["__init__"].body:
             if not isinstance(node, ast.AnnAssign) or node.value is None or ast.unparse(node.value) != "None":
                 continue
             if isinstance(node.target, ast.Attribute) and node.target.attr not in inherited:
