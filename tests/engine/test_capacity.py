@@ -182,7 +182,7 @@ def test_the_arbitration_tables_share_a_link_between_lanes(low, high, limit, sha
     rig = SlowRig("soft", [0] * 3)
     port = rig.links[2].far
     port.low_priority, port.high_priority, port.vl_high_limit = low, high, limit
-    port.retune()
+    port.update_transmitter()
     flows = [Flow(rig, sl, 2, sl=sl, size=MESSAGE // 2) for sl in (0, 1)]
     assert rig.rates(*flows, duration=2 * SECOND) == near(*(EDR * share for share in shares))
 

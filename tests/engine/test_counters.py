@@ -173,7 +173,7 @@ def test_packets_that_outlive_a_lifetime_are_the_congestion_of_their_lane(cause)
     if cause == "hoq_lifetime_discards":
         port.head_of_queue_life = 0
         port.high_priority, port.vl_high_limit = bytes([0, 1]).ljust(16, b"\0"), NO_HIGH_LIMIT
-        port.retune()
+        port.update_transmitter()
         other, target = (a.rig.end(node, Service.UC, size=1 << 20) for node in (2, 1))
         join(other, target)
         other.post(Op.RDMA_WRITE, 1 << 20)  # It has priority on VL0, so VL3 stands still.

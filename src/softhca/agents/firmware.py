@@ -53,7 +53,7 @@ from softhca.wire.headers import (
 from softhca.wire.mad import MAD_SIZE, Mad, PortCapability, Smp, Trap
 from softhca.wire.opcodes import SEQUENCES, Opcode, Operation, Service
 
-UD_SEND_ONLY: Final[Opcode] = SEQUENCES[Service.UD, Operation.SEND, None].opcode(True, True)
+UD_SEND_ONLY: Final[Opcode] = SEQUENCES[Service.UD, Operation.SEND, None].only
 SWITCH_PKEYS: Final = 8
 WRONG_QP_OR_LANE: Final[str] = "SMPs, QP0 and VL15 go together"
 

@@ -166,7 +166,7 @@ def set_port_info(arrival: Port, modifier: int, data: bytes) -> None:
     enable_rates(port, info)
     change_state(port, info.state, info.physical_state)
     port.node.port_changed(port)
-    port.retune()
+    port.update_transmitter()
 
 
 def check_port_info(port: Port, info: PortInfo) -> None:

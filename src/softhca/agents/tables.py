@@ -27,7 +27,8 @@ MLIDS_PER_BLOCK = 32
 PORTS_PER_MASK = 16
 MFT_BLOCK_MASK = 0x1FF
 POSITION_SHIFT = 28  # The top of the modifier chooses the 16 ports that the masks of an MFT block stand for.
-HALF_MODIFIER, PORT_BITS, VL_BITS = 16, 8, 4
+HALF_MODIFIER_BITS = 16  # Where a modifier has both a port and a block, each takes half of it.
+PORT_BITS, VL_BITS = 8, 4
 
 
 def split_bits(value: int, low_bits: int) -> tuple[int, int]:
@@ -43,7 +44,7 @@ def block_range(length: int, size: int, number: int) -> range:
 
 
 def pkey_block(arrival: Port, modifier: int) -> tuple[list[int], range]:
-    number, index = split_bits(modifier, HALF_MODIFIER)
+    number, index = split_bits(modifier, HALF_MODIFIER_BITS)
     port = arrival.end_port()
     if number and isinstance(arrival.node, Switch):
         port = addressed_port(arrival, number)
@@ -98,7 +99,7 @@ def set_sl_to_vl(arrival: Port, modifier: int, data: bytes) -> None:
 
 
 def arbitration_block(arrival: Port, modifier: int) -> tuple[Port, int]:
-    index, number = split_bits(modifier, HALF_MODIFIER)
+    index, number = split_bits(modifier, HALF_MODIFIER_BITS)
     if index not in (LOW_PRIORITY_BLOCK, HIGH_PRIORITY_BLOCK):
         raise Refused
     return addressed_port(arrival, number) if isinstance(arrival.node, Switch) else arrival, index
@@ -115,7 +116,7 @@ def set_vl_arbitration(arrival: Port, modifier: int, data: bytes) -> None:
         port.low_priority = data
     else:
         port.high_priority = data
-    port.retune()
+    port.update_transmitter()
 
 
 def switch_of(arrival: Port) -> Switch:
@@ -129,8 +130,8 @@ def get_switch_info(arrival: Port, modifier: int) -> bytes:
     info = SwitchInfo(
         lft_cap=FIRST_MULTICAST_LID,
         mft_cap=MFT_CAP,
-        lft_top=switch.unicast_top,
-        mft_top=switch.multicast_top,
+        lft_top=switch.lft_top,
+        mft_top=switch.mft_top,
         lifetime=switch.lifetime,
         port_state_changed=switch.port_state_changed,
         enforcement_cap=ENFORCEMENT_CAP,
@@ -145,7 +146,7 @@ def set_switch_info(arrival: Port, modifier: int, data: bytes) -> None:
     switch, info = switch_of(arrival), SwitchInfo.parse(data)
     if info.lft_top >= FIRST_MULTICAST_LID:
         raise Refused
-    switch.unicast_top, switch.multicast_top = info.lft_top, info.mft_top
+    switch.lft_top, switch.mft_top = info.lft_top, info.mft_top
     switch.lifetime = info.lifetime
     if info.port_state_changed:  # Writing a one clears this flag.
         switch.port_state_changed = False

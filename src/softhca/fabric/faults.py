@@ -33,7 +33,7 @@ SHORTEST_FLAP = 10 * MILLISECOND  # Each change of a link costs a sweep of the s
 LONGEST_TIME = 1000 * HOUR
 LOWEST_RATE, HIGHEST_RATE = 1e3, 1e13
 TIME_UNITS = "us, ms, s, min or h"
-# The list of all forms would not show what is wrong with a value of these.
+# The list of all forms does not show the limits on times, so these faults have their own messages.
 ADVICE = {
     "flap": f"write flap=TIME or flap=DOWN:UP, with times of at least {SHORTEST_FLAP // MILLISECOND}ms, "
     f"in {TIME_UNITS}",

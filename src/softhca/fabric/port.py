@@ -158,9 +158,9 @@ class Port:
     def set_state(self, state: PortState) -> None:
         self.state = state
         self.node.port_changed(self)
-        self.retune()
+        self.update_transmitter()
 
-    def retune(self) -> None:
+    def update_transmitter(self) -> None:
         """The port's state, or a setting of its lanes, is new."""
         if self.egress.transmitter is not None:
             self.egress.transmitter.on_port_change()
@@ -205,10 +205,11 @@ class Port:
 
     def put_on_lane(self, burst: Burst, entry: int) -> Burst:
         """The VL in a packet's header is that of the link which it crosses, so each port writes it anew."""
-        if burst.vl == MANAGEMENT_VL or burst.vl == self.lane_of(burst.sl, entry):
+        lane: int = MANAGEMENT_VL if burst.vl == MANAGEMENT_VL else self.lane_of(burst.sl, entry)
+        if lane == burst.vl:
             return burst
         moved = burst.copy()
-        moved.vl = self.lane_of(burst.sl, entry)
+        moved.vl = lane
         return moved
 
     def refuses_level(self, burst: Burst, entry: int) -> bool:

@@ -56,8 +56,8 @@ class Switch(FabricNode):
         self.ports.update(enumerate(self.by_number))
         self.lft = bytearray()
         self.mft: dict[int, list[int]] = {}
-        self.unicast_top = 0  # The LFT is valid up to this LID.
-        self.multicast_top = 0
+        self.lft_top = 0  # The LFT is valid up to this LID.
+        self.mft_top = 0
         self.lifetime = USUAL_LIFETIME
         self.has_enhanced_port = False  # An enhanced port 0 is brought up like the port of an adapter.
         self.port_state_changed = False  # The subnet manager reads and clears this at each sweep.
@@ -70,7 +70,7 @@ class Switch(FabricNode):
 
     def route(self, lid: int) -> int:
         """The port that the LFT names for a unicast LID."""
-        if lid > self.unicast_top or lid >= len(self.lft):
+        if lid > self.lft_top or lid >= len(self.lft):
             return NO_ROUTE
         return self.lft[lid]
 

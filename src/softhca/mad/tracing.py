@@ -43,7 +43,7 @@ CLASS_NAMES: dict[int, str] = {
     MadClass.COMMUNICATION_MANAGEMENT: "ComMgt",
 }
 METHOD_NAMES = camel_case_names(Method)
-AttributeMask: dict[int, dict[int, str]] = {
+ATTRIBUTE_NAMES: dict[int, dict[int, str]] = {
     MadClass.SUBNET_LID_ROUTED: camel_case_names(SmpAttribute),
     MadClass.SUBNET_DIRECTED_ROUTE: camel_case_names(SmpAttribute),
     MadClass.SUBNET_ADMINISTRATION: {kind.ATTRIBUTE: kind.__name__ for kind in SaRecord.__subclasses__()},
@@ -76,7 +76,7 @@ def name_of(mad: Mad) -> str:
         mad_class, method = mad_class.rstrip(), f" method {mad.method:#x} "
     if mad.attribute == CLASS_PORT_INFO and not is_smp(mad):
         return f"{mad_class}{method}(ClassPortInfo)"
-    attribute = AttributeMask.get(mad.mad_class, {}).get(mad.attribute, f"attribute {mad.attribute:#x}")
+    attribute = ATTRIBUTE_NAMES.get(mad.mad_class, {}).get(mad.attribute, f"attribute {mad.attribute:#x}")
     return f"{mad_class}{method}({attribute})"
 
 

@@ -13,10 +13,10 @@ from softhca.fabric.port import Port
 from softhca.fabric.rates import signalling_rate
 from softhca.wire.headers import PKEY_PARTITION
 from softhca.wire.mad import Refused
-from softhca.wire.sa import RATE_CODES, SaRecord, SaStatus, Selector
+from softhca.wire.sa import GIGABITS_BY_CODE, RATE_CODES, SaRecord, SaStatus, Selector
 
 R = TypeVar("R", bound=SaRecord)
-GIGABITS = {code: rate for rate, code in RATE_CODES.items()}
+ASCENDING_RATES = [RATE_CODES[gigabits] for gigabits in sorted(RATE_CODES)]
 WITH_SELECTOR = ("mtu", "rate", "lifetime")
 COMPARISONS: dict[int, Callable[[float, float], bool]] = {
     Selector.GREATER: operator.gt,
@@ -28,7 +28,7 @@ COMPARISONS: dict[int, Callable[[float, float], bool]] = {
 
 def magnitude(name: str, code: int) -> float:
     """A value that can be compared. A higher code is not a higher rate, since new rates got the next code."""
-    return GIGABITS.get(code, 0) if name == "rate" else code
+    return GIGABITS_BY_CODE.get(code, 0) if name == "rate" else code
 
 
 def rate_of(ports: list[Port]) -> int:
@@ -59,7 +59,7 @@ class SaQuery(Generic[R]):
         """The highest value that the query accepts and that is not above `limit`."""
         if self.accepts(name, limit):
             return limit
-        codes = sorted(GIGABITS, key=GIGABITS.__getitem__) if name == "rate" else list(range(1, limit + 1))
+        codes = ASCENDING_RATES if name == "rate" else list(range(1, limit + 1))
         return next(
             (code for code in reversed(codes[: codes.index(limit)]) if self.accepts(name, code)), None
         )

@@ -101,7 +101,7 @@ def route_unicast(switches: list[Switch], lids: dict[Port, range]) -> None:
     top = max([block[-1] for block in lids.values()])
     for switch in switches:
         switch.lft = bytearray([NO_ROUTE]) * (top + 1)
-        switch.unicast_top = top
+        switch.lft_top = top
     index = 0
     for switch, goal in build_graph(switches).items():
         last_hops = destinations(switch, lids)

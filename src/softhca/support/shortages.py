@@ -73,20 +73,14 @@ def cause_of(error: OSError | MemoryError) -> str:
 
 
 def temporary_folder() -> Path:
-    """Returns the temporary folder.
-
-    `tempfile.gettempdir` skips a folder that is full, so with it we would not find a fabric that runs in
-    there.
-    """
+    """`tempfile.gettempdir` skips a folder that is full, and so would not find a fabric that runs there."""
     choices = [*filter(None, map(os.environ.get, TEMPORARY_VARIABLES)), *TEMPORARY_FOLDERS]
     usable = (one for one in choices if os.path.isdir(one) and os.access(one, os.W_OK | os.X_OK))
     return Path(next(usable, choices[0])).absolute()
 
 
 def describe_failure(error: OSError) -> str:
-    """Describes an error in one line. An error with no file name is taken to be a socket's, and all our
-    sockets are in the temporary folder.
-    """
+    """An error with no file name is taken to be a socket's. All our sockets are in the temporary folder."""
     temporary = temporary_folder()
     is_temporary = error.filename is None or Path(error.filename).resolve().is_relative_to(
         temporary.resolve()

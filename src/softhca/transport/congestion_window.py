@@ -24,11 +24,12 @@ MIN_WINDOW: Final = 2
 FIRST_WINDOW: Final = 32
 MAX_WINDOW: Final = 2048
 BURSTS_PER_WINDOW: Final = 4  # Each asks for an ACK, so that the next can leave before the window is empty.
-MIN_PATIENCE: Final = 4 * MILLISECOND
-FIRST_PATIENCE: Final = 20 * MILLISECOND
-MAX_PATIENCE: Final = SECOND
-ROUND_TRIPS_OF_PATIENCE: Final = 3
-SMOOTHING: Final = 8
+# The retransmission timeout (RTO) is the silence after which the QP sends again, as in TCP (RFC 6298).
+MIN_RTO: Final = 4 * MILLISECOND
+FIRST_RTO: Final = 20 * MILLISECOND
+MAX_RTO: Final = SECOND
+ROUND_TRIPS_PER_RTO: Final = 3
+SMOOTHING: Final = 8  # Each sample moves the estimated round trip by one part in so many.
 NOT_TIMED: Final = -1
 
 
@@ -49,7 +50,7 @@ class CongestionWindow:
         self.timed_at = 0
         self.ambiguous_psn: int = NOT_TIMED  # An ACK before this PSN may be for either of two copies.
         self.round_trip = 0
-        self.patience: int = FIRST_PATIENCE
+        self.rto: int = FIRST_RTO
         self.timer = Timer(scheduler, on_silence)
 
     def has_room(self) -> bool:
@@ -91,8 +92,8 @@ class CongestionWindow:
         self.time_round_trip()
         if not awaits_ack:
             self.timer.stop()
-        elif acked or not (self.timer.is_running() or self.patience > MAX_PATIENCE):
-            self.timer.start(min(self.patience, MAX_PATIENCE))
+        elif acked or not (self.timer.is_running() or self.rto > MAX_RTO):
+            self.timer.start(min(self.rto, MAX_RTO))
 
     def grow(self, acked: int) -> None:
         self.was_full = False
@@ -110,7 +111,7 @@ class CongestionWindow:
         if NOT_TIMED < self.timed_psn <= outstanding.unacked_psn:
             sample = self.scheduler.now - self.timed_at
             self.round_trip += (sample - self.round_trip) // (SMOOTHING if self.round_trip else 1)
-            self.patience = max(ROUND_TRIPS_OF_PATIENCE * max(self.round_trip, sample), MIN_PATIENCE)
+            self.rto = max(ROUND_TRIPS_PER_RTO * max(self.round_trip, sample), MIN_RTO)
             self.timed_psn = NOT_TIMED
         if self.timed_psn == NOT_TIMED and outstanding.send_psn > max(
             self.ambiguous_psn, outstanding.unacked_psn
@@ -126,7 +127,7 @@ class CongestionWindow:
         """Unlike after a NAK, the packets that were sent before may still be answered."""
         self.on_loss()
         self.ambiguous_psn = self.outstanding.sent_psn
-        self.patience = min(self.patience, MAX_PATIENCE) * 2
+        self.rto = min(self.rto, MAX_RTO) * 2
 
     def on_rewind(self) -> None:
         self.timed_psn = self.ambiguous_psn = NOT_TIMED

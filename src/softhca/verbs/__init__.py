@@ -24,7 +24,7 @@ appear in the arguments and results of verbs.
 from softhca.fabric.counters import HwCounters
 from softhca.fabric.port import MAX_MTU, NO_GID
 from softhca.fabric.port_states import PhysicalState, PortState
-from softhca.fabric.rates import Speed, describe_rate
+from softhca.fabric.rates import Speed, describe_rate, signalling_rate
 from softhca.transport.attributes import AddressVector, AlternatePath, AttributeMask, QpAttributes
 from softhca.transport.codes import (
     Access,
@@ -65,4 +65,5 @@ __all__ = [
     "WindowType",
     "WorkOpcode",
     "describe_rate",
+    "signalling_rate",
 ]

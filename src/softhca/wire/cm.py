@@ -13,7 +13,6 @@ from softhca.wire.mad import MAD_SIZE, Mad
 
 CM_CLASS_VERSION: Final = 2
 EXTENDED_XRC: Final = 1
-TIME_UNIT: Final = 4096  # Nanoseconds. A timeout field with the value n means this unit times 2 to the n.
 
 
 class TransportType(IntEnum):

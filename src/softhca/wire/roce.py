@@ -30,6 +30,7 @@ from softhca.wire.headers import (
     Grh,
     XrcEth,
 )
+from softhca.wire.ipoib import IP_ADDRESS_SIZE
 from softhca.wire.layout import Layout, Nested, Octets, bits
 
 UDP_PORT: Final = 4791
@@ -38,8 +39,8 @@ HOP_LIMIT: Final = 64
 IPV4_VERSION: Final = 4
 IPV4_HEADER_WORDS: Final = 5
 IPV4_PREFIX: Final[bytes] = bytes(10) + b"\xff\xff"
-IPV4_SIZE: Final = 4
 LOCAL_MAC_PREFIX: Final = b"\x02\x00"  # The first byte marks an address that no vendor has assigned.
+# `packet_type` returns one of these three.
 ROCE_V1_PACKET: Final = 0
 IPV6_PACKET: Final = 1
 IPV4_PACKET: Final = 2
@@ -70,8 +71,8 @@ class Ipv4Header(Layout, size=20):
     ttl = bits(8, 24, 8)
     protocol = bits(8, 16, 8)
     checksum = bits(8, 0, 16)
-    source = Octets(12, 4)
-    destination = Octets(16, 4)
+    source = Octets(12, IP_ADDRESS_SIZE)
+    destination = Octets(16, IP_ADDRESS_SIZE)
 
 
 class UdpHeader(Layout, size=8):
@@ -103,7 +104,7 @@ def address_of(gid: bytes) -> IPv4Address:
 
 def mac_of(gid: bytes) -> bytes:
     """The fabric forwards by no MAC address, so one is made from the IP address wherever one is shown."""
-    return LOCAL_MAC_PREFIX + gid[-IPV4_SIZE:]
+    return LOCAL_MAC_PREFIX + gid[-IP_ADDRESS_SIZE:]
 
 
 def is_ipv4(gid: bytes) -> bool:

@@ -44,6 +44,7 @@ RATE_CODES: Final = {  # The code of each rate in Gb/s.
     800: 23,
     1200: 24,
 }
+GIGABITS_BY_CODE: Final = {code: gigabits for gigabits, code in RATE_CODES.items()}
 
 
 class SaCapability(IntFlag):
@@ -145,20 +146,9 @@ class LinkRecord(SaRecord, size=8):
 class PathRecord(SaRecord, size=64):
     ATTRIBUTE = 0x35
     COMPONENTS = (
-        *(
-            "service_id",
-            "service_id",
-            "dgid",
-            "sgid",
-            "dlid",
-            "slid",
-            "is_raw",
-            "",
-            "flow_label",
-            "hop_limit",
-        ),
-        *("traffic_class", "is_reversible", "path_count", "pkey", "qos_class", "sl", "mtu_selector", "mtu"),
-        *("rate_selector", "rate", "lifetime_selector", "lifetime", "preference"),
+        *("service_id", "service_id", "dgid", "sgid", "dlid", "slid", "is_raw", "", "flow_label"),
+        *("hop_limit", "traffic_class", "is_reversible", "path_count", "pkey", "qos_class", "sl"),
+        *("mtu_selector", "mtu", "rate_selector", "rate", "lifetime_selector", "lifetime", "preference"),
     )
     service_id = bits(0, 0, 64)
     dgid = Octets(8, 16)
@@ -186,19 +176,9 @@ class PathRecord(SaRecord, size=64):
 class McMemberRecord(SaRecord, size=56):
     ATTRIBUTE = 0x38
     COMPONENTS = (
-        *(
-            "mgid",
-            "port_gid",
-            "qkey",
-            "mlid",
-            "mtu_selector",
-            "mtu",
-            "traffic_class",
-            "pkey",
-            "rate_selector",
-        ),
-        *("rate", "lifetime_selector", "lifetime", "sl", "flow_label", "hop_limit", "scope", "join_state"),
-        "is_proxy",
+        *("mgid", "port_gid", "qkey", "mlid", "mtu_selector", "mtu", "traffic_class", "pkey"),
+        *("rate_selector", "rate", "lifetime_selector", "lifetime", "sl", "flow_label", "hop_limit"),
+        *("scope", "join_state", "is_proxy"),
     )
     mgid = Octets(0, 16)
     port_gid = Octets(16, 16)

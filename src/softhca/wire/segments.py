@@ -35,7 +35,7 @@ from softhca.wire.transport_headers import (
 
 MAX_SEGMENTS: Final = 64
 MAX_UDP_PAYLOAD: Final = 65507
-MAX_KNOWN: Final = 1024  # Of peers, and of the headers for each
+MAX_CACHED: Final = 1024  # This limits the peers that are kept, and the CRCs that are kept for each.
 ALL_ONES: Final = 0xFF
 VARIANT_BYTE: Final[Field] = u8(BTH_VARIANT_BYTE)
 ICRC: Final[Field] = u32(0)
@@ -56,7 +56,7 @@ class SegmentPeer:
         key: int = size * MAX_SEGMENTS + identification
         crc: int | None = self.crcs.get(key)
         if crc is None:
-            if len(self.crcs) == MAX_KNOWN:
+            if len(self.crcs) == MAX_CACHED:
                 self.crcs.clear()
             ip = ipv4_header(self.grh, size + ICRC_SIZE)
             ip.identification = identification
@@ -99,7 +99,7 @@ class SegmentWriter:
         dgid: bytes = grh.dgid
         peer: SegmentPeer | None = self.peers.get(dgid)
         if peer is None:
-            if len(self.peers) == MAX_KNOWN:
+            if len(self.peers) == MAX_CACHED:
                 self.peers.clear()
             peer = self.peers[dgid] = SegmentPeer(grh)
         return peer

@@ -15,7 +15,8 @@ from softhca.mad.dispatch import Dispatcher
 from softhca.mad.messages import MadAddress
 from softhca.scheduler import Timer
 from softhca.trace import TRACE_CM
-from softhca.wire.cm import CM_CLASS_VERSION, TIME_UNIT, CmMessage
+from softhca.wire.cm import CM_CLASS_VERSION, CmMessage
+from softhca.wire.headers import TIME_UNIT
 from softhca.wire.mad import BASE_VERSION, MadClass, Method
 
 RESPONSE_TIMEOUT = 20  # 4.3 s, as in Linux.

@@ -6,7 +6,7 @@ from ipaddress import IPv6Address
 from softhca.mad.messages import MadAddress
 from softhca.scheduler import SECOND
 from softhca.wire import cm
-from softhca.wire.headers import MTU_BY_CODE
+from softhca.wire.headers import MTU_BY_CODE, TIME_UNIT
 
 TITLES: dict[type[cm.CmMessage], str] = {
     cm.Req: "REQ (connection request)",
@@ -56,7 +56,7 @@ def describe_fields(message: cm.CmMessage) -> str:
         case cm.Rep():
             fields.append(describe_qp(message))
         case cm.Mra():
-            wait = (cm.TIME_UNIT << message.service_timeout) / SECOND
+            wait = (TIME_UNIT << message.service_timeout) / SECOND
             fields.append(f"the answer to the {name_of(cm.Subject, message.subject)} may take {wait:.3g} s")
         case cm.Rej():
             fields.append(f"reason {name_of(cm.RejectReason, message.reason)}")

@@ -11,6 +11,7 @@ from softhca.host.addresses import EVERYWHERE
 from softhca.host.network.address_book import LOOPBACK_INTERFACE, AddressBook
 from softhca.host.network.interfaces import LOOPBACK, HardwareType, Interface, InterfaceFlag, NodeInterfaces
 from softhca.host.tree import Files, Tree
+from softhca.verbs import signalling_rate
 from softhca.verbs.device import Device
 
 MACHINE_HOSTS = Path("/etc/hosts")
@@ -75,7 +76,7 @@ def interface_files(interface: Interface) -> Files:
         yield "speed", NODE_INTERFACE_SPEED
     else:
         port = interface.device.query_port(interface.port)
-        yield "speed", round(port.active_width.lanes * port.active_speed.gigabits * MEGABITS_PER_GIGABIT)
+        yield "speed", round(signalling_rate(port.active_width, port.active_speed) * MEGABITS_PER_GIGABIT)
     if interface.pkey is not None:
         yield "pkey", f"{interface.pkey:#06x}"
         yield "mode", "datagram"

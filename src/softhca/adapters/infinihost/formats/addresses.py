@@ -7,7 +7,7 @@ from softhca.adapters.infinihost.formats.contexts import QpPath
 from softhca.adapters.infinihost.formats.entries import AddressVectorEntry
 from softhca.transport.attributes import AddressVector
 from softhca.wire.route import GlobalRoute
-from softhca.wire.sa import RATE_CODES
+from softhca.wire.sa import GIGABITS_BY_CODE, RATE_CODES
 
 LOCAL_FIELDS = ("dlid", "port", "sl", "source_path_bits")
 GLOBAL_FIELDS = ("dgid", "flow_label", "hop_limit", "traffic_class")
@@ -16,7 +16,6 @@ PATH_BITS_MASK = (1 << QpPath.source_path_bits.width) - 1
 FULL_RATE = 0
 ARBEL_DIVISORS = {1: 4, 2: 8, 3: 2}
 TAVOR_GIGABITS = {1: 2.5, 2: 10, 3: 5}
-GIGABITS = {code: gigabits for gigabits, code in RATE_CODES.items()}
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class AddressFormat:
 
     def rate_code(self, av: AddressVector) -> int:
         """The code of the fastest rate that does not exceed the one asked for."""
-        limit = GIGABITS.get(av.static_rate)
+        limit = GIGABITS_BY_CODE.get(av.static_rate)
         if limit is None or limit >= self.gigabits_of(av.port):
             return FULL_RATE
         rates = {code: rate for code, rate in self.static_rates(av.port).items() if rate <= limit}
