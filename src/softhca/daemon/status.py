@@ -93,13 +93,6 @@ def describe_top_counters(port: Port) -> Json:
     }
 
 
-def seconds_waited(port: Port) -> float:
-    """A transmitter counts its waiting only when it runs, and a blocked one may not run for long."""
-    if (transmitter := port.egress.transmitter) is not None and transmitter.is_blocked:
-        transmitter.count_waiting(transmitter.clock.now())
-    return port.egress.waited / SECOND
-
-
 def describe_link(
     link: Link, faults: LinkFaults, names: dict[FabricNode, str], counters_of: Callable[[Port], Json]
 ) -> Json:
@@ -111,7 +104,7 @@ def describe_link(
             "place": f"{names[port.node]}:{port.number}",
             "state": port.state.name,
             "sent": port.egress.words_sent * WORD_SIZE,
-            "waited": seconds_waited(port),
+            "waited": port.egress.time_waited() / SECOND,
             "counters": counters_of(port),
             "errors": errors_of(port),
         }

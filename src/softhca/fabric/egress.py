@@ -144,6 +144,12 @@ class Egress:
     def is_paced(self, dlid: int) -> bool:
         return self.pacer is not None and dlid in self.pacer.lids
 
+    def time_waited(self) -> int:
+        """A transmitter counts its waiting only when it runs, and a blocked one may not run for long."""
+        if self.transmitter is not None and self.transmitter.is_blocked:
+            self.transmitter.count_waiting(self.transmitter.clock.now())
+        return self.waited
+
     def forget(self, senders: tuple[Task, ...]) -> None:
         """These senders no longer want the turn that they were promised."""
         if self.transmitter is not None:
