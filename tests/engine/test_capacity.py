@@ -296,6 +296,16 @@ def test_a_routing_loop_ends_under_flow_control():
     assert rig.total("rcv_switch_relay_errors") == 100
 
 
+def test_a_looping_packet_counts_at_the_port_through_which_it_has_come_back():
+    rig = SlowRig("soft", [0, 1], [(0, 1), (1, 2), (2, 0)])
+    flow, ring = Flow(rig, 0, 1, Op.SEND, Service.UD), rig.links[2:]
+    for link in ring:
+        link.near.node.lft[flow.target.port.lid] = link.near.number
+    flow.post()
+    rig.run(SECOND)
+    assert rig.total("looping_errors") == ring[-1].far.counters.looping_errors == 1
+
+
 def test_without_a_limit_nothing_is_held():
     rig = SlowRig("soft", slowdown=None)
     flow = Flow(rig, 0, 1)

@@ -82,7 +82,7 @@ class Switch(FabricNode):
             port.counters.rcv_constraint_errors += burst.count
             self.refuse_pkey(burst, port, "sender")
             return
-        if self.is_in_loop(burst):
+        if is_in_loop(self, burst):
             port.discard(
                 burst, Loss.LOOPING, f"{self.description} is part of a routing loop for LID {burst.dlid}"
             )
@@ -95,21 +95,6 @@ class Switch(FabricNode):
                 self.replicate(burst, port)
         finally:
             self.is_forwarding = False
-
-    def is_in_loop(self, burst: Burst) -> bool:
-        """Whether wrong tables have led a packet round in a circle for as long as it may live.
-
-        Sound links take no time, so a packet that returns over them is still inside this switch's own call.
-        No table can change before its lifetime ends, and it is discarded at once. Links with a capacity may
-        take no time either, so there a packet may pass as many switches as the subnet has. A packet that a
-        fault has delayed lives for the switch's lifetime. Even without a lifetime, none may circle for ever.
-        """
-        if self.is_forwarding or (self.arrival is not None and self.arrival.hops_left <= 0):
-            return True
-        if burst.ages is None:
-            return False
-        age: int = burst.ages.get(self, 0)
-        return age > TIME_UNIT << min(self.lifetime, LONGEST_LIFETIME)
 
     def forward(self, burst: Burst, port: Port) -> None:
         number: int = self.route(burst.dlid)
@@ -157,3 +142,19 @@ class Switch(FabricNode):
         if is_unnoticed and (port.number, burst.pkey) not in self.explained_pkeys:
             self.explained_pkeys.add((port.number, burst.pkey))
             explain(self.place, f"dropped {burst.head.name} from LID {burst.slid} to {burst.dlid}: {reason}")
+
+
+def is_in_loop(switch: Switch, burst: Burst) -> bool:
+    """Whether wrong tables have led a packet round in a circle for as long as it may live.
+
+    Sound links take no time, so a packet that returns over them is still inside the switch's own call.
+    No table can change before its lifetime ends, and it is discarded at once. Links with a capacity may
+    take no time either, so there a packet may pass as many switches as the subnet has. A packet that a
+    fault has delayed lives for the switch's lifetime. Even without a lifetime, none may circle for ever.
+    """
+    if switch.is_forwarding or (switch.arrival is not None and switch.arrival.hops_left <= 0):
+        return True
+    if burst.ages is None:
+        return False
+    age: int = burst.ages.get(switch, 0)
+    return age > TIME_UNIT << min(switch.lifetime, LONGEST_LIFETIME)
