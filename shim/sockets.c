@@ -50,9 +50,9 @@ WRAP(int, bind, int fd, const struct sockaddr *address, socklen_t length)
 	    !own_entry(NODE_INTERFACE) || asked.any.sa_family != socket.local.any.sa_family)
 		return NEXT(bind)(fd, address, length);
 	if ((error = bind_on_node(&socket, &asked)) == EADDRINUSE) {
-		const struct server rival = find_server(&socket, own_entry(NODE_INTERFACE)->address, asked.ipv4.sin_port);
+		const struct server holder = find_server(&socket, own_entry(NODE_INTERFACE)->address, asked.ipv4.sin_port);
 
-		if (rival.exists && !rival.is_at_address)
+		if (holder.exists && !holder.is_at_address)
 			print_warning("%s: port %d is in use on all addresses of the machine, so no node can have it",
 				      node_name(), ntohs(asked.ipv4.sin_port));
 	}

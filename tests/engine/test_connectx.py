@@ -16,10 +16,10 @@ from softhca.adapters.connectx.formats import (
     CqRecord,
     ExtendedAv,
     InlineHeader,
+    Mlx5Opcode,
     PointerSegment,
     QueueRecord,
-    RemoteSegment,
-    WqeOpcode,
+    RemoteAddressSegment,
 )
 from softhca.scheduler import MICROSECOND, MILLISECOND
 from softhca.transport.codes import QpState, Status, WorkOpcode
@@ -44,7 +44,7 @@ def pointer(end, length, offset=0):
 
 
 def remote(end, offset=0):
-    return RemoteSegment(address=BASE + offset, rkey=end.mr.rkey)
+    return RemoteAddressSegment(address=BASE + offset, rkey=end.mr.rkey)
 
 
 def post(end, opcode, *segments, units=None, counted=None):
@@ -88,9 +88,9 @@ def test_any_mix_of_inline_data_and_pointers_arrives_also_around_the_end_of_the_
         expected += data
     for _ in range(2):
         b.memory.clear(0, 1000)
-        first = post(a, WqeOpcode.RDMA_WRITE, remote(b), *segments)
+        first = post(a, Mlx5Opcode.RDMA_WRITE, remote(b), *segments)
         cqe = newest(a.send_cq)
-        assert (cqe.kind, cqe.wqe_counter, cqe.wqe_opcode) == (CqeKind.SEND, first, WqeOpcode.RDMA_WRITE)
+        assert (cqe.kind, cqe.wqe_counter, cqe.wqe_opcode) == (CqeKind.SEND, first, Mlx5Opcode.RDMA_WRITE)
         assert b.read(len(expected) + 1) == expected + b"\0"
 
 
@@ -99,7 +99,7 @@ def test_the_ownership_bit_changes_with_each_pass_through_the_cq(rig):
     join(a, b)
     owners = []
     for _ in range(10):
-        post(a, WqeOpcode.NOP)
+        post(a, Mlx5Opcode.NOP)
         owners.append(newest(a.send_cq).owner)
     assert owners == [0] * 4 + [1] * 4 + [0] * 2
     assert rig.wire.packets == []
@@ -108,7 +108,7 @@ def test_the_ownership_bit_changes_with_each_pass_through_the_cq(rig):
 def test_a_compact_address_vector_leaves_more_room_for_data(rig):
     a, b = rig.connect(Service.UD)
     b.receive(100)
-    post(a, WqeOpcode.SEND, CompactAv(qkey=QKEY, remote_qpn=b.qp.number, dlid=b.port.lid), inline(b"hello"))
+    post(a, Mlx5Opcode.SEND, CompactAv(qkey=QKEY, remote_qpn=b.qp.number, dlid=b.port.lid), inline(b"hello"))
     assert statuses(b.received()) == [Status.SUCCESS]
     assert b.read(5, Grh.SIZE) == b"hello"
 
@@ -117,23 +117,29 @@ def test_a_compact_address_vector_leaves_more_room_for_data(rig):
     ("opcode", "body", "options", "syndromes", "reason"),
     [
         (0x0E, b"", {}, (0x02, 0x68), "opcode 0xe is not supported"),
-        (WqeOpcode.SEND, b"", {"units": 0}, (0x02, 0x68), "a size of 0 bytes"),
-        (WqeOpcode.SEND, b"", {"units": 5}, (0x02, 0x68), "a size of 80 bytes, expected 16 to the 64 posted"),
-        (WqeOpcode.SEND, b"", {"counted": 40000}, (0x02, 0x68), "counts 40000 new blocks"),
-        (WqeOpcode.RDMA_READ, b"", {}, (0x02, 0x68), "its remote address ends at byte 32"),
-        (WqeOpcode.ATOMIC_FETCH_AND_ADD, bytes(16), {}, (0x02, 0x68), "ends at byte 48"),
-        (WqeOpcode.SEND, inline(bytes(20)), {"units": 2}, (0x02, 0x68), "its inline data ends at byte 40"),
-        (WqeOpcode.UMR, bytes(16), {}, (0x02, 0x68), "UMR"),
+        (Mlx5Opcode.SEND, b"", {"units": 0}, (0x02, 0x68), "a size of 0 bytes"),
         (
-            WqeOpcode.SEND,
+            Mlx5Opcode.SEND,
+            b"",
+            {"units": 5},
+            (0x02, 0x68),
+            "a size of 80 bytes, expected 16 to the 64 posted",
+        ),
+        (Mlx5Opcode.SEND, b"", {"counted": 40000}, (0x02, 0x68), "counts 40000 new blocks"),
+        (Mlx5Opcode.RDMA_READ, b"", {}, (0x02, 0x68), "its remote address ends at byte 32"),
+        (Mlx5Opcode.ATOMIC_FETCH_AND_ADD, bytes(16), {}, (0x02, 0x68), "ends at byte 48"),
+        (Mlx5Opcode.SEND, inline(bytes(20)), {"units": 2}, (0x02, 0x68), "its inline data ends at byte 40"),
+        (Mlx5Opcode.UMR, bytes(16), {}, (0x02, 0x68), "UMR"),
+        (
+            Mlx5Opcode.SEND,
             PointerSegment(),
             {},
             (0x01, 0xD7),
             "the length 0, which on this adapter stands for",
         ),
-        (WqeOpcode.SEND, PointerSegment(length=(1 << 30) + 1), {}, (0x01, 0xD7), "max_msg_sz of 1 GiB"),
-        (WqeOpcode.SEND, PointerSegment(length=8, lkey=5), {}, (0x04, 0x51), "is not registered"),
-        (WqeOpcode.RDMA_WRITE, bytes(16) + inline(b"x"), {}, (0x13, 0x88), "is not registered"),
+        (Mlx5Opcode.SEND, PointerSegment(length=(1 << 30) + 1), {}, (0x01, 0xD7), "max_msg_sz of 1 GiB"),
+        (Mlx5Opcode.SEND, PointerSegment(length=8, lkey=5), {}, (0x04, 0x51), "is not registered"),
+        (Mlx5Opcode.RDMA_WRITE, bytes(16) + inline(b"x"), {}, (0x13, 0x88), "is not registered"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -149,7 +155,7 @@ def test_a_wrong_wqe_gets_the_cards_syndromes_and_a_reason(rig, opcode, body, op
 
 def test_an_address_vector_is_checked_when_it_is_used(rig):
     a, b = rig.connect(Service.UD)
-    post(a, WqeOpcode.SEND, ExtendedAv(is_extended=1, dlid=b.port.lid, has_grh=1, sgid_index=200))
+    post(a, Mlx5Opcode.SEND, ExtendedAv(is_extended=1, dlid=b.port.lid, has_grh=1, sgid_index=200))
     assert newest(a.send_cq).kind == CqeKind.SEND_ERROR
     assert rig.explained("its address vector is wrong", "200")
 
@@ -158,7 +164,7 @@ def test_a_completion_has_the_time_of_the_clock(rig):
     a, _ = rig.connect()
     rig.run(7 * MILLISECOND)
     before = rig.scheduler.now
-    post(a, WqeOpcode.NOP)
+    post(a, Mlx5Opcode.NOP)
     assert before <= newest(a.send_cq).timestamp <= rig.scheduler.now
 
 
@@ -167,7 +173,7 @@ def test_a_cq_that_ignores_overruns_needs_no_consumer_index(rig):
     a.send_cq = a.device.create_cq(3, flags=CqFlags.IGNORE_OVERRUN)
     a.qp = a.device.create_qp(a.pd, QpInit(Service.RC, a.send_cq, a.recv_cq))
     join(a, b)
-    counters = [post(a, WqeOpcode.NOP) for _ in range(10)]
+    counters = [post(a, Mlx5Opcode.NOP) for _ in range(10)]
     assert (a.state, newest(a.send_cq).wqe_counter) == (QpState.RTS, counters[-1])
 
 
@@ -178,9 +184,9 @@ def test_each_change_of_the_arming_word_asks_for_one_event(rig):
     a.send_cq.on_completion = lambda: events.append(a.send_cq.queue.producer)
     record.arming = 0
     for _ in range(2):
-        post(a, WqeOpcode.NOP)
+        post(a, Mlx5Opcode.NOP)
     record.sequence, record.consumer_when_armed, record.solicited_only = 1, 2, 1
-    post(a, WqeOpcode.NOP)
+    post(a, Mlx5Opcode.NOP)
     assert events == [1]
     record.solicited_only = 0
     a.send_cq.queue.check_arming()

@@ -1,7 +1,7 @@
 """What the mlx5 provider gives a ConnectX: its part of commands, WQEs and doorbell records."""
 
 from softhca.adapters.connectx import abi, formats
-from softhca.adapters.connectx.formats import BLOCK_SIZE, UNIT, WqeOpcode
+from softhca.adapters.connectx.formats import BLOCK_SIZE, UNIT, Mlx5Opcode
 from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.user import RECORD_SIZE
 from softhca.wire.opcodes import Service
@@ -35,14 +35,14 @@ DESTINATIONS = {
     Service.XRC: formats.XrcSegment,
 }
 OPERANDS = {
-    WqeOpcode.RDMA_WRITE: [formats.RemoteSegment],
-    WqeOpcode.RDMA_WRITE_WITH_IMM: [formats.RemoteSegment],
-    WqeOpcode.RDMA_READ: [formats.RemoteSegment],
-    WqeOpcode.ATOMIC_CMP_AND_SWP: [formats.RemoteSegment, formats.AtomicOperands],
-    WqeOpcode.ATOMIC_FETCH_AND_ADD: [formats.RemoteSegment, formats.AtomicOperands],
-    WqeOpcode.MASKED_ATOMIC_CMP_AND_SWP: [formats.RemoteSegment, formats.MaskedOperands],
-    WqeOpcode.MASKED_ATOMIC_FETCH_AND_ADD: [formats.RemoteSegment, formats.ShortOperands],
-    WqeOpcode.UMR: [formats.UmrControl, formats.KeyContext, formats.Klm],
+    Mlx5Opcode.RDMA_WRITE: [formats.RemoteAddressSegment],
+    Mlx5Opcode.RDMA_WRITE_WITH_IMM: [formats.RemoteAddressSegment],
+    Mlx5Opcode.RDMA_READ: [formats.RemoteAddressSegment],
+    Mlx5Opcode.ATOMIC_CMP_AND_SWP: [formats.RemoteAddressSegment, formats.AtomicOperands],
+    Mlx5Opcode.ATOMIC_FETCH_AND_ADD: [formats.RemoteAddressSegment, formats.AtomicOperands],
+    Mlx5Opcode.MASKED_ATOMIC_CMP_AND_SWP: [formats.RemoteAddressSegment, formats.MaskedOperands],
+    Mlx5Opcode.MASKED_ATOMIC_FETCH_AND_ADD: [formats.RemoteAddressSegment, formats.ShortOperands],
+    Mlx5Opcode.UMR: [formats.UmrControl, formats.KeyContext, formats.Klm],
 }
 
 
@@ -72,12 +72,12 @@ def change_record(memory, field, name, likely, draw):
 
 
 def draw_send(qp, draw):
-    opcode = draw.choice(WqeOpcode)
+    opcode = draw.choice(Mlx5Opcode)
     service = qp.init.service
-    kinds = [DESTINATIONS[service]] if service in DESTINATIONS and opcode is not WqeOpcode.UMR else []
+    kinds = [DESTINATIONS[service]] if service in DESTINATIONS and opcode is not Mlx5Opcode.UMR else []
     kinds += OPERANDS.get(opcode, [])
     body = b"".join(bytes(draw.layout(kind)) for kind in kinds)
-    for _ in range(0 if opcode is WqeOpcode.UMR else draw.choice([1, 1, 1, 0, 2])):
+    for _ in range(0 if opcode is Mlx5Opcode.UMR else draw.choice([1, 1, 1, 0, 2])):
         inline = bytes(formats.InlineHeader(is_inline=1, length=draw.number("inline_length", 31))).ljust(UNIT)
         body += bytes(draw.layout(formats.PointerSegment)) if draw.below(4) else inline
     draw.hints |= {"opcode": [opcode], "units": [1 + len(body) // UNIT], "modifier": formats.MASKED_SIZES}

@@ -9,7 +9,7 @@ from fuzz import connectx
 from fuzz.draw import Draw
 from fuzz.methods import store
 from fuzz.verbs import DATA_SIZE, User, lab_for
-from softhca.adapters.connectx.context import Uar
+from softhca.adapters.connectx.context import DynamicUar
 from softhca.adapters.connectx.devx import methods
 from softhca.adapters.connectx.devx.events import EVENT_QUEUE_NUMBER
 from softhca.adapters.connectx.devx.mkey import DevxMkey
@@ -51,7 +51,7 @@ class LabUser(DevxUser):
         self.call("allocating a UAR", kind=0, offset=8, length=4, page_id=4)
         umem = {"address": self.scratch - UMEM_SIZE, "length": UMEM_SIZE, "access": Access.LOCAL_WRITE}
         self.call("mlx5dv_devx_umem_reg", **umem, number=4)
-        self.uar, self.umem = self.newest(Uar).page, self.newest(methods.Umem).number
+        self.uar, self.umem = self.newest(DynamicUar).page, self.newest(methods.Umem).number
 
     def newest(self, kind):
         return next(

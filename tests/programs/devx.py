@@ -215,13 +215,15 @@ def write_through_an_indirect_key():
     user.connect(target, sender)
     user.subscribe(target, DevxEvent.QP_ACCESS_ERR)
     user.data[:300] = payload = random.randbytes(300)
-    user.post(sender, q.WqeOpcode.RDMA_WRITE, q.RemoteSegment(address=100, rkey=key), user.pointer(0, 300))
+    user.post(
+        sender, q.Mlx5Opcode.RDMA_WRITE, q.RemoteAddressSegment(address=100, rkey=key), user.pointer(0, 300)
+    )
     assert user.cqe(cq, 0).kind == q.CqeKind.SEND
     assert user.data[0x2000 + 99 : 0x2101] == b"\0" + payload[:156] + b"\0"
     assert user.data[0x1000 : 0x1000 + 145] == payload[156:] + b"\0"
     user.destroy(user.mr, "ibv_dereg_mr")
-    inline = q.RemoteSegment.parse(bytes(q.InlineHeader(is_inline=1, length=8)).ljust(q.UNIT))
-    user.post(sender, q.WqeOpcode.RDMA_WRITE, q.RemoteSegment(rkey=key), inline)
+    inline = q.RemoteAddressSegment.parse(bytes(q.InlineHeader(is_inline=1, length=8)).ljust(q.UNIT))
+    user.post(sender, q.Mlx5Opcode.RDMA_WRITE, q.RemoteAddressSegment(rkey=key), inline)
     assert user.cqe(cq, 1).syndrome == 0x13
     user.expect_event(target, DevxEvent.QP_ACCESS_ERR)
     assert (user.context_of(sender).state, user.context_of(sender).remote_qpn) == (QpState.ERR, target.number)
@@ -247,13 +249,13 @@ def wait_for_events():
     user.write(rmp.offset, q.LinkSegment(), user.pointer(8, 8))
     user.write(rmp.record, q.QueueRecord(receives=1))
     user.write(cq.record, q.CqRecord(arming=0))
-    user.post(qp, q.WqeOpcode.SEND, user.pointer(0, 8))
+    user.post(qp, q.Mlx5Opcode.SEND, user.pointer(0, 8))
     user.expect_event(rmp, DevxEvent.SRQ_LIMIT_REACHED)
     user.expect_event(cq, DevxEvent.COMPLETION)
     user.modify(qp.handle, bytes(f.DevxInput(opcode=DevxOpcode.TO_ERR_QP, number=qp.number)))
     user.expect_event(qp, DevxEvent.QP_LAST_WQE_REACHED)
     for _ in range(2):
-        user.post(doomed, q.WqeOpcode.NOP)
+        user.post(doomed, q.Mlx5Opcode.NOP)
     user.expect_event(tiny, DevxEvent.CQ_ERR)
     user.expect_event(doomed, DevxEvent.QP_FATAL)
 
@@ -268,7 +270,7 @@ def send_to_a_dct():
     user.write(rmp.record, q.QueueRecord(receives=1))
     user.data[:8] = b"dynamic!"
     destination = q.CompactAv(dc_key=DC_KEY, remote_qpn=dct.number, dlid=user.lid)
-    user.post(dci, q.WqeOpcode.SEND, destination, user.pointer(0, 8))
+    user.post(dci, q.Mlx5Opcode.SEND, destination, user.pointer(0, 8))
     received = user.cqe(cq, 0)
     assert (received.kind, received.qpn, received.user_index) == (q.CqeKind.RECEIVED_SEND, dct.number, 7)
     assert user.data[8:16] == b"dynamic!"
@@ -301,8 +303,8 @@ def sleep_without_arming():
     user.write(armed.record, q.CqRecord(arming=0))
     user.write(rmp.offset, q.LinkSegment(), user.pointer(8, 8))
     user.write(rmp.record, q.QueueRecord(receives=3))
-    user.post(qp, q.WqeOpcode.SEND, user.pointer(0, 8))
-    user.post(other, q.WqeOpcode.NOP)
+    user.post(qp, q.Mlx5Opcode.SEND, user.pointer(0, 8))
+    user.post(other, q.Mlx5Opcode.NOP)
     begin()
     select.select([member(user.channel, 0)], [], [])
 

@@ -12,7 +12,7 @@ from softhca.host.uverbs.abi import Handle, ResponseAddress, UverbsHeader
 from softhca.host.uverbs.ioctl.abi import IoctlHeader
 from softhca.host.uverbs.resources import FileResources
 from softhca.sanitizer.holding import Holds
-from softhca.sanitizer.log import Culprit, FindingLog
+from softhca.sanitizer.log import FindingLog, ProgramId
 from softhca.sanitizer.memory import RegionKeys, Release, Span, WatchedRegion
 from softhca.sanitizer.notes import Note, NotedBuffer
 from softhca.sanitizer.outstanding import check_receives, check_sends
@@ -47,19 +47,19 @@ class WatchedDevice:
         log: FindingLog,
         keys: RegionKeys,
         ends: dict[int, list[End]],
-        culprit: Culprit,
+        program: ProgramId,
     ) -> None:
         self.resources = resources
         self.hca = hca
         self.log = log
         self.keys = keys
         self.ends = ends
-        self.culprit = culprit
+        self.program = program
         """The process that has given a command last."""
         self.command: Stack = ()
         """Where it has given the command that is being served."""
         self.has_mailbox = False
-        self.holds = Holds(resources.doorbells, culprit.pid)
+        self.holds = Holds(resources.doorbells, program.pid)
         self.qps: dict[int, WatchedQp] = {}
         """By their numbers."""
         self.regions: dict[int, WatchedRegion] = {}
@@ -83,14 +83,14 @@ class WatchedDevice:
             self.holds.release_all()
 
     @contextmanager
-    def serving(self, command: bytes, culprit: Culprit, stack: Stack) -> Iterator[None]:
+    def serving(self, command: bytes, program: ProgramId, stack: Stack) -> Iterator[None]:
         """Watches the objects that a command or a method makes. `command` is empty for a method."""
         resources = self.resources
         if command and UverbsHeader.parse(command).command in ENDING_COMMANDS:
             self.holds.release_writes()  # The sends that were released for this command may have led to them.
-        self.culprit, self.holds.pid, self.command, self.hca.on_new_qp = (
-            culprit,
-            culprit.pid,
+        self.program, self.holds.pid, self.command, self.hca.on_new_qp = (
+            program,
+            program.pid,
             stack,
             self.watch_qp,
         )
@@ -108,7 +108,7 @@ class WatchedDevice:
 
     def watch_qp(self, qp: QueuePair) -> None:
         WatchedQp(
-            End(qp, self.culprit, self.log, self.keys, self.ends), self.holds, self.qps, lambda: self.command
+            End(qp, self.program, self.log, self.keys, self.ends), self.holds, self.qps, lambda: self.command
         )
         self.find_receive_cq(qp.number)
 
@@ -128,8 +128,8 @@ class WatchedDevice:
         if entry is not None and pin is not None and handle not in self.regions:
             mr: MemoryRegion = entry.resource
             if (made := mr.registration) is not None:
-                address, culprit = made.memory.address, self.culprit
-                region = WatchedRegion(mr.lkey, address, mr.length, made.iova, pin, culprit, stack)
+                address, program = made.memory.address, self.program
+                region = WatchedRegion(mr.lkey, address, mr.length, made.iova, pin, program, stack)
                 self.regions[handle] = region
                 self.by_address.add(region)
                 self.keys.add(region)
@@ -142,7 +142,7 @@ class WatchedDevice:
     def close(self) -> None:
         """A provider's own regions, which hold its queues, have no pinned pages."""
         left = [one for one in self.regions.values() if one.pin is not None and not one.pin.is_revoked]
-        self.log.sum_up_leftovers(self.culprit, [(one.registered, one.length) for one in left])
+        self.log.sum_up_leftovers(self.program, [(one.registered, one.length) for one in left])
         for region in self.regions.values():
             self.keys.remove(region)
         self.regions.clear()
@@ -161,12 +161,12 @@ class WatchedDevice:
             )
         qp.on_announced(stack, note.length)
 
-    def on_receives(self, buffers: list[NotedBuffer], culprit: Culprit, stack: Stack) -> None:
+    def on_receives(self, buffers: list[NotedBuffer], program: ProgramId, stack: Stack) -> None:
         for buffer in buffers:
             key, iova, length = buffer.key, buffer.address, buffer.length
             self.keys.add_receive(key, iova, length, stack)
             if (region := self.keys.find_stale(key, iova, length)) is not None:
-                self.keys.report_stale(region, culprit, "a receive", iova, length, stack)
+                self.keys.report_stale(region, program, "a receive", iova, length, stack)
 
     # Memory that is given up
 

@@ -25,7 +25,7 @@ HOLD_TICKS = 6
 MAX_STARVED_TICKS = 200
 # We cannot see the polls of a program that reads its CQs itself, and each of its messages would take the
 # whole time. So after this many holds in a row have run out, those that no verb has announced get shorter.
-PATIENCE = 32
+MAX_EXPIRED_HOLDS = 32
 SHORT_HOLD_TICKS = 1
 CQ_BITS = DoorbellHeader.holds_receives.width
 ALL_CQS = (1 << CQ_BITS) - 1
@@ -66,7 +66,9 @@ class Holds:
     def new_deadline(self, is_announced: bool) -> int:
         if not self.timer.is_running():
             self.timer.start(TICK)
-        return self.ticks + (HOLD_TICKS if is_announced or self.expired < PATIENCE else SHORT_HOLD_TICKS)
+        return self.ticks + (
+            HOLD_TICKS if is_announced or self.expired < MAX_EXPIRED_HOLDS else SHORT_HOLD_TICKS
+        )
 
     def hold_sends(self, queue: SendHolder, count: int, is_announced: bool) -> None:
         self.sends.append((self.new_deadline(is_announced), queue, count))

@@ -21,7 +21,9 @@ NAMED_LEFTOVERS, SHOWN_LEFTOVERS = 50, 5
 Calls = tuple[tuple[str, Stack], ...]
 
 
-class Culprit(NamedTuple):
+class ProgramId(NamedTuple):
+    """The process that a finding is about."""
+
     node: str
     pid: int
 
@@ -58,14 +60,16 @@ class FindingLog:
         self.wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         loop.watch(self.wakeup, self.publish_ready)
 
-    def report(self, kind: FindingKind, culprit: Culprit, message: str, *involved: tuple[str, Stack]) -> None:
+    def report(
+        self, kind: FindingKind, program: ProgramId, message: str, *involved: tuple[str, Stack]
+    ) -> None:
         """`involved` has a verb and a stack for each call, the mistaken one first. A stack may be empty."""
         calls = tuple(one for one in involved if one[1])
         if (kind.name, calls) not in self.reports and len(self.reports) >= MAX_REPORTS:
             calls = ()
         if (report := self.reports.get((kind.name, calls))) is None:
             report = self.reports[kind.name, calls] = Report()
-            self.when_named(calls, partial(self.add, Finding(kind.name, *culprit, message, (), 1), report))
+            self.when_named(calls, partial(self.add, Finding(kind.name, *program, message, (), 1), report))
         self.occurrences += 1
         report.count += 1
         report.latest = self.occurrences
@@ -119,14 +123,14 @@ class FindingLog:
             if any(one.latest > start for one in reports)
         ]
 
-    def sum_up_leftovers(self, culprit: Culprit, regions: Sequence[tuple[Stack, int]]) -> None:
+    def sum_up_leftovers(self, program: ProgramId, regions: Sequence[tuple[Stack, int]]) -> None:
         """Says which regions, with which lengths, were never deregistered. That is no finding."""
         if self.quiet or not regions:
             return
         counts = Counter(stack for stack, _ in regions).most_common(NAMED_LEFTOVERS)
         what = "1 region" if len(regions) == 1 else f"{len(regions)} regions"
         size = sum(length for _, length in regions)
-        headline = f"{culprit.node}: process {culprit.pid} has left {what} registered, with {size} bytes"
+        headline = f"{program.node}: process {program.pid} has left {what} registered, with {size} bytes"
         calls = tuple((str(count), stack) for stack, count in counts)
         self.when_named(calls, partial(self.print_leftovers, headline))
 

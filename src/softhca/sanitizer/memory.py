@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from softhca.api.findings import STALE_KEY, STALE_REGISTRATION, FindingKind
 from softhca.host.memory.pins import Pin
-from softhca.sanitizer.log import Culprit, FindingLog
+from softhca.sanitizer.log import FindingLog, ProgramId
 from softhca.sanitizer.stacks import Stack
 
 REMEMBERED_KEYS = 4096
@@ -34,7 +34,7 @@ class WatchedRegion:
     iova: int
     pin: Pin | None
     """A region that is gone has none, since its pin would keep the whole open device in memory."""
-    owner: Culprit
+    owner: ProgramId
     registered: Stack
     deregistered: Stack | None = None
     losses: list[tuple[Span, Stack]] = field(default_factory=list)
@@ -132,17 +132,17 @@ class RegionKeys:
         return region
 
     def report_stale(
-        self, region: WatchedRegion, culprit: Culprit, request: str, iova: int, length: int, posted: Stack
+        self, region: WatchedRegion, program: ProgramId, request: str, iova: int, length: int, posted: Stack
     ) -> None:
-        whose = "" if region.owner == culprit else f" of process {region.owner.pid} on {region.owner.node}"
+        whose = "" if region.owner == program else f" of process {region.owner.pid} on {region.owner.node}"
         calls = ("posted", posted), ("registered", region.registered)
         if region.deregistered is None:
             message = f"{request} uses {region}{whose}, whose memory at {iova:#x} has been freed or unmapped"
             freed = region.loss_of(region.span(iova, length))
-            self.log.report(STALE_REGISTRATION, culprit, message, *calls, ("freed", freed))
+            self.log.report(STALE_REGISTRATION, program, message, *calls, ("freed", freed))
         else:
             message = f"{request} uses the key of {region}{whose}, which has been deregistered"
-            self.log.report(STALE_KEY, culprit, message, *calls, ("deregistered", region.deregistered))
+            self.log.report(STALE_KEY, program, message, *calls, ("deregistered", region.deregistered))
 
     def on_stale_dma(self, region: WatchedRegion, explain: Callable[[str], None] | None, text: str) -> None:
         """This catches the uses that no request shows, such as one through a memory window."""

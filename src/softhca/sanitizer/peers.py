@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from softhca.api.findings import MTU_MISMATCH, PSN_MISMATCH, QPN_MISMATCH, READ_LIMIT_MISMATCH, FindingKind
-from softhca.sanitizer.log import Culprit, FindingLog
+from softhca.sanitizer.log import FindingLog, ProgramId
 from softhca.sanitizer.memory import RegionKeys
 from softhca.sanitizer.stacks import Stack
 from softhca.transport.codes import Access, QpState
@@ -31,7 +31,7 @@ class End:
     """One QP. `ends` has all that the sanitizer watches, by their numbers, and `keys` are its adapter's."""
 
     def __init__(
-        self, qp: QueuePair, owner: Culprit, log: FindingLog, keys: RegionKeys, ends: dict[int, list[End]]
+        self, qp: QueuePair, owner: ProgramId, log: FindingLog, keys: RegionKeys, ends: dict[int, list[End]]
     ) -> None:
         self.qp = qp
         self.owner = owner

@@ -97,8 +97,8 @@ class SendChecks:
         qp, wqe = self.qp, send.wqe
         peer = self.end.find_peer()
         if not (qp.completer.has_succeeded and self.end.are_sends_compared):
-            is_patient: bool = qp.rules.is_reliable and qp.rnr_retry == RETRY_FOR_EVER
-            send.unreadiness = self.end.describe_unreadiness(wqe.kind.may_solicit and not is_patient)
+            retries_for_ever: bool = qp.rules.is_reliable and qp.rnr_retry == RETRY_FOR_EVER
+            send.unreadiness = self.end.describe_unreadiness(wqe.kind.may_solicit and not retries_for_ever)
             if peer is not None:
                 self.end.compare_with(peer)
         if peer is not None and wqe.kind.operation is not Operation.SEND:

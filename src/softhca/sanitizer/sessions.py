@@ -13,7 +13,7 @@ from softhca.host.protocol import Change, RequestKind, ShimReply, ShimRequest, S
 from softhca.host.uverbs.file import VerbsFile
 from softhca.native import allocate
 from softhca.sanitizer.devices import WatchedDevice
-from softhca.sanitizer.log import Culprit, FindingLog
+from softhca.sanitizer.log import FindingLog, ProgramId
 from softhca.sanitizer.mailbox import Mailbox
 from softhca.sanitizer.memory import RegionKeys, Span
 from softhca.sanitizer.notes import COMMAND_START, Note, NoteKind, parse_note
@@ -45,7 +45,7 @@ class WatchedSession(Session):
 class WatchedProcess(WatchedSession):
     def __init__(self, process: Process, node: str) -> None:
         super().__init__(process)
-        self.culprit = Culprit(node, process.pid)
+        self.program = ProgramId(node, process.pid)
         self.stacks = StackReader(process.memory)
         self.devices: set[WatchedDevice] = set()
         self.unmapping: Stack | None = None
@@ -78,7 +78,7 @@ class WatchedProcess(WatchedSession):
 
     def on_freeing(self, span: Span, stack: Stack, loses_pages: bool) -> None:
         for device in self.devices:
-            device.on_freeing(self.culprit.pid, span, stack, loses_pages)
+            device.on_freeing(self.program.pid, span, stack, loses_pages)
 
 
 class WatchedDeviceSession(WatchedSession):
@@ -96,7 +96,7 @@ class WatchedDeviceSession(WatchedSession):
             self.serve_note(request)
         elif request.kind in (RequestKind.WRITE, RequestKind.IOCTL):
             command = request.data.ljust(COMMAND_START, b"\0") if request.kind == RequestKind.WRITE else b""
-            with self.device.serving(command, self.process.culprit, self.command):
+            with self.device.serving(command, self.process.program, self.command):
                 self.inner.serve(request, reply)
         else:
             self.inner.serve(request, reply)
@@ -119,7 +119,7 @@ class WatchedDeviceSession(WatchedSession):
             case NoteKind.SENDS:
                 device.on_sends(note, self.process.stacks.read(note))
             case NoteKind.RECEIVES:
-                device.on_receives(buffers, self.process.culprit, self.process.stacks.read(note))
+                device.on_receives(buffers, self.process.program, self.process.stacks.read(note))
             case NoteKind.FOUND_NOTHING:
                 holds.on_empty_poll()
             case NoteKind.POLLS:
@@ -171,7 +171,7 @@ class Sanitizer:
             hca = self.find_adapter(host.name, resources.device.name).inbox
             assert isinstance(hca, Hca), "a device is registered only while its driver runs the adapter"
             keys = self.keys.setdefault(resources.device, RegionKeys(self.log))
-            self.devices[opened] = WatchedDevice(resources, hca, self.log, keys, self.ends, process.culprit)
+            self.devices[opened] = WatchedDevice(resources, hca, self.log, keys, self.ends, process.program)
             opened.on_release.append(partial(self.release, opened))
         return WatchedDeviceSession(session, process, self.devices[opened])
 

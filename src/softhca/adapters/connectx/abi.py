@@ -102,7 +102,7 @@ class Mlx5DeviceResponse(Layout, size=104):
     flags = u32(60)
 
 
-class NumberResponse(Layout, size=8):
+class Mlx5NumberResponse(Layout, size=8):
     """The card's number for a new PD, CQ or SRQ."""
 
     number = u32(0)

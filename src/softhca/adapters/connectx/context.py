@@ -131,7 +131,7 @@ class ConnectXContext(UserContext):
         )
 
 
-class Uar(Resource):
+class DynamicUar(Resource):
     """A UAR that a provider has allocated. `page` is its place in the device file, and also its id."""
 
     KIND = "UAR"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from softhca.adapters.connectx.abi import Mlx5CqFlags, Mlx5CreateCq, Mlx5ResizeCq, NumberResponse
+from softhca.adapters.connectx.abi import Mlx5CqFlags, Mlx5CreateCq, Mlx5NumberResponse, Mlx5ResizeCq
 from softhca.adapters.connectx.completion_queue import ArmingDoorbell, CqeRing
 from softhca.adapters.connectx.context import take_queue, take_record, watcher_of
 from softhca.adapters.connectx.formats import Cqe64, CqRecord
@@ -56,7 +56,7 @@ class ConnectXCq(VerbsCq):
             self.poller, self.queue.on_completion = CqPoller(self.queue), self.notify
         else:
             device.hca.resources.adopt_program_cq(self.queue)
-            user.response = bytes(NumberResponse(number=self.number))
+            user.response = bytes(Mlx5NumberResponse(number=self.number))
 
     def connect_channel(self, post_event: Callable[[], None]) -> None:
         """Arming matters only to a CQ that has a completion channel, so no other is watched for it."""

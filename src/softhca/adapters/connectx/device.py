@@ -10,7 +10,7 @@ from softhca.adapters.connectx.abi import (
     Mlx5CreateQp,
     Mlx5DeviceFlags,
     Mlx5DeviceResponse,
-    NumberResponse,
+    Mlx5NumberResponse,
 )
 from softhca.adapters.connectx.address_vectors import PathCache
 from softhca.adapters.connectx.context import ConnectXContext
@@ -86,7 +86,7 @@ class ConnectXDevice(DirectDevice):
     def _alloc_pd(self, user: UserCall | None) -> DirectPd:
         pd = DirectPd(self, self.pd_numbers)
         if user is not None:
-            user.response = bytes(NumberResponse(number=pd.number))
+            user.response = bytes(Mlx5NumberResponse(number=pd.number))
         return pd
 
     def _create_ah(self, pd: ProtectionDomain, av: AddressVector, user: UserCall | None) -> ConnectXAh:

@@ -25,7 +25,7 @@ ALWAYS_COMPLETE: Final = 2
 MASKED_SIZES: Final[dict[int, int]] = {0x08: 4, 0x09: 8}  # A masked atomic's size, by its WQE's `modifier`
 
 
-class WqeOpcode(IntEnum):
+class Mlx5Opcode(IntEnum):
     NOP = 0x00
     SEND_WITH_INV = 0x01
     RDMA_WRITE = 0x08
@@ -40,8 +40,8 @@ class WqeOpcode(IntEnum):
     UMR = 0x25  # "User-mode memory registration" changes a key. See umr.py.
 
 
-WORK_OPCODES: Final[dict[WqeOpcode, WorkOpcode]] = {
-    opcode: WorkOpcode[opcode.name] for opcode in WqeOpcode if opcode.name in WorkOpcode.__members__
+WORK_OPCODES: Final[dict[Mlx5Opcode, WorkOpcode]] = {
+    opcode: WorkOpcode[opcode.name] for opcode in Mlx5Opcode if opcode.name in WorkOpcode.__members__
 }
 
 
@@ -97,7 +97,7 @@ class XrcSegment(Layout, size=16):
     srqn = bits(0, 0, 24)
 
 
-class RemoteSegment(Layout, size=16):
+class RemoteAddressSegment(Layout, size=16):
     address = bits(0, 0, 64)
     rkey = bits(8, 0, 32)
 

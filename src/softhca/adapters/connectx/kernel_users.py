@@ -32,11 +32,11 @@ from softhca.adapters.connectx.formats import (
     InlineHeader,
     LinkSegment,
     MaskedOperands,
+    Mlx5Opcode,
     PointerSegment,
     QueueRecord,
-    RemoteSegment,
+    RemoteAddressSegment,
     ShortOperands,
-    WqeOpcode,
     XrcSegment,
 )
 from softhca.adapters.connectx.receive_queue import ReceiveWorkQueue
@@ -51,9 +51,9 @@ from softhca.verbs.qp import QpCapacity
 from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
 from softhca.wire.opcodes import Operation, Service
 
-WQE_OPCODES: Final[dict[WorkOpcode, WqeOpcode]] = {opcode: code for code, opcode in WORK_OPCODES.items()} | {
-    WorkOpcode.BIND_MW: WqeOpcode.UMR,
-    WorkOpcode.LOCAL_INV: WqeOpcode.UMR,
+WQE_OPCODES: Final[dict[WorkOpcode, Mlx5Opcode]] = {opcode: code for code, opcode in WORK_OPCODES.items()} | {
+    WorkOpcode.BIND_MW: Mlx5Opcode.UMR,
+    WorkOpcode.LOCAL_INV: Mlx5Opcode.UMR,
 }
 STATUSES: Final[dict[int, Status]] = {syndromes[0]: status for status, syndromes in SYNDROMES.items()}
 MODIFIERS: Final[dict[int, int]] = {size: modifier for modifier, size in MASKED_SIZES.items()}
@@ -117,9 +117,9 @@ class SendPoster:
         opcode = WQE_OPCODES[request.opcode]
         flags: int = request.flags
         size: int = ControlSegment.SIZE
-        if opcode is WqeOpcode.UMR:
+        if opcode is Mlx5Opcode.UMR:
             size = write_umr(DRAFT, request.binding, request.invalidate_rkey)
-        elif opcode is not WqeOpcode.NOP:
+        elif opcode is not Mlx5Opcode.NOP:
             size = self.write_payload(request, write_headers(request, self.service, av))
         DRAFT.put(0, ControlSegment.opcode, opcode)
         DRAFT.put(0, ControlSegment.index, self.counter)
@@ -170,9 +170,9 @@ def write_headers(request: SendRequest, service: Service, av: ExtendedAv | None)
         DRAFT.put(at, XrcSegment.srqn, request.remote_srqn)
         at += XrcSegment.SIZE
     if kind.operation is not Operation.SEND:
-        DRAFT.put(at, RemoteSegment.address, request.remote_address)
-        DRAFT.put(at, RemoteSegment.rkey, request.rkey)
-        at += RemoteSegment.SIZE
+        DRAFT.put(at, RemoteAddressSegment.address, request.remote_address)
+        DRAFT.put(at, RemoteAddressSegment.rkey, request.rkey)
+        at += RemoteAddressSegment.SIZE
     return write_operands(request, kind, at) if kind.is_atomic else at
 
 

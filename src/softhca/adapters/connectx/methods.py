@@ -6,7 +6,7 @@ from enum import IntEnum
 from mmap import PAGESIZE
 from typing import TYPE_CHECKING, cast
 
-from softhca.adapters.connectx.context import Uar, context_of
+from softhca.adapters.connectx.context import DynamicUar, context_of
 from softhca.adapters.connectx.device_memory import ConnectXDm
 from softhca.verbs.errors import unsupported
 from softhca.verbs.methods import (
@@ -64,17 +64,17 @@ def query_port(call: MethodCall, port: int, out: Output) -> None:
     length=BytesOut(DRIVER_IDS + 3, 4),
     page_id=BytesOut(DRIVER_IDS + 4, 4),
 )
-def allocate_uar(call: MethodCall, kind: int, offset: Output, length: Output, page_id: Output) -> Uar:
+def allocate_uar(call: MethodCall, kind: int, offset: Output, length: Output, page_id: Output) -> DynamicUar:
     if kind > max(UarType):
         raise unsupported(f"UARs of type {kind}")
-    uar = call.device.objects.create(Uar.KIND, None, lambda: Uar(context_of(call.user)))
+    uar = call.device.objects.create(DynamicUar.KIND, None, lambda: DynamicUar(context_of(call.user)))
     offset.store_number(uar.page * PAGESIZE)
     length.store_number(PAGESIZE)
     page_id.store_number(uar.page)
     return uar
 
 
-METHODS.declare_destructor(UAR_OBJECT, DESTROY_UAR, "freeing a UAR", DestroyedHandle(DRIVER_IDS, Uar))
+METHODS.declare_destructor(UAR_OBJECT, DESTROY_UAR, "freeing a UAR", DestroyedHandle(DRIVER_IDS, DynamicUar))
 
 
 @METHODS.declare(

@@ -31,11 +31,11 @@ from softhca.adapters.connectx.formats import (
     FenceMode,
     InlineHeader,
     MaskedOperands,
+    Mlx5Opcode,
     PointerSegment,
     QueueRecord,
-    RemoteSegment,
+    RemoteAddressSegment,
     ShortOperands,
-    WqeOpcode,
     XrcSegment,
 )
 from softhca.adapters.connectx.umr import read_umr
@@ -51,7 +51,7 @@ from softhca.wire.opcodes import Operation, Service
 KINDS_BY_OPCODE: Final[dict[int, WorkKind]] = {
     code.value: WORK_KINDS[opcode] for code, opcode in WORK_OPCODES.items()
 }
-UMR_OPCODE: Final = WqeOpcode.UMR.value
+UMR_OPCODE: Final = Mlx5Opcode.UMR.value
 FULL_FENCE: Final = FenceMode.FULL.value
 ENTRY: Final[Buffer] = Buffer(MAX_SEND_WQE_SIZE)  # The copy of the WQE that is being read
 
@@ -204,10 +204,10 @@ def read_srqn(wqe: SendWqe, at: int, size: int) -> int:
 
 
 def read_operands(wqe: SendWqe, at: int, size: int) -> int:
-    check_segment("remote address", at + RemoteSegment.SIZE, size)
-    wqe.remote_address = ENTRY.get64(at, RemoteSegment.address)
-    wqe.rkey = ENTRY.get(at, RemoteSegment.rkey)
-    at += RemoteSegment.SIZE
+    check_segment("remote address", at + RemoteAddressSegment.SIZE, size)
+    wqe.remote_address = ENTRY.get64(at, RemoteAddressSegment.address)
+    wqe.rkey = ENTRY.get(at, RemoteAddressSegment.rkey)
+    at += RemoteAddressSegment.SIZE
     if wqe.kind.is_masked and masked_size() == SHORT_ATOMIC_SIZE:
         return read_short_operands(wqe, at, size)
     if wqe.kind.is_atomic:

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from softhca.adapters.connectx.abi import Mlx5CreateSrq, NumberResponse
+from softhca.adapters.connectx.abi import Mlx5CreateSrq, Mlx5NumberResponse
 from softhca.adapters.connectx.context import take_queue, take_record
 from softhca.adapters.connectx.formats import LinkSegment, PointerSegment
 from softhca.adapters.connectx.kernel_users import ReceivePoster
@@ -36,7 +36,7 @@ class ConnectXSrq(VerbsSrq):
         self.queue.on_event = self.raise_event
         self.poster = ReceivePoster(self.queue) if user is None else None
         if user is not None:
-            user.response = bytes(NumberResponse(number=self.number))
+            user.response = bytes(Mlx5NumberResponse(number=self.number))
 
     def query_limit(self) -> int:
         return self.queue.limit

@@ -7,7 +7,7 @@ from softhca.adapters.connectx.context import CQ_DOORBELL
 from softhca.adapters.connectx.cq import CQE_SIZES, ConnectXCq
 from softhca.adapters.connectx.devx.events import EVENT_QUEUE_NUMBER, DevxChannel, DevxEvent, DevxObject
 from softhca.adapters.connectx.devx.formats import CreateCqInput, DevxOpcode
-from softhca.adapters.connectx.devx.table import Carrier, DevxCall, command, refuse_features
+from softhca.adapters.connectx.devx.table import DevxCall, DevxFunction, command, refuse_features
 from softhca.adapters.connectx.devx.umem import QueuePlace
 from softhca.adapters.connectx.formats import CqDoorbellRegister
 from softhca.verbs.attributes import CqFlags
@@ -25,7 +25,7 @@ class DevxCq(ConnectXCq, DevxObject):
         return [one.channel for one in self.subscriptions if one.event == DevxEvent.COMPLETION]
 
 
-@command(Carrier.CREATE, CreateCqInput, DevxOpcode.CREATE_CQ)
+@command(DevxFunction.CREATE, CreateCqInput, DevxOpcode.CREATE_CQ)
 def create_cq(call: DevxCall, request: CreateCqInput) -> DevxCq:
     device, context = call.device, request.context
     refuse_features(context, "is_collapsed", "cqe_comp_en", "page_offset")

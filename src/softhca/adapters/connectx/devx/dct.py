@@ -7,7 +7,7 @@ from softhca.adapters.connectx.cq import ConnectXCq
 from softhca.adapters.connectx.devx.formats import CreateDctInput, DevxOpcode
 from softhca.adapters.connectx.devx.qp import DevxQp, find_srq
 from softhca.adapters.connectx.devx.states import read_mtu
-from softhca.adapters.connectx.devx.table import Carrier, DevxCall, command, refuse_features
+from softhca.adapters.connectx.devx.table import DevxCall, DevxFunction, command, refuse_features
 from softhca.adapters.connectx.umr import read_rights
 from softhca.adapters.direct.memory import DirectPd
 from softhca.transport.attributes import AddressVector, QpAttributes
@@ -19,7 +19,7 @@ from softhca.wire.opcodes import Service
 from softhca.wire.route import GlobalRoute
 
 
-@command(Carrier.CREATE, CreateDctInput, DevxOpcode.CREATE_DCT)
+@command(DevxFunction.CREATE, CreateDctInput, DevxOpcode.CREATE_DCT)
 def create_dct(call: DevxCall, request: CreateDctInput) -> DevxQp:
     device, context = call.device, request.context
     refuse_features(context, "offload_type")

@@ -10,7 +10,7 @@ from softhca.adapters.connectx.device import ConnectXDevice
 from softhca.adapters.connectx.devx import cq, dct, mkey, qp, queries, rmp, states  # noqa: F401 (they fill COMMANDS)
 from softhca.adapters.connectx.devx.events import EVENT_QUEUE_NUMBER, DevxChannel, DevxObject
 from softhca.adapters.connectx.devx.formats import CreateOutput, DevxInput, DevxOpcode, DevxOutput
-from softhca.adapters.connectx.devx.table import COMMANDS, Carrier, DevxCall, DevxError, DevxStatus
+from softhca.adapters.connectx.devx.table import COMMANDS, DevxCall, DevxError, DevxFunction, DevxStatus
 from softhca.adapters.connectx.devx.umem import Umem
 from softhca.adapters.connectx.qp import ConnectXQp
 from softhca.transport.codes import Access
@@ -70,8 +70,8 @@ def answer(output: Output, result: Layout | None) -> None:
     output.store((b"" if result is None else bytes(result)).ljust(output.room, b"\0"))
 
 
-def check_carrier(
-    call: MethodCall, carrier: Carrier, header: DevxInput, subject: Resource | None = None
+def check_function(
+    call: MethodCall, function: DevxFunction, header: DevxInput, subject: Resource | None = None
 ) -> None:
     """Linux makes these checks itself, so they give no status."""
     row = COMMANDS.get(header.opcode)
@@ -80,8 +80,8 @@ def check_carrier(
     if row is None:
         return
     name = DevxOpcode(header.opcode).name
-    if row.details.carrier is not carrier:
-        raise invalid(f"{name} must be given to {row.details.carrier.value}")
+    if row.details.function is not function:
+        raise invalid(f"{name} must be given to {row.details.function.value}")
     if subject is not None and not (
         isinstance(subject, ConnectXQp) and not subject.init.is_target and subject.number == header.number
     ):
@@ -105,11 +105,11 @@ def run_command(call: MethodCall, opcode: int, data: bytes, *subject: Resource) 
         raise DevxError(status, str(error)) from None
 
 
-def execute(call: MethodCall, carrier: Carrier, data: bytes, output: Output, *subject: Resource) -> Any:
+def execute(call: MethodCall, function: DevxFunction, data: bytes, output: Output, *subject: Resource) -> Any:
     """Returns what the handler returns. A card's syndromes are not public, so ours is the opcode."""
     header = DevxInput.parse(data)
     call.subject = subject[0] if subject else None
-    check_carrier(call, carrier, header, *subject)
+    check_function(call, function, header, *subject)
     try:
         return run_command(call, header.opcode, data, *subject)
     except DevxError as error:
@@ -118,14 +118,14 @@ def execute(call: MethodCall, carrier: Carrier, data: bytes, output: Output, *su
         raise DevxError(error.status, f"{name} gets the status {error.status.name}: {error}") from None
 
 
-@DEVX_METHODS.declare(DEVX, 0x1000, Carrier.GENERAL.value, **mailboxes(0x1000))
+@DEVX_METHODS.declare(DEVX, 0x1000, DevxFunction.GENERAL.value, **mailboxes(0x1000))
 def general_command(call: MethodCall, data: bytes, output: Output) -> None:
-    answer(output, execute(call, Carrier.GENERAL, data, output))
+    answer(output, execute(call, DevxFunction.GENERAL, data, output))
 
 
-@DEVX_METHODS.declare(DEVX_OBJECT, 0x1000, Carrier.CREATE.value, NewHandle(0x1000), **mailboxes(0x1001))
+@DEVX_METHODS.declare(DEVX_OBJECT, 0x1000, DevxFunction.CREATE.value, NewHandle(0x1000), **mailboxes(0x1001))
 def create_object(call: MethodCall, data: bytes, output: Output) -> DevxObject:
-    created: DevxObject = execute(call, Carrier.CREATE, data, output)
+    created: DevxObject = execute(call, DevxFunction.CREATE, data, output)
     answer(output, CreateOutput(number=created.number))
     return created
 
@@ -136,17 +136,17 @@ DEVX_METHODS.declare_destructor(
 
 
 @DEVX_METHODS.declare(
-    DEVX_OBJECT, 0x1002, Carrier.MODIFY.value, subject=HandleIn(0x1000, Resource), **mailboxes(0x1001)
+    DEVX_OBJECT, 0x1002, DevxFunction.MODIFY.value, subject=HandleIn(0x1000, Resource), **mailboxes(0x1001)
 )
 def modify_object(call: MethodCall, subject: Resource, data: bytes, output: Output) -> None:
-    answer(output, execute(call, Carrier.MODIFY, data, output, subject))
+    answer(output, execute(call, DevxFunction.MODIFY, data, output, subject))
 
 
 @DEVX_METHODS.declare(
-    DEVX_OBJECT, 0x1003, Carrier.QUERY.value, subject=HandleIn(0x1000, Resource), **mailboxes(0x1001)
+    DEVX_OBJECT, 0x1003, DevxFunction.QUERY.value, subject=HandleIn(0x1000, Resource), **mailboxes(0x1001)
 )
 def query_object(call: MethodCall, subject: Resource, data: bytes, output: Output) -> None:
-    answer(output, execute(call, Carrier.QUERY, data, output, subject))
+    answer(output, execute(call, DevxFunction.QUERY, data, output, subject))
 
 
 # Memory

@@ -10,9 +10,9 @@ from softhca.adapters.connectx.device import ConnectXDevice
 from softhca.adapters.connectx.devx.events import DevxObject
 from softhca.adapters.connectx.devx.formats import CreateMkeyInput, DevxOpcode, KeyMode, MkeyContext
 from softhca.adapters.connectx.devx.table import (
-    Carrier,
     DevxCall,
     DevxError,
+    DevxFunction,
     DevxStatus,
     command,
     refuse_features,
@@ -64,7 +64,7 @@ def read_parts(call: DevxCall, request: CreateMkeyInput) -> list[KeyPart]:
     return parts
 
 
-@command(Carrier.CREATE, CreateMkeyInput, DevxOpcode.CREATE_MKEY)
+@command(DevxFunction.CREATE, CreateMkeyInput, DevxOpcode.CREATE_MKEY)
 def create_mkey(call: DevxCall, request: CreateMkeyInput) -> DevxMkey:
     device, context = call.device, request.context
     refuse_features(request, "number", "pg_access")

@@ -6,7 +6,7 @@ from softhca.adapters.connectx.abi import Mlx5CreateQp, Mlx5QpFlags
 from softhca.adapters.connectx.cq import ConnectXCq
 from softhca.adapters.connectx.devx.events import DevxObject
 from softhca.adapters.connectx.devx.formats import CreateQpInput, DevxOpcode, DevxService, RqType
-from softhca.adapters.connectx.devx.table import Carrier, DevxCall, command, refuse_features
+from softhca.adapters.connectx.devx.table import DevxCall, DevxFunction, command, refuse_features
 from softhca.adapters.connectx.devx.umem import QueuePlace
 from softhca.adapters.connectx.formats import UNIT
 from softhca.adapters.connectx.qp import ConnectXQp
@@ -30,7 +30,7 @@ def find_srq(call: DevxCall, number: int) -> ConnectXSrq:
     return srq
 
 
-@command(Carrier.CREATE, CreateQpInput, DevxOpcode.CREATE_QP)
+@command(DevxFunction.CREATE, CreateQpInput, DevxOpcode.CREATE_QP)
 def create_qp(call: DevxCall, request: CreateQpInput) -> DevxQp:
     device, context = call.device, request.context
     refuse_features(

@@ -19,7 +19,7 @@ from softhca.adapters.connectx.devx.formats import (
     QueryVportOutput,
     VportContext,
 )
-from softhca.adapters.connectx.devx.table import Carrier, DevxCall, command, refuse_features
+from softhca.adapters.connectx.devx.table import DevxCall, DevxFunction, command, refuse_features
 from softhca.adapters.connectx.formats import (
     MASKED_SIZES,
     MAX_QUEUE_LENGTH,
@@ -90,20 +90,20 @@ GROUPS: dict[int, Callable[[ConnectXDevice], Layout]] = {
 }
 
 
-@command(Carrier.GENERAL, QueryCapInput, DevxOpcode.QUERY_HCA_CAP, needs_devx=False)
+@command(DevxFunction.GENERAL, QueryCapInput, DevxOpcode.QUERY_HCA_CAP, needs_devx=False)
 def query_capabilities(call: DevxCall, request: QueryCapInput) -> QueryCapOutput:
     """The present values are also the highest, since no command changes them."""
     describe = GROUPS.get(request.group)
     return QueryCapOutput(capabilities=b"" if describe is None else bytes(describe(call.device)))
 
 
-@command(Carrier.GENERAL, DevxInput, DevxOpcode.QUERY_LAG)
+@command(DevxFunction.GENERAL, DevxInput, DevxOpcode.QUERY_LAG)
 def query_link_aggregation(call: DevxCall, request: DevxInput) -> QueryLagOutput:
     """A link aggregation group (LAG) bonds two ports, and this adapter has one."""
     return QueryLagOutput(lag_state=0)
 
 
-@command(Carrier.GENERAL, QueryVportInput, DevxOpcode.QUERY_HCA_VPORT_CONTEXT, needs_devx=False)
+@command(DevxFunction.GENERAL, QueryVportInput, DevxOpcode.QUERY_HCA_VPORT_CONTEXT, needs_devx=False)
 def query_vport(call: DevxCall, request: QueryVportInput) -> QueryVportOutput:
     """A virtual port (vport) is a PCI function's view of a port. An adapter with one port also takes 0."""
     refuse_features(request, "other_vport")

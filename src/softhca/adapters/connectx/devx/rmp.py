@@ -8,7 +8,7 @@ from functools import partial
 from softhca.adapters.connectx.abi import Mlx5CreateSrq
 from softhca.adapters.connectx.devx.events import DevxObject
 from softhca.adapters.connectx.devx.formats import RMP_READY, CreateRmpInput, DevxOpcode, WqType
-from softhca.adapters.connectx.devx.table import Carrier, DevxCall, command, refuse_features
+from softhca.adapters.connectx.devx.table import DevxCall, DevxFunction, command, refuse_features
 from softhca.adapters.connectx.devx.umem import QueuePlace
 from softhca.adapters.connectx.formats import (
     MAX_QUEUE_LENGTH,
@@ -25,7 +25,7 @@ class DevxRmp(ConnectXSrq, DevxObject):
     pass
 
 
-@command(Carrier.CREATE, CreateRmpInput, DevxOpcode.CREATE_RMP)
+@command(DevxFunction.CREATE, CreateRmpInput, DevxOpcode.CREATE_RMP)
 def create_rmp(call: DevxCall, request: CreateRmpInput) -> DevxRmp:
     device, context = call.device, request.context
     count, wqe_size = 1 << context.log_wq_sz, 1 << context.log_wq_stride

@@ -18,7 +18,7 @@ from softhca.adapters.connectx.devx.formats import (
     QueryQpOutput,
 )
 from softhca.adapters.connectx.devx.queries import log2
-from softhca.adapters.connectx.devx.table import Carrier, DevxCall, DevxError, DevxStatus, command
+from softhca.adapters.connectx.devx.table import DevxCall, DevxError, DevxFunction, DevxStatus, command
 from softhca.adapters.connectx.qp import ConnectXQp
 from softhca.adapters.connectx.umr import read_rights, write_rights
 from softhca.transport.attributes import AddressVector, QpAttributes
@@ -106,7 +106,7 @@ def read_attribute(context: DevxQpContext, name: str, is_roce: bool) -> Any:
     return getattr(context, PLAIN_FIELDS[name])
 
 
-@command(Carrier.MODIFY, ModifyQpInput, *STEPS)
+@command(DevxFunction.MODIFY, ModifyQpInput, *STEPS)
 def advance_qp(call: DevxCall, request: ModifyQpInput, qp: ConnectXQp) -> None:
     origin, target = STEPS[request.opcode]
     mask, context, present = request.opt_param_mask, request.context, qp.engine.state
@@ -124,13 +124,13 @@ def advance_qp(call: DevxCall, request: ModifyQpInput, qp: ConnectXQp) -> None:
     qp.modify(change)
 
 
-@command(Carrier.MODIFY, DevxInput, DevxOpcode.TO_ERR_QP, DevxOpcode.TO_RST_QP)
+@command(DevxFunction.MODIFY, DevxInput, DevxOpcode.TO_ERR_QP, DevxOpcode.TO_RST_QP)
 def stop_qp(call: DevxCall, request: DevxInput, qp: ConnectXQp) -> None:
     """Unlike the verbs, the firmware allows both in every state."""
     qp.engine.set_state(QpState.ERR if request.opcode == DevxOpcode.TO_ERR_QP else QpState.RESET)
 
 
-@command(Carrier.QUERY, DevxInput, DevxOpcode.QUERY_QP)
+@command(DevxFunction.QUERY, DevxInput, DevxOpcode.QUERY_QP)
 def query_qp(call: DevxCall, request: DevxInput, qp: ConnectXQp) -> QueryQpOutput:
     engine, attributes, queues = qp.engine, qp.query(), qp.queues
     context = DevxQpContext(

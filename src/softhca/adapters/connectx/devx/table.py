@@ -6,7 +6,7 @@ from enum import Enum, IntEnum
 from errno import EREMOTEIO
 from typing import NamedTuple, TypeVar
 
-from softhca.adapters.connectx.context import Uar
+from softhca.adapters.connectx.context import DynamicUar
 from softhca.adapters.connectx.device import ConnectXDevice
 from softhca.support.command_table import CommandTable, Handler
 from softhca.verbs.errors import VerbError
@@ -34,7 +34,7 @@ class DevxError(VerbError):
         self.status = status
 
 
-class Carrier(Enum):
+class DevxFunction(Enum):
     """The function of libmlx5 through which a command must come."""
 
     GENERAL = "mlx5dv_devx_general_cmd"
@@ -44,7 +44,7 @@ class Carrier(Enum):
 
 
 class DevxDetails(NamedTuple):
-    carrier: Carrier
+    function: DevxFunction
     request: type[Layout]
     needs_devx: bool
     """If not, any program may give the command. The provider itself asks for capabilities in this way."""
@@ -67,7 +67,7 @@ class DevxCall:
         )
 
     def check_uar(self, page_id: int) -> None:
-        if not any(uar.page == page_id for uar in self.method.objects_of(Uar)):
+        if not any(uar.page == page_id for uar in self.method.objects_of(DynamicUar)):
             raise DevxError(
                 DevxStatus.BAD_RESOURCE, f"uar_page is {page_id:#x}, and this context has no such UAR"
             )
@@ -77,14 +77,14 @@ COMMANDS = CommandTable[DevxDetails]()
 
 
 def command(
-    carrier: Carrier, request: type[Layout], *opcodes: int, needs_devx: bool = True
+    function: DevxFunction, request: type[Layout], *opcodes: int, needs_devx: bool = True
 ) -> Callable[[Handler], Handler]:
     """A decorator for `handler(call, request)`. A command on an object gets that as a third argument.
 
     The handler returns the new object if it creates one, and otherwise its output, if it has any. A VerbError
     of the verbs' own checks becomes the status BAD_PARAM, or EXCEEDS_LIMIT for ENOMEM.
     """
-    return COMMANDS.handles(DevxDetails(carrier, request, needs_devx), *opcodes)
+    return COMMANDS.handles(DevxDetails(function, request, needs_devx), *opcodes)
 
 
 def refuse_features(context: Layout, *fields: str) -> None:

@@ -31,7 +31,7 @@ from softhca.adapters.infinihost.formats.contexts import (
     SERVICE_CODES,
     STRIDE_SHIFT,
     TRANSITIONS,
-    Optional,
+    OptionalField,
     QpContext,
     QpParameters,
 )
@@ -126,7 +126,9 @@ def read_change(
     change = QpAttributes(state=TRANSITIONS[opcode][1], **{name: getattr(everything, name) for name in names})
     if engine is not None and change.access_flags is not None:
         kept = sum(
-            flag for flag, name in ACCESS_FIELDS.items() if not parameters.optional & Optional[name.upper()]
+            flag
+            for flag, name in ACCESS_FIELDS.items()
+            if not parameters.optional & OptionalField[name.upper()]
         )
         change.access_flags = change.access_flags & ~kept | engine.access & kept
     if engine is not None and change.av is not None:

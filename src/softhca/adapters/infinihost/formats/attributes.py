@@ -5,7 +5,7 @@ from softhca.adapters.infinihost.formats.contexts import (
     DRAINING,
     MIGRATION_CODES,
     STATE_CODES,
-    Optional,
+    OptionalField,
     QpContext,
 )
 from softhca.transport.attributes import AlternatePath, QpAttributes
@@ -28,19 +28,19 @@ ACCESS_FIELDS = {
     Access.REMOTE_ATOMIC: "allows_atomic",
 }
 OPTIONAL_BITS = {
-    "alt_path": Optional.ALTERNATE_PATH,
-    "access_flags": Optional.ACCESS,
-    "pkey_index": Optional.PKEY_INDEX,
-    "qkey": Optional.QKEY,
-    "min_rnr_timer": Optional.MIN_RNR_TIMER,
-    "av": Optional.PRIMARY_PATH,
-    "max_qp_rd_atomic": Optional.MAX_RD_ATOMIC,
-    "max_dest_rd_atomic": Optional.MAX_DEST_RD_ATOMIC,
-    "path_mig_state": Optional.MIGRATION,
-    "port": Optional.PORT,
-    "retry_cnt": Optional.RETRY_COUNT,
-    "timeout": Optional.TIMEOUT,
-    "rnr_retry": Optional.RNR_RETRY,
+    "alt_path": OptionalField.ALTERNATE_PATH,
+    "access_flags": OptionalField.ACCESS,
+    "pkey_index": OptionalField.PKEY_INDEX,
+    "qkey": OptionalField.QKEY,
+    "min_rnr_timer": OptionalField.MIN_RNR_TIMER,
+    "av": OptionalField.PRIMARY_PATH,
+    "max_qp_rd_atomic": OptionalField.MAX_RD_ATOMIC,
+    "max_dest_rd_atomic": OptionalField.MAX_DEST_RD_ATOMIC,
+    "path_mig_state": OptionalField.MIGRATION,
+    "port": OptionalField.PORT,
+    "retry_cnt": OptionalField.RETRY_COUNT,
+    "timeout": OptionalField.TIMEOUT,
+    "rnr_retry": OptionalField.RNR_RETRY,
 }
 STATES = {code: state for state, code in STATE_CODES.items()} | {DRAINING: QpState.SQD}
 MIGRATIONS = {code: state for state, code in MIGRATION_CODES.items()}

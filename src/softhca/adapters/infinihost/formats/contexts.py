@@ -181,7 +181,7 @@ class QpParameters(Layout, size=0x200):
     context = Nested(8, QpContext)
 
 
-class Optional(IntFlag):
+class OptionalField(IntFlag):
     """The bits of `QpParameters.optional`."""
 
     ALTERNATE_PATH = 1 << 0
