@@ -11,7 +11,7 @@
 #include <net/if_arp.h>
 #include <stddef.h>
 
-enum { LONGEST_HARDWARE_ADDRESS = 24 };
+enum { LONGEST_HARDWARE_ADDRESS = 24, FIELDS_IN_A_LINE = 9 };
 
 struct interface {
 	char name[IF_NAMESIZE];
@@ -30,7 +30,8 @@ static bool read_next(FILE *list, struct interface *one)
 {
 	*one = (struct interface){ .name = "" };
 	return list && fscanf(list, "%15s %u %u %u %u %u %u %48s %48s", one->name, &one->index, &one->flags, &one->mtu,
-			      &one->type, &one->address, &one->netmask, one->hardware_address, one->broadcast_address) == 9;
+			      &one->type, &one->address, &one->netmask, one->hardware_address,
+			      one->broadcast_address) == FIELDS_IN_A_LINE;
 }
 
 /* Returns the interfaces in memory that the caller must free. A fabric that has ended has none. */

@@ -41,7 +41,8 @@ static bool make_guard(void)
 {
 	if (!(guard = map_at_random(getpagesize(), PROT_READ | PROT_WRITE, 0))) {
 		explain_limit(ENOMEM);
-		return !to_result(ENOMEM, 0);
+		errno = ENOMEM;
+		return false;
 	}
 	raw_syscall(CALL(SYS_madvise, guard, getpagesize(), MADV_DONTFORK));
 	family = family ? family : guard;
@@ -132,9 +133,11 @@ static bool connect_process(struct greeting *greeting)
 	LIBC(close)(fds[0]);
 	if (!error && !(process = register_device(&new)))
 		error = ENOMEM;
-	if (error)
+	if (error) {
 		disconnect(&new);
-	return !to_result(error, 0);
+		errno = error;
+	}
+	return !error;
 }
 
 /* Connects the process unless it is connected, and fills in the greeting's pid and guard. Sets errno if it fails. */

@@ -39,15 +39,16 @@ WRAP(int, bind, int fd, const struct sockaddr *address, socklen_t length)
 {
 	struct ip_socket socket;
 	union ip_endpoint asked;
+	const bool is_ip = read_endpoint(&asked, address, length);
 	int error;
 
 	if (is_netlink_address(fd, address, length))
 		return 0;
 	/* If a ulimit keeps us from the address book, a wildcard server must not end up open to the real network. */
-	if (read_endpoint(&asked, address, length) && has_own_host() && !address_book())
+	if (is_ip && has_own_host() && !address_book())
 		return to_result(ENOBUFS, 0);
-	if (!read_endpoint(&asked, address, length) || !examine_socket(fd, &socket) || !socket.has_ports ||
-	    !own_entry(NODE_INTERFACE) || asked.any.sa_family != socket.local.any.sa_family)
+	if (!is_ip || !examine_socket(fd, &socket) || !socket.has_ports || !own_entry(NODE_INTERFACE) ||
+	    asked.any.sa_family != socket.local.any.sa_family)
 		return NEXT(bind)(fd, address, length);
 	if ((error = bind_on_node(&socket, &asked)) == EADDRINUSE) {
 		const struct server holder = find_server(&socket, own_entry(NODE_INTERFACE)->address, asked.ipv4.sin_port);

@@ -25,9 +25,8 @@ from softhca.verbs.pci import (
     PciCommand,
     bar_register,
 )
-from softhca.wire.layout import Layout, u32, u64
+from softhca.wire.layout import U64_LIMIT, Layout, u32, u64
 
-ALL_ONES = (1 << 64) - 1
 INTA = 1
 VECTOR_MASKED = 1
 
@@ -76,7 +75,7 @@ class PciFunction(ABC):
         config.express_id = CapabilityId.EXPRESS
         for number, bar in bars.items():
             config.put(bar_register(number), u64(0), BAR_64_BIT | BAR_PREFETCHABLE * bar.is_prefetchable)
-            self.writable.put(bar_register(number), u64(0), ALL_ONES & -bar.size)
+            self.writable.put(bar_register(number), u64(0), U64_LIMIT - bar.size)
         for vector in range(vectors):
             self.mask_vector(vector, True)
 

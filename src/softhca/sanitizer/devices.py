@@ -88,12 +88,8 @@ class WatchedDevice:
         resources = self.resources
         if command and UverbsHeader.parse(command).command in ENDING_COMMANDS:
             self.holds.release_writes()  # The sends that were released for this command may have led to them.
-        self.program, self.holds.pid, self.command, self.hca.on_new_qp = (
-            program,
-            program.pid,
-            stack,
-            self.watch_qp,
-        )
+        self.program, self.holds.pid = program, program.pid
+        self.command, self.hca.on_new_qp = stack, self.watch_qp
         try:
             yield
         finally:
@@ -107,9 +103,8 @@ class WatchedDevice:
             self.find_receive_cq(resources.qps[handle].number)
 
     def watch_qp(self, qp: QueuePair) -> None:
-        WatchedQp(
-            End(qp, self.program, self.log, self.keys, self.ends), self.holds, self.qps, lambda: self.command
-        )
+        end = End(qp, self.program, self.log, self.keys, self.ends)
+        self.qps[qp.number] = WatchedQp(end, self.holds, self.qps, lambda: self.command)
         self.find_receive_cq(qp.number)
 
     def find_receive_cq(self, number: int) -> None:

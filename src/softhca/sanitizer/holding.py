@@ -59,6 +59,7 @@ class Holds:
         self.writes: dict[WriteHolder, tuple[int, int]] = {}
         """The deadline, and the bit of the receive CQ."""
         self.expired = 0
+        """How many holds in a row have run out, with no poll or sleep between them."""
         self.ticks = self.starved_ticks = 0
         self.starvation = StarvationCheck()
         self.timer = Timer(self.scheduler, self.on_tick)

@@ -61,7 +61,7 @@ class End:
             self.is_path_compared = self.are_sends_compared = False
 
     def destroy(self) -> None:
-        """A connection that has carried nothing is compared last, unless an end has moved on to another."""
+        """Ends that have never sent are compared here, provided that they are still connected."""
         if (peer := self.find_peer()) is not None and peer.leads_to(self):
             self.compare_with(peer)
         self.is_destroyed = True
@@ -104,10 +104,8 @@ class End:
         qp = peer.qp
         if qp.state in (QpState.RESET, QpState.INIT):
             return f"was in the {qp.state.name} state"
-        queue, is_first = (
-            qp.queues.receive,
-            not qp.responder.responses.msn and qp.responder.receiver.wqe is None,
-        )
+        queue = qp.queues.receive
+        is_first = not qp.responder.responses.msn and qp.responder.receiver.wqe is None
         if needs_receive and is_first and peer.is_receiving() and not queue.is_shared and not queue.posted():
             return "had not posted its first receive"
         return ""

@@ -44,7 +44,6 @@ class WatchedQp(QpObserver):
         self.max_inline_data = 0
         self.qp.queues.send = self.sends
         self.qp.observer = self
-        siblings[self.qp.number] = self
 
     def before_state(self, state: QpState) -> None:
         """What has been acknowledged must be delivered, and not flushed."""

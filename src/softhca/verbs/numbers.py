@@ -10,6 +10,11 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length() if least else 0
 
 
+def log2(value: int) -> int:
+    """Rounds down. 0 gives 0, since a card's context has no other way to describe an empty queue."""
+    return max(value.bit_length() - 1, 0)
+
+
 class NumberPool:
     """Hands out the numbers from `first` to `limit` - 1, starting `skip` numbers in.
 

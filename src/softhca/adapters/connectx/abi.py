@@ -12,9 +12,7 @@ class MmapCommand(IntEnum):
     """The provider maps page `command << MMAP_INDEX_BITS | index` of the device file."""
 
     UAR = 0
-    WRITE_COMBINING_UAR = 2
     UNCACHED_UAR = 3
-    CORE_CLOCK = 5
     DYNAMIC_UAR = 6
     CLOCK_INFO = 7
     DEVICE_MEMORY = 8
@@ -70,7 +68,6 @@ class Mlx5ContextResponse(Layout, size=72):
     cqe_version = u8(44)
     commands_with_data = u8(45)
     clock_info_versions = u8(47)
-    core_clock_offset = u64(48)
     log_uar_size = u32(56)
     uars_per_page = u32(60)
     dynamic_registers = u32(64)

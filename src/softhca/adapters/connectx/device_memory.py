@@ -11,7 +11,7 @@ from mmap import PAGESIZE
 from softhca.adapters.connectx.abi import MmapCommand, mmap_page
 from softhca.verbs.device import Device, Memory
 from softhca.verbs.errors import VerbError, check_range
-from softhca.verbs.numbers import power_of_two
+from softhca.verbs.numbers import log2, power_of_two
 from softhca.verbs.objects import DeviceMemory
 from softhca.verbs.user import UserProcess
 
@@ -52,7 +52,7 @@ class ConnectXDm(DeviceMemory):
     ) -> None:
         super().__init__(device)
         check_range("length", length, 1, DEVICE_MEMORY_SIZE)
-        check_range("log_align_req", log_alignment, 0, DEVICE_MEMORY_SIZE.bit_length() - 1)
+        check_range("log_align_req", log_alignment, 0, log2(DEVICE_MEMORY_SIZE))
         size = length + -length % GRANULE
         # The provider maps only as many pages as the length needs, so a block must not touch more than that.
         alignment = max(1 << log_alignment, min(power_of_two(size), PAGESIZE))

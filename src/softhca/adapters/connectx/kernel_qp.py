@@ -21,7 +21,7 @@ from softhca.adapters.direct.device import DirectDevice
 from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import QpState
 from softhca.verbs.errors import check_inline_limit, invalid
-from softhca.verbs.numbers import power_of_two
+from softhca.verbs.numbers import log2, power_of_two
 from softhca.verbs.objects import AddressHandle
 from softhca.verbs.qp import QpInit
 from softhca.verbs.requests import ReceiveRequest, SendRequest
@@ -51,12 +51,11 @@ def plan_queues(init: QpInit) -> Mlx5CreateQp:
     check_inline_limit(asked.max_inline_data, MAX_SEND_WQE_SIZE - headers - InlineHeader.SIZE)
     payload = max(asked.max_send_sge * PointerSegment.SIZE, InlineHeader.SIZE + asked.max_inline_data)
     blocks = power_of_two(-(-(headers + payload) // BLOCK_SIZE))
+    receive_size = power_of_two(max(asked.max_recv_sge, 1) * PointerSegment.SIZE)
     return Mlx5CreateQp(
         send_blocks=0 if init.is_target else power_of_two(asked.max_send_wr) * blocks,
         receives=0 if init.srq else power_of_two(asked.max_recv_wr),
-        log_receive_size=0
-        if init.srq
-        else (max(asked.max_recv_sge, 1) * PointerSegment.SIZE - 1).bit_length(),
+        log_receive_size=0 if init.srq else log2(receive_size),
     )
 
 

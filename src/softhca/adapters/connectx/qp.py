@@ -23,6 +23,7 @@ from softhca.adapters.direct.device import DirectDevice
 from softhca.adapters.direct.qp import DirectQp
 from softhca.transport.codes import QpState
 from softhca.verbs.errors import check_range, invalid, unsupported
+from softhca.verbs.numbers import log2
 from softhca.verbs.qp import QpInit
 from softhca.verbs.requests import ReceiveRequest, SendRequest
 from softhca.verbs.user import UserCall
@@ -39,8 +40,8 @@ def check_request(request: Mlx5CreateQp) -> None:
     check_queue_length("the number of blocks in the send queue", request.send_blocks)
     check_queue_length("the length of the receive queue", request.receives)
     check_range("the user index", request.user_index, 0, (1 << Cqe64.user_index.width) - 1)
-    lowest = UNIT.bit_length() - 1 if request.receives else 0
-    highest = MAX_RECEIVE_WQE_SIZE.bit_length() - 1
+    lowest = log2(UNIT) if request.receives else 0
+    highest = log2(MAX_RECEIVE_WQE_SIZE)
     check_range("the logarithm of a receive's size", request.log_receive_size, lowest, highest)
 
 

@@ -12,6 +12,7 @@ from softhca.adapters.infinihost.formats.registers import ARBEL_DEVICE, TAVOR_DE
 from softhca.fabric.channel_adapter import ChannelAdapter
 from softhca.fabric.port import FOUR_DATA_VLS
 from softhca.fabric.rates import Speed, Width
+from softhca.verbs.numbers import log2
 from softhca.verbs.pci import MELLANOX_OUI
 from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
 from softhca.wire.mad import PortCapability
@@ -42,7 +43,7 @@ COMMON_LIMITS = {
     "log_max_cq": 24,
     "log2_rsvd_cqs": 7,
     "log_max_cq_sz": 17,
-    "log_max_eq": MAX_EQS.bit_length() - 1,
+    "log_max_eq": log2(MAX_EQS),
     "num_rsvd_eqs": 0,  # iPXE asks for 64 more than this
     "log_max_eq_sz": 17,
     "log_max_mpts": 24,
@@ -89,9 +90,8 @@ class Profile:
     def equip(self, adapter: ChannelAdapter) -> None:
         """Gives an adapter of the subnet what this card shows before any driver runs."""
         if len(adapter.ports) > self.limits.num_ports:
-            raise ValueError(
-                f"{adapter.description} has {len(adapter.ports)} ports, and an InfiniHost at most 2"
-            )
+            has = f"{adapter.description} has {len(adapter.ports)} ports"
+            raise ValueError(f"{has}, and an InfiniHost at most {self.limits.num_ports}")
         adapter.vendor_id, adapter.device_id, adapter.revision = MELLANOX_OUI, self.device_id, REVISION
         if adapter.system_guid == adapter.guid:
             adapter.system_guid = adapter.guid + SYSTEM_GUID_OFFSET

@@ -37,6 +37,7 @@ from softhca.native import Buffer
 from softhca.transport.codes import CompletionFlags, CompletionOpcode, Status
 from softhca.transport.work import Completion
 from softhca.verbs.errors import invalid
+from softhca.verbs.numbers import log2, power_of_two
 from softhca.verbs.queues import VerbsCq
 from softhca.verbs.user import UserCall
 
@@ -46,8 +47,8 @@ if TYPE_CHECKING:  # The device keeps a table of these objects, and each of them
 RESIZE = 1  # RESIZE_CQ's opcode modifier
 EMPTY_CQE = bytes(Cqe(hardware_owns=1))
 STATUSES = {syndrome: status for status, syndrome in SYNDROMES.items()}
-# From whether a CQE is for a send, and its opcode, to
-# the completion's opcode and whether it has immediate data.
+# Each key says whether a CQE is for a send, and gives its opcode. Each value has the completion's opcode, and
+# says whether it has immediate data.
 COMPLETION_OPCODES = {
     (opcode < CompletionOpcode.RECV, code): (
         opcode,
@@ -89,8 +90,8 @@ class MthcaCq(VerbsCq):
         self.consumer = 0
         self.buffer: QueueBuffer | None = None
         self.records: list[int] = []
-        self.size = 1 << entries.bit_length()
-        context = CqContext(is_translated=1, log_size=entries.bit_length())
+        self.size = power_of_two(entries + 1)
+        context = CqContext(is_translated=1, log_size=log2(self.size))
         context.error_eqn = context.completion_eqn = device.events.number
         if user is not None:
             request, owner = user.parse(MthcaCreateCq), context_of(user)
@@ -100,11 +101,8 @@ class MthcaCq(VerbsCq):
             context.arm_record = owner.use_record(user, request.arm_record, request.arm_page)
         else:
             self.uar, self.buffer = device.uar, self.new_buffer(self.size)
-            self.memory, context.lkey, context.pd = (
-                self.buffer.memory,
-                self.buffer.entry.key,
-                device.driver_pd,
-            )
+            self.memory = self.buffer.memory
+            context.lkey, context.pd = self.buffer.entry.key, device.driver_pd
         self.number = context.cqn = device.cq_slots.take()
         if user is None and self.is_memfree:
             context.consumer_record, self.consumer_record = self.uar.take_record(
@@ -188,7 +186,7 @@ class MthcaCq(VerbsCq):
     def run_resize(self, size: int, lkey: int) -> None:
         try:
             self.commands.run(
-                HcrOpcode.RESIZE_CQ, self.number, CqContext(log_size=size.bit_length() - 1, lkey=lkey), RESIZE
+                HcrOpcode.RESIZE_CQ, self.number, CqContext(log_size=log2(size), lkey=lkey), RESIZE
             )
         except CommandFailed as failure:
             if failure.status is CommandStatus.BAD_SIZE:
@@ -196,7 +194,7 @@ class MthcaCq(VerbsCq):
             raise
 
     def _resize(self, entries: int, user: UserCall | None) -> None:
-        size = 1 << entries.bit_length()
+        size = power_of_two(entries + 1)
         if user is not None:
             lkey = user.parse(MthcaResizeCq).lkey
             memory = context_of(user).use_queue(user, lkey)

@@ -15,6 +15,7 @@ from softhca.adapters.infinihost.formats.commands import (
     IGNORE_B_KEY,
     IGNORE_M_KEY,
     SENDER_SHIFT,
+    SPECIAL_PORTS,
     CommandStatus,
     HcrOpcode,
     InitIb,
@@ -54,7 +55,6 @@ from softhca.wire.headers import GSI_QPN, GUID_SIZE, SMI_QPN
 from softhca.wire.mad import GUIDS_PER_BLOCK, PKEYS_PER_BLOCK, NodeInfo, PortInfo, Smp, SmpAttribute
 
 EVENTS = {kind: event for event, kind in EVENT_TYPES.items()}
-SPECIAL_PORTS = 2  # QP0 and QP1 each take this many indexes, even on a card with one port
 PKEY_SIZE = 2
 
 
@@ -95,10 +95,8 @@ class MthcaDevice(Device):
         self.description = (
             self.query_sma(1, SmpAttribute.NODE_DESCRIPTION).rstrip(b"\0").decode(errors="replace")
         )
-        self.attributes, self.user_interface = (
-            describe_device(hardware, node),
-            describe_interface(hardware, node),
-        )
+        self.attributes = describe_device(hardware, node)
+        self.user_interface = describe_interface(hardware, node)
         self.pci_identity = describe_pci(hardware)
 
     def close(self) -> None:
@@ -148,6 +146,9 @@ class MthcaDevice(Device):
             raise VerbError(EIO, f"the card does not give its {attribute.name}")
         return response.payload
 
+    def query_port_info(self, port: int) -> PortInfo:
+        return PortInfo.parse(self.query_sma(port, SmpAttribute.PORT_INFO, port))
+
     def _process_mad(self, port: int, mad: bytes, slid: int | None) -> bytes | None:
         flags = IGNORE_M_KEY | IGNORE_B_KEY if slid is None else HAS_SENDER
         try:
@@ -161,10 +162,7 @@ class MthcaDevice(Device):
             raise
 
     def _query_port(self, port: int) -> PortAttributes:
-        info, limits = (
-            PortInfo.parse(self.query_sma(port, SmpAttribute.PORT_INFO, port)),
-            self.hardware.limits,
-        )
+        info, limits = self.query_port_info(port), self.hardware.limits
         return PortAttributes.from_port_info(
             info, 1 << limits.log_max_gid, 1 << limits.log_max_pkey, MAX_MESSAGE
         )
@@ -181,11 +179,7 @@ class MthcaDevice(Device):
     def _query_gid(self, port: int, index: int) -> bytes:
         block, place = divmod(index, GUIDS_PER_BLOCK)
         guid = self.query_sma(port, SmpAttribute.GUID_INFO, block)[place * GUID_SIZE :][:GUID_SIZE]
-        return (
-            PortInfo.parse(self.query_sma(port, SmpAttribute.PORT_INFO, port)).gid_prefix + guid
-            if any(guid)
-            else NO_GID
-        )
+        return self.query_port_info(port).gid_prefix + guid if any(guid) else NO_GID
 
     def _query_pkey(self, port: int, index: int) -> int:
         block, place = divmod(index, PKEYS_PER_BLOCK)

@@ -18,6 +18,7 @@ from softhca.adapters.infinihost.formats.entries import (
 )
 from softhca.adapters.infinihost.formats.limits import DeviceLimits
 from softhca.verbs.errors import check_inline_limit, check_range
+from softhca.verbs.numbers import power_of_two
 from softhca.verbs.qp import QpCapacity, QpInit
 from softhca.wire.opcodes import Service
 
@@ -38,11 +39,11 @@ class WqeRing:
 
 
 def stride_for(size: int) -> int:
-    return 1 << max((size - 1).bit_length(), WQE_SHIFT)
+    return max(power_of_two(size), 1 << WQE_SHIFT)
 
 
 def round_count(count: int, is_memfree: bool) -> int:
-    return 1 << (count - 1).bit_length() if is_memfree and count else count
+    return power_of_two(count) if is_memfree else count
 
 
 def largest_wqe(limits: DeviceLimits) -> int:

@@ -24,7 +24,7 @@ from softhca.adapters.mthca.hcr import CommandFailed, HcrCommands
 from softhca.adapters.mthca.tables import CardMemory, ContextTable, Icm, TableLayout
 from softhca.adapters.pci import PciFunction
 from softhca.verbs.errors import VerbError
-from softhca.verbs.numbers import NumberPool
+from softhca.verbs.numbers import NumberPool, log2, power_of_two
 from softhca.verbs.pci import BAR_PAIR_SIZE, MELLANOX_VENDOR, ConfigSpace, PciCommand, bar_register
 from softhca.wire.headers import WORD_SIZE
 
@@ -124,7 +124,7 @@ class Hardware:
 
     def map_area(self, opcode: HcrOpcode, unmap: HcrOpcode, pages: int) -> None:
         """Gives the card host pages for its own use, and arranges to take them back with `unmap`."""
-        log_pages = (pages - 1).bit_length()
+        log_pages = log2(power_of_two(pages))
         window = self.bus.allocate(PAGE_SIZE << log_pages)
         self.cleanup.callback(self.bus.revoke, window)
         self.commands.run(opcode, 1, PageMapping(bus_page=window.start >> PAGE_SHIFT, log_pages=log_pages))

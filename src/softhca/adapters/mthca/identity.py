@@ -18,6 +18,7 @@ from softhca.verbs.attributes import (
     firmware_version,
 )
 from softhca.verbs.commands import UverbsOpcode, mask_without
+from softhca.verbs.numbers import log2
 from softhca.verbs.pci import ConfigSpace, PciIdentity
 from softhca.verbs.user import UserInterface
 from softhca.wire.mad import NodeInfo
@@ -57,7 +58,7 @@ def describe_device(hardware: Hardware, node: NodeInfo) -> DeviceAttributes:
     spare = 0 if hardware.is_memfree else 1
     qps = min(tables.qps.count - (1 << limits.log2_rsvd_qps) - RESERVED, QUEUES_OF_A_PROGRAM)
     groups = tables.groups.count // 2  # the second half of the table takes any group, whatever its hash
-    largest_srq_wqe = 1 << largest_wqe(limits).bit_length() - 1  # Tavor's are a power of two
+    largest_srq_wqe = 1 << log2(largest_wqe(limits))  # Tavor's are a power of two
     srq_sges = (
         max_sges(limits) if hardware.is_memfree else (largest_srq_wqe - Control.SIZE) // DataSegment.SIZE
     )

@@ -22,13 +22,15 @@ from softhca.native import Buffer
 from softhca.transport.codes import Access
 from softhca.verbs.device import Device, Memory
 from softhca.verbs.errors import VerbError, check_range, invalid
+from softhca.verbs.numbers import power_of_two
 from softhca.verbs.objects import FastMemoryRegion, MemoryRegion
 from softhca.verbs.user import UserCall
+from softhca.wire.layout import U64_LIMIT
 
 LOG_LARGE_PAGES = 9  # a window is contiguous on the bus, so 2 MiB pages serve any region
 LARGE_PAGE = PAGE_SIZE << LOG_LARGE_PAGES
 MTT_SEGMENT = 8
-WHOLE_BUS = (1 << 64) - 1
+WHOLE_BUS = U64_LIMIT - 1
 MAX_FMR_PAGES = 512
 
 
@@ -47,7 +49,7 @@ class RegionAllocator:
 
     def take_mtts(self, count: int) -> tuple[int, int]:
         """Returns the address and the size of a run."""
-        table, length = self.hardware.tables.mtts, max(1 << (count - 1).bit_length(), MTT_SEGMENT)
+        table, length = self.hardware.tables.mtts, max(power_of_two(count), MTT_SEGMENT)
         if not self.free_runs[length]:
             if self.unused_mtt + length > table.count:
                 raise VerbError(ENOMEM, "the card's translation table is full")
@@ -86,10 +88,8 @@ class MptEntry:
         self.mpt = Mpt(
             pd=pd, is_region=1, local_read=1, is_physical=not pages, key=regions.new_key(self.index)
         )
-        self.mpt.local_write, self.mpt.atomic = (
-            bool(access & Access.LOCAL_WRITE),
-            bool(access & Access.REMOTE_ATOMIC),
-        )
+        self.mpt.local_write = bool(access & Access.LOCAL_WRITE)
+        self.mpt.atomic = bool(access & Access.REMOTE_ATOMIC)
         self.mpt.remote_read = bool(access & Access.REMOTE_READ)
         self.mpt.remote_write = bool(access & Access.REMOTE_WRITE)
         self.mpt.mtt_address = self.mtts[0] if self.mtts else 0

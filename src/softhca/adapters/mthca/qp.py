@@ -36,6 +36,7 @@ from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import Access, QpState, SendFlags, Status
 from softhca.transport.work import Completion
 from softhca.verbs.errors import check_range, invalid, unsupported
+from softhca.verbs.numbers import log2
 from softhca.verbs.qp import QpInit, VerbsQp
 from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
 from softhca.verbs.user import UserCall
@@ -47,10 +48,6 @@ if TYPE_CHECKING:  # The device keeps a table of these objects, and each of them
 COMMANDS = {step: opcode for opcode, step in TRANSITIONS.items()}
 HEADER_ROOM = 128  # bytes for the packet headers of each send on QP0 or QP1
 LOG_MAX_MESSAGE = 31
-
-
-def log2(value: int) -> int:
-    return max(value.bit_length() - 1, 0)
 
 
 class MthcaQp(VerbsQp):
@@ -106,19 +103,14 @@ class MthcaQp(VerbsQp):
         """Fills in the part of the context that never changes."""
         context = self.context
         context.service = MLX_SERVICE if self.init.special else SERVICE_CODES[self.init.service]
-        context.qpn, context.send_cqn, context.receive_cqn = (
-            self.index,
-            self.send_cq.number,
-            self.recv_cq.number,
-        )
+        context.qpn = self.index
+        context.send_cqn, context.receive_cqn = self.send_cq.number, self.recv_cq.number
         if self.srq is not None:
             context.has_srq, context.srqn = 1, self.srq.number
         if self.is_memfree:
-            context.log_rq_size, context.log_rq_stride = (
-                log2(receive.count),
-                log2(receive.stride) - STRIDE_SHIFT,
-            )
-            context.log_sq_size, context.log_sq_stride = log2(send.count), log2(send.stride) - STRIDE_SHIFT
+            context.log_rq_size, context.log_sq_size = log2(receive.count), log2(send.count)
+            context.log_rq_stride = log2(receive.stride) - STRIDE_SHIFT
+            context.log_sq_stride = log2(send.stride) - STRIDE_SHIFT
             context.sq_base = send.start
 
     def query_context(self) -> QpContext:
@@ -135,11 +127,12 @@ class MthcaQp(VerbsQp):
         return self.query_context().state == DRAINING
 
     def _modify(self, change: QpAttributes, current: QpState, user: UserCall | None) -> None:
-        assert change.state is not None
-        if change.state is QpState.RESET:
+        target = change.state
+        assert target is not None
+        if target is QpState.RESET:
             self.reset()
             return
-        if change.state is QpState.ERR:
+        if target is QpState.ERR:
             self.commands.run(HcrOpcode.TO_ERR_QP, self.index)
             return
         access = self.access if change.access_flags is None else change.access_flags
@@ -151,7 +144,7 @@ class MthcaQp(VerbsQp):
         parameters.optional = sum(OPTIONAL_BITS.get(name, 0) for name in change.given())
         write_attributes(parameters.context, change, self.device.addresses)
         flags = REPORT_DRAINED if change.en_sqd_async_notify else 0
-        self.commands.run(COMMANDS[current, change.state or current], self.index | flags, parameters)
+        self.commands.run(COMMANDS[current, target], self.index | flags, parameters)
         self.access, self.responder_depth = access, depth
 
     def reset(self) -> None:

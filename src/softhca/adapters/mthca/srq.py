@@ -13,6 +13,7 @@ from softhca.adapters.mthca.context import context_of
 from softhca.adapters.mthca.geometry import WqeRing, round_count, stride_for
 from softhca.adapters.mthca.memory import QueueBuffer
 from softhca.adapters.mthca.work_queues import MthcaSharedQueue
+from softhca.verbs.numbers import log2
 from softhca.verbs.queues import VerbsSrq
 from softhca.verbs.requests import ReceiveRequest
 from softhca.verbs.user import UserCall
@@ -37,11 +38,8 @@ class MthcaSrq(VerbsSrq):
         if user is not None:
             request, owner = user.parse(MthcaCreateSrq), context_of(user)
             owner.use_queue(user, request.lkey)
-            uar, lkey, index = (
-                owner.uar,
-                request.lkey,
-                owner.use_record(user, request.record, request.record_page),
-            )
+            uar, lkey = owner.uar, request.lkey
+            index = owner.use_record(user, request.record, request.record_page)
             self.number = device.srq_slots.take()
             user.response = bytes(MthcaNumberResponse(number=self.number))
         else:
@@ -53,8 +51,8 @@ class MthcaSrq(VerbsSrq):
             self.queue = MthcaSharedQueue(self.buffer.memory, ring, uar, self.number, record)
         context: ArbelSrqContext | TavorSrqContext
         if self.is_memfree:
-            context = ArbelSrqContext(log_size=ring.count.bit_length() - 1, srqn=self.number, record=index)
-            context.log_stride = (stride >> STRIDE_SHIFT).bit_length() - 1
+            context = ArbelSrqContext(log_size=log2(ring.count), srqn=self.number, record=index)
+            context.log_stride = log2(stride) - STRIDE_SHIFT
         else:
             context = TavorSrqContext(wqe_size=stride >> STRIDE_SHIFT)
         context.pd, context.lkey, context.uar = pd, lkey, uar.index

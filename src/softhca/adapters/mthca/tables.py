@@ -17,6 +17,7 @@ from softhca.adapters.infinihost.formats.registers import DDR_BAR
 from softhca.adapters.mthca.hcr import HcrCommands
 from softhca.native import Buffer
 from softhca.verbs.errors import VerbError
+from softhca.verbs.numbers import log2
 
 RDB_PER_QP = 4  # READs and atomics that a responder can hold
 RDB_SIZE = 32
@@ -39,7 +40,7 @@ class ContextTable:
 
     @property
     def log_count(self) -> int:
-        return self.count.bit_length() - 1
+        return log2(self.count)
 
     def address(self, index: int) -> int:
         return self.base + index * self.entry_size
@@ -89,13 +90,13 @@ class TableLayout:
             log_eqs=self.eqs.log_count,
             rdb_base=self.rdbs.base,
             mc_base=self.groups.base,
-            log_mc_entry_size=MGM_SIZE.bit_length() - 1,
+            log_mc_entry_size=log2(MGM_SIZE),
             mc_hash_size=self.groups.count // 2,
             log_mc_entries=self.groups.log_count,
             mpt_base=self.mpts.base,
             log_mpts=self.mpts.log_count,
             mtt_base=self.mtts.base,
-            log_uarc_pages=(UARC_SIZE >> PAGE_SHIFT).bit_length() - 1,
+            log_uarc_pages=log2(UARC_SIZE >> PAGE_SHIFT),
             log_uars=self.uars.log_count,
             uar_scratch_base=self.uars.base,
             uarc_base=self.uar_contexts.base,

@@ -13,6 +13,7 @@ from softhca.adapters.connectx.formats import CqDoorbellRegister
 from softhca.verbs.attributes import CqFlags
 from softhca.verbs.errors import check_range, invalid
 from softhca.verbs.methods import EventChannel
+from softhca.verbs.numbers import log2
 
 
 class DevxCq(ConnectXCq, DevxObject):
@@ -29,7 +30,7 @@ class DevxCq(ConnectXCq, DevxObject):
 def create_cq(call: DevxCall, request: CreateCqInput) -> DevxCq:
     device, context = call.device, request.context
     refuse_features(context, "is_collapsed", "cqe_comp_en", "page_offset")
-    check_range("log_cq_size", context.log_cq_size, 0, device.attributes.max_cqe.bit_length())
+    check_range("log_cq_size", context.log_cq_size, 0, log2(device.attributes.max_cqe + 1))
     check_range("cqe_sz", context.cqe_sz, 0, len(CQE_SIZES) - 1)
     check_range("c_eqn", context.eqn, EVENT_QUEUE_NUMBER, EVENT_QUEUE_NUMBER)
     call.check_uar(context.uar_page)

@@ -14,6 +14,7 @@ from softhca.adapters.connectx.srq import ConnectXSrq
 from softhca.adapters.connectx.xrc import XrcSrq
 from softhca.adapters.direct.memory import DirectPd
 from softhca.verbs.errors import invalid
+from softhca.verbs.numbers import log2
 from softhca.verbs.qp import QpCapacity, QpInit
 from softhca.wire.opcodes import Service
 
@@ -57,7 +58,7 @@ def create_qp(call: DevxCall, request: CreateQpInput) -> DevxQp:
     )
     if rq_type == RqType.OWN:
         queues.receives = 1 << context.log_rq_size
-        queues.log_receive_size = (UNIT << context.log_rq_stride).bit_length() - 1
+        queues.log_receive_size = log2(UNIT) + context.log_rq_stride
     init = QpInit(service, send_cq, recv_cq, QpCapacity(max_send_wr=queues.send_blocks), srq)
     make = partial(DevxQp, device, device.paths, pd.number, init, queues, place.translate(queues))
     uses = (pd, send_cq, recv_cq, srq, place.buffer, place.record)

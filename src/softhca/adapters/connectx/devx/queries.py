@@ -27,11 +27,8 @@ from softhca.adapters.connectx.formats import (
     MAX_SEND_WQE_SIZE,
 )
 from softhca.transport.indirect import MAX_PARTS
+from softhca.verbs.numbers import log2
 from softhca.wire.layout import Layout
-
-
-def log2(power_of_two: int) -> int:
-    return power_of_two.bit_length() - 1
 
 
 def general_capabilities(device: ConnectXDevice) -> GeneralCapabilities:

@@ -17,7 +17,6 @@ from softhca.adapters.connectx.devx.formats import (
     OptionalParameters,
     QueryQpOutput,
 )
-from softhca.adapters.connectx.devx.queries import log2
 from softhca.adapters.connectx.devx.table import DevxCall, DevxError, DevxFunction, DevxStatus, command
 from softhca.adapters.connectx.qp import ConnectXQp
 from softhca.adapters.connectx.umr import read_rights, write_rights
@@ -25,6 +24,7 @@ from softhca.transport.attributes import AddressVector, QpAttributes
 from softhca.transport.codes import Access, QpState
 from softhca.transport.states import attributes_of
 from softhca.verbs.errors import check_range, invalid
+from softhca.verbs.numbers import log2
 from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
 from softhca.wire.route import GlobalRoute
 
@@ -33,6 +33,7 @@ STEPS: dict[int, tuple[QpState, QpState]] = {
     DevxOpcode.INIT2RTR_QP: (QpState.INIT, QpState.RTR),
     DevxOpcode.RTR2RTS_QP: (QpState.RTR, QpState.RTS),
 }
+# The card numbers two of the states the other way round than the verbs do.
 STATE_CODES = {state: state.value for state in QpState} | {QpState.SQE: 4, QpState.SQD: 5}
 OPTIONAL_RIGHTS = {
     OptionalParameters.REMOTE_READ: Access.REMOTE_READ,
@@ -140,19 +141,16 @@ def query_qp(call: DevxCall, request: DevxInput, qp: ConnectXQp) -> QueryQpOutpu
         pd=engine.pd,
         mtu=MTU_CODES[engine.mtu],
         log_msg_max=log2(call.device.max_message),
-        log_sra_max=log2(engine.max_rd_atomic or 1),
-        log_rra_max=log2(engine.max_dest_rd_atomic or 1),
+        log_sra_max=log2(engine.max_rd_atomic),
+        log_rra_max=log2(engine.max_dest_rd_atomic),
         no_sq=not queues.send_queue.blocks,
-        log_sq_size=log2(queues.send_queue.blocks or 1),
+        log_sq_size=log2(queues.send_queue.blocks),
         user_index=queues.user_index,
         **{field: getattr(attributes, name) for name, field in PLAIN_FIELDS.items()},
     )
     write_rights(context, engine.access)
     path = context.path
-    path.vhca_port_num, path.pkey_index, path.ack_timeout = (
-        engine.port.number,
-        engine.pkey_index,
-        engine.timeout,
-    )
+    path.vhca_port_num = engine.port.number
+    path.pkey_index, path.ack_timeout = engine.pkey_index, engine.timeout
     write_path(path, engine.path.av, call.device.is_roce)
     return QueryQpOutput(context=context)

@@ -22,6 +22,7 @@ from softhca.adapters.infinihost.formats.commands import (
     FROM_ANY_STATE,
     NO_OUTPUT,
     REPORT_DRAINED,
+    SPECIAL_PORTS,
     CommandStatus,
     HcrOpcode,
 )
@@ -51,7 +52,6 @@ from softhca.wire.layout import WORD_BITS
 from softhca.wire.opcodes import Service
 
 SERVICES = {code: service for service, code in SERVICE_CODES.items()} | {MLX_SERVICE: Service.UD}
-SPECIAL_PORTS = 2
 
 
 def state_of(card: CardCore, index: int) -> QpState:

@@ -153,10 +153,8 @@ def return_cq(card: CardCore, request: HcrRequest) -> None:
 
 def make_srq(card: CardCore, context: ArbelSrqContext | TavorSrqContext) -> CardReceiveQueue:
     log_max = card.profile.limits.log_max_srq_sz
-    memory, base = (
-        QueuePages(card.keys, context.lkey, context.pd, Access.LOCAL_READ),
-        context.base_high << WORD_BITS,
-    )
+    memory = QueuePages(card.keys, context.lkey, context.pd, Access.LOCAL_READ)
+    base = context.base_high << WORD_BITS
     if isinstance(context, TavorSrqContext):
         require(context.wqe_size, "its WQEs have no size")
         return ChainedReceives(

@@ -10,6 +10,7 @@ from softhca.adapters.infinihost.formats.contexts import (
 )
 from softhca.transport.attributes import AlternatePath, QpAttributes
 from softhca.transport.codes import Access, MigrationState, QpState
+from softhca.verbs.numbers import log2, power_of_two
 from softhca.wire.headers import MTU_BY_CODE, MTU_CODES
 
 # Attributes that the context and its primary path hold as they are, by the field's name.
@@ -44,10 +45,6 @@ OPTIONAL_BITS = {
 }
 STATES = {code: state for state, code in STATE_CODES.items()} | {DRAINING: QpState.SQD}
 MIGRATIONS = {code: state for state, code in MIGRATION_CODES.items()}
-
-
-def log_ceiling(count: int) -> int:
-    return max(count - 1, 0).bit_length()
 
 
 def read_attributes(context: QpContext, addresses: AddressFormat, port: int) -> QpAttributes:
@@ -92,8 +89,8 @@ def write_attributes(context: QpContext, attributes: QpAttributes, addresses: Ad
     if attributes.path_mtu is not None:
         context.mtu = MTU_CODES[attributes.path_mtu]
     if attributes.max_qp_rd_atomic is not None:
-        context.log_max_rd_atomic = log_ceiling(attributes.max_qp_rd_atomic)
+        context.log_max_rd_atomic = log2(power_of_two(attributes.max_qp_rd_atomic))
     if attributes.max_dest_rd_atomic is not None:
-        context.log_max_dest_rd_atomic = log_ceiling(attributes.max_dest_rd_atomic)
+        context.log_max_dest_rd_atomic = log2(power_of_two(attributes.max_dest_rd_atomic))
     if attributes.path_mig_state is not None:
         context.migration = MIGRATION_CODES[attributes.path_mig_state]

@@ -21,6 +21,7 @@ IGNORE_M_KEY: Final = 1  # opcode modifiers of MAD_IFC
 IGNORE_B_KEY: Final = 2
 HAS_SENDER: Final = 4
 SENDER_SHIFT: Final = 16
+SPECIAL_PORTS: Final = 2  # CONF_SPECIAL_QP reserves this many indexes, even on a card with one port.
 
 
 class HcrOpcode(IntEnum):

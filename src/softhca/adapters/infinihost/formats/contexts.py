@@ -206,6 +206,7 @@ DRAINING: Final = 7  # the state code of a QP in SQD whose sends have not all fi
 MLX_SERVICE: Final = 7  # the driver builds each packet's headers; for QP0 and QP1
 SERVICE_CODES = {Service.RC: 0, Service.UC: 1, Service.UD: 3}
 MIGRATION_CODES = {MigrationState.ARMED: 0, MigrationState.REARM: 1, MigrationState.MIGRATED: 3}
+# The card numbers two of the states the other way round than the verbs do.
 STATE_CODES = {state: state.value for state in QpState} | {QpState.SQE: 4, QpState.SQD: 5}
 TRANSITIONS = {
     HcrOpcode.RST2INIT_QP: (QpState.RESET, QpState.INIT),
