@@ -37,6 +37,12 @@ def test_the_driver_names_the_card_in_sysfs(card, name):
 
 
 @pytest.mark.parametrize("card", CARDS)
+def test_libfabrics_reliable_datagrams_fit_the_card_with_fewer_peers(card):
+    command = "env FI_UNIVERSE_SIZE=256 fi_pingpong -p verbs -e rdm -c -I 20 -S 65536"
+    assert "=20" in softhca("pair", "--adapter", card, "--", *command.split()).stdout
+
+
+@pytest.mark.parametrize("card", CARDS)
 def test_a_card_talks_to_a_soft_adapter(card, pingpong, tmp_path):
     with Fabric(adapter=f"{card},soft") as fabric:
         first, second = fabric.nodes
