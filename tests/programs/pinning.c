@@ -226,6 +226,23 @@ static void detach_a_segment(void)
 	expect_kept(map_again(memory, SIZE), SIZE);
 }
 
+static void detach_the_rest_of_a_segment(void)
+{
+	char *memory = offer(attach(NULL, 0));
+
+	CHECK(!munmap(memory, PAGE) && !shmdt(memory));
+	expect_kept(map_again(memory, SIZE), SIZE);
+}
+
+static void detach_a_segment_with_two_regions(void)
+{
+	char *memory = offer(attach(NULL, 0));
+
+	expose(&far, memory + PAGE, PAGE);
+	CHECK(!shmdt(memory));
+	expect_kept(map_again(memory, SIZE), SIZE);
+}
+
 static void attach_a_segment_over_it(void)
 {
 	expect_kept(attach(offer(new_pages(SIZE)), SHM_REMAP), SIZE);
@@ -486,6 +503,7 @@ int main(int count, char **words)
 		SCENARIO(map_a_file_over_it), SCENARIO(discard), SCENARIO(free_with_a_receive_posted),
 		SCENARIO(shrink_by_realloc), SCENARIO(shrink_the_heap), SCENARIO(shrink_a_threads_heap),
 		SCENARIO(lower_the_break), SCENARIO(end_the_thread), SCENARIO(detach_a_segment),
+		SCENARIO(detach_the_rest_of_a_segment), SCENARIO(detach_a_segment_with_two_regions),
 		SCENARIO(attach_a_segment_over_it), SCENARIO(remap_over_it), SCENARIO(unmap_one_of_two_views),
 		SCENARIO(overlap_regions), SCENARIO(unmap_among_many_regions), SCENARIO(punch_a_hole),
 		SCENARIO(unload_a_library), SCENARIO(raw_unmap), SCENARIO(raw_map_over_it), SCENARIO(raw_discard),

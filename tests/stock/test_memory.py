@@ -22,6 +22,8 @@ KEPT = [
     "lower_the_break",
     "end_the_thread",
     "detach_a_segment",
+    "detach_a_segment_with_two_regions",
+    "detach_the_rest_of_a_segment",
     "attach_a_segment_over_it",
     "remap_over_it",
     "unmap_one_of_two_views",

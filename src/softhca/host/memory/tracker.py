@@ -23,17 +23,16 @@ from softhca.host.protocol import Change
 from softhca.wire.layout import U64_LIMIT
 
 
-def is_affected(mapping: Mapping, change: Change, first: Mapping) -> bool:
-    """Whether a call would cut the daemon off from a mapping's pages. `first` is at the call's address."""
+def is_affected(mapping: Mapping, change: Change, call_address: int) -> bool:
+    """Whether a call would cut the daemon off from a mapping's pages."""
     is_shared = Permission.SHARED in mapping.permissions
     match change:
         case Change.DISCARD:
             return not is_shared
         case Change.PROTECT | Change.PUNCH:
             return is_shared
-        case Change.DETACH:
-            same_segment = (mapping.device, mapping.inode) == (first.device, first.inode)
-            return is_shared and same_segment and mapping.start - mapping.offset == first.start
+        case Change.DETACH:  # The call names the segment's start, even if the program has unmapped that part.
+            return is_shared and mapping.start - mapping.offset == call_address
     return True
 
 
@@ -124,6 +123,22 @@ class PinTracker:
                     return
         self.userfaults.unwatch(start, extent.end - start)
 
+    def unwatch_together(self, extents: list[Extent]) -> None:
+        """Ends the watch on all the extents of a range, with one call for each unbroken run of pages.
+
+        A call for each extent would split the mapping, and Linux never joins System V shared memory again.
+        """
+        runs: list[list[int]] = []
+        for extent in sorted((one for one in extents if one.is_watched), key=lambda one: one.address):
+            extent.is_watched = False
+            if runs and extent.address <= runs[-1][1]:
+                runs[-1][1] = max(runs[-1][1], extent.end)
+            else:
+                runs.append([extent.address, extent.end])
+        if self.userfaults is not None:
+            for start, end in runs:
+                self.userfaults.unwatch(start, end - start)
+
     def split(self, extent: Extent, address: int) -> Extent:
         """Ends an extent at an address within it, and returns a new one for the rest."""
         size = address - extent.address
@@ -164,10 +179,9 @@ class PinTracker:
             mapping = next(mappings.walk(start), None)
             if mapping is None or start >= end:
                 break
-            first = next(mappings.walk(call_address), mapping) if change is Change.DETACH else mapping
             if mapping.start > start:
                 start = mapping.start
-            elif is_affected(mapping, change, first):
+            elif is_affected(mapping, change, call_address):
                 return start, self.end_of_pinned(start, min(end, mapping.end))
             else:
                 start = mapping.end
@@ -184,9 +198,9 @@ class PinTracker:
 
     def mark_moving(self, start: int, end: int) -> list[Extent]:
         extents = self.isolate(start, end)
+        # A watch splits the mapping at the extent's ends, and mremap could not cross those.
+        self.unwatch_together(extents)
         for extent in extents:
-            # A watch splits the mapping at the extent's ends, and mremap could not cross those.
-            self.unwatch(extent)
             extent.is_moving = True
             extent.pin.divert()
         return extents
