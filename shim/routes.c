@@ -41,9 +41,10 @@ static const struct address_entry *locate_server(const struct ip_socket *client,
 	*server = find_server(client, real_address_of(node), port);
 	if (server->is_at_address && server->may_be_wildcard && (server->is_dual_stack || !is_ipv6))
 		return node;
-	/* Nobody is there yet. A UDP socket keeps its peer, so we expect the likeliest server to come. */
+	/* Nobody is there yet. A UDP socket keeps its peer, so we expect the likeliest server to come. That is one for
+	 * the wildcard address, unless a server for the node address alone has taken its place. */
 	if (!is_loopback_entry(target))
-		return client->type == SOCK_DGRAM ? node : target;
+		return client->type == SOCK_DGRAM && !server->is_at_address ? node : target;
 	if (client->type == SOCK_DGRAM && !is_ipv6 && !find_server(client, INADDR_LOOPBACK, port).exists)
 		return target;
 	return NULL;

@@ -13,6 +13,27 @@
  * the netlink sockets of netlink.c. */
 #include "addresses.h"
 
+/* Linux refuses an address that is longer than this, except in a message header. */
+enum { LONGEST_ADDRESS = sizeof(struct sockaddr_storage) };
+
+/* In `bind` and in a datagram, Linux takes an IPv4 address whose family the program has left at zero. */
+static bool read_lenient_endpoint(union ip_endpoint *endpoint, const struct sockaddr *address, socklen_t length, int fd)
+{
+	if (read_endpoint(endpoint, address, length))
+		return true;
+	if (!address || length < sizeof endpoint->ipv4 || endpoint->any.sa_family != AF_UNSPEC)
+		return false;
+	endpoint->any.sa_family = AF_INET;
+	return option_of(fd, SOL_SOCKET, SO_DOMAIN) == AF_INET;
+}
+
+/* If the kernel is going to refuse the family of a peer, we must not bind the socket for it. */
+static bool takes_family(const struct ip_socket *socket, const union ip_endpoint *peer)
+{
+	return peer->any.sa_family == socket->local.any.sa_family ||
+	       (peer->any.sa_family == AF_INET && socket->type != SOCK_STREAM);
+}
+
 static int bind_on_node(struct ip_socket *socket, const union ip_endpoint *asked)
 {
 	const struct address_entry *node = own_entry(NODE_INTERFACE), *entry = NULL;
@@ -39,7 +60,8 @@ WRAP(int, bind, int fd, const struct sockaddr *address, socklen_t length)
 {
 	struct ip_socket socket;
 	union ip_endpoint asked;
-	const bool is_ip = read_endpoint(&asked, address, length);
+	const bool is_ip = length <= LONGEST_ADDRESS && read_lenient_endpoint(&asked, address, length, fd) &&
+			   (address->sa_family != AF_UNSPEC || is_wildcard(&asked));
 	int error;
 
 	if (is_netlink_address(fd, address, length))
@@ -80,7 +102,8 @@ WRAP(int, connect, int fd, const struct sockaddr *address, socklen_t length)
 
 	if (is_netlink_address(fd, address, length))
 		return 0;
-	if (!read_endpoint(&asked, address, length) || !examine_socket(fd, &socket))
+	if (length > LONGEST_ADDRESS || !read_endpoint(&asked, address, length) || !examine_socket(fd, &socket) ||
+	    !takes_family(&socket, &asked))
 		return NEXT(connect)(fd, address, length);
 	if ((error = find_route(&socket, &asked, true, &route)))
 		return to_result(error, 0);
@@ -93,8 +116,8 @@ static bool needs_route(int fd, const struct msghdr *message, int flags, struct 
 			union ip_endpoint *asked)
 {
 	/* A TCP socket ignores the address, unless the call is to connect it too. */
-	return read_endpoint(asked, message->msg_name, message->msg_namelen) && examine_socket(fd, socket) &&
-	       (socket->type != SOCK_STREAM || flags & MSG_FASTOPEN);
+	return read_lenient_endpoint(asked, message->msg_name, message->msg_namelen, fd) && examine_socket(fd, socket) &&
+	       takes_family(socket, asked) && (socket->type != SOCK_STREAM || flags & MSG_FASTOPEN);
 }
 
 WRAP(ssize_t, sendmsg, int fd, const struct msghdr *message, int flags)
@@ -137,7 +160,7 @@ WRAP(ssize_t, sendto, int fd, const void *data, size_t size, int flags, const st
 	const struct msghdr message = { .msg_name = (void *)address, .msg_namelen = length,
 					.msg_iov = &part, .msg_iovlen = 1 };
 
-	if (address && node_root())
+	if (address && length <= LONGEST_ADDRESS && node_root())
 		return shim_sendmsg(fd, &message, flags);
 	return await_netlink_answer(fd, NEXT(sendto)(fd, data, size, flags, address, length));
 }

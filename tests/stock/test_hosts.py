@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -270,6 +271,35 @@ def test_a_datagram_and_its_answer_come_from_the_right_addresses(
         source,
     )
     assert client("client.recvfrom(9)") == (b"!", (asked, PORT))
+
+
+def test_a_server_at_the_node_address_gets_no_datagram_for_a_ports_address(hosts):
+    one, two = hosts
+    assert two(f"server = udp({two.address!r}, {PORT})") is None
+    for data, address in ((b"stray", "198.18.0.2"), (b"meant", two.address)):
+        assert one(f"udp().sendto({data!r}, ({address!r}, {PORT}))") == len(data)
+    assert two("server.recv(9)") == b"meant"
+
+
+def call_libc(host, call, family, address, padding):
+    """Makes a call with an address that Python's own sockets cannot express. Returns the name of an errno."""
+    raw = struct.pack("H", family) + PORT.to_bytes(2) + socket.inet_aton(address) + bytes(padding)
+    host("import ctypes; libc = ctypes.CDLL(None, use_errno=True)")
+    return host(f"errno.errorcode[ctypes.get_errno()] if libc.{call}{raw!r}, {len(raw)}) < 0 else None")
+
+
+def test_an_ipv4_address_without_its_family_stays_on_the_node(hosts):
+    for host in hosts:
+        host("server = udp()")
+        assert call_libc(host, "bind(server.fileno(), ", socket.AF_UNSPEC, "0.0.0.0", 8) is None
+    assert call_libc(host, "sendto(server.fileno(), b'?', 1, 0, ", socket.AF_UNSPEC, "127.0.0.1", 8) is None
+    assert host("server.recv(9)") == b"?"
+
+
+@pytest.mark.parametrize("call", ["bind(made.fileno(), ", "connect(made.fileno(), "])
+def test_an_address_that_is_too_long_is_refused(hosts, call):
+    hosts[0]("made = udp()")
+    assert call_libc(hosts[0], call, socket.AF_INET, hosts[0].address, 200) == "EINVAL"
 
 
 # The real network
