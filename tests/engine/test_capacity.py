@@ -317,6 +317,18 @@ def test_without_a_limit_nothing_is_held():
         assert flow.has_arrived() is has_arrived
 
 
+def test_the_clock_lets_go_of_the_transmitters_when_the_last_rate_ends():
+    """Their alarms for slowed lifetimes would keep them for hours."""
+    rig = SlowRig("soft", slowdown=None)
+    flow = Flow(rig, 0, 1)
+    for rate in (1e6, None):
+        rig.flow_control.set_rate(rig.links[1], rate)
+        rig.run(0)
+        flow.post(2)
+        rig.run(3 * SECOND)
+        assert bool(rig.flow_control.clock.steps) == (rate is not None)
+
+
 @pytest.mark.parametrize("depth", [1, 100])
 @pytest.mark.parametrize(("step_time", "is_too_slow"), [(MILLISECOND, False), (40 * MILLISECOND, True)])
 def test_a_daemon_that_is_too_slow_says_so(caplog, depth, step_time, is_too_slow):

@@ -54,6 +54,10 @@ class LinkClock(Task):
         if not self.is_stepping and not self.runs_later:
             self.plan_turn()
 
+    def cancel_steps(self) -> None:
+        self.steps = []
+        self.timer.cancel()
+
     def run_sender(self, task: Task) -> None:
         """A sender runs within the current step if it can, so that its link never waits for the daemon."""
         if self.senders_left:

@@ -78,6 +78,7 @@ class FlowControl:
             port.egress.transmitter = None
             waiting += [(port, entry) for entry in transmitter.take_all()]
             transmitter.senders.release_all()
+        self.clock.cancel_steps()
         waiting.sort(key=lambda item: inf if item[1].arrival is None else item[1].arrival.hops_left)
         for port, entry in waiting:
             port.egress.propagate(entry.burst, None)
