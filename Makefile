@@ -100,11 +100,12 @@ measure: $(BIN)/softhca
 	$(BIN)/python scripts/bench/plot.py $(RESULTS)/performance.svg
 
 run-soak: $(BIN)/softhca
-	$(BIN)/python tests/soak.py
+	$(BIN)/python tests/soak.py $(SOAK)
 
-# Coverage needs the interpreted modules. The inputs that it finds then go through a sanitized build.
+# Coverage needs the interpreted modules. The inputs that it finds then go through a sanitized build, which also has
+# the library for the target `shim`.
 FUZZ_SECONDS ?= 60
-FUZZ_TARGETS ?= $$(PYTHONPATH=tests $(BIN)/python -c 'import fuzz; print(*fuzz.targets())')
+FUZZ_TARGETS ?= $$(PYTHONPATH=tests $(BIN)/python -c 'import fuzz; print(*fuzz.targets())') shim
 SANITIZED := PYTHONPATH=build/sanitized:tests PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)"
 
@@ -113,11 +114,14 @@ run-fuzz: $(BIN)/softhca
 	rm -rf build/interpreted build/sanitized
 	SOFTHCA_INTERPRETED=1 $(BIN)/pip install -q --no-deps --target build/interpreted .
 	CFLAGS="-fsanitize=address" $(BIN)/pip install -q --no-deps --target build/sanitized .
-	set -e; for name in $(FUZZ_TARGETS); do \
+	set -e; for name in $(filter-out shim,$(FUZZ_TARGETS)); do \
 		PYTHONPATH=build/interpreted:tests $(BIN)/python -m fuzz.explore $$name $(RESULTS)/corpus/$$name \
-			-max_total_time=$(FUZZ_SECONDS) -timeout=60 -verbosity=0 -artifact_prefix=$(RESULTS)/corpus/; \
+			$(FUZZ_SECONDS) -timeout=60 -verbosity=0 -artifact_prefix=$(RESULTS)/corpus/$$name-; \
 		$(SANITIZED) $(BIN)/python -m fuzz.replay $$name $(RESULTS)/corpus/$$name $(FUZZ_SECONDS); \
 	done
+ifneq ($(filter shim,$(FUZZ_TARGETS)),)
+	PYTHONPATH=tests $(BIN)/python -m fuzz.shim build/sanitized/softhca/libsofthca_shim.so $(FUZZ_SECONDS)
+endif
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -153,11 +153,11 @@ def read_until(descriptor, pattern):
     return seen.decode(errors="replace")
 
 
-def is_idle(fabric):
-    """Whether the daemon waits in epoll_wait with no timeout: it has neither work nor a timer left."""
+def is_idle(fabric, milliseconds=NO_TIMEOUT):
+    """Whether the daemon waits in epoll_wait for at least so long. By default it must have no timer left."""
     # The file holds "running", or a system call's number and arguments. The timeout is the fourth argument.
     words = Path(f"/proc/{fabric.pid}/syscall").read_text().split()
-    return len(words) > 4 and int(words[4], 16) & NO_TIMEOUT == NO_TIMEOUT
+    return len(words) > 4 and int(words[4], 16) & NO_TIMEOUT >= milliseconds
 
 
 def descriptors(fabric):

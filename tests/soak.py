@@ -1,11 +1,13 @@
 """Sixteen programs exchange verified data on mixed adapters, among random kills and faults.
 They also poll on flags, and unmap memory that is still registered. Beside them, two more programs give a
-ConnectX DevX commands, WQEs and doorbell records, many of which are wrong.
+ConnectX DevX commands, WQEs and doorbell records, many of which are wrong. Two others check random socket,
+netlink and memory calls against a model.
 
-    soak.py [SECONDS [SEED]]
+    soak.py [SECONDS [SEED [SLOWDOWN]]]
 
-A pair of programs must succeed unless it was hit by a kill or an outage, and even then it must never see a
-wrong byte. After each phase all programs end, and the daemon's memory and descriptors are measured.
+A job, which is a pair or one of those two, must succeed unless it was hit by a kill or an outage, and even
+then it must never see a wrong byte. After each phase all programs end, and the daemon's memory and
+descriptors are measured.
 """
 
 import math
@@ -20,6 +22,8 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import NamedTuple
 
+from fabrics import wait_until_active
+from fuzz import shim
 from harness import (
     ADAPTERS,
     PATIENCE,
@@ -36,12 +40,15 @@ from harness import (
 PAIRS = 8
 NODES = 6
 TICK = 0.05  # the seconds between two looks at the programs and the plan
-# A pair that was hit is killed after this many seconds, because its survivor may wait for a message for ever.
+# A job that was hit is killed after this many seconds, because its survivor may wait for a message for ever.
 GRACE = 0.5
 WRONG_DATA = re.compile(r"differs|fetched|atomics left|received \d+ bytes")
 IMPAIRMENTS = ["drop=0.2%", "corrupt=0.2%", "duplicate=1%", "reorder=0.5%", "delay=500us", "clear", "clear"]
-OUTAGES = ["down", "fatal=device"]
+IMPAIRMENTS += ["rate=200Mb/s", "rate=5Gb/s"]
+OUTAGES = ["down", "fatal=device", "flap=20ms:50ms", "width=1X"]
 INTERVALS = {"kill": 1.2, "impairment": 1.2, "outage": 6}  # on average, in seconds
+SEQUENCES = 5  # One program of fuzz/shim.py runs so many sequences of calls.
+LONGEST_OTHER_TIMER_MS = 3000
 ALLOWED_GROWTH = 1.1
 
 
@@ -50,24 +57,14 @@ class Sample(NamedTuple):
     descriptors: int
 
 
-class Pair:
-    def __init__(self, nodes, chance, folder):
-        folder.mkdir()
-        self.nodes = nodes
-        self.options = [
-            "--atomics",
-            "--flags",
-            "--frees",
-            "--timeout",
-            12,
-            "--seed",
-            chance.randrange(1 << 30),
-        ]
-        self.options += ["--mtu", chance.choice([256, 1024, 2048]), "--rounds", chance.randint(1, 3)]
-        self.options += ["--largest", chance.randint(1, 1 << 20)]
+class Job:
+    """Programs that run together, one on each of some nodes."""
+
+    def __init__(self, kind, nodes, commands):
+        self.kind, self.nodes, self.commands = kind, nodes, commands
         self.programs = [
-            node.popen(verifier(side, folder, *self.options), stdout=PIPE, stderr=PIPE, text=True)
-            for node, side in zip(nodes, "ab", strict=True)
+            node.popen(command, stdout=PIPE, stderr=PIPE, text=True)
+            for node, command in zip(nodes, commands, strict=True)
         ]
         self.was_hit = False
         self.deadline = time.monotonic() + PATIENCE
@@ -80,12 +77,12 @@ class Pair:
         return time.monotonic() > self.deadline or all(one.poll() is not None for one in self.programs)
 
     def finish(self):
-        """Returns how many bytes both sides have reported as verified."""
+        """Returns how many bytes the programs have reported as verified."""
         for program in self.programs:
             program.kill()
         printed = "".join(text for program in self.programs for text in program.communicate())
         verified = re.findall(r"verified (\d+) bytes", printed)
-        report = f"{[node.name for node in self.nodes]} {self.options}: {printed}"
+        report = f"{[node.name for node in self.nodes]} {self.commands}: {printed}"
         assert not WRONG_DATA.search(printed), report
         assert self.was_hit or len(verified) == len(self.programs), report
         return sum(map(int, verified))
@@ -95,47 +92,58 @@ class Soak:
     def __init__(self, fabric, seed, folder):
         self.fabric, self.nodes, self.folder = fabric, fabric.nodes, folder
         self.chance = random.Random(seed)
-        self.pairs = []
+        self.jobs = []
         self.broken = None  # the node that has an outage
         self.tally = Counter()
         self.connectx_node = self.nodes[ADAPTERS.index("connectx")]
         self.wqe_program = compile_program("mutate_wqes", folder, "-lmlx5")
+        self.shim_commands = shim.commands(folder)
 
-    def pairs_on(self, node):
-        return [pair for pair in self.pairs if node in pair.nodes]
+    def jobs_on(self, node):
+        return [job for job in self.jobs if node in job.nodes]
 
-    def replace_pairs(self):
-        for pair in [pair for pair in self.pairs if pair.is_over()]:
-            self.pairs.remove(pair)
-            self.tally["bytes verified"] += pair.finish()
-            self.tally["pairs finished"] += not pair.was_hit
-        while len(self.pairs) < PAIRS:
-            self.tally["pairs"] += 1
-            nodes = self.chance.choices([node for node in self.nodes if node != self.broken], k=2)
-            self.pairs.append(Pair(nodes, self.chance, self.folder / str(self.tally["pairs"])))
+    def replace_jobs(self):
+        for job in [job for job in self.jobs if job.is_over()]:
+            self.jobs.remove(job)
+            self.tally["bytes verified"] += job.finish()
+            self.tally[f"{job.kind} finished"] += not job.was_hit
+        running = Counter(job.kind for job in self.jobs)
+        nodes = [node for node in self.nodes if node != self.broken]
+        for _ in range(PAIRS - running["pairs"]):
+            self.start_pair(self.chance.choices(nodes, k=2))
+        for kind, command in self.shim_commands.items():
+            if not running[kind]:
+                node = self.chance.choice(nodes)
+                self.jobs.append(
+                    Job(kind, [node], [command(node, self.chance.randrange(1 << 30), SEQUENCES)])
+                )
+
+    def start_pair(self, nodes):
+        self.tally["pairs"] += 1
+        chance, folder = self.chance, self.folder / str(self.tally["pairs"])
+        folder.mkdir()
+        options = ["--atomics", "--flags", "--frees", "--timeout", 12, "--seed", chance.randrange(1 << 30)]
+        options += ["--mtu", chance.choice([256, 1024, 2048]), "--rounds", chance.randint(1, 3)]
+        options += ["--largest", chance.randint(1, 1 << 20)]
+        self.jobs.append(Job("pairs", nodes, [verifier(side, folder, *options) for side in "ab"]))
 
     def repair(self):
-        def is_active():
-            return all(
-                end["state"] == "ACTIVE" for link in self.fabric.status()["links"] for end in link["ends"]
-            )
-
         self.fabric.fault("clear")
-        wait_for(is_active)
+        wait_until_active(self.fabric)
         self.broken = None
 
     def disturb(self, kind):
         node = self.chance.choice(self.nodes)
         if kind == "kill":
-            pair = self.chance.choice(self.pairs)
-            pair.hit()
-            self.chance.choice(pair.programs).kill()
+            job = self.chance.choice(self.jobs)
+            job.hit()
+            self.chance.choice(job.programs).kill()
         elif kind == "impairment":
             self.fabric.fault(self.chance.choice(IMPAIRMENTS), at=node.name)
         else:
             self.broken = node
-            for pair in self.pairs_on(node):
-                pair.hit()
+            for job in self.jobs_on(node):
+                job.hit()
             self.fabric.fault(self.chance.choice(OUTAGES), at=node.name)
         self.tally[f"{kind}s"] += 1
 
@@ -154,8 +162,8 @@ class Soak:
         wqe_mutator = self.connectx_node.popen(command, stdout=PIPE, stderr=DEVNULL, text=True)
         try:
             while plan or time.monotonic() < start + seconds:
-                self.replace_pairs()
-                if self.broken is not None and not self.pairs_on(self.broken):
+                self.replace_jobs()
+                if self.broken is not None and not self.jobs_on(self.broken):
                     self.repair()
                 if plan and plan[0][0] <= time.monotonic() and self.broken is None:
                     self.disturb(plan.pop(0)[1])
@@ -163,12 +171,12 @@ class Soak:
         finally:
             mutator.kill()
             wqe_mutator.kill()
-            for pair in self.pairs:
-                pair.hit()
-                for program in pair.programs:
+            for job in self.jobs:
+                job.hit()
+                for program in job.programs:
                     program.kill()
-        while self.pairs:
-            self.pairs.pop().finish()
+        while self.jobs:
+            self.jobs.pop().finish()
         counts, errors = mutator.communicate()
         assert (mutator.returncode, errors) == (-signal.SIGKILL, "")
         self.tally["DevX commands accepted"] += sum(map(int, counts.split()))
@@ -177,18 +185,24 @@ class Soak:
         self.repair()
         return self.measure()
 
+    def is_idle(self):
+        """A slow link leaves alarms for the lifetimes of its packets, which can be hours away."""
+        return is_idle(self.fabric, LONGEST_OTHER_TIMER_MS)
+
     def measure(self):
         wait_for(lambda: not any(node["processes"] for node in self.fabric.status()["nodes"]))
-        wait_for(lambda: is_idle(self.fabric))  # its last timer collects the garbage that the programs left
+        wait_for(self.is_idle)  # its last timer collects the garbage that the programs left
         assert not any(one["objects"] for node in self.fabric.status()["nodes"] for one in node["devices"])
-        wait_for(lambda: is_idle(self.fabric))  # it has closed the connection of that request
+        wait_for(self.is_idle)  # it has closed the connection of that request
         return Sample(resident_kilobytes(self.fabric), descriptors(self.fabric))
 
 
-def soak(seconds, seed, phases):
+def soak(seconds, seed, phases, slowdown=None):
     """The first phase warms up: it loads the code and grows the heap."""
     with (
-        watched_fabric(nodes=NODES, adapter=",".join(ADAPTERS), seed=seed, quiet=True) as fabric,
+        watched_fabric(
+            nodes=NODES, adapter=",".join(ADAPTERS), seed=seed, slowdown=slowdown, quiet=True
+        ) as fabric,
         tempfile.TemporaryDirectory() as folder,
     ):
         run, samples = Soak(fabric, seed, Path(folder)), []
@@ -201,4 +215,6 @@ def soak(seconds, seed, phases):
 
 
 if __name__ == "__main__":
-    soak(int(sys.argv[1]) if sys.argv[1:] else 1800, int(sys.argv[2]) if sys.argv[2:] else 1, 10)
+    given = list(map(int, sys.argv[1:]))
+    seconds, seed, slowdown = given + [1800, 1, None][len(given) :]
+    soak(seconds, seed, 10, slowdown)

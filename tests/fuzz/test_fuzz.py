@@ -29,7 +29,7 @@ from softhca.wire.mad import Mad
 from softhca.wire.opcodes import Service
 from softhca.wire.route import GlobalRoute
 
-RUNS = {"sanitizer_notes": 10, "queue_entries": 16, "topology": 300}
+RUNS = {"slow_links": 10, "sanitizer_notes": 10, "queue_entries": 16, "topology": 300}
 
 
 @pytest.fixture(autouse=True)
