@@ -20,6 +20,7 @@ enum { SEGMENT = 1, BLOCK, HEAP, FIRST_MAPPING };
 /* The arena is far from what mmap chooses, so nothing else comes into its holes. The shim keeps pages above it. */
 #define ARENA ((char *)0x180000000000)
 #define KEPT_PAGES_START (1UL << 45)
+#define OUTCOME "the call has another outcome than in the model"
 
 struct page {
 	char *address, *frame;
@@ -45,10 +46,10 @@ static size_t below(size_t limit)
 	return random() % limit;
 }
 
-static void expect(bool holds, const char *what)
+static void expect(bool holds, const char *complaint)
 {
 	if (!holds) {
-		fprintf(stderr, "seed %u, step %d, %s: %s differs from the model (%m)\n", seed, step, action, what);
+		fprintf(stderr, "seed %u, step %d, %s: %s (%m)\n", seed, step, action, complaint);
 		_exit(1);
 	}
 }
@@ -134,15 +135,15 @@ static void begin_write(struct region *region)
 
 static void finish_write(void)
 {
-	expect(!is_writing || !completion(&near), "the status of a WRITE");
+	expect(!is_writing || !completion(&near), "a WRITE has failed");
 	is_writing = false;
 }
 
 static void check_region(struct region *region)
 {
-	expect(!perform(IBV_WR_RDMA_READ, local, 0, region->mr, 0, region->mr->length), "the status of a READ");
+	expect(!perform(IBV_WR_RDMA_READ, local, 0, region->mr, 0, region->mr->length), "a READ has failed");
 	for (size_t at = 0; at < region->mr->length; at++)
-		expect(buffer[at] == *byte_of(region, at), "a region");
+		expect(buffer[at] == *byte_of(region, at), "a region differs from the model");
 	verified += region->mr->length;
 }
 
@@ -172,7 +173,7 @@ static void register_pages(char *start, size_t size)
 	if (length)
 		region->mr = expose(&far, start + offset, length - offset - below(2) * below(PAGE / 2));
 	else
-		expect(!ibv_reg_mr(far.pd, start, size, EVERYTHING), "the outcome");
+		expect(!ibv_reg_mr(far.pd, start, size, EVERYTHING), OUTCOME);
 }
 
 static void store(char *start, size_t size)
@@ -193,7 +194,7 @@ static void map(char *start, size_t size)
 
 static void unmap(char *start, size_t size)
 {
-	expect(!munmap(start, size - below(PAGE)), "the outcome");
+	expect(!munmap(start, size - below(PAGE)), OUTCOME);
 	remove_pages(start, size);
 }
 
@@ -205,13 +206,13 @@ static void protect(char *start, size_t size)
 
 	for (; done < size && page_at(start + done); done += PAGE)
 		page_at(start + done)->protection = protection;
-	expect(!mprotect(start, size, protection) == (done == size), "the outcome");
+	expect(!mprotect(start, size, protection) == (done == size), OUTCOME);
 }
 
 /* madvise goes on after a hole. */
 static void discard(char *start, size_t size)
 {
-	expect(!madvise(start, size, MADV_DONTNEED) == (mapped_in(start, size) == size), "the outcome");
+	expect(!madvise(start, size, MADV_DONTNEED) == (mapped_in(start, size) == size), OUTCOME);
 	FOR_PAGES_IN(page, start, size)
 		page->frame = page->is_shared ? page->frame : new_frame();
 }
@@ -254,15 +255,15 @@ static void remap(char *start, size_t size)
 		unmap(to, new_size);
 		return;
 	}
-	expect(moved == (is_possible ? to : MAP_FAILED), "the outcome");
+	expect(moved == (is_possible ? to : MAP_FAILED), OUTCOME);
 	if (is_possible)
 		remap_pages(start, length, to, new_size, mapping_count++);
 }
 
 static void fail(char *start, size_t size)
 {
-	expect(mmap(start, size, WRITABLE, MAP_FIXED | MAP_PRIVATE, -1, 0) == MAP_FAILED && errno == EBADF, "mmap");
-	expect(munmap(start + 1, size) && madvise(start + 1, size, MADV_DONTNEED) && errno == EINVAL, "an odd address");
+	expect(mmap(start, size, WRITABLE, MAP_FIXED | MAP_PRIVATE, -1, 0) == MAP_FAILED && errno == EBADF, OUTCOME);
+	expect(munmap(start + 1, size) && madvise(start + 1, size, MADV_DONTNEED) && errno == EINVAL, OUTCOME);
 }
 
 static void detach(void)
@@ -272,7 +273,7 @@ static void detach(void)
 	FOR_PAGES_IN(page, attached, SEGMENT_PAGES * PAGE)
 		if (page->mapping == SEGMENT)
 			remove_pages(page->address, PAGE);
-	expect(!shmdt(attached) == (page_count < before), "the outcome");
+	expect(!shmdt(attached) == (page_count < before), OUTCOME);
 	attached = NULL;
 }
 
@@ -280,7 +281,7 @@ static void attach_or_detach(char *start, size_t size)
 {
 	if (attached)
 		return detach();
-	expect((attached = shmat(segment, start, SHM_REMAP)) == start, "the outcome");
+	expect((attached = shmat(segment, start, SHM_REMAP)) == start, OUTCOME);
 	add_pages(start, SEGMENT_PAGES * PAGE, SEGMENT, WRITABLE, true);
 }
 
@@ -321,7 +322,7 @@ static void move_break(char *start, size_t size)
 	if (!page_at(end - PAGE))
 		heap = end;
 	start = heap + size - PAGE;
-	expect(!brk(start), "the outcome");
+	expect(!brk(start), OUTCOME);
 	if (start < end)
 		remove_pages(start, end - start);
 	else
@@ -347,7 +348,7 @@ static void take_step(void)
 	ACTIONS[chosen].run(ARENA + below(ARENA_PAGES) * PAGE, size);
 	finish_write();
 	for (struct page *page = pages; page < pages + page_count; page++)
-		expect(!page->protection || !memcmp(page->address, page->frame, PAGE), "a page");
+		expect(!page->protection || !memcmp(page->address, page->frame, PAGE), "a page differs from the model");
 	if ((region = &regions[below(REGIONS)])->mr)
 		check_region(region);
 }
@@ -384,7 +385,7 @@ static void run_sequence(void)
 	page_count = 0;
 	for (struct region *region = regions; region < regions + REGIONS; region++)
 		deregister(region);
-	expect(kept_mappings() == kept_before, "the number of kept mappings");
+	expect(kept_mappings() == kept_before, "kept pages have outlasted their regions");
 }
 
 int main(int argc, char **argv)
