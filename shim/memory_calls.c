@@ -110,6 +110,8 @@ void divert_memory_calls(void)
 	atomic_flag_clear(&is_busy);
 }
 
+/* Like libc, we read six arguments however many there are, which AddressSanitizer would report. */
+__attribute__((no_sanitize_address))
 WRAP(long, syscall, long number, ...)
 {
 	struct call call = { .number = number };
