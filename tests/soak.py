@@ -47,7 +47,6 @@ IMPAIRMENTS = ["drop=0.2%", "corrupt=0.2%", "duplicate=1%", "reorder=0.5%", "del
 IMPAIRMENTS += ["rate=200Mb/s", "rate=5Gb/s"]
 OUTAGES = ["down", "fatal=device", "flap=20ms:50ms", "width=1X"]
 INTERVALS = {"kill": 1.2, "impairment": 1.2, "outage": 6}  # on average, in seconds
-SEQUENCES = 5  # One program of fuzz/shim.py runs so many sequences of calls.
 LONGEST_OTHER_TIMER_MS = 3000
 ALLOWED_GROWTH = 1.1
 
@@ -114,9 +113,7 @@ class Soak:
         for kind, command in self.shim_commands.items():
             if not running[kind]:
                 node = self.chance.choice(nodes)
-                self.jobs.append(
-                    Job(kind, [node], [command(node, self.chance.randrange(1 << 30), SEQUENCES)])
-                )
+                self.jobs.append(Job(kind, [node], [command(node, self.chance.randrange(1 << 30), count=1)]))
 
     def start_pair(self, nodes):
         self.tally["pairs"] += 1
