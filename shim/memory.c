@@ -182,8 +182,8 @@ static bool has_changed_memory(const struct call *call, long outcome)
 {
 	if (call->number == SYS_brk)
 		return (unsigned long)outcome == call->arguments[0];
-	/* madvise reports a hole in its range only after it has dealt with the rest. */
-	return !has_failed(outcome) || (call->number == SYS_madvise && outcome == -ENOMEM);
+	/* These two report a hole in their range only after they have changed other pages. */
+	return !has_failed(outcome) || ((call->number == SYS_madvise || call->number == SYS_mprotect) && outcome == -ENOMEM);
 }
 
 /* Makes a call that takes one or two ranges away, and keeps their pinned pages. If the call fails, we put them back. */

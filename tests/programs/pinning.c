@@ -243,6 +243,17 @@ static void detach_a_segment_with_two_regions(void)
 	expect_kept(map_again(memory, SIZE), SIZE);
 }
 
+/* The call fails, but only after it has protected the pages before the hole. `read` then cannot store to them. */
+static void protect_up_to_a_hole(void)
+{
+	const int zeros = open("/dev/zero", O_RDONLY);
+	char *memory = offer(map_pages(NULL, SIZE + PAGE, MAP_SHARED, -1));
+
+	CHECK(!munmap(memory + SIZE, PAGE) && mprotect(memory, SIZE + PAGE, PROT_READ) && errno == ENOMEM);
+	CHECK(read(zeros, memory, 1) < 0 && errno == EFAULT);
+	expect_at(memory);
+}
+
 static void attach_a_segment_over_it(void)
 {
 	expect_kept(attach(offer(new_pages(SIZE)), SHM_REMAP), SIZE);
@@ -503,6 +514,7 @@ int main(int count, char **words)
 		SCENARIO(map_a_file_over_it), SCENARIO(discard), SCENARIO(free_with_a_receive_posted),
 		SCENARIO(shrink_by_realloc), SCENARIO(shrink_the_heap), SCENARIO(shrink_a_threads_heap),
 		SCENARIO(lower_the_break), SCENARIO(end_the_thread), SCENARIO(detach_a_segment),
+		SCENARIO(protect_up_to_a_hole),
 		SCENARIO(detach_the_rest_of_a_segment), SCENARIO(detach_a_segment_with_two_regions),
 		SCENARIO(attach_a_segment_over_it), SCENARIO(remap_over_it), SCENARIO(unmap_one_of_two_views),
 		SCENARIO(overlap_regions), SCENARIO(unmap_among_many_regions), SCENARIO(punch_a_hole),

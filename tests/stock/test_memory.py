@@ -36,6 +36,7 @@ HARMLESS = [
     "grow_by_realloc",
     "protect_private_memory",
     "protect_shared_memory",
+    "protect_up_to_a_hole",
     "fail_to_replace_it",
     "give_harmless_advice",
     "free_a_small_block",
