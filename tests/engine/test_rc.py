@@ -354,6 +354,18 @@ def test_a_bad_key_in_a_receive_is_the_peers_operational_error(rig):
     assert statuses(b.received()) == [Status.LOC_PROT_ERR]
 
 
+@pytest.mark.parametrize(("size", "status"), [(3000, Status.SUCCESS), (3001, Status.LOC_PROT_ERR)])
+def test_only_the_part_of_a_receive_that_is_filled_must_be_registered(rig, size, status):
+    """With an SRQ, perftest 25.01 rounds its receives up to the MTU, beyond the end of its region."""
+    a, b = rig.connect()
+    data = a.fill(size)
+    b.receive(4096, lkey=b.register(Access.LOCAL_WRITE, length=3000).lkey)
+    a.send(size)
+    assert statuses(b.received()) == [status]
+    assert not any(b.read(1096, 3000))
+    assert status is not Status.SUCCESS or b.read(size) == data
+
+
 def test_a_bad_local_key_fails_after_the_work_before_it_and_sends_nothing(rig):
     a, b = rig.connect()
     a.qp.post_send(

@@ -128,7 +128,9 @@ class KeyTable:
                 part: int = min(sge.length - offset, length)
                 if part > 0:
                     if sge.space is None:
-                        region = self.check(sge.lkey, pd, ANY_QP, access, sge.address, sge.length)
+                        # As under Linux, a buffer may reach beyond its region where nothing is written.
+                        used: int = offset + part if access & Access.LOCAL_WRITE else sge.length
+                        region = self.check(sge.lkey, pd, ANY_QP, access, sge.address, used)
                         region.map(transfer, sge.address - region.start + offset, part)
                     else:
                         transfer.add(sge.space, offset, part)
