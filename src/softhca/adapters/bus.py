@@ -36,6 +36,9 @@ class BusWindow:
         self.base = base
         self.buffer: Buffer | None = None  # set if the memory is mapped into this process
 
+    def covers(self, address: U64) -> bool:
+        return address >= self.start and address - self.start < self.size
+
     def back_with(self, buffer: Buffer) -> None:
         self.space = LocalSpace(buffer, 0)
         self.base = 0
@@ -43,10 +46,35 @@ class BusWindow:
 
 
 @final
+class PageCache:
+    """Views of pages by their numbers. A look-up in a dictionary would cost as much as the access itself."""
+
+    def __init__(self) -> None:
+        self.views: dict[int, Buffer] = {}
+        self.epoch = -1
+        self.recent_number: U64 = 0
+        self.recent: Buffer | None = None
+
+    def find(self, number: U64, epoch: int) -> Buffer | None:
+        if epoch != self.epoch:
+            self.views.clear()
+            self.epoch = epoch
+            self.recent = None
+        elif self.recent is None or number != self.recent_number:
+            self.recent_number = number
+            self.recent = self.views.get(number)
+        return self.recent
+
+    def add(self, number: U64, view: Buffer) -> None:
+        self.views[number] = view
+
+
+@final
 class Bus:
     def __init__(self) -> None:
         self.slots: dict[int, list[BusWindow]] = {}
         self.next_slot = 1
+        self.recent: BusWindow | None = None  # The next address is most often in the same window as the last.
         self.epoch = 0  # Whoever caches a view or a translation must drop it when this changes.
 
     def attach(self, start: U64, buffer: Buffer) -> BusWindow:
@@ -80,18 +108,23 @@ class Bus:
         self.slots[slot].remove(window)
         if not self.slots[slot]:
             del self.slots[slot]
+        self.recent = None
         self.epoch += 1
 
     def revoke_all(self) -> None:
         self.slots.clear()
+        self.recent = None
         self.epoch += 1
 
     def find(self, address: U64) -> BusWindow | None:
         window: BusWindow
+        if self.recent is not None and self.recent.covers(address):
+            return self.recent
         windows: list[BusWindow] | None = self.slots.get(address >> SLOT_SHIFT)
         if windows is not None:
             for window in windows:
-                if address >= window.start and address - window.start < window.size:
+                if window.covers(address):
+                    self.recent = window
                     return window
         return None
 

@@ -53,6 +53,11 @@ class MsixEntry(Layout, size=16):
     control = u32(12)
 
 
+# Every interrupt tests these, and plain integers are many times faster than flags.
+MSIX_CONTROL_BITS = sum(MsixControl)
+INTX_DISABLED = PciCommand.INTX_DISABLED.value
+
+
 class PciFunction(ABC):
     """A card implements the accesses to its BARs. The MSI-X table and its pending bits are in BAR 0."""
 
@@ -103,7 +108,7 @@ class PciFunction(ABC):
         self.send_pending()
 
     def send_pending(self) -> None:
-        if self.config.msix_control & sum(MsixControl) != MsixControl.ENABLED:
+        if self.config.msix_control & MSIX_CONTROL_BITS != MsixControl.ENABLED:
             return
         for vector in range(self.msix_pending.bit_length()):
             is_masked = self.msix_table.get(vector * MsixEntry.SIZE, MsixEntry.control) & VECTOR_MASKED
@@ -113,7 +118,7 @@ class PciFunction(ABC):
 
     def set_intx(self, level: bool) -> None:
         rises, self.intx = level and not self.intx, level
-        if rises and not self.config.command & PciCommand.INTX_DISABLED:
+        if rises and not self.config.command & INTX_DISABLED:
             self.on_intx()
 
     @abstractmethod

@@ -20,6 +20,7 @@ from softhca.verbs.pci import PciCommand
 from softhca.wire.headers import WORD_SIZE
 
 CACHED_DOORBELLS = 1024
+MEMORY_ENABLED = PciCommand.MEMORY.value
 
 
 class Card(CardCore):
@@ -37,7 +38,7 @@ class Card(CardCore):
         """Whether the card answers an access. Registers take only whole, aligned words."""
         is_inside = bar in self.bars and 0 <= offset <= self.bars[bar].size - size
         is_whole = bar == DDR_BAR or offset % WORD_SIZE == size % WORD_SIZE == 0
-        if not (is_inside and is_whole and self.config.command & PciCommand.MEMORY):
+        if not (is_inside and is_whole and self.config.command & MEMORY_ENABLED):
             self.explain(f"ignored an access of {size} bytes at {offset:#x} of BAR {bar}")
             return False
         return True

@@ -25,6 +25,7 @@ from softhca.wire.headers import WORD_SIZE
 from softhca.wire.layout import WORD_BITS
 
 WORD_MASK = (1 << WORD_BITS) - 1
+SET_CI_REGISTERS = range(EQ_SET_CI, EQ_SET_CI + MAX_EQS * EQ_CI_STRIDE, EQ_CI_STRIDE)
 
 
 def read_word(card: CardCore, offset: int) -> bytes:
@@ -65,7 +66,7 @@ def write_word(card: CardCore, offset: int, data: bytes) -> bool:
         for bit in range(value.bit_length()):
             if value >> bit & 1:
                 card.events.arm(bit + shift_of(offset))
-    elif offset in range(EQ_SET_CI, EQ_SET_CI + MAX_EQS * EQ_CI_STRIDE, EQ_CI_STRIDE) and is_memfree:
+    elif offset in SET_CI_REGISTERS and is_memfree:
         card.events.set_consumer((offset - EQ_SET_CI) // EQ_CI_STRIDE, value)
     else:
         return False

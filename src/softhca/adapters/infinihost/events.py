@@ -15,6 +15,7 @@ from softhca.adapters.infinihost.formats.registers import FIRST_MSIX_INTERRUPT, 
 from softhca.adapters.infinihost.translation import QueuePages
 from softhca.adapters.pci import PciFunction
 from softhca.native import order
+from softhca.trace import TRACE_CARD
 from softhca.wire.layout import U64_LIMIT
 
 
@@ -61,11 +62,11 @@ class CardEqs:
         """The event cause register (ECR): one bit for each EQ that has fired."""
 
     def post(self, entry: Eqe, eqn: int | None = None) -> None:
-        kind = EventType(entry.kind)
-        eqn = self.routes.get(kind) if eqn is None else eqn
+        eqn = self.routes.get(EventType(entry.kind)) if eqn is None else eqn
         if eqn is None or eqn not in self.queues or self.queues[eqn].context.status != QueueStatus.OK:
             return
-        self.trace(f"event {kind.name} to EQ {eqn}", entry)
+        if TRACE_CARD.is_on:
+            self.trace(f"event {EventType(entry.kind).name} to EQ {eqn}", entry)
         try:
             self.queues[eqn].write(entry)
         except BusError as error:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import final
 
-from softhca.adapters.bus import PAGE_MASK, PAGE_SHIFT, PAGE_SIZE, Bus, BusError
+from softhca.adapters.bus import PAGE_MASK, PAGE_SHIFT, PAGE_SIZE, Bus, BusError, PageCache
 from softhca.adapters.infinihost.formats.registers import DoorbellRecord
 from softhca.native import U64, Buffer
 
@@ -21,8 +21,7 @@ class ContextMemory:
         self.ddr_start: U64 = 0
         self.ddr_size: U64 = 0
         self.mapped: dict[int, int] = {}  # bus page by ICM page
-        self.views: dict[int, Buffer] = {}
-        self.epoch = -1
+        self.views = PageCache()
 
     def map(self, icm_page: int, bus_page: int, count: int) -> None:
         self.mapped.update(
@@ -39,13 +38,10 @@ class ContextMemory:
 
     def page(self, address: U64) -> Buffer:
         """The page that holds an address. Raises BusError if there is none."""
-        if self.epoch != self.bus.epoch:
-            self.views.clear()
-            self.epoch = self.bus.epoch
-        view: Buffer | None = self.views.get(address >> PAGE_SHIFT)
+        view: Buffer | None = self.views.find(address >> PAGE_SHIFT, self.bus.epoch)
         if view is None:
             view = self.bus.view(self.bus_page(address) << PAGE_SHIFT, PAGE_SIZE)
-            self.views[address >> PAGE_SHIFT] = view
+            self.views.add(address >> PAGE_SHIFT, view)
         return view
 
     def bus_page(self, address: U64) -> U64:

@@ -59,7 +59,6 @@ PKEY_SIZE = 2
 
 
 class MthcaDevice(Device):
-    name_pattern = "mthca%d"
     has_fixed_tables = True
 
     def __init__(self, pci: PciFunction, scheduler: Scheduler) -> None:
@@ -104,6 +103,10 @@ class MthcaDevice(Device):
         self.bus.revoke_all()
 
     def handle_event(self, entry: QueueEqe) -> None:
+        if entry.kind == EventType.COMPLETION:
+            if entry.number in self.cqs:
+                self.cqs[entry.number].notify()
+            return
         kind = EventType(entry.kind)
         if kind is EventType.PORT_CHANGE:
             change = PortEqe.at(entry)
@@ -112,9 +115,6 @@ class MthcaDevice(Device):
             )
         elif kind is EventType.LOCAL_CATASTROPHE:
             self.raise_event(Event.DEVICE_FATAL)
-        elif kind is EventType.COMPLETION:
-            if entry.number in self.cqs:
-                self.cqs[entry.number].notify()
         elif (queue := self.find_queue(kind, entry.number)) is not None:
             queue.raise_event(EVENTS[kind])
 

@@ -6,7 +6,7 @@ one to each program.
 """
 
 from softhca.adapters.bus import PAGE_SHIFT, PAGE_SIZE
-from softhca.adapters.infinihost.formats.registers import UAR_BAR, DoorbellRecord, RecordKind
+from softhca.adapters.infinihost.formats.registers import DoorbellRecord, RecordKind
 from softhca.adapters.mthca.hardware import Hardware
 from softhca.adapters.mthca.tables import UARC_SIZE, Icm
 from softhca.native import Buffer
@@ -26,7 +26,7 @@ class Uar:
         self.records = NumberPool(0, RECORDS)
 
     def ring(self, register: int, doorbell: Layout) -> None:
-        self.hardware.pci.write(UAR_BAR, self.index * PAGE_SIZE + register, bytes(doorbell))
+        self.hardware.pci.map_doorbell(self.index * PAGE_SIZE + register).ring(int.from_bytes(doorbell))
 
     def add_page(self, number: int, page: Buffer) -> None:
         assert isinstance(self.hardware.memory, Icm)

@@ -120,7 +120,7 @@ def read_change(
     required, allowed = states.attributes_of(SENDING_TYPES[service], *TRANSITIONS[opcode])
     names = required | {name for name in allowed if parameters.optional & OPTIONAL_BITS.get(name, 0)}
     if context.service == MLX_SERVICE if engine is None else engine.wire_number <= GSI_QPN:
-        names.discard("port")
+        names -= {"port"}
     port = context.primary.port if engine is None or "port" in names else engine.port.number
     everything = read_attributes(context, card.addresses, port)
     change = QpAttributes(state=TRANSITIONS[opcode][1], **{name: getattr(everything, name) for name in names})
