@@ -105,5 +105,6 @@ class QueueMemories:
         """Ends all copying at once. The queues are released later."""
         for pages in self.pinned:
             pages.pin.revoke()
-        for memory in list(self.locked):
-            self.unlock(memory)
+        if self.locks.limit is not None:
+            for memory in list(self.locked):
+                self.unlock(memory)

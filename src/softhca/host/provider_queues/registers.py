@@ -1,7 +1,7 @@
 """Notices stores to the doorbell registers of a program's user access regions (UARs).
 
 One store can hide another, so the registers cannot say which queues have work. But they are shared memory,
-and say cheaply whether it pays to look at doorbell records that must be copied.
+and say cheaply whether it pays to look at doorbell records that are many, or must be copied.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class UarRegisters(Doorbell):
         self.unwatched: list[tuple[Buffer, list[int]]] = []
 
     def add(self, page: Buffer, offsets: list[int]) -> None:
-        """Most programs have no copied records, so a page is not touched until it is asked about."""
+        """Most programs have only a few shared records, so a page is not touched until it is asked about."""
         self.unwatched.append((page, offsets))
 
     def watch_new_pages(self) -> None:

@@ -16,6 +16,7 @@ from softhca.verbs.doorbell import RECEIVE_POSTED, SEND_POSTED
 
 # Copying records takes a system call. Unless a UAR shows that the program has rung, we do it only this often.
 COPY_INTERVAL: Final = 50 * MICROSECOND
+MANY_RECORDS: Final = 1024
 # The timer waits for a fraction of the time for which the program has been quiet, within these bounds.
 QUIET_FRACTION: Final = 16
 SHORTEST_WAIT: Final = MILLISECOND
@@ -47,8 +48,9 @@ class RecordSource(PolledSource):
         return self.look(False)
 
     def look_at_all(self) -> bool:
-        """Thousands of copied records take milliseconds, so they are skipped unless the program has rung."""
-        if self.words.copied and not self.words.unannounced and not self.registers.take_stores():
+        """Records that are copied or many take long, so they are skipped unless the program has rung."""
+        is_slow: bool = self.words.copied > 0 or self.words.announced > MANY_RECORDS
+        if is_slow and not self.words.unannounced and not self.registers.take_stores():
             return False
         return self.look(True)
 
