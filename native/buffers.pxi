@@ -1,6 +1,6 @@
 # Buffers, in which every access is checked against the bounds, and the fields in them.
 
-from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Calloc
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
@@ -155,9 +155,14 @@ cdef class Buffer:
     def read(self, longlong offset, longlong length):
         return self.at(offset, length)[:length]
 
-    def write(self, longlong offset, const unsigned char[::1] data):
-        if data.shape[0]:
-            memmove(self.at(offset, data.shape[0]), &data[0], data.shape[0])
+    def write(self, longlong offset, data):
+        cdef Py_buffer view
+        PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+        try:
+            if view.len:
+                memmove(self.at(offset, view.len), view.buf, view.len)
+        finally:
+            PyBuffer_Release(&view)
 
     def discard(self):
         madvise(self.data, self.size, MADV_REMOVE)
@@ -192,6 +197,27 @@ cpdef object new_layout(type kind, longlong size):
 cpdef object view_layout(type kind, longlong size, Buffer buffer, longlong offset=0):
     """What `kind.at(buffer, offset)` gives."""
     return make_view(kind.__new__(kind), buffer, offset, size)
+
+
+cdef class Structure(Buffer):
+    """The base of wire/layout.py's `Layout`. Every command makes several, so these methods must be fast."""
+
+    def __init__(self, **values):
+        Buffer.__init__(self, self.SIZE)
+        for name, value in values.items():
+            self.FIELDS[name].__set__(self, value)
+
+    @classmethod
+    def parse(cls, data, longlong offset=0):
+        cdef longlong size = cls.SIZE, left = len(data) - offset
+        if left < size:
+            raise ValueError(f"{cls.__name__} takes {size} bytes, and {left} are left")
+        layout = new_layout(cls, size)
+        layout.write(0, data[offset : offset + size])
+        return layout
+
+    def __bytes__(self):
+        return self.at(0, self.size)[: self.size]
 
 
 cdef class Mapping:

@@ -11,6 +11,7 @@
 #include <time.h>
 
 enum { STEP_ALIGNMENT = 8, CHECK_INTERVAL_NS = 100000000 };
+enum { BUSY_WAIT_NS = 400 * 1000, LONG_YIELD_NS = 1000 * 1000, BACKOFF_NS = 50 * 1000 * 1000 };
 
 /* We name the socket through /proc, because a socket's path may have only 107 bytes. We use thread-self, because
  * /proc/self/fd is empty once the main thread has exited. */
@@ -143,6 +144,36 @@ static int take_step(struct device *device, const struct step *step, const int *
 	return 0;
 }
 
+/* This bypasses libc for the same reason as raw_socket_call. */
+long monotonic_ns(void)
+{
+	struct timespec now = { 0 };
+
+	raw_syscall(CALL(SYS_clock_gettime, CLOCK_MONOTONIC, (uintptr_t)&now));
+	return now.tv_sec * NS_PER_SECOND + now.tv_nsec;
+}
+
+/* Falling asleep and being woken takes as long as most commands do, so we first poll for the reply. If a yield takes
+ * long, other processes want the core. For a while we then sleep at once, since the kernel prefers one that has woken. */
+static ssize_t receive_reply(int socket, struct msghdr *message)
+{
+	static _Atomic long backoff_until;
+	const long began = monotonic_ns();
+
+	for (long now = began, before; now >= backoff_until && now - began < BUSY_WAIT_NS;) {
+		const ssize_t length = raw_socket_call(SYS_recvmsg, socket, message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+
+		if (length >= 0 || errno != EAGAIN)
+			return length;
+		raw_syscall(CALL(SYS_sched_yield, 0));
+		before = now;
+		now = monotonic_ns();
+		if (now - before > LONG_YIELD_NS)
+			backoff_until = now + BACKOFF_NS;
+	}
+	return raw_socket_call(SYS_recvmsg, socket, message, MSG_CMSG_CLOEXEC);
+}
+
 /* Returns an errno. */
 static int take_reply(struct device *device, int *fds)
 {
@@ -153,11 +184,11 @@ static int take_reply(struct device *device, int *fds)
 				  .msg_controllen = sizeof control };
 	struct cmsghdr *rights;
 	ssize_t length, at = sizeof(struct reply);
-	int error;
+	int error = errno;
 
-	length = raw_socket_call(SYS_recvmsg, device->socket, &message, MSG_CMSG_CLOEXEC);
-	if (length < at)
+	if ((length = receive_reply(device->socket, &message)) < at)
 		return EIO;
+	errno = error;
 	if ((rights = CMSG_FIRSTHDR(&message)))
 		memcpy(fds, CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
 	error = message.msg_flags & MSG_CTRUNC ? EMFILE : 0;

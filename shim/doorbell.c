@@ -115,6 +115,14 @@ void ring_for_receive(struct device *device, uint32_t qp_handle)
 		ring(device, qp_handle, GATE_RECEIVE, true);
 }
 
+/* The rxe provider would arm a completion queue with a command, and wait for the reply. The daemon sees a doorbell only
+ * later, so we tell it how far the program had polled by then. Returns whether it has rung. */
+bool ring_for_arming(struct device *device, uint32_t cq_handle, uint32_t consumer, bool solicited_only)
+{
+	return device->state == DEVICE_OPEN && !device->is_lost &&
+	       ring(device, cq_handle, (uint64_t)solicited_only << SOLICITED_ONLY_SHIFT | consumer, true);
+}
+
 /* We cannot trap a store to the UAR. So we map the page too, and read it after each call that may ring. */
 bool watch_uar(struct device *device, bool rings_on_poll)
 {

@@ -6,6 +6,7 @@
 
 enum { RING_ENTRIES = 1024, GATES = 65536, CACHE_LINE = 64, MAILBOX_ROOM = 1328 };
 enum { GATE_SEND = 1, GATE_RECEIVE = 2 };
+enum { SOLICITED_ONLY_SHIFT = 32 };
 
 struct doorbells {
 	_Alignas(CACHE_LINE) _Atomic uint32_t produced;

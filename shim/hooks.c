@@ -250,8 +250,17 @@ static int req_notify_cq(void *cq, int solicited_only)
 
 	if (!device)
 		return EIO;
+	yields_before_polling = false; /* The program is about to sleep, which frees the processor too. */
 	if (has_records(device))
 		return after_posting(device, device->provider.req_notify_cq(cq, solicited_only));
+	if (device->slots) {
+		const uint32_t handle = ((struct ibv_cq *)cq)->handle;
+		const int64_t consumer = consumer_index(device, handle);
+
+		if (consumer >= 0 && ring_for_arming(device, handle, consumer, solicited_only))
+			return 0;
+		return device->provider.req_notify_cq(cq, solicited_only);
+	}
 	lock_uar(device);
 	error = device->provider.req_notify_cq(cq, solicited_only);
 	ring_and_unlock_uar(device, true);
@@ -261,14 +270,10 @@ static int req_notify_cq(void *cq, int solicited_only)
 /* Like the provider's function, this gives the whole count in tv_nsec. */
 static int query_rt_values(struct ibv_context *context __attribute__((unused)), struct ibv_values_ex *values)
 {
-	struct timespec now;
-
 	if (values->comp_mask & ~VALUES_MASK_RAW_CLOCK)
 		return EINVAL;
-	if (values->comp_mask) {
-		clock_gettime(CLOCK_MONOTONIC, &now);
-		values->raw_clock = (struct timespec){ .tv_nsec = now.tv_sec * NS_PER_SECOND + now.tv_nsec };
-	}
+	if (values->comp_mask)
+		values->raw_clock = (struct timespec){ .tv_nsec = monotonic_ns() };
 	return 0;
 }
 
@@ -288,16 +293,33 @@ void hook_context(struct device *device, void *object)
 	HOOK(ops[OP_POST_RECV], post_recv)
 	if (has_records(device))
 		HOOK(ops[OP_BIND_MW], bind_mw)
-	if (device->uar || has_records(device))
-		HOOK(ops[OP_REQ_NOTIFY_CQ], req_notify_cq)
+	HOOK(ops[OP_REQ_NOTIFY_CQ], req_notify_cq)
 	if (device->uar || has_records(device) || is_sanitizing)
 		HOOK(ops[OP_POST_SEND], post_send)
 	if (device->rings_on_poll || device->slots || is_sanitizing)
 		HOOK(ops[OP_POST_SRQ_RECV], post_srq_recv)
 }
 
+/* Before rdma-core 64, the rxe provider loses the length of a list of inline buffers, and sends no bytes. So we give it
+ * one buffer. It refuses a length that the QP was not granted before it reads any of that. */
+static void join_inline_data(struct ibv_qp_ex *qp, size_t count, const struct ibv_data_buf *buffers)
+{
+	enum { SOFT_MAX_INLINE = 1024 }; /* This is MAX_INLINE of softhca/adapters/soft/qp.py. */
+	char joined[SOFT_MAX_INLINE];
+	size_t length = 0;
+
+	for (size_t index = 0; index < count; length += buffers[index++].length)
+		if (length <= sizeof joined && buffers[index].length <= sizeof joined - length)
+			memcpy(joined + length, buffers[index].addr, buffers[index].length);
+	((typeof(&wr_set_inline_data))qp->builders[WR_SET_INLINE_DATA])(qp, joined, length);
+}
+
 void hook_extended_qp(struct device *device, void *qp)
 {
+	void **set_inline_list = &((struct ibv_qp_ex *)qp)->builders[WR_SET_INLINE_DATA_LIST];
+
+	if (device->slots && *set_inline_list)
+		*set_inline_list = join_inline_data;
 	if (has_records(device) || is_sanitizing)
 		HOOK(((struct ibv_qp_ex *)qp)->wr_start, wr_start)
 }

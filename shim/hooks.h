@@ -21,6 +21,11 @@ struct ibv_qp {
 	pthread_cond_t cond;
 	uint32_t events_completed;
 };
+struct ibv_cq {
+	struct ibv_context *context;
+	void *channel, *cq_context;
+	uint32_t handle;
+};
 struct ibv_sge {
 	uint64_t addr;
 	uint32_t length, lkey;
@@ -54,6 +59,7 @@ void lock_uar(struct device *device);
 void ring_and_unlock_uar(struct device *device, bool wakes_daemon);
 
 /* polling.c */
+extern _Thread_local bool yields_before_polling;
 void yield_processor(bool is_time_critical);
 void hook_polling(struct device *device, struct ibv_context *context);
 
@@ -61,5 +67,6 @@ void hook_polling(struct device *device, struct ibv_context *context);
 typedef int post_function(void *queue, void *requests, void *bad);
 /* Returns false if the completion's QP has been reset or destroyed. The program must then not see it. */
 bool free_slots(struct device *device, struct receipt receipt);
+int64_t consumer_index(struct device *device, uint32_t cq_handle);
 int post_counted_receives(struct receive_slots *slots, post_function *post, void *queue, struct ibv_recv_wr *list,
 			  struct ibv_recv_wr **bad);

@@ -33,14 +33,6 @@ struct ibv_cq_ex {
 
 enum { LONG_YIELD_NS = 200 * 1000, PAUSE_NS = 10 * 1000 * 1000 };
 
-static long monotonic_ns(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * NS_PER_SECOND + now.tv_nsec;
-}
-
 /* After a poll that found nothing, we yield the processor, because the daemon may need it to do the work that the
  * program waits for. But the kernel gives the daemon no more time than it gives each of many polling programs, and links
  * that have a capacity would fall behind. So there, a long yield is the sign to leave the processor for a while. */
@@ -58,12 +50,16 @@ void yield_processor(bool is_time_critical)
 	}
 }
 
+/* The yield comes before the next poll, and not at the end of the empty one. A program would otherwise act on an answer
+ * that is milliseconds old. For example, it would take a send for lost because the peer has disconnected since. */
+_Thread_local bool yields_before_polling;
+
 /* Returns false if the device is lost. */
-static bool yield_to_daemon(struct device *device)
+static bool after_empty_poll(struct device *device)
 {
 	if (is_sanitizing)
 		note_empty_poll(device);
-	yield_processor(device->doorbells && device->doorbells->is_time_critical);
+	yields_before_polling = true;
 	return !is_lost(device);
 }
 
@@ -72,6 +68,9 @@ static struct device *begin_polling(struct ibv_cq_ex *cq)
 {
 	struct device *device = device_of(cq);
 
+	if (yields_before_polling && device)
+		yield_processor(device->doorbells && device->doorbells->is_time_critical);
+	yields_before_polling = false;
 	if (is_sanitizing && device)
 		note_poll(device, 1U << cq->handle % CQ_BITS);
 	return device;
@@ -116,7 +115,7 @@ static int poll_cq(void *cq, int count, void *completions)
 				device->provider.poll_cq(cq, count, completions);
 	if (device->rings_on_poll)
 		ring_and_unlock_uar(device, false);
-	return found || yield_to_daemon(device) ? found : -EIO;
+	return found || after_empty_poll(device) ? found : -EIO;
 }
 
 static uint32_t this_thread(void)
@@ -150,7 +149,7 @@ static int start_poll(struct ibv_cq_ex *cq, void *attributes)
 	struct device *device = begin_polling(cq);
 	int error = device ? take_completion(device, cq, attributes) : EIO;
 
-	return error != ENOENT || yield_to_daemon(device) ? error : EIO;
+	return error != ENOENT || after_empty_poll(device) ? error : EIO;
 }
 
 /* The number of this thread's batches in which next_poll has found nothing. We have ended those with the provider
@@ -210,7 +209,7 @@ static int start_poll_of_variant(struct ibv_cq_ex *cq, void *attributes)
 	struct device *device = begin_polling(cq);
 	const int error = device ? ((typeof(&start_poll))start_variants[cq->variant])(cq, attributes) : EIO;
 
-	return error != ENOENT || yield_to_daemon(device) ? error : EIO;
+	return error != ENOENT || after_empty_poll(device) ? error : EIO;
 }
 
 static void hook_variant(struct ibv_cq_ex *cq)

@@ -47,6 +47,8 @@ static unsigned progress_and_yield(void *worker)
 	static _Thread_local unsigned empty_polls;
 	unsigned events;
 
+	if (empty_polls)
+		yield_processor(is_time_critical);
 	if (is_sanitizing)
 		for_each_verbs_device(note_poll_of_all);
 	events = ((typeof(&progress_and_yield))progress_hook.original)(worker);
@@ -57,7 +59,6 @@ static unsigned progress_and_yield(void *worker)
 		for_each_verbs_device(ask_for_scan_of_sends);
 	if (is_sanitizing)
 		for_each_verbs_device(note_empty_poll);
-	yield_processor(is_time_critical);
 	return 0;
 }
 

@@ -158,6 +158,7 @@ int real_fstat(int fd, struct stat *status);
 ino_t inode_of(int fd);
 
 /* connection.c */
+long monotonic_ns(void);
 int greet(struct device *device, uint32_t kind, const struct greeting *greeting, const int *offered, int *fds);
 int exchange(struct device *device, struct request request, const void *data, size_t size, int *fds);
 int use_own_socket(struct device *device);
@@ -183,6 +184,7 @@ bool watch_uar(struct device *device, bool rings_on_poll);
 void collect_cq_doorbell(struct device *device);
 void collect_doorbells(struct device *device, bool wakes_daemon);
 void ring_for_receive(struct device *device, uint32_t qp_handle);
+bool ring_for_arming(struct device *device, uint32_t cq_handle, uint32_t consumer, bool solicited_only);
 
 /* hooks.c */
 void hook_context(struct device *device, void *object);

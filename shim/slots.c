@@ -38,14 +38,14 @@ static char *map_window(struct device *device, int window)
 	return device->windows[window];
 }
 
-static struct send_ring *ring_at(struct device *device, uint64_t offset)
+static struct ring *ring_at(struct device *device, uint64_t offset)
 {
 	const int highest_bit = 63, window = highest_bit - __builtin_clzll((offset >> LOG_FIRST_WINDOW) + 1);
 	char *memory;
 
 	if (window >= WINDOWS || !((memory = device->windows[window]) || (memory = map_window(device, window))))
 		return NULL;
-	return (struct send_ring *)(memory + (offset - window_start(window)));
+	return (struct ring *)(memory + (offset - window_start(window)));
 }
 
 bool map_slots(struct device *device, off_t offset)
@@ -65,7 +65,7 @@ void unmap_slots(struct device *device)
 /* The limit only moves forward, since another thread may already have polled a later completion. */
 static void free_sends(struct device *device, const struct qp_slots *qp, struct receipt receipt)
 {
-	struct send_ring *ring = ring_at(device, qp->send_ring);
+	struct ring *ring = ring_at(device, qp->send_ring);
 	struct send_limit old, new = { .sends_finished = receipt.sends_finished, .generation = receipt.generation };
 
 	if (!ring)
@@ -95,6 +95,14 @@ bool free_slots(struct device *device, struct receipt receipt)
 		table->receive_queues[qp->receive_queue % COUNT(table->receive_queues)].taken--;
 	}
 	return true;
+}
+
+/* Returns how far the program has polled a completion queue, or -1 if that is unknown. */
+int64_t consumer_index(struct device *device, uint32_t cq_handle)
+{
+	const struct ring *ring = ring_at(device, device->slots->completion_rings[cq_handle % QUEUE_HANDLES]);
+
+	return ring ? (int64_t)ring->consumer : -1;
 }
 
 static bool take_slot(struct receive_slots *slots)

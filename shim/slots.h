@@ -18,6 +18,7 @@ struct slot_table {
 		_Atomic uint32_t taken, allowed;
 	/* The first half is indexed by a queue pair's handle, and the second by a shared receive queue's. */
 	} receive_queues[2 * QUEUE_HANDLES];
+	_Atomic uint64_t completion_rings[QUEUE_HANDLES]; /* Each ring's offset in the device, by its queue's handle. */
 };
 
 /* The daemon puts a receipt into two fields of each completion, to say which slots the completion frees. We remove it
@@ -45,8 +46,11 @@ struct send_limit {
 	uint16_t sends_finished, generation;
 };
 
-struct send_ring {
+struct ring {
 	uint32_t log2_entry_size, index_mask;
 	_Alignas(128) _Atomic uint32_t producer;
-	_Alignas(128) _Atomic struct send_limit limit;
+	_Alignas(128) union {
+		_Atomic struct send_limit limit; /* A send ring has this in place of its consumer index. */
+		_Atomic uint32_t consumer;
+	};
 };

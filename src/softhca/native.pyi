@@ -55,6 +55,15 @@ class Buffer:
     def discard(self) -> None:
         """Gives the pages of a shared mapping back to the system. They read as zeros afterwards."""
 
+class Structure(Buffer):
+    """A buffer whose subclass gives its `SIZE`, and its `FIELDS` by name."""
+
+    def __init__(self, **values: int | bytes | Structure) -> None: ...
+    @classmethod
+    def parse(cls, data: bytes, offset: int = 0) -> Self:
+        """Returns a copy of the structure at `offset`. Raises ValueError if `data` is too short."""
+    def __bytes__(self) -> bytes: ...
+
 def allocate(size: int) -> Buffer:
     """Returns a buffer whose bytes are not cleared."""
 

@@ -43,6 +43,16 @@ class Task:
 
 
 @final
+class NoTask(Task):
+    def run(self) -> None:
+        """It stands in for a task that has ended."""
+
+
+NO_TASK: Final[Task] = NoTask()
+DO_NOTHING: Final[Callable[[], None]] = NO_TASK.run
+
+
+@final
 class Alarm:
     """A timer's entry in the scheduler's heap. The timer may since have been restarted or cancelled."""
 
@@ -275,3 +285,8 @@ class Timer:
         """Stops the timer, and removes the scheduler's reference to it."""
         self.stop()
         self.scheduler.abandon_alarm(self)
+
+    def close(self) -> None:
+        """Cancels the timer for good, and drops its reference to its owner."""
+        self.cancel()
+        self.expire = DO_NOTHING

@@ -14,6 +14,8 @@ from softhca.support.errors import FabricError
 from softhca.transport.codes import Access, Event, QpState, SendFlags, Status
 from softhca.transport.codes import WorkOpcode as Op
 from softhca.verbs.errors import VerbError
+from softhca.wire.headers import GSI_QPN
+from softhca.wire.opcodes import Service
 
 SLOT, SLOTS = 4096, 16
 STEP = 50 * MICROSECOND
@@ -123,6 +125,18 @@ def test_late_completions_come_before_the_event_that_follows_them(adapter):
     a.modify(state=QpState.SQD, en_sqd_async_notify=True)
     rig.run()
     assert seen == [(Event.SQ_DRAINED, 1)]
+
+
+@on_direct_adapters
+def test_late_completions_come_before_a_later_management_datagram(adapter):
+    rig, a, _ = connect(adapter, {AwkwardKind.LATE_COMPLETIONS})
+    sender = rig.end(1, Service.UD)
+    sender.connect(a)
+    a.post(Op.RDMA_WRITE, 1, flags=SendFlags.SIGNALED)
+    rig.run(MICROSECOND)
+    assert a.send_cq.poll(SLOTS) == []
+    sender.post(Op.SEND, 1, remote_qpn=GSI_QPN)
+    assert statuses(a.sent(MICROSECOND)) == [Status.SUCCESS]
 
 
 @on_direct_adapters

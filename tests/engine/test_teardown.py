@@ -71,3 +71,23 @@ def test_a_device_that_was_reset_is_freed(adapter, lab):
     lab.scheduler.run_for(MILLISECOND)
     gc.collect()
     assert old() is None
+
+
+def count_objects(*names):
+    return sum(type(one).__name__ in names for one in gc.get_objects())
+
+
+def test_the_objects_of_a_program_are_freed_without_the_garbage_collector(lab):
+    names = ("QueuePair", "Requester", "Responder", "Retries", "Pin", "UserObject", "CompletionRing")
+    leave(lab, 0)
+    lab.scheduler.run_for(MILLISECOND)
+    gc.collect()
+    gc.disable()
+    try:
+        before = count_objects(*names)
+        device = leave(lab, 0)
+        lab.scheduler.run_for(MILLISECOND)
+        assert not left_over(lab, device)
+        assert count_objects(*names) == before
+    finally:
+        gc.enable()

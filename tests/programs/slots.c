@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -14,7 +15,7 @@
 #define CHECK(condition) ((condition) ? (void)0 : (printf("line %d: %s\n", __LINE__, #condition), exit(1)))
 
 enum { DEPTH = 16, CQ_SIZE = 255, PATIENCE_SECONDS = 30, UNSIGNALLED = 0 };
-enum { THREADS = 3, WRITES = 20000, BATCH = 4 };
+enum { THREADS = 3, WRITES = 20000, BATCH = 4, ARMINGS = 200 };
 
 static int is_extended;
 static struct ibv_context *context;
@@ -361,6 +362,69 @@ static void armed_late(void)
 	await_entry(other_cq);
 }
 
+/* The completions that a reset has removed take no room, even in a CQ that has not been polled since. */
+static void room_after_a_reset(void)
+{
+	struct ibv_qp *qp;
+
+	CHECK(cq = ibv_create_cq(context, DEPTH, NULL, channel, 0));
+	qp = create_qp(other_cq, NULL);
+	for (int sends = 0; sends + DEPTH <= 2 * cq->cqe; sends += DEPTH) {
+		move_to(qp, IBV_QPS_RESET);
+		connect_qp_to_itself(qp);
+		CHECK(fill_sends(qp, IBV_SEND_SIGNALED) == DEPTH);
+		CHECK(!ibv_query_qp(qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 }));
+	}
+	take_many(cq, DEPTH, IBV_WC_SUCCESS);
+}
+
+static struct ibv_qp *posts_at_the_next_yield;
+
+/* This takes the place of libc's function for the shim too. The query returns after the WRITE has completed. */
+int sched_yield(void)
+{
+	struct ibv_qp *qp = posts_at_the_next_yield;
+
+	posts_at_the_next_yield = NULL;
+	if (qp) {
+		CHECK(post(qp, IBV_WR_RDMA_WRITE, 0, IBV_SEND_SIGNALED));
+		CHECK(!ibv_query_qp(qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 }));
+	}
+	return syscall(SYS_sched_yield);
+}
+
+/* A poll that yields the processor reports what has completed meanwhile. */
+static void completed_during_a_yield(void)
+{
+	struct ibv_wc wc;
+	int found = 0;
+
+	posts_at_the_next_yield = create_qp(cq, NULL);
+	while (posts_at_the_next_yield) {
+		CHECK(!found && time(NULL) < deadline);
+		found = poll_some(cq, 1, &wc);
+	}
+	CHECK(found);
+}
+
+/* The adapter may learn of an arming only after the program has polled the entry. The event is still due, once. */
+static void polled_right_after_the_arming(void)
+{
+	struct ibv_qp *qp = create_qp(cq, NULL);
+	struct pollfd event = { channel->fd, POLLIN, 0 };
+	struct ibv_cq *source;
+	void *unused;
+
+	for (int round = 0; round < ARMINGS; round++) {
+		CHECK(post(qp, IBV_WR_RDMA_WRITE, 0, IBV_SEND_SIGNALED));
+		if (round % 2)
+			CHECK(!ibv_query_qp(qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 }));
+		CHECK(!poll(&event, 1, 0) && !ibv_req_notify_cq(cq, 0));
+		take(cq);
+		CHECK(poll(&event, 1, PATIENCE_SECONDS * 1000) && !ibv_get_cq_event(channel, &source, &unused));
+	}
+}
+
 /* take() offers a zeroed structure, so a provider that leaves these fields alone passes too. */
 static void undefined_fields(void)
 {
@@ -382,7 +446,8 @@ static const struct {
 } cases[] = {
 	CASE(unsignalled), CASE(shared_cq), CASE(resized_cq), CASE(flushed), CASE(reset), CASE(destroyed),
 	CASE(receives), CASE(shared_receives), CASE(threads), CASE(inside_a_batch), CASE(far_queue),
-	CASE(forked), CASE(armed_late), CASE(undefined_fields),
+	CASE(forked), CASE(armed_late), CASE(undefined_fields), CASE(completed_during_a_yield),
+	CASE(polled_right_after_the_arming), CASE(room_after_a_reset),
 };
 
 int main(int count, char **arguments)

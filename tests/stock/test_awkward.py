@@ -20,7 +20,7 @@ from harness import (
     wait_for,
     watched_fabric,
 )
-from pingpongs import assert_verified
+from pingpongs import assert_verified, fi_pingpong
 
 DIRECT = ["soft", "connectx"]
 # For each kind, its wrong programs, the adapters on which it fails them, and a part of the check that fails.
@@ -188,9 +188,7 @@ def test_rping(awkward_fabric):
 
 
 def test_libfabric(awkward_fabric):
-    assert "=50" in pair(
-        awkward_fabric, "fi_pingpong", "-p", "verbs", "-e", "rdm", "-c", "-I", 50, "-S", 65536
-    )
+    fi_pingpong(awkward_fabric.node().environment(), "rdm", 65536)
 
 
 def test_ucx_that_sleeps(awkward_fabric, tmp_path):

@@ -181,8 +181,8 @@ def test_the_polling_loop_of_ucx_yields_and_each_plugin_keeps_its_own_ucx(node, 
         run(*shared, plugin, library, input=source)
         plugins.append(plugin)
     assert run(built / "progress", *plugins, env=node.environment()).stdout.splitlines() == [
-        "0 events, 1 yields",
-        "1 events, 0 yields",
+        "0 events, 0 yields",
+        "1 events, 1 yields",
         "0 events, 0 yields",
         "7 events, 0 yields",
     ]

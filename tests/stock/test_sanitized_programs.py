@@ -4,7 +4,7 @@ import re
 
 import pytest
 from harness import PROGRAMS, run, serve_and_call, softhca, verify, watched_fabric
-from pingpongs import assert_verified
+from pingpongs import assert_verified, fi_pingpong
 
 # UCX 1.13 frees the buffers of its datagram receives before it destroys their QP.
 UCX_BUG = "freed-in-use:ucs_mpool_cleanup"
@@ -72,7 +72,7 @@ def test_verified_data_under_faults(fabric, tmp_path):
 @pytest.mark.parametrize("endpoint", ["msg", "rdm", "dgram"])
 @pytest.mark.parametrize("shared", ["soft", "connectx"], indirect=True)
 def test_libfabric(fabric, endpoint):
-    assert "=20" in pair(fabric, *f"fi_pingpong -p verbs -e {endpoint} -c -I 20 -S 1024".split())
+    fi_pingpong(fabric.node().environment(), endpoint, 1024, iterations=20)
 
 
 @pytest.mark.parametrize("test", ["tag_bw -s 100000", "ucp_put_lat -s 1000", "ucp_get -s 100000"])

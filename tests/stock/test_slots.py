@@ -18,13 +18,15 @@ CASES = [
     "far_queue",
     "armed_late",
     "undefined_fields",
+    "completed_during_a_yield",
+    "polled_right_after_the_arming",
 ]
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     path = tmp_path_factory.mktemp("programs") / "slots"
-    run("gcc", "-O1", PROGRAMS / "slots.c", "-libverbs", "-pthread", "-o", path)
+    run("gcc", "-O1", PROGRAMS / "slots.c", "-libverbs", "-pthread", "-rdynamic", "-o", path)
     return path
 
 
@@ -34,7 +36,7 @@ def soft():
         yield fabric.node("node1").environment()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, "room_after_a_reset"])
 def test_with_the_classic_calls(shared_fabric, program, case):
     assert run(program, case, "classic", env=shared_fabric.node("node1").environment()).stdout == "passed\n"
 

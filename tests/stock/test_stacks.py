@@ -23,6 +23,7 @@ from harness import (
     wait_for,
     watched_fabric,
 )
+from pingpongs import fi_pingpong
 
 LINKS = ["ib", "roce"]
 DEBIANS_UCX, NEWEST_UCX, NEWEST_LIBFABRIC = "1.13", "1.22", "2.6"
@@ -256,14 +257,9 @@ def test_ucx_checks_atomics_between_a_connectx_and_another_adapter(ucx, tmp_path
 FI_CASES = [("msg", 65536), ("rdm", 65536), ("dgram", 1024)]
 
 
-def fi_pingpong(nodes, endpoint, size, *options, **variables):
-    command = f"fi_pingpong -p verbs -e {endpoint} -c -I 50 -S {size}".split()
-    assert "=50" in softhca("pair", "--", *command, *options, env=nodes[0].environment() | variables).stdout
-
-
 @pytest.mark.parametrize(("endpoint", "size"), FI_CASES)
 def test_fi_pingpong_checks_its_data(nodes, endpoint, size):
-    fi_pingpong(nodes, endpoint, size)
+    fi_pingpong(nodes[0].environment(), endpoint, size)
     assert min(map(received, nodes[:2])) > 50 * size
 
 
@@ -274,14 +270,14 @@ def test_the_newest_libfabric_checks_its_data(nodes, newest_libraries, endpoint,
     libraries = {"LD_LIBRARY_PATH": str(newest_libraries / "lib")}
     version = run("fi_info", "--version", env=os.environ | libraries).stdout
     assert f"libfabric: {NEWEST_LIBFABRIC}." in version
-    fi_pingpong(nodes, endpoint, size, **libraries)
+    fi_pingpong(nodes[0].environment() | libraries, endpoint, size)
     assert min(map(received, nodes[:2])) > 50 * size
 
 
 @pytest.mark.parametrize("link", LINKS)
 def test_libfabric_can_use_the_second_rail(link):
     with watched_fabric(link=link, devices=2) as fabric:
-        fi_pingpong(fabric.nodes, "msg", 65536, "-d", "softhca1")
+        fi_pingpong(fabric.nodes[0].environment(), "msg", 65536, "-d", "softhca1")
         first, second = received_by_rail(fabric.node("node2"))
         assert first < 65536 < 50 * 65536 < second
         assert fabric.explanations() == []
@@ -393,7 +389,9 @@ def test_the_newest_stacks_are_clean_under_the_sanitizer(
         exchange_tags(ucx_tags, nodes, tmp_path / "sleeping", "sleep")
         run_on_both((NEWEST_UCX, {"ucx_rma": ucx_rma}), "ucx_rma", nodes, tmp_path)
         for endpoint, size in FI_CASES:
-            fi_pingpong(nodes, endpoint, size, LD_LIBRARY_PATH=str(ucx_tags.parent / "lib"))
+            fi_pingpong(
+                nodes[0].environment() | {"LD_LIBRARY_PATH": str(ucx_tags.parent / "lib")}, endpoint, size
+            )
         for (launcher, program), option in ((open_mpi_5, "-H"), (mpich_4, "-hosts")):
             printed = run(launcher, option, "node1,node2", program, env=nodes[0].environment()).stdout
             assert printed.count("bytes from other hosts") == 2

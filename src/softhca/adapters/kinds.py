@@ -62,7 +62,7 @@ def queue_in_card(resource: Any) -> object:
 
 PROFILES = {"infinihost": ARBEL, "infinihost-tavor": TAVOR}
 KINDS = {
-    "soft": AdapterKind(soft.SoftDevice.name_pattern, 1, soft.equip, soft.SoftDevice),
+    "soft": AdapterKind("softhca%d", 1, soft.equip, soft.SoftDevice),
     "connectx": AdapterKind(connectx.NAME_PATTERN, 1, connectx.equip, make_connectx),
 } | {
     name: AdapterKind(

@@ -40,6 +40,10 @@ class AwkwardAdapter(AdapterChoices):
             return None
         return AwkwardOrder(responder, overtaking, relaxed, self.unfinished)
 
+    def release_completions(self) -> None:
+        if self.common_clump is not None:
+            self.common_clump.release()
+
     def finish_writes(self) -> None:
         for order in list(self.unfinished):
             order.finish_writes()

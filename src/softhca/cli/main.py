@@ -150,7 +150,7 @@ def draw(file: Path, load: bool, **options: Any) -> int:
         if given_options(options).keys() - {"quiet"}
         else current_fabric() as fabric
     ):
-        drawing.draw(fabric.status(), file, load)
+        drawing.draw(fabric.status(counters=False), file, load)
     return 0
 
 

@@ -4,7 +4,6 @@ Programs reach their devices through the device socket (see softhca/host/protoco
 the Python API send requests such as `status` and `fault` to the control socket (see control.py).
 """
 
-import gc
 import os
 import socket
 import sys
@@ -23,6 +22,7 @@ from softhca.daemon.background_boot import BackgroundBoot
 from softhca.daemon.cluster import Cluster
 from softhca.daemon.control import ControlConnection
 from softhca.daemon.explainer import Explainer
+from softhca.daemon.garbage import GarbageCollector
 from softhca.daemon.guests import Guests
 from softhca.daemon.injector import Injector
 from softhca.daemon.internal_errors import InternalErrors
@@ -35,7 +35,7 @@ from softhca.host.node import Host
 from softhca.host.programs import Programs
 from softhca.host.sysfs import COUNTER_INTERVAL
 from softhca.loop import Loop
-from softhca.native import monotonic_ns, trim_heap
+from softhca.native import monotonic_ns
 from softhca.scheduler import MILLISECOND, Timer
 from softhca.support.errors import FabricError
 from softhca.trace import EXPLANATIONS
@@ -45,7 +45,6 @@ if TYPE_CHECKING:  # These are imported late, so that a fabric starts sooner.
     from softhca.sanitizer.log import FindingLog
 
 POLL_INTERVAL = 20 * MILLISECOND
-COLLECTION_DELAY = 1000 * MILLISECOND
 
 
 class Server:
@@ -87,9 +86,7 @@ class Server:
             self.set_up(at, partial(injector.start_capture, options.capture, at, has_payload))
         self.after_work = self.loop.after_work = Timer(scheduler, self.on_work)
         self.loop.after_work_delay = COUNTER_INTERVAL
-        # The parts of a queue pair refer to each other, so only the garbage collector frees them. An idle
-        # daemon allocates too little to set the collector off, so a timer does that.
-        self.collector = Timer(scheduler, self.collect_garbage)
+        self.collector = GarbageCollector(scheduler, self.count_objects, self.after_work.is_running)
         self.requests: dict[str, Callable[..., object]] = {
             "ping": dict,
             "status": self.status,
@@ -185,16 +182,11 @@ class Server:
 
     def on_program_exit(self) -> None:
         self.publish_counters()
-        if not self.collector.is_running():
-            self.collector.start(COLLECTION_DELAY)
+        self.collector.on_program_exit()
 
-    def collect_garbage(self) -> None:
-        """A collection takes long with many queue pairs, so it is put off until the fabric is idle."""
-        if self.after_work.is_running():
-            self.collector.start(COLLECTION_DELAY)
-        else:
-            gc.collect()
-            trim_heap()
+    def count_objects(self) -> int:
+        devices = (device for host in self.cluster.hosts for device in host.devices.values())
+        return sum(device.objects.counts.total() for device in devices)
 
     def find_host(self, name: str) -> Host | None:
         machine = self.cluster.machines.get(name)
@@ -208,6 +200,7 @@ class Server:
 
     def on_work(self) -> None:
         self.publish_counters()
+        self.collector.on_work()
         if any(host.open_devices for host in self.cluster.hosts):
             # A daemon that has no descriptor left cannot import the watch. It tries again after more work.
             with suppress(OSError):

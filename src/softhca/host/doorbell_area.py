@@ -30,7 +30,7 @@ class DoorbellHeader(Layout, size=192):
 
 
 class DoorbellEntry(Layout, size=16):
-    """`target` is the handle of a queue pair (QP), or the offset of a doorbell register in its page."""
+    """`target` is the handle of a queue pair (QP) or completion queue, or a register's offset in its page."""
 
     target = u64(0)
     value = u64(8)

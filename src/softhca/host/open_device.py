@@ -109,8 +109,10 @@ class DeviceSession(Session):
             raise
 
     def take_steps(self) -> bytes:
-        own, self.caller.unconditional = self.caller.unconditional, ShimReply()
-        return self.process.take_steps() + own.steps
+        own = self.caller.unconditional.steps
+        steps = self.process.take_steps() + own
+        own.clear()
+        return steps
 
     def close(self) -> None:
         self.file.dismiss(self.caller)

@@ -170,7 +170,9 @@ class Process(Session):
 
     def take_steps(self) -> bytes:
         """Tells the shim to unmap the kept pages that no region uses any more."""
-        unused, reply = self.tracker.unused, ShimReply()
+        if not (unused := self.tracker.unused):
+            return b""
+        reply = ShimReply()
         for kept in unused[-UNMAPS_IN_A_REPLY:]:
             reply.add(StepKind.UNMAP, kept.address, bytes(RangeStep(length=kept.length)))
         del unused[-UNMAPS_IN_A_REPLY:]

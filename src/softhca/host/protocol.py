@@ -7,7 +7,6 @@ commands that it forwards.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from enum import IntEnum
 from errno import EPROTO
 from typing import Final, NamedTuple, TypeVar
@@ -182,19 +181,19 @@ def wrong_version() -> VerbError:
     return VerbError(EPROTO, "the shim is of another version")
 
 
-@dataclass
 class ShimReply:
     """Steps for the shim to take, and descriptors that travel with them."""
 
-    steps: bytearray = field(default_factory=bytearray)
-    descriptors: list[int] = field(default_factory=list)
-    close_after_sending: list[int] = field(default_factory=list)
-    awaited_queue: Callable[[], TaskQueue | None] | None = None
-    """As long as this returns a task queue, the reply is held back, and waits behind its tasks."""
+    def __init__(self) -> None:
+        self.steps = bytearray()
+        self.descriptors: list[int] = []
+        self.close_after_sending: list[int] = []
+        self.awaited_queue: Callable[[], TaskQueue | None] | None = None
+        """As long as this returns a task queue, the reply is held back, and waits behind its tasks."""
 
     def add(self, kind: StepKind, address: int, data: bytes = b"") -> None:
-        self.steps += bytes(StepHeader(kind=kind, length=len(data), address=address))
-        self.steps += data + bytes(-len(data) % STEP_ALIGNMENT)
+        header = StepHeader(kind=kind, length=len(data), address=address)
+        self.steps += b"".join((header, data, bytes(-len(data) % STEP_ALIGNMENT)))
 
     def hand_over(self, descriptor: int) -> None:
         """Sends a descriptor that the daemon does not need itself."""

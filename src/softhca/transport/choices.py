@@ -42,6 +42,10 @@ class AdapterChoices:
     def reordering_for(self, responder: Task) -> Reordering | None:
         raise NotImplementedError
 
+    def release_completions(self) -> None:
+        """Adds the completions that it has kept back in their common order."""
+        raise NotImplementedError
+
     def finish_writes(self) -> None:
         """Makes the writes that any responder has kept back."""
         raise NotImplementedError

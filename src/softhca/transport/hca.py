@@ -28,6 +28,11 @@ from softhca.wire.opcodes import Service
 from softhca.wire.roce import GidType, RoceV1Grh
 
 
+def no_queues() -> Queues:
+    no_cq = CompletionQueue()
+    return Queues(NoSendQueue(), NoReceiveQueue(NO_PD, True), no_cq, no_cq)
+
+
 class MulticastTable:
     """Which QPs are attached to each multicast GID."""
 
@@ -56,6 +61,7 @@ class Hca(Inbox):
         self.special_qps: dict[tuple[int, int], QueuePair] = {}  # The key is the port's number, and 0 or 1.
         self.xrc_targets: set[QueuePair] = set()
         self.recent: QueuePair | None = None  # The next packet is most often for the same QP as the last.
+        self.no_qp: QueuePair | None = None  # It stays in the RESET state. See `QueuePair.dismantle`.
         self.make_extension: Callable[[QueuePair], Extension] | None = None
         self.on_new_qp: Callable[[QueuePair], None] | None = None
         resources.adapter.inbox = self
@@ -69,9 +75,7 @@ class Hca(Inbox):
 
     def create_xrc_target(self, number: int, domain: int) -> QueuePair:
         """It has no queues and no PD. Each request brings those of an SRQ in the same XRC domain."""
-        no_cq = CompletionQueue()
-        queues = Queues(NoSendQueue(), NoReceiveQueue(NO_PD, True), no_cq, no_cq)
-        qp = self.add_qp(number, QpType.XRC_TGT, NO_PD, queues)
+        qp = self.add_qp(number, QpType.XRC_TGT, NO_PD, no_queues())
         qp.xrc_domain = domain
         self.xrc_targets.add(qp)
         return qp
@@ -125,6 +129,9 @@ class Hca(Inbox):
             del self.qps[qp.number]
             self.xrc_targets.discard(qp)
             self.recent = None
+        if self.no_qp is None:
+            self.no_qp = QueuePair(self.resources, 0, QpType.RC, NO_PD, no_queues())
+        qp.dismantle(self.no_qp)
 
     def find(self, number: int) -> QueuePair | None:
         if self.recent is None or self.recent.number != number:
@@ -150,6 +157,9 @@ class Hca(Inbox):
             return
         if burst.dest_qp <= GSI_QPN:
             qp = self.special_qps.get((port.number, burst.dest_qp))
+            # The kernel's completions are never late, and a peer's disconnect must not overtake earlier work.
+            if self.resources.choices is not None:
+                self.resources.choices.release_completions()
         else:
             qp = self.find(burst.dest_qp)
         if qp is None:

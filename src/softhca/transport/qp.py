@@ -13,6 +13,7 @@ from __future__ import annotations
 from typing import Final, final
 
 from softhca.fabric.port import Port, pkeys_match
+from softhca.scheduler import NO_TASK
 from softhca.trace import TRACE_STATE
 from softhca.transport.attributes import QpAttributes
 from softhca.transport.codes import Event, MigrationState, QpState, QpType
@@ -161,8 +162,29 @@ class QueuePair(TransportContext):
         if self.dct is not None:
             self.dct.close_all()
 
+    def unlink_parts(self) -> None:
+        """Removes the references between the parts, so that they are freed without a garbage collection."""
+        retries = self.completer.retries
+        retries.ack_timer.close()
+        retries.rnr_timer.close()
+        retries.window = None
+        self.completer.requester = retries.requester = retries.completer = NO_TASK
+        self.responder.receiver.responder = self.responder.responses.responder = NO_TASK
+
+    def dismantle(self, no_qp: QueuePair) -> None:
+        """Frees a destroyed QP's parts. Whoever still has the QP finds those of `no_qp`, which do nothing."""
+        self.unlink_parts()
+        self.requester = no_qp.requester
+        self.completer = no_qp.completer
+        self.responder = no_qp.responder
+        self.queues = no_qp.queues
+        self.extension = None
+        self.observer = None
+        self.dct = None
+
     def reset(self) -> None:
         self.stop()
+        self.unlink_parts()
         self.outstanding = Outstanding()
         self.requester = Requester(self, self.outstanding)
         self.completer = self.requester.completer

@@ -11,6 +11,7 @@ QPs have the fewer transitions that Linux's mlx5 driver allows them.
 """
 
 from collections.abc import Iterable
+from functools import cache
 
 from softhca.transport.codes import QpState, QpType
 
@@ -84,18 +85,22 @@ def flag_names(attributes: Iterable[str]) -> str:
     return ", ".join(f"IBV_QP_{name.upper()}" for name in sorted(attributes))
 
 
-def next_states(qp_type: QpType, current: QpState) -> list[QpState]:
-    return [
+@cache
+def next_states(qp_type: QpType, current: QpState) -> tuple[QpState, ...]:
+    return tuple(
         target
         for (origin, target), (required, optional) in TRANSITIONS.items()
         if origin is current and (qp_type in required or qp_type in optional)
-    ]
+    )
 
 
-def attributes_of(qp_type: QpType, current: QpState, target: QpState) -> tuple[set[str], set[str]]:
+@cache
+def attributes_of(
+    qp_type: QpType, current: QpState, target: QpState
+) -> tuple[frozenset[str], frozenset[str]]:
     """The attributes that a transition requires, and those that it also allows."""
     required, optional = TRANSITIONS[current, target]
-    return set(required.get(qp_type, "").split()), set(optional.get(qp_type, "").split())
+    return frozenset(required.get(qp_type, "").split()), frozenset(optional.get(qp_type, "").split())
 
 
 def check_transition(qp_type: QpType, current: QpState, target: QpState, given: set[str]) -> None:
@@ -104,8 +109,10 @@ def check_transition(qp_type: QpType, current: QpState, target: QpState, given: 
         others = f"only to {', '.join(one.name for one in choices)}" if choices else "nor to any other state"
         raise ValueError(f"cannot go from {current.name} to {target.name}, {others}")
     required, optional = attributes_of(qp_type, current, target)
-    step = f"{current.name} to {target.name} on {qp_type.name}"
     if missing := required - given:
-        raise ValueError(f"{step} needs {flag_names(missing)} in the attribute mask")
-    if extra := given - required - optional - {"state"}:
-        raise ValueError(f"{step} does not allow {flag_names(extra)} in the attribute mask")
+        problem = f"needs {flag_names(missing)}"
+    elif extra := given - required - optional - {"state"}:
+        problem = f"does not allow {flag_names(extra)}"
+    else:
+        return
+    raise ValueError(f"{current.name} to {target.name} on {qp_type.name} {problem} in the attribute mask")

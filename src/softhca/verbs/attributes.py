@@ -89,6 +89,7 @@ class PortImmutable:
     gid_tbl_len: int
     core_cap_flags: CoreCapability
     max_mad_size: int
+    max_mtu: int
 
 
 class AtomicCap(IntEnum):

@@ -50,7 +50,8 @@ from softhca.wire.mad import (
 from softhca.wire.opcodes import Service
 from softhca.wire.roce import GidType
 
-WRITING_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
+REMOTE_WRITING = (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC).value
+WRITING_ACCESS = REMOTE_WRITING | (Access.LOCAL_WRITE | Access.MW_BIND).value
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Memory:
 
 
 def check_access(access: int) -> None:
-    if access & (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC) and not access & Access.LOCAL_WRITE:
+    if access & REMOTE_WRITING and not access & Access.LOCAL_WRITE.value:
         raise invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too")
 
 
@@ -81,11 +82,9 @@ class Device(ABC):
     code inside the daemon, such as the layer for management datagrams.
     """
 
-    name_pattern: str
-    """Such as "mthca%d". When a host registers the device, it turns this into `name`."""
     name: str
     index: int
-    """The host also gives it this number, which it never uses again for another device."""
+    """The host that registers the device sets these two, and never gives the number to another device."""
     description: str
     attributes: DeviceAttributes
     user_interface: UserInterface
@@ -112,7 +111,7 @@ class Device(ABC):
         self.objects = ObjectRegistry(enforces_limits=not self.has_fixed_tables)
         self.multicast = MulticastAttachments()
         self.special_qps: set[SpecialQp | None] = set()
-        self.gid_counts: dict[int, int] = {}
+        self.immutables: dict[int, PortImmutable] = {}
         """The length of each port's GID table. It never changes, and querying a port is slow."""
         # Whoever connects the adapter to a fabric sets the next three, because no driver can provide them.
         self.port_counters: Mapping[int, Counters] = {}
@@ -174,9 +173,7 @@ class Device(ABC):
         On RoCE an unused entry is all zeros. On InfiniBand it has the subnet's prefix, and only the second
         half is zero.
         """
-        if port not in self.gid_counts:
-            self.gid_counts[port] = self.query_port(port).gid_tbl_len
-        check_range("the GID index", index, 0, self.gid_counts[port] - 1)
+        check_range("the GID index", index, 0, self.port_immutable(port).gid_tbl_len - 1)
         gid = self._query_gid(port, index)
         if gid == NO_GID and not self.protocol(port).is_roce:
             return self._query_gid(port, 0)[:-GUID_SIZE] + bytes(GUID_SIZE)
@@ -187,7 +184,7 @@ class Device(ABC):
 
     def default_gid_indexes(self, port: int) -> Iterator[int]:
         """The entries that the host itself uses. Like Linux, it prefers RoCE v2 to v1."""
-        indexes = range(self.query_port(port).gid_tbl_len)
+        indexes = range(self.port_immutable(port).gid_tbl_len)
         return (index for index in indexes if self.gid_type(port, index) is not GidType.ROCE_V1)
 
     def find_gid(self, port: int, gid: bytes) -> int | None:
@@ -203,8 +200,12 @@ class Device(ABC):
 
     def port_immutable(self, port: int) -> PortImmutable:
         """The properties of a port that never change."""
-        attributes = self.query_port(port)
-        return PortImmutable(attributes.pkey_tbl_len, attributes.gid_tbl_len, self.protocol(port), MAD_SIZE)
+        if port not in self.immutables:
+            now = self.query_port(port)
+            self.immutables[port] = PortImmutable(
+                now.pkey_tbl_len, now.gid_tbl_len, self.protocol(port), MAD_SIZE, now.max_mtu
+            )
+        return self.immutables[port]
 
     def modify_device(self, description: str) -> None:
         """Sets the node description, which management tools show as the node's name."""

@@ -137,10 +137,13 @@ class VerbsQp(Resource):
         if self.is_draining() and target in (QpState.RTS, QpState.SQD) and change.given() - {"state"}:
             raise invalid("the send queue is still draining: wait for the SQ_DRAINED event")
         self.check_values(change, change.port or present.port or 1)
-        cut = {name: value & mask for name, mask in TRUNCATED.items() if (value := getattr(change, name))}
+        values = {name: getattr(change, name) for name in given}
+        values["state"] = target
+        for name in given & TRUNCATED.keys():
+            values[name] &= TRUNCATED[name]
         if change.alt_path is not None:
-            cut["alt_path"] = replace(change.alt_path, timeout=change.alt_path.timeout & TIMER_MASK)
-        self._modify(replace(change, state=target, **cut), present.state, user)
+            values["alt_path"] = replace(change.alt_path, timeout=change.alt_path.timeout & TIMER_MASK)
+        self._modify(QpAttributes(**values), present.state, user)
 
     def check_values(self, change: QpAttributes, port: int) -> None:
         device = self.device
@@ -149,7 +152,7 @@ class VerbsQp(Resource):
         check_range("max_rd_atomic", change.max_qp_rd_atomic, 0, device.attributes.max_qp_init_rd_atom)
         check_range("max_dest_rd_atomic", change.max_dest_rd_atomic, 0, device.attributes.max_qp_rd_atom)
         if change.path_mtu is not None:
-            check_range("path_mtu", change.path_mtu, min(MTU_CODES), device.query_port(port).max_mtu)
+            check_range("path_mtu", change.path_mtu, min(MTU_CODES), device.port_immutable(port).max_mtu)
             if change.path_mtu not in MTU_CODES:
                 raise invalid(f"path_mtu is {change.path_mtu}, expected a power of two")
         if change.av is not None:
@@ -200,6 +203,7 @@ class VerbsQp(Resource):
         if self.groups:
             raise VerbError(EBUSY, "the QP is still attached to a multicast group")
         super().destroy()
+        self.on_state = None
         self.device.special_qps.discard(self.init.special)
 
     @abstractmethod

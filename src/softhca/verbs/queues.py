@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from softhca.transport.work import Completion
 from softhca.verbs.attributes import DeviceFlags
+from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import check_range, invalid, unsupported
 from softhca.verbs.methods import EventChannel
 from softhca.verbs.objects import Resource
@@ -22,6 +23,13 @@ class VerbsCq(Resource):
     def connect_channel(self, post_event: Callable[[], None]) -> None:
         """A program's CQ sends its completion events to the channel that it was created with, if any."""
         self.on_completion = post_event
+
+    def make_doorbell(self, deliver_doorbells: Callable[[], object]) -> Doorbell | None:
+        """The doorbell by which the shim arms the CQ, for a provider that would send a command for that.
+
+        `deliver_doorbells` rings those that the program has announced, and that the daemon has yet to see.
+        """
+        return None
 
     def driver_channels(self) -> list[EventChannel]:
         """The channels of the driver's own kind that get this CQ's completion events."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
-from softhca.native import Buffer, Field
+from softhca.native import Buffer, Field, Structure
 
 L = TypeVar("L", bound="Layout")
 WORD_BITS = 32
@@ -82,7 +82,7 @@ def show(value: int | bytes | Layout) -> str:
     return hex(value) if isinstance(value, int) else repr(value)
 
 
-class Layout(Buffer):
+class Layout(Structure):
     SIZE: ClassVar[int]
     FIELDS: ClassVar[dict[str, Field | Octets | Nested[Any]]] = {}
 
@@ -93,24 +93,10 @@ class Layout(Buffer):
             raise TypeError(f"{cls.__name__}.{hidden[0]} would hide an attribute of every layout")
         cls.FIELDS = cls.FIELDS | own
 
-    def __init__(self, **values: int | bytes | Layout) -> None:
-        super().__init__(self.SIZE)
-        for name, value in values.items():
-            self.FIELDS[name].__set__(self, value)  # type: ignore[arg-type]
-
     @classmethod
     def at(cls, buffer: Buffer, offset: int = 0) -> Self:
         """Returns a view of the structure at `offset`, so that changes go to `buffer`."""
         return buffer.part_as(cls, offset, cls.SIZE)
-
-    @classmethod
-    def parse(cls, data: bytes, offset: int = 0) -> Self:
-        """Returns a copy of the structure that starts at `offset`."""
-        if len(data) - offset < cls.SIZE:
-            raise ValueError(f"{cls.__name__} takes {cls.SIZE} bytes, and {len(data) - offset} are left")
-        layout = cls()
-        layout.write(0, data[offset : offset + cls.SIZE])
-        return layout
 
     def with_ones(self, *fields: Field) -> Self:
         """Returns a copy in which all bits of these fields are set."""
@@ -118,9 +104,6 @@ class Layout(Buffer):
         for field in fields:
             copy.put(0, field, (1 << field.width) - 1)
         return copy
-
-    def __bytes__(self) -> bytes:
-        return self.read(0, self.SIZE)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and bytes(self) == bytes(other)

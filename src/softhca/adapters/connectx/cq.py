@@ -99,6 +99,7 @@ class ConnectXCq(VerbsCq):
             self.poller.follow_resize()
 
     def _destroy(self) -> None:
-        self.queue.moderation_timer.cancel()
+        self.queue.moderation_timer.close()
+        self.queue.on_completion = self.queue.on_event = None
         self.cleanup.close()
         self.ring_cleanup.close()

@@ -41,7 +41,6 @@ from softhca.wire.roce import mac_of
 
 
 class ConnectXDevice(DirectDevice):
-    name_pattern = identity.NAME_PATTERN
     max_message = MAX_MESSAGE_SIZE
     min_srq_wr = 0
     services = tuple(Service)

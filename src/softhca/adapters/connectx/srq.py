@@ -50,4 +50,5 @@ class ConnectXSrq(VerbsSrq):
         self.queue.limit = limit
 
     def _destroy(self) -> None:
+        self.queue.on_event = None
         self.cleanup.close()

@@ -91,7 +91,8 @@ class DirectDevice(Device):
         own = self.adapter.ports[port]
         info = PortInfo.parse(get_port_info(own, port))
         attributes = PortAttributes.from_port_info(info, len(own.gids), len(own.pkeys), self.max_message)
-        if own.link is not None:  # PortInfo has the same code for FDR10 and QDR, so the link itself is asked.
+        # PortInfo has the same code for FDR10 and QDR, so the link itself is asked.
+        if own.link is not None and own.link.speed != attributes.active_speed:
             attributes = replace(attributes, active_speed=own.link.speed)
         return roce_port(attributes) if self.is_roce else attributes
 

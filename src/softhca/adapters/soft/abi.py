@@ -146,3 +146,9 @@ class ReceiveSlots(Layout, size=8):
 
     taken = u32(0)
     allowed = u32(4)
+
+
+class CompletionRingPlace(Layout, size=8):
+    """Where the shim finds the ring of a completion queue (CQ), whose consumer index goes with an arming."""
+
+    offset = u64(0)

@@ -117,7 +117,6 @@ def describe_pci(class_code: PciClass) -> PciIdentity:
 
 class SoftDevice(DirectDevice):
     max_message = MAX_MESSAGE
-    name_pattern = "softhca%d"
     reports_sm_change = True
     user_interface = UserInterface(
         provider="rxe",

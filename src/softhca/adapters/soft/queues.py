@@ -5,12 +5,14 @@ from collections.abc import Callable
 from softhca.adapters.soft import kernel_users
 from softhca.adapters.soft.abi import CompletionEntry, ModifySrqCommand, RxeCreateSrqResponse
 from softhca.adapters.soft.context import KernelOwner, QueueOwner, map_info
-from softhca.adapters.soft.rings import CompletionRing, ReceiveRing, Ring
+from softhca.adapters.soft.rings import CompletionRing, CqDoorbell, ReceiveRing, Ring
 from softhca.adapters.soft.slots import allow_more_receives, free_all_receives
 from softhca.transport.codes import Event
 from softhca.transport.work import Completion
 from softhca.verbs.device import Device
+from softhca.verbs.doorbell import Doorbell
 from softhca.verbs.errors import invalid
+from softhca.verbs.numbers import power_of_two
 from softhca.verbs.queues import VerbsCq, VerbsSrq
 from softhca.verbs.requests import ReceiveRequest
 from softhca.verbs.user import QUEUE_HANDLES, UserCall
@@ -33,17 +35,28 @@ class SoftCq(VerbsCq):
         super().__init__(device)
         self.owner = owner
         self.explain = explain
+        self.handle = 0
         ring = self.new_ring(entries, user)
         self.queue = CompletionRing(ring, self.entries, owner.slots.shared)
         self.queue.on_completion = self.notify
         self.queue.on_event = self.report_overrun
 
     def new_ring(self, entries: int, user: UserCall | None) -> Ring:
-        ring = self.owner.new_ring(entries, CompletionEntry.SIZE)
-        self.entries = entries if self.device.is_exact_for(user) else ring.mask
+        """A program's ring is twice as large as its CQ, for the entries that the shim has yet to drop."""
+        self.entries = entries if self.device.is_exact_for(user) else power_of_two(entries + 1) - 1
+        ring = self.owner.new_ring(entries if user is None else 2 * entries, CompletionEntry.SIZE)
         if user is not None:
             user.response = bytes(map_info(ring))
         return ring
+
+    def set_handle(self, handle: int) -> None:
+        self.handle = handle
+        self.owner.slots.place_completion_ring(handle, self.queue.ring.offset)
+
+    def make_doorbell(self, deliver_doorbells: Callable[[], object]) -> Doorbell:
+        if self.on_completion is not None:
+            self.queue.deliver_doorbells = deliver_doorbells
+        return CqDoorbell(self.queue)
 
     def report_overrun(self, event: Event) -> None:
         self.explain(f"CQ_ERR: a CQ of {self.entries} entries overran")
@@ -63,11 +76,14 @@ class SoftCq(VerbsCq):
         check_room(entries, count)
         self.queue.ring = self.new_ring(entries, user)
         self.queue.capacity = self.entries
+        self.queue.counted_room = 0
         self.queue.ring.copy_from(old, old.index - count, count)
         self.queue.ring.produce(count)
+        self.set_handle(self.handle)
         self.owner.free_ring(old)
 
     def _destroy(self) -> None:
+        self.queue.on_completion = self.queue.on_event = None
         self.owner.free_ring(self.queue.ring)
 
 
@@ -121,4 +137,5 @@ class SoftSrq(VerbsSrq):
         self.owner.free_ring(old)
 
     def _destroy(self) -> None:
+        self.queue.on_event = None
         self.owner.free_ring(self.queue.ring)

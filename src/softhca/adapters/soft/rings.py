@@ -11,6 +11,7 @@ geometry and of its own index, and reads each field of an entry only once.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Final, final
 
 from softhca.adapters.soft.abi import (
@@ -37,6 +38,7 @@ RECEIVE_BIT: Final = CompletionOpcode.RECV.value
 # A receipt is written as two whole words, since a store for each of its fields would slow every completion.
 HALF_WORD: Final = 16
 IS_SEND: Final = 1 << 8
+SOLICITED_ONLY: Final = 1 << 32  # in the value of an arming doorbell, above the consumer index
 
 
 def ring_size(entries: int, entry_size: int) -> int:
@@ -266,11 +268,21 @@ class CompletionRing(CompletionQueue):
         self.ring = ring
         self.slots = slots
         self.capacity = capacity
+        self.counted_room = 0  # So many entries fit although the ring looks full. See `has_room`.
+        self.deliver_doorbells: Callable[[], object] | None = None  # It is set for a CQ that has a channel.
+
+    def notice_arming(self) -> None:
+        if self.deliver_doorbells is not None:
+            self.deliver_doorbells()
 
     def unpolled(self) -> int:
         return self.ring.unpolled()
 
     def inspect(self) -> int | None:
+        self.notice_arming()
+        return self.count_valid()
+
+    def count_valid(self) -> int:
         """The entries of a QP that was reset or destroyed stay in the ring, but the shim will drop them."""
         ring = self.ring
         if self.slots is None:
@@ -282,9 +294,21 @@ class CompletionRing(CompletionQueue):
             count += ring.memory.get(at, Receipt.generation) == self.slots.get(slots_at, QpSlots.generation)
         return count
 
+    def has_room(self) -> bool:
+        """Whether one more entry fits, if those that will be dropped do not count. Counting them is slow."""
+        unpolled: int = self.ring.unpolled()
+        if unpolled < self.capacity:
+            self.counted_room = 0
+            return True
+        if self.counted_room <= 0:
+            self.counted_room = self.capacity - self.count_valid()
+        self.counted_room -= 1
+        return self.counted_room >= 0 and unpolled < self.ring.mask
+
     def store(self, completion: Completion) -> bool:
-        if self.ring.unpolled() >= self.capacity:
+        if not self.has_room():
             return False
+        self.notice_arming()  # Later, the indexes may have wrapped past the one that came with the arming.
         opcode: int = completion.opcode
         is_send: bool = not completion.is_receive()
         has_failed: bool = completion.status is not Status.SUCCESS
@@ -333,3 +357,17 @@ class QpDoorbell(Doorbell):
             self.qp.ring_send_doorbell()
         else:
             self.qp.ring_receive_doorbell()
+
+
+@final
+class CqDoorbell(Doorbell):
+    """The shim arms a CQ by a doorbell, whose value says how far the program had polled at that time."""
+
+    def __init__(self, cq: CompletionRing) -> None:
+        self.cq = cq
+
+    def ring(self, value: U64) -> None:
+        ring = self.cq.ring
+        unpolled: int = (ring.index - (value & ring.mask)) & ring.mask
+        # If another thread has resized the CQ meanwhile, the index is that of the old ring.
+        self.cq.arm_with(max(unpolled, ring.unpolled()), value & SOLICITED_ONLY != 0)

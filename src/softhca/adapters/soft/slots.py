@@ -21,7 +21,7 @@ from __future__ import annotations
 
 from typing import Final, final
 
-from softhca.adapters.soft.abi import QpSlots, ReceiveSlots
+from softhca.adapters.soft.abi import CompletionRingPlace, QpSlots, ReceiveSlots
 from softhca.adapters.soft.rings import ReceiveRing, SendRing
 from softhca.native import Buffer, fence
 from softhca.transport.context import Queues
@@ -30,12 +30,13 @@ from softhca.transport.work import Completion
 from softhca.verbs.user import QUEUE_HANDLES
 
 RECEIVES_START: Final = QUEUE_HANDLES * QpSlots.SIZE
+COMPLETIONS_START: Final = RECEIVES_START + 2 * QUEUE_HANDLES * ReceiveSlots.SIZE
 COUNT_MASK: Final = (1 << ReceiveSlots.allowed.width) - 1
 GENERATIONS: Final = 0xFFFF  # they start at 1, so that zeroed memory matches none
 
 
 def table_size() -> int:
-    return RECEIVES_START + 2 * QUEUE_HANDLES * ReceiveSlots.SIZE
+    return COMPLETIONS_START + QUEUE_HANDLES * CompletionRingPlace.SIZE
 
 
 @final
@@ -59,6 +60,10 @@ class SlotTable:
     def receive_slots(self, index: int) -> Buffer:
         """The index is the handle of a QP or of a shared receive queue (SRQ)."""
         return self.entry(RECEIVES_START + index * ReceiveSlots.SIZE, ReceiveSlots.SIZE)
+
+    def place_completion_ring(self, handle: int, offset: int) -> None:
+        at: int = COMPLETIONS_START + handle % QUEUE_HANDLES * CompletionRingPlace.SIZE
+        self.entry(at, CompletionRingPlace.SIZE).put(0, CompletionRingPlace.offset, offset)
 
     def entry(self, offset: int, size: int) -> Buffer:
         return Buffer(size) if self.shared is None else self.shared.part(offset, size)

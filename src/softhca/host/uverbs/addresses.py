@@ -4,7 +4,7 @@ An address vector describes the way to a destination: its local identifier (LID)
 the local port. It has a global route too if the packets are to carry a global route header (GRH).
 """
 
-from dataclasses import asdict, fields
+from dataclasses import fields
 
 from softhca.host.uverbs.abi import AhAttributes, QpDestination
 from softhca.verbs import AddressVector
@@ -19,17 +19,21 @@ GLOBAL_FIELDS = [field.name for field in fields(GlobalRoute)]
 
 
 def read_address(source: AhAttributes | QpDestination) -> AddressVector:
-    values = {name: getattr(source, name) for name in GLOBAL_FIELDS}
-    values["flow_label"] &= FLOW_LABEL_MASK
-    route = GlobalRoute(**values) if source.is_global else None
+    route = None
+    if source.is_global:
+        values = {name: getattr(source, name) for name in GLOBAL_FIELDS}
+        values["flow_label"] &= FLOW_LABEL_MASK
+        route = GlobalRoute(**values)
     local = {name: getattr(source, name) for name in LOCAL_FIELDS}
     local["sl"] &= SL_MASK
     return AddressVector(**local, route=route)
 
 
 def fields_of(av: AddressVector) -> dict[str, int | bytes]:
-    route = {} if av.route is None else {"is_global": 1, **asdict(av.route)}
-    return {name: getattr(av, name) for name in LOCAL_FIELDS} | route
+    values = {name: getattr(av, name) for name in LOCAL_FIELDS}
+    if av.route is not None:
+        values |= {name: getattr(av.route, name) for name in GLOBAL_FIELDS} | {"is_global": 1}
+    return values
 
 
 def write_address(av: AddressVector) -> QpDestination:

@@ -10,6 +10,7 @@ from softhca.verbs import Access, WindowType
 from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.errors import check_range, invalid, unsupported
 
+KNOWN_ACCESS = sum(Access)
 ACCESS_ON_DEMAND = 1 << 6
 ACCESS_HUGETLB = 1 << 7
 ACCESS_FLUSH = 1 << 8 | 1 << 9
@@ -31,7 +32,7 @@ def dealloc_pd(call: UverbsCall, request: abi.Handle, response: None) -> None:
 def region_access(flags: int) -> int:
     """Checks the flags of ibv_reg_mr, and returns those that a device gets."""
     access = flags & ~(IGNORED_ACCESS | ACCESS_ON_DEMAND | ACCESS_FLUSH)
-    if unknown := access & ~sum(Access):
+    if unknown := access & ~KNOWN_ACCESS:
         raise invalid(f"the access flags {unknown:#x} are unknown")
     if flags & ACCESS_FLUSH:
         raise unsupported("the FLUSH operation")

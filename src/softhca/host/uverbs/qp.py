@@ -1,6 +1,5 @@
 """Commands on queue pairs (QP)."""
 
-from dataclasses import asdict
 from enum import IntEnum
 from errno import EPERM
 from typing import Any, TypeVar
@@ -43,6 +42,7 @@ IGNORED_ATTRIBUTES = {
 }
 CONTROLLED_QKEY = 1 << 31  # Queue keys with this bit are reserved for privileged software (IBA 10.2.5).
 MASK_BITS = {name.lower(): flag.value for name, flag in AttributeMask.__members__.items()}
+KNOWN_MASK_BITS = sum(MASK_BITS.values())
 
 
 def find_qp(call: UverbsCall, handle: int) -> VerbsQp:
@@ -88,7 +88,7 @@ def add_qp(call: UverbsCall, qp: VerbsQp, user_handle: int, response: abi.Create
     call.resources.report_events(entry)
     connect_doorbell(call.resources, entry)
     response.handle, response.qpn = entry.handle, 0 if qp.init.type is QpType.DCT else qp.number
-    response.capacity = abi.Capacity(**asdict(qp.capacity))
+    response.capacity = abi.Capacity(**vars(qp.capacity))
 
 
 @command(UverbsOpcode.CREATE_QP, abi.CreateQp, abi.CreateQpResponse)
@@ -122,12 +122,11 @@ def create_qp_ex(call: UverbsCall, request: abi.CreateQpEx, response: abi.Create
 
 
 def enum_member(kind: type[E], name: str, value: int) -> E:
-    check_range(name, value, 0, max(kind))
+    check_range(name, value, 0, len(kind) - 1)
     return kind(value)
 
 
-def read_attribute(request: abi.ModifyQp, name: str) -> Any:
-    values = request.values
+def read_attribute(request: abi.ModifyQp, values: abi.QpValues, name: str) -> Any:
     match name:
         case "state" | "cur_state":
             return enum_member(QpState, name, getattr(values, name))
@@ -149,14 +148,15 @@ def read_attribute(request: abi.ModifyQp, name: str) -> Any:
 @command(UverbsOpcode.MODIFY_QP, abi.ModifyQp)
 def modify_qp(call: UverbsCall, request: abi.ModifyQp, response: None) -> None:
     qp = find_qp(call, request.handle)
-    if unknown := request.mask & ~sum(MASK_BITS.values()):
+    if unknown := request.mask & ~KNOWN_MASK_BITS:
         raise unsupported(f"the attributes {unknown:#x} in the mask")
     ignored = IGNORED_ATTRIBUTES.get(qp.init.type, ())
     given = [name for name, bit in MASK_BITS.items() if request.mask & bit and name not in ignored]
-    if "qkey" in given and request.values.qkey & CONTROLLED_QKEY:
-        what = f"Q_Key {request.values.qkey:#x}, whose top bit is set,"
+    values = request.values
+    if "qkey" in given and values.qkey & CONTROLLED_QKEY:
+        what = f"Q_Key {values.qkey:#x}, whose top bit is set,"
         require_capability(call.caller.process.pid, Capability.NET_RAW, EPERM, what)
-    qp.modify(QpAttributes(**{name: read_attribute(request, name) for name in given}), call.user)
+    qp.modify(QpAttributes(**{name: read_attribute(request, values, name) for name in given}), call.user)
 
 
 @command(UverbsOpcode.MODIFY_QP_EX, abi.ModifyQpEx, abi.ModifyQpResponseEx)
@@ -177,7 +177,7 @@ def query_qp(call: UverbsCall, request: abi.Handle, response: abi.QueryQpRespons
     if (alternate := attributes.alt_path) is not None:
         response.alt_av, values.alt_port = write_address(alternate.av), alternate.port
         values.alt_pkey_index, values.alt_timeout = alternate.pkey_index, alternate.timeout
-    response.capacity, response.signals_all = abi.Capacity(**asdict(qp.capacity)), qp.init.signals_all
+    response.capacity, response.signals_all = abi.Capacity(**vars(qp.capacity)), qp.init.signals_all
 
 
 @command(UverbsOpcode.POST_SEND, abi.PostSend, abi.PostResponse)

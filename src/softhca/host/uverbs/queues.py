@@ -43,6 +43,8 @@ def create_cq(call: UverbsCall, request: abi.CreateCq, response: abi.CqResponse,
             channel, bytes(abi.CompletionEvent(element=request.user_handle))
         )
         cq.connect_channel(entry.completion_events.post)
+    if (doorbell := cq.make_doorbell(resources.doorbells.fetch)) is not None:
+        resources.doorbells.targets[entry.handle] = doorbell
     response.handle, response.entries = entry.handle, cq.entries
     call.caller.reply.add(StepKind.HOOK_CONTEXT, request.user_handle)
     if call.device.attributes.hca_core_clock:  # No earlier command tells where the program's context lies.
@@ -79,6 +81,7 @@ def req_notify_cq(call: UverbsCall, request: abi.NotifyCq, response: None) -> No
 @command(UverbsOpcode.DESTROY_CQ, abi.PaddedHandle, abi.DestroyCqResponse)
 def destroy_cq(call: UverbsCall, request: abi.Handle, response: abi.DestroyCqResponse) -> None:
     entry = call.resources.cqs.destroy(request.handle)
+    call.resources.doorbells.targets.pop(request.handle, None)
     response.completion_events = finish_events(entry.completion_events)
     response.async_events = finish_events(entry.async_events)
     events_read = response.completion_events, response.async_events

@@ -130,19 +130,18 @@ class FileResources:
         self.async_file: EventFile | None = None
         self.event_files: set[EventFile] = set()
         self.everything: dict[int, UserObject[Any]] = {}
-        handles = NumberPool(2 * QUEUE_HANDLES, HANDLES)
+        handles = NumberPool(3 * QUEUE_HANDLES, HANDLES)
         self.pds = HandleTable[ProtectionDomain]("PD", self.everything, handles)
         self.dms = HandleTable[DeviceMemory]("DM", self.everything, handles)
         self.mrs = HandleTable[MemoryRegion]("MR", self.everything, handles)
         self.mws = HandleTable[MemoryWindow]("MW", self.everything, handles)
         self.ahs = HandleTable[AddressHandle]("AH", self.everything, handles)
-        self.cqs = HandleTable[VerbsCq]("CQ", self.everything, handles)
-        qp_handles = srq_handles = handles
-        if self.provider_queues is None:  # The shim then keeps tables with a row for each of these handles.
-            qp_handles, srq_handles = (
-                NumberPool(0, QUEUE_HANDLES),
-                NumberPool(QUEUE_HANDLES, 2 * QUEUE_HANDLES),
-            )
+        # Unless the provider allocates the queues, the shim keeps tables with a row for each handle.
+        qp_handles, srq_handles, cq_handles = (
+            NumberPool(first, first + QUEUE_HANDLES) if self.provider_queues is None else handles
+            for first in range(0, handles.first, QUEUE_HANDLES)
+        )
+        self.cqs = HandleTable[VerbsCq]("CQ", self.everything, cq_handles)
         self.qps = HandleTable[VerbsQp]("QP", self.everything, qp_handles)
         self.srqs = HandleTable[VerbsSrq]("SRQ", self.everything, srq_handles)
         self.xrcds = HandleTable[OpenedDomain](OpenedDomain.KIND, self.everything, handles)
@@ -208,6 +207,11 @@ class FileResources:
         resources = [entry.resource for table in self.tables for entry in reversed(table.entries.values())]
         resources += [] if self.context is None else [self.context]
         self.device.objects.abandon(resources)
+        # Each object is freed as it is destroyed, unless a table still has it (see daemon/garbage.py).
+        self.pins.clear()
+        self.everything.clear()
+        for table in self.tables:
+            table.entries.clear()
         Teardown(self.device, self.loop.scheduler, self.doorbells.task_queue).run()
 
 

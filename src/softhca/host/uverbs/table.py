@@ -45,14 +45,15 @@ class UverbsCall:
 class UverbsLayouts(NamedTuple):
     request: type[Layout]
     response: type[Layout] | None
+    shortest_response: int
 
-    @property
-    def shortest_response(self) -> int:
-        """An older library has no room for what follows `response_length` in an extended response."""
-        if self.response is None:
-            return 0
-        length = self.response.FIELDS.get("response_length")
-        return self.response.SIZE if length is None else length.offset + length.size
+
+def shortest(response: type[Layout] | None) -> int:
+    """An older library has no room for what follows `response_length` in an extended response."""
+    if response is None:
+        return 0
+    length = response.FIELDS.get("response_length")
+    return response.SIZE if length is None else length.offset + length.size
 
 
 COMMANDS = CommandTable[UverbsLayouts]()
@@ -65,4 +66,4 @@ def command(
 
     A handler is named like its function in libibverbs, without "ibv_", because explanations show that name.
     """
-    return COMMANDS.handles(UverbsLayouts(request, response), opcode)
+    return COMMANDS.handles(UverbsLayouts(request, response, shortest(response)), opcode)
