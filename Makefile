@@ -11,11 +11,11 @@ SIDE_BY_SIDE := --no-print-directory --jobs=3 --keep-going --output-sync
 BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv
 RUN_PACKAGES := $(BUILD_PACKAGES) libibverbs1 ibverbs-providers ibverbs-utils perftest
 BENCH_PACKAGES := $(RUN_PACKAGES) ibsim-utils infiniband-diags iperf3 iproute2 opensm python3-pyverbs qperf \
-	librdmacm-dev ucx-utils
+	libibverbs-dev librdmacm-dev rdmacm-utils ucx-utils
 TEST_PACKAGES := $(BENCH_PACKAGES) binutils busybox-static gdb git graphviz iputils-ping \
-	libfabric-bin libopenmpi-dev libucx-dev openmpi-bin rdmacm-utils \
+	libfabric-bin libopenmpi-dev libucx-dev openmpi-bin \
 	bubblewrap hwloc-nox libhwloc-plugins pciutils pdsh \
-	libibverbs-dev libnl-route-3-dev nftables prometheus-node-exporter strace tshark valgrind
+	libnl-route-3-dev nftables prometheus-node-exporter strace tshark valgrind
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 
 .PHONY: demo wheel quick test test-slow bench soak fuzz lint clean
@@ -91,13 +91,13 @@ check-first:
 check-second:
 	$(PYTEST) --durations=10 -m "$(MARKS)" tests $(FIRST:%=--ignore=%)
 
-BENCHMARKS := data_path connectx sanitizer crowds congestion machines guest start management
+# `make bench PARTS=all` adds the parts that take long. docs/performance.md describes PARTS, ROUNDS and BASELINE.
+PARTS ?= data_path objects start management
+ALL_PARTS := data_path objects start management connectx sanitizer crowds congestion machines guest growth plot
 
 measure: $(BIN)/softhca
 	$(BIN)/pip install -q "$(WHEEL)[bench]"
-	set -e; for name in $(BENCHMARKS); do PATH="$$PATH:/usr/sbin" $(BIN)/python scripts/bench/$$name.py; done
-	mkdir -p $(RESULTS)
-	$(BIN)/python scripts/bench/plot.py $(RESULTS)/performance.svg
+	set -e; for name in $(patsubst all,$(ALL_PARTS),$(PARTS)); do PATH="$$PATH:/usr/sbin" $(BIN)/python scripts/bench/$$name.py; done
 
 run-soak: $(BIN)/softhca
 	$(BIN)/python tests/soak.py $(SOAK)

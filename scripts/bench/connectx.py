@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from method import (
-    MANY_ROUNDS,
     Ends,
     Measure,
     bandwidth,
@@ -61,7 +60,7 @@ def main() -> None:
                 "connectx": measure(ends_of(connectx)),
                 "with 10,000 idle QPs": partial(then_settle, measure(ends_of(crowded))),
             }
-            compare(title, unit, {"soft": measure(ends_of(soft))}, ours, MANY_ROUNDS)
+            compare(title, unit, {"soft": measure(ends_of(soft))}, ours)
 
 
 if __name__ == "__main__":

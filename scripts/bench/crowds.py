@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from method import MANY_ROUNDS, Ends, Measure, compare, ends_of, latency, message_rate, then_settle
+from method import Ends, Measure, compare, ends_of, latency, message_rate, then_settle
 
 from softhca import Fabric
 
@@ -40,7 +40,7 @@ def main() -> None:
                 "five switches": measure(ends_of(tree, client="node16")),
                 "10,000 idle QPs": partial(then_settle, measure(ends_of(crowded))),
             }
-            compare(title, unit, {"alone": measure(ends_of(plain))}, contenders, MANY_ROUNDS)
+            compare(title, unit, {"alone": measure(ends_of(plain))}, contenders)
         neighbours = {name: partial(beside, plain, name) for name in NUISANCES}
         compare(
             "64-byte ib_send_lat beside a nuisance", "us", {"alone": latency(ends_of(plain), FEW)}, neighbours

@@ -10,12 +10,13 @@ from contextlib import ExitStack
 from method import (
     GIGA,
     KILO,
-    MANY_ROUNDS,
     MEGA,
     MIB,
     bandwidth,
+    baseline_ends,
     compare,
     ends_of,
+    event_latency,
     latency,
     message_rate,
     qperf,
@@ -25,7 +26,7 @@ from method import (
 from softhca import Fabric
 from softhca.api.options import ADAPTERS
 
-COPIES = 4000
+COPIES = 1500
 SMALL = 64
 
 
@@ -58,20 +59,22 @@ def two_copies() -> float:
 def main() -> None:
     with qperf_server() as port, ExitStack() as stack:
         ends = {kind: ends_of(stack.enter_context(Fabric(adapter=kind))) for kind in ADAPTERS}
+        baseline = baseline_ends(stack)
         for title, unit, tcp, measure in (
             ("64-byte ib_send_lat", "us", qperf(port, "tcp_lat", SMALL, KILO), latency),
+            ("64-byte ib_send_lat -e", "us", qperf(port, "tcp_lat", SMALL, KILO), event_latency),
             ("64-byte ib_write_bw", "M/s", qperf(port, "tcp_bw", SMALL, SMALL * MEGA), message_rate),
         ):
-            compare(
-                title, unit, {"TCP": tcp}, {kind: measure(one) for kind, one in ends.items()}, MANY_ROUNDS
-            )
+            peers = {"TCP": tcp} | {name: measure(one) for name, one in baseline.items()}
+            compare(title, unit, peers, {kind: measure(one) for kind, one in ends.items()})
         peers = {"TCP": qperf(port, "tcp_bw", MIB, GIGA), "two copies": two_copies}
+        peers |= {name: bandwidth(one) for name, one in baseline.items()}
         ours = {
             f"{kind} {verb}": bandwidth(one, f"ib_{verb}_bw")
             for kind, one in ends.items()
             for verb in ("write", "read")
         }
-        compare("1 MiB ib_write_bw and ib_read_bw", "GB/s", peers, ours, MANY_ROUNDS)
+        compare("1 MiB ib_write_bw and ib_read_bw", "GB/s", peers, ours)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 from method import SOFTHCA, Ends, bandwidth, compare, ends_of, latency, output
+from start import start_and_stop
 
 from softhca import Fabric
 
@@ -37,5 +39,8 @@ if __name__ == "__main__":
         measure()
     else:
         output(SOFTHCA, "vm", "--fetch")
+        compare(
+            "softhca vm -- true", "s", {}, {"softhca": partial(start_and_stop, SOFTHCA, "vm", "--emulate")}
+        )
         inside = ["sh", "-ec", SET_UP, "sh", sys.executable, __file__, "inside"]
         subprocess.run([SOFTHCA, "vm", "--emulate", "--", *inside], stdin=subprocess.DEVNULL, check=True)

@@ -1,4 +1,4 @@
-"""Measures OpenSM's bring-up and ibnetdiscover beside ibsim, and their growth."""
+"""Measures OpenSM's bring-up and ibnetdiscover beside ibsim."""
 
 import os
 import re
@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from method import GIGA, MANY_ROUNDS, MEGA, compare
+from method import compare
 
 from softhca import Fabric
 
-RADIX, LARGE_RADIX = 18, 40  # 1,458 and 16,000 nodes
-LIDS_PER_BLOCK = 64
+RADIX = 18  # 1,458 nodes
 TIMEOUT = 1800
 IBSIM_LIBRARIES = ("/usr/lib", "*/umad2sim/libumad2sim.so")
 Environment = Mapping[str, str]
@@ -74,28 +73,6 @@ def fresh(simulator: Callable, topology: Path, measure: Callable[[Environment], 
         return measure(environment)
 
 
-def peak_megabytes(pid: int | None) -> float:
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / MEGA
-
-
-def costs(radix: int) -> dict[str, float]:
-    nodes, switches = radix**3 // 4, 5 * radix**2 // 4
-    start = time.perf_counter()
-    with Fabric(topology=f"fat-tree:{radix}", quiet=True):
-        builtin = time.perf_counter() - start
-    with Fabric(topology=f"fat-tree:{radix}", sm="none", quiet=True) as fabric:
-        environment = fabric.node("node1").environment()
-        return {
-            "nodes": nodes,
-            "table blocks": switches * ((nodes + switches) // LIDS_PER_BLOCK + 1),
-            "built-in start, s": builtin,
-            "OpenSM, s": bring_up(environment),
-            "ibnetdiscover, s": discover(environment, radix)[0],
-            "daemon's CPU, s": int(Path(f"/proc/{fabric.pid}/schedstat").read_text().split()[0]) / GIGA,
-            "daemon's peak, MB": peak_megabytes(fabric.pid),
-        }
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         topology = Path(folder, "fat-tree")
@@ -106,11 +83,7 @@ def main() -> None:
             peer, ours = (
                 partial(fresh, simulator, topology, measure) for simulator in (on_ibsim, on_softhca)
             )
-            compare(f"{title}, fat-tree:{RADIX}", "s", {"ibsim": peer}, {"softhca": ours}, MANY_ROUNDS)
-    small, large = costs(RADIX), costs(LARGE_RADIX)
-    print(f"Growth from fat-tree:{RADIX} to fat-tree:{LARGE_RADIX}")
-    for name, value in small.items():
-        print(f"  {name:18}{value:10.2f}{large[name]:12.2f}  {large[name] / value:.1f}x")
+            compare(f"{title}, fat-tree:{RADIX}", "s", {"ibsim": peer}, {"softhca": ours})
 
 
 if __name__ == "__main__":

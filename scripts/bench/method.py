@@ -1,12 +1,14 @@
 """How the benchmarks measure. Contenders take turns, and each figure is a median. See docs/performance.md."""
 
+import json
+import os
 import re
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -14,10 +16,19 @@ from typing import NamedTuple
 from softhca import Fabric
 from softhca.cli.processes import is_listening
 
-ROUNDS = 5
-MANY_ROUNDS = 9  # for the figures that drift the most
+ROUNDS = int(os.environ.get("ROUNDS") or 5)
+BASELINE = os.environ.get("BASELINE")
+"""The virtual environment of another version of softhca, if that is to be measured too."""
+SERVE_A_FABRIC = """
+import json, sys, softhca
+with softhca.Fabric(quiet=True) as fabric:
+    one, other = fabric.nodes
+    print(json.dumps([one.environment(), other.environment(), one.address]), flush=True)
+    sys.stdin.read()
+"""
 TIMEOUT = 300
-LOOK_INTERVAL = 0.05
+EVENT_ITERATIONS = 8000
+LOOK_INTERVAL = 0.01
 SETTLING_TIME = 1.7
 SOFTHCA = str(Path(sys.executable).with_name("softhca"))
 MIB = 1 << 20
@@ -38,6 +49,15 @@ class Ends(NamedTuple):
 def ends_of(fabric: Fabric, server: str = "node1", client: str = "node2") -> Ends:
     first = fabric.node(server)
     return Ends(first.environment(), fabric.node(client).environment(), first.address)
+
+
+def baseline_ends(stack: ExitStack) -> dict[str, Ends]:
+    """The ends of a default fabric of the baseline, under that name. It is empty if there is none."""
+    if not BASELINE:
+        return {}
+    command = [f"{BASELINE}/bin/python", "-P", "-c", SERVE_A_FABRIC]
+    owner = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+    return {"baseline": Ends(*json.loads(owner.stdout.readline()))}
 
 
 def output(*command: object, env: Mapping[str, str] | None = None) -> str:
@@ -67,17 +87,22 @@ def perftest(ends: Ends, program: str, size: int, iterations: int, column: int) 
     return float(re.findall(rf"^ {size} .*", report, re.MULTILINE)[0].split()[column])
 
 
-def latency(ends: Ends, iterations: int = 40_000, size: int = 64) -> Measure:
+def latency(ends: Ends, iterations: int = 20_000, size: int = 64) -> Measure:
     """Half a round trip, in microseconds."""
     return lambda: perftest(ends, "ib_send_lat", size, iterations, AVERAGE_LATENCY)
 
 
-def message_rate(ends: Ends, iterations: int = 600_000) -> Measure:
+def event_latency(ends: Ends) -> Measure:
+    """The same for programs that sleep until each completion."""
+    return latency(ends._replace(options=["-e"]), EVENT_ITERATIONS)
+
+
+def message_rate(ends: Ends, iterations: int = 400_000) -> Measure:
     """Millions of 64-byte WRITEs a second."""
     return lambda: perftest(ends, "ib_write_bw", 64, iterations, MESSAGE_RATE)
 
 
-def bandwidth(ends: Ends, program: str = "ib_write_bw", size: int = MIB, iterations: int = 4000) -> Measure:
+def bandwidth(ends: Ends, program: str = "ib_write_bw", size: int = MIB, iterations: int = 1500) -> Measure:
     """In GB/s."""
     return lambda: perftest(ends, program, size, iterations, AVERAGE_BANDWIDTH) * MIB / GIGA
 

@@ -1,6 +1,6 @@
-"""`plot.py FILE` draws latency and bandwidth by the size of the message."""
+"""Draws latency and bandwidth by the size of the message, into build/results."""
 
-import sys
+from pathlib import Path
 from statistics import median
 
 from matplotlib import pyplot, ticker
@@ -12,6 +12,7 @@ ROUNDS = 3
 SIZES = {"64 B": 64, "512 B": 512, "4 KiB": 4096, "32 KiB": 32 << 10, "256 KiB": MIB // 4, "2 MiB": 2 * MIB}
 BYTES_IN_A_RUN = 2000 * MIB
 MOST_MESSAGES, MOST_ROUND_TRIPS = 300_000, 20_000
+PICTURE = Path("build/results/performance.svg")
 INCHES = (9, 3.4)
 
 
@@ -37,7 +38,8 @@ def main() -> None:
             panel.set(title=title, yscale="log")
             panel.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
             panel.legend()
-    figure.savefig(sys.argv[1], metadata={"Date": None, "Creator": None})
+    PICTURE.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(PICTURE, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

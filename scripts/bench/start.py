@@ -5,16 +5,16 @@ import time
 from functools import partial
 from pathlib import Path
 
-from method import GIGA, MEGA, SOFTHCA, compare, output
+from method import BASELINE, GIGA, MEGA, ROUNDS, SOFTHCA, compare, output
 
 from softhca import Fabric
 
 IDLE_SECONDS = 3
 
 
-def start_and_stop(*command: str) -> float:
+def start_and_stop(softhca: str, *command: str) -> float:
     start = time.perf_counter()
-    output(SOFTHCA, *command, "--", "true")
+    output(softhca, *command, "--", "true")
     return time.perf_counter() - start
 
 
@@ -35,9 +35,10 @@ def idle() -> None:
 
 
 def main() -> None:
-    output(SOFTHCA, "vm", "--fetch")
-    commands = {"run": partial(start_and_stop, "run"), "vm": partial(start_and_stop, "vm", "--emulate")}
-    compare("softhca COMMAND -- true", "s", {}, commands)
+    peers = {"baseline": partial(start_and_stop, f"{BASELINE}/bin/softhca", "run")} if BASELINE else {}
+    compare(
+        "softhca run -- true", "s", peers, {"softhca": partial(start_and_stop, SOFTHCA, "run")}, 3 * ROUNDS
+    )
     idle()
 
 
