@@ -15,13 +15,16 @@ from fuzz.devx import LabUser
 from fuzz.draw import Draw
 from fuzz.lab import Lab, dma_target
 from fuzz.management import PORT, cm_command, listen, new_id
-from fuzz.verbs import lab_for
+from fuzz.verbs import User, lab_for
 from softhca.adapters.connectx.devx.table import DevxStatus
 from softhca.fabric.topology.plan import TopologyError
 from softhca.fabric.topology.reader import read_topology
+from softhca.host.protocol import RequestKind
 from softhca.host.rdma_cm import abi
 from softhca.host.rdma_cm.endpoints import Endpoint
+from softhca.host.uverbs.abi import ResponseAddress, UverbsHeader
 from softhca.mad.messages import MadAddress
+from softhca.verbs.commands import UverbsOpcode
 from softhca.verbs.errors import VerbError
 from softhca.verbs.qp import QpCapacity, QpInit
 from softhca.wire.headers import GSI_QPN, QPN_MASK
@@ -53,6 +56,13 @@ def test_a_card_checks_the_receive_depth_of_a_qp_with_an_srq():
     with pytest.raises(VerbError, match="max_recv_wr") as refusal:
         device.create_qp(pd, init)
     assert refusal.value.errno == EINVAL
+
+
+def test_a_descriptors_number_can_be_asked_for_at_any_address():
+    with Lab() as lab:
+        user = User(lab, Draw(b""))
+        header = UverbsHeader(command=UverbsOpcode.CREATE_COMP_CHANNEL, out_words=1)
+        assert user.program.call(RequestKind.WRITE, bytes(header) + bytes(ResponseAddress(response=1 << 63)))
 
 
 def test_devx_objects_count_against_the_limits_of_the_verbs():

@@ -22,7 +22,7 @@ from typing import final
 
 from softhca.host.process import Process
 from softhca.host.protocol import IoctlRequest, Populated, ShimReply
-from softhca.native import Buffer
+from softhca.native import U64, Buffer
 from softhca.scheduler import TaskQueue
 from softhca.verbs.errors import VerbError
 
@@ -85,7 +85,7 @@ class Caller:
         """The files that `install` has handed out, by their descriptor number in the program."""
         self.newest_file: DeviceFile | None = None
 
-    def install(self, file: DeviceFile, descriptor: int, address: int) -> None:
+    def install(self, file: DeviceFile, descriptor: int, address: U64) -> None:
         """Gives the program a new file. The number that its descriptor gets there is stored at `address`."""
         self.newest_file = file
         self.reply.install(descriptor, address)
