@@ -1,13 +1,17 @@
 """Where the pages of regions are, after any sequence of moves and losses."""
 
+import ctypes
+import mmap
 import os
 from errno import ESTALE
 from mmap import PAGESIZE
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from softhca.host.memory.access import ProcessMemory
 from softhca.host.memory.mappings import Mapping, Mappings, Permission, parse_line
 from softhca.host.memory.pins import Pin
 from softhca.host.memory.ranges import RangeIndex
@@ -17,6 +21,7 @@ from softhca.host.protocol import Change, PageRange
 from softhca.native import Buffer, LocalSpace, Transfer
 
 PAGES, STEPS = 12, 20
+MOVE_AND_LEAVE_MAPPED = 7  # MREMAP_MAYMOVE, MREMAP_FIXED and MREMAP_DONTUNMAP
 spans = st.tuples(st.integers(0, PAGES - 1), st.integers(1, PAGES)).map(
     lambda span: range(span[0], min(span[0] + span[1], PAGES))
 )
@@ -133,3 +138,39 @@ def test_asking_for_mappings_and_reading_their_list_agree():
     mappings.close()
     assert asked == [mapping for mapping in mappings.walk(0) if mapping.has_file]
     assert asked
+
+
+@pytest.mark.parametrize("protection", [0, mmap.PROT_READ, mmap.PROT_READ | mmap.PROT_WRITE])
+@pytest.mark.parametrize("is_moved_first", [False, True])
+def test_dma_during_a_move_reaches_the_pages_whatever_their_protection(protection, is_moved_first):
+    libc, pages = ctypes.CDLL(None), mmap.mmap(-1, 3 * PAGESIZE, flags=mmap.MAP_PRIVATE)
+    guard = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    old, new = (ctypes.c_void_p(guard + page * PAGESIZE) for page in (1, 2))
+    pages[PAGESIZE : PAGESIZE + 6] = b"before"
+    assert (libc.mprotect(old, PAGESIZE, protection), libc.mprotect(new, PAGESIZE, 0)) == (0, 0)
+    with open("/proc/self/mem", "r+b", buffering=0) as file:
+        memory = ProcessMemory(os.getpid(), guard, file.fileno())
+        tracker, pin, seen, written = (
+            PinTracker(memory, PinTable()),
+            Pin(memory, False, bool),
+            Buffer(6),
+            Buffer(2),
+        )
+        os.close(tracker.table.memfd)
+        written.write(0, b"BE")
+
+        def move():
+            libc.mremap(old, PAGESIZE, PAGESIZE, MOVE_AND_LEAVE_MAPPED, new)
+
+        def read_and_write():
+            assert (pin.copy(seen, old.value, False), bytes(seen)) == (6, b"before")
+            assert pin.copy(written, old.value, True) == 2
+
+        tracker.pin(pin, old.value, PAGESIZE)
+        tracker.begin_move(old.value, old.value + PAGESIZE, new.value, Change.DISCARD)
+        for step in (move, read_and_write) if is_moved_first else (read_and_write, move):
+            step()
+        tracker.end_move(has_happened=True)
+        assert memory.physical_space.copy(seen, new.value, False) == 6
+        memory.close()
+    assert bytes(seen) == b"BEfore"

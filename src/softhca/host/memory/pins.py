@@ -8,6 +8,7 @@ that up to date.
 
 from __future__ import annotations
 
+import os
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from softhca.host.memory.access import ProcessMemory
 from softhca.native import Buffer, PinnedSpace
 
 ADVICE = "deregister memory before you free it"
+MARK_SIZE = 8
 
 
 def page_span(address: int, length: int) -> tuple[int, int]:
@@ -38,6 +40,26 @@ class KeptPages:
     """How many extents lie in them."""
 
 
+class ArrivalMark:
+    """Random bytes in the inaccessible pages that a move will replace. Once they are gone, it has been made.
+
+    Nothing else tells those pages from ones that the program itself has made inaccessible.
+    """
+
+    def __init__(self, memory: ProcessMemory, address: int) -> None:
+        self.memory = memory
+        self.address = address
+        self.mark = Buffer(MARK_SIZE)
+        self.mark.write(0, os.urandom(MARK_SIZE))
+        is_inaccessible = not memory.space.copy(Buffer(1), address, False)
+        self.is_set = is_inaccessible and memory.physical_space.copy(self.mark, address, True) == MARK_SIZE
+
+    def is_gone(self) -> bool:
+        found = Buffer(MARK_SIZE)
+        self.memory.physical_space.copy(found, self.address, False)
+        return self.is_set and bytes(found) != bytes(self.mark)
+
+
 @dataclass(eq=False)
 class Extent:
     """Consecutive pages of one region. They were at `origin` when it was registered, and are at `address`."""
@@ -54,6 +76,7 @@ class Extent:
     """Whether the shim has announced a call that moves or unmaps them, and has not reported its outcome."""
     destination: int | None = None
     """Where they are moving to. With None, they are about to be lost."""
+    arrival: ArrivalMark | None = None
     table_index: int | None = None
     """Their entry in the table that the shim reads, or None if that was full."""
     is_watched: bool = False
@@ -131,8 +154,9 @@ class Pin(PinnedSpace):
             # The shim may move the pages at any moment, and the daemon never waits for it. So we copy at the
             # old address first, and then at the new one. The new one is PROT_NONE until the pages arrive, so
             # if a copy that obeys protection works there, they have arrived, and that copy is the valid one.
-            # If the first copy has failed, the pages have left already, and protection must be ignored.
-            space = self.memory.space if moved == buffer.size else space
+            # If the first copy has failed or the mark is gone, they have arrived, whatever their protection.
+            has_arrived = moved < buffer.size or (extent.arrival is not None and extent.arrival.is_gone())
+            space = space if has_arrived else self.memory.space
             moved = max(moved, space.copy(buffer, extent.destination + offset, write))
         return moved
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from softhca.host.memory.access import ProcessMemory
 from softhca.host.memory.mappings import Mapping, Permission
-from softhca.host.memory.pins import Extent, KeptPages, Pin
+from softhca.host.memory.pins import ArrivalMark, Extent, KeptPages, Pin
 from softhca.host.memory.ranges import RangeIndex
 from softhca.host.memory.table import PinTable
 from softhca.host.memory.userfaults import UserfaultKind, Userfaults
@@ -206,7 +206,7 @@ class PinTracker:
         return extents
 
     def mark_stationary(self, extent: Extent) -> None:
-        extent.is_moving, extent.destination = False, None
+        extent.is_moving, extent.destination, extent.arrival = False, None, None
         if not extent.is_lost:
             self.watch(extent)
 
@@ -214,8 +214,9 @@ class PinTracker:
         """The shim is about to move a range of pages to `target`, for a call that makes this change."""
         self.end_move(has_happened=False)
         self.moving = self.mark_moving(start, end)
+        arrival = ArrivalMark(self.memory, target) if self.moving else None
         for extent in self.moving:
-            extent.destination = target + extent.address - start
+            extent.destination, extent.arrival = target + extent.address - start, arrival
         if change is not Change.REMAP:
             self.kept = KeptPages(target, end - start, is_stale=change is not Change.PROTECT)
 
