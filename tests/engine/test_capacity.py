@@ -317,6 +317,25 @@ def test_without_a_limit_nothing_is_held():
         assert flow.has_arrived() is has_arrived
 
 
+@pytest.mark.parametrize(("opcode", "service"), KINDS)
+@pytest.mark.parametrize("delayed", [(0,), (2,), (0, 2)])
+def test_a_first_rate_keeps_the_order_of_what_is_on_delayed_links(adapter, opcode, service, delayed):
+    rig = SlowRig(adapter, [0, 1], [(0, 1)], slowdown=None)
+    for index in delayed:
+        rig.links[index].near.egress.set_delay(MILLISECOND, rig.scheduler)
+    flow = Flow(rig, 0, 1, opcode, service, timeout=14)
+    for _ in range(2):
+        flow.post(5)
+        rig.run(MILLISECOND * 3 // 4)
+    rig.flow_control.set_rate(rig.links[1], 4e7)
+    rig.run(0)
+    flow.post(5)
+    rig.run(10 * SECOND)
+    assert flow.has_arrived()
+    assert rig.total("retries") == 0
+    assert all(rig.links[index].near.egress.delay() == MILLISECOND for index in delayed)
+
+
 def test_the_clock_lets_go_of_the_transmitters_when_the_last_rate_ends():
     """Their alarms for slowed lifetimes would keep them for hours."""
     rig = SlowRig("soft", slowdown=None)

@@ -136,6 +136,15 @@ def test_a_packet_leaves_a_loop_that_is_mended_within_its_lifetime():
     assert target.inbox.count == 1
 
 
+def test_packets_in_a_loop_end_when_its_delay_becomes_zero():
+    subnet, scheduler, port = slow_loop("delay=1ms", 18)
+    source, target = subnet.adapters
+    send(source, target.ports[1].lid)
+    port.egress.set_delay(0, scheduler)
+    scheduler.run_for(SECOND)
+    assert subnet.switches[1].ports[3].counters.rcv_switch_relay_errors == 2
+
+
 def test_a_long_delay_is_no_loop_and_neither_is_a_duplicate():
     subnet, _ = build(3, [(0, 1), (1, 2)])
     scheduler = Scheduler()

@@ -188,11 +188,26 @@ class DelayLine:
         self.send_due(False)
 
     def send_due(self, is_all_due: bool) -> None:
+        """The bursts leave the line first, because one in a routing loop comes back during this call."""
         burst: Burst
         now = self.scheduler.now
+        due: list[tuple[int, int, Burst, Arrival | None]] = []
         while self.entries and (is_all_due or self.entries[0][1] <= now):
-            since, _, burst, arrival = self.entries.popleft()
+            due.append(self.entries.popleft())
+        for since, _, burst, arrival in due:
             self.words -= burst.words()
             self.egress.hand_over(burst.after_waiting(self.egress.port.node, now - since), arrival)
         if self.entries:
             self.timer.start(self.entries[0][1] - now)
+
+
+def empty_delay_lines(lines: list[DelayLine]) -> None:
+    """What is on these lines arrives at once and in order, even if its way leads over several of them."""
+    line: DelayLine
+    delays = [line.delay for line in lines]
+    for line in lines:
+        line.delay = 0
+    for line in lines:
+        line.send_due(True)
+    for line, delay in zip(lines, delays, strict=True):
+        line.delay = delay

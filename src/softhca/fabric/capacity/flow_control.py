@@ -11,6 +11,7 @@ from softhca.fabric.capacity.deadlock import DeadlockWatch
 from softhca.fabric.capacity.lane import QueuedBurst
 from softhca.fabric.capacity.timing import LinkTiming
 from softhca.fabric.capacity.transmitter import Transmitter
+from softhca.fabric.egress import empty_delay_lines
 from softhca.fabric.link import Link
 from softhca.fabric.port import Port
 from softhca.fabric.rates import data_rate
@@ -53,6 +54,8 @@ class FlowControl:
         if not is_needed:
             self.remove_transmitters()
             return
+        if not self.transmitters:
+            self.empty_cables()
         factors = [data_rate(link.width, link.speed) / rate for link, rate in self.rates.items()]
         time_scale = max([self.slowdown or 1, *factors])
         for link in self.subnet.links:
@@ -63,6 +66,11 @@ class FlowControl:
                 timing.time_scale = time_scale
                 transmitter.on_port_change()
         self.deadlock_watch.transmitters = list(self.transmitters.values())
+
+    def empty_cables(self) -> None:
+        """A burst that is still on a delayed link has no lane, so later ones could pass it in a switch."""
+        ports = [port for link in self.subnet.links for port in (link.near, link.far)]
+        empty_delay_lines([line for port in ports if (line := port.egress.delay_line) is not None])
 
     def add_transmitter(self, port: Port, peer: Port) -> Transmitter:
         is_ethernet = any(adapter.ports[1].is_roce() for adapter in self.subnet.adapters[:1])
