@@ -23,11 +23,13 @@ from softhca.scheduler import MICROSECOND, Scheduler
 
 ARENA_SIZE = 1 << 20
 STEPS = 6  # the scheduler runs for a fixed number of steps, since a SEND may wait for a receive for ever
+# An input may register the memory of this process's interpreter too, which then cannot be cleaned up.
 DMA_TARGET = f"""
-import ctypes, mmap, sys
+import ctypes, mmap, os, sys
 arena = mmap.mmap(-1, {ARENA_SIZE + mmap.PAGESIZE})
 print(ctypes.addressof(ctypes.c_char.from_buffer(arena)), flush=True)
 sys.stdin.read()
+os._exit(0)
 """
 
 
