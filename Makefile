@@ -93,7 +93,7 @@ check-second:
 
 # `make bench PARTS=all` adds the parts that take long. docs/performance.md describes PARTS, ROUNDS and BASELINE.
 PARTS ?= data_path objects start management
-ALL_PARTS := data_path objects start management connectx sanitizer crowds congestion machines guest growth plot
+ALL_PARTS := data_path objects start management connectx sanitizer crowds congestion between_machines guest growth plot
 
 measure: $(BIN)/softhca
 	$(BIN)/pip install -q "$(WHEEL)[bench]"
