@@ -5,7 +5,14 @@ import weakref
 
 import pytest
 
-from softhca.daemon.garbage import COLLECTION_DELAY, FEW_OBJECTS, SPARE_BLOCKS, GarbageCollector
+from softhca.daemon.garbage import (
+    BLOCKS_FOR_AN_OBJECT,
+    BLOCKS_FOR_REUSE,
+    COLLECTION_DELAY,
+    FEW_OBJECTS,
+    SPARE_BLOCKS,
+    GarbageCollector,
+)
 from softhca.scheduler import Scheduler
 
 
@@ -49,9 +56,28 @@ def test_a_programs_remains_wait_until_a_collection_pauses_nobody(state, collect
 def test_a_busy_fabric_collects_once_its_objects_no_longer_explain_its_heap(state, collector):
     size = collector.other_blocks // 2 + 2 * SPARE_BLOCKS
     garbage = old_garbage(size)
-    state.update(objects=size, is_busy=True)
+    state.update(objects=size // BLOCKS_FOR_AN_OBJECT, is_busy=True)
     collector.on_work()
     assert garbage() is not None
     state.update(objects=0)
     collector.on_work()
     assert garbage() is None
+
+
+def test_what_is_kept_of_destroyed_objects_causes_no_collection(state, collector):
+    size = collector.other_blocks // 2 + 2 * SPARE_BLOCKS
+    kept = old_garbage(size)
+    for objects in (size // BLOCKS_FOR_REUSE, 0):
+        state.update(objects=objects)
+        collector.on_work()
+    assert kept() is not None
+
+
+def test_young_objects_do_not_pile_up_while_as_many_are_freed(collector):
+    objects = [[] for _ in range(SPARE_BLOCKS)]
+    gc.collect()
+    for index in range(len(objects)):
+        objects[index] = []
+    assert len(gc.get_objects(0)) >= len(objects)
+    collector.on_work()
+    assert len(gc.get_objects(0) + gc.get_objects(1)) < len(objects) // 10

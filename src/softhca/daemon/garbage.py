@@ -19,7 +19,9 @@ COLLECTION_DELAY = SECOND
 NEVER_BY_ITSELF = (1 << 31) - 1
 FEW_OBJECTS = 2000
 BLOCKS_FOR_AN_OBJECT = 200  # This is more memory blocks than a queue pair with a connection takes.
+BLOCKS_FOR_REUSE = 20  # This is more than a device keeps of a destroyed one, for the next.
 SPARE_BLOCKS = 50_000
+YOUNG_GENERATIONS = 1
 
 
 class GarbageCollector:
@@ -34,6 +36,8 @@ class GarbageCollector:
         self.first_blocks = sys.getallocatedblocks()
         self.other_blocks = self.first_blocks
         """The memory blocks that the verbs objects did not explain after the last collection."""
+        self.most_objects = 0
+        """The largest number of verbs objects since the last collection."""
         young, middle, _ = gc.get_threshold()
         gc.set_threshold(young, middle, NEVER_BY_ITSELF)
 
@@ -48,13 +52,20 @@ class GarbageCollector:
             self.collect()
 
     def on_work(self) -> None:
+        # Python collects young objects when more have been made than freed. While one program's objects are
+        # destroyed, another's would pile up for one long collection.
+        gc.collect(YOUNG_GENERATIONS)
         if self.unexplained_blocks() > self.other_blocks + max(self.other_blocks // 4, SPARE_BLOCKS):
             self.collect()
 
     def unexplained_blocks(self) -> int:
-        return sys.getallocatedblocks() - self.count_objects() * BLOCKS_FOR_AN_OBJECT
+        live = self.count_objects()
+        self.most_objects = max(self.most_objects, live)
+        explained = live * BLOCKS_FOR_AN_OBJECT + (self.most_objects - live) * BLOCKS_FOR_REUSE
+        return sys.getallocatedblocks() - explained
 
     def collect(self) -> None:
         gc.collect()
         trim_heap()
+        self.most_objects = 0
         self.other_blocks = max(self.unexplained_blocks(), self.first_blocks)

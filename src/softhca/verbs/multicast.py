@@ -24,6 +24,9 @@ class MulticastAttachments:
     def is_attached(self, qp: Resource, gid: bytes) -> bool:
         return qp in self.members.get(gid, ())
 
+    def attached_qps(self) -> set[Resource]:
+        return {qp for members in self.members.values() for qp in members}
+
     def check_room(self, gid: bytes, limits: DeviceAttributes, for_program: bool) -> None:
         is_new_group = gid not in self.groups_of_programs
         is_full = self.total_of_programs >= limits.max_total_mcast_qp_attach or (

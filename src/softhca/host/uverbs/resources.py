@@ -186,6 +186,14 @@ class FileResources:
         events = entry.async_events = ObjectEvents(self.async_file, element)
         entry.resource.on_event = lambda event: events.post(bytes(AsyncEvent(event=event))[len(element) :])
 
+    def detach_from_groups(self) -> None:
+        """Few QPs are in a multicast group, and asking each of thousands would pause the fabric."""
+        attached = self.device.multicast.attached_qps()
+        for entry in self.qps.entries.values() if attached else ():
+            if entry.resource in attached:
+                for gid, lid in list(entry.resource.groups):
+                    entry.resource.detach_multicast(gid, lid)
+
     def close(self) -> None:
         """Ends all access to the program's memory at once, and starts to destroy the objects.
 
@@ -201,9 +209,7 @@ class FileResources:
             self.provider_queues.close()
         for file in list(self.event_files):
             file.close()
-        for entry in self.qps.entries.values():
-            for gid, lid in list(entry.resource.groups):
-                entry.resource.detach_multicast(gid, lid)
+        self.detach_from_groups()
         resources = [entry.resource for table in self.tables for entry in reversed(table.entries.values())]
         resources += [] if self.context is None else [self.context]
         self.device.objects.abandon(resources)
