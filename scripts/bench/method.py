@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from math import inf
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -27,6 +28,7 @@ with softhca.Fabric(quiet=True) as fabric:
     sys.stdin.read()
 """
 TIMEOUT = 300
+ATTEMPTS = 10
 EVENT_ITERATIONS = 8000
 LOOK_INTERVAL = 0.01
 SETTLING_TIME = 1.7
@@ -82,9 +84,14 @@ def serve_and_call(ends: Ends, command: Sequence[str]) -> str:
 
 
 def perftest(ends: Ends, program: str, size: int, iterations: int, column: int) -> float:
+    """perftest first measures its clock. If that fails, as it can in a guest, it reports 0 or infinity."""
     command = [program, "-F", "-s", str(size), "-n", str(iterations), *ends.options]
-    report = serve_and_call(ends, command + ["--noPeak"] * program.endswith("_bw"))
-    return float(re.findall(rf"^ {size} .*", report, re.MULTILINE)[0].split()[column])
+    for _ in range(ATTEMPTS):
+        report = serve_and_call(ends, command + ["--noPeak"] * program.endswith("_bw"))
+        figure = float(re.findall(rf"^ {size} .*", report, re.MULTILINE)[0].split()[column])
+        if 0 < figure < inf:
+            return figure
+    raise SystemExit(f"{program} could not measure its clock in {ATTEMPTS} runs")
 
 
 def latency(ends: Ends, iterations: int = 20_000, size: int = 64) -> Measure:
