@@ -18,7 +18,7 @@ TEST_PACKAGES := $(BENCH_PACKAGES) binutils busybox-static gdb git graphviz iput
 	libnl-route-3-dev nftables prometheus-node-exporter strace tshark valgrind
 SLOW_PACKAGES := $(TEST_PACKAGES) ipxe qemu-system-common
 
-.PHONY: demo wheel quick test test-slow bench soak fuzz lint clean
+.PHONY: demo wheel quick test test-slow test-extra bench soak fuzz lint clean
 .PHONY: in-place quick-engine quick-loss quick-others check check-first check-second measure run-soak run-fuzz
 
 demo:
@@ -39,12 +39,14 @@ test:
 	scripts/install-packages $(TEST_PACKAGES)
 	$(MAKE) .venv/test-tools
 	$(MAKE) $(SIDE_BY_SIDE) lint $(BIN)/softhca
-	scripts/as-ordinary-user $(MAKE) check MARKS="not slow"
+	scripts/as-ordinary-user $(MAKE) check MARKS="not slow and not extra"
 
-test-slow:
+test-slow: SLOW_MARKS := slow and not extra
+test-extra: SLOW_MARKS := extra
+test-slow test-extra:
 	scripts/install-packages $(SLOW_PACKAGES)
 	$(MAKE) .venv/test-tools $(BIN)/softhca build/rdma-core
-	scripts/as-ordinary-user sh -c '$(BIN)/softhca vm --fetch && $(MAKE) check MARKS=slow'
+	scripts/as-ordinary-user sh -c '$(BIN)/softhca vm --fetch && $(MAKE) check MARKS="$(SLOW_MARKS)" ALSO_SECOND='
 
 bench:
 	scripts/install-packages $(BENCH_PACKAGES)
@@ -77,9 +79,10 @@ quick-others: in-place .venv/test-tools
 	PYTHONPATH=src $(PYTEST) -q -m "not slow and not compiles" tests/fuzz tests/translation
 
 # Two pytest processes share the tests, in halves that take about as long as each other. The first has most files
-# of tests/stock. The second has everything else in tests/, so no file can be left out.
+# of tests/stock, or all of them if the second has guests to run. The second has everything else in tests/, so no file
+# can be left out.
 ALSO_SECOND := $(patsubst %,tests/stock/test_%.py,congestion explanations faults habits hosts limits machines memory \
-	neighbours overwriting pci programs rails rdma_cm rdma_cm_older rdma_core shutdown ssh sysfs tools)
+	neighbours overwriting pci programs rails rdma_cm rdma_cm_older rdma_core roce sanitizer shutdown ssh sysfs tools)
 FIRST := $(filter-out $(ALSO_SECOND),$(wildcard tests/stock/test_*.py))
 
 check:

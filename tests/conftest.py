@@ -5,6 +5,7 @@ import random
 from itertools import groupby
 
 import pytest
+from extra import is_extra
 from harness import ROOT
 from hypothesis import HealthCheck, settings
 from pingpongs import Pingpong
@@ -29,6 +30,9 @@ def pytest_collection_modifyitems(config, items):
     if os.geteuid() == 0 and any(item.path.parent in FOLDERS_WITH_PROGRAMS for item in items):
         advice = "run `make test`, or pytest as an ordinary user"
         pytest.exit(f"root passes permission checks that stop other users: {advice}", 1)
+    for item in items:
+        if is_extra(item.nodeid):
+            item.add_marker(pytest.mark.extra)
     if (seed := config.getoption("shuffle")) is not None:
         # A file's tests stay together, so that they still share its fixtures.
         chance = random.Random(seed)
