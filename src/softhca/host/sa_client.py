@@ -48,7 +48,13 @@ class SaClient(Agent):
         self.dispatcher.unregister(self)
 
     def query(
-        self, method: Method, kind: type[R], components: dict[str, Any], timeout: int, done: RecordCallback[R]
+        self,
+        method: Method,
+        kind: type[R],
+        components: dict[str, Any],
+        timeout: int,
+        done: RecordCallback[R],
+        attempts: int = ATTEMPTS,
     ) -> None:
         """Asks for one record with these components. `timeout`, in nanoseconds, covers all attempts."""
         self.last_transaction = self.last_transaction + 1 & TRANSACTION_MASK
@@ -62,7 +68,7 @@ class SaClient(Agent):
             component_mask=sum(1 << bit for bit, name in enumerate(kind.COMPONENTS) if name in components),
             payload=bytes(kind(**components)),
         )
-        self.dispatcher.send(self, mad, self.find_administrator(), max(timeout // ATTEMPTS, 1), ATTEMPTS - 1)
+        self.dispatcher.send(self, mad, self.find_administrator(), max(timeout // attempts, 1), attempts - 1)
         self.waiting[self.last_transaction] = kind, done
 
     def receive(self, message: Buffer, peer: MadAddress) -> None:
@@ -75,7 +81,9 @@ class SaClient(Agent):
         _, done = self.waiting.pop(transaction.head.transaction & TRANSACTION_MASK)
         done(ETIMEDOUT)
 
-    def join(self, components: dict[str, Any], member: RecordCallback[McMemberRecord]) -> Callable[[], None]:
+    def join(
+        self, components: dict[str, Any], member: RecordCallback[McMemberRecord], attempts: int = ATTEMPTS
+    ) -> Callable[[], None]:
         """Returns a function that leaves the group.
 
         `member` is called with the group's record. It is called with an errno if the join fails, or if the
@@ -85,9 +93,8 @@ class SaClient(Agent):
         group = self.find_group(asked)
         if group is None:
             group = PortMembership(asked)
-            self.query(
-                Method.SET, McMemberRecord, components, JOIN_TIMEOUT, partial(self.on_join_response, group)
-            )
+            done = partial(self.on_join_response, group)
+            self.query(Method.SET, McMemberRecord, components, JOIN_TIMEOUT, done, attempts)
             self.groups.append(group)
         group.members.append(member)
         if group.is_joined:

@@ -15,7 +15,7 @@ from softhca.host.rdma_cm.interface import GidCallback
 from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Timer
 
 FIRST_INTERVAL = 5 * MILLISECOND  # It is short because the peer may still be joining the broadcast group.
-LONGEST_INTERVAL = SECOND
+LONGEST_INTERVAL = 200 * MILLISECOND  # A peer that joins late must still get several requests.
 ENTRY_LIFETIME = 30 * SECOND
 
 
@@ -68,7 +68,7 @@ class NeighbourTable:
             self.finish(query, ETIMEDOUT)
 
     def finish(self, query: ArpQuery, outcome: bytes | int) -> None:
-        query.timer.cancel()
+        query.timer.close()
         self.queries.remove(query)
         query.done(outcome)
 

@@ -33,6 +33,9 @@ ASSIGNED_SIGNATURE = bytes.fromhex("a01b")  # It marks an MGID that the administ
 # As in Linux, SM_CHANGE is not among these. A manager that moves may keep its groups, and one that has lost
 # them asks its clients to register again.
 ENDS_MEMBERSHIPS = (Event.PORT_ERR, Event.LID_CHANGE, Event.CLIENT_REREGISTER)
+# A real node joins the broadcast group when it boots. Ours joins while a program already waits for an
+# address, so a lost join must be repeated well within that program's timeout.
+BROADCAST_JOIN_ATTEMPTS = 20
 
 
 class InfinibandInterface(NetworkInterface):
@@ -111,6 +114,7 @@ class InfinibandInterface(NetworkInterface):
             self.leave_membership = self.administrator.join(
                 self.member_components(mgid_of(BROADCAST, self.pkey), JoinState.FULL),
                 self.on_broadcast_joined,
+                BROADCAST_JOIN_ATTEMPTS,
             )
 
     def on_broadcast_joined(self, outcome: McMemberRecord | int) -> None:
