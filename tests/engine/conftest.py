@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from rig import ADAPTERS, Rig
 
@@ -25,6 +27,15 @@ def soft():
 def modern(request):
     """For what an InfiniHost lacks."""
     return Rig(request.param)
+
+
+@pytest.fixture
+def no_garbage_collector():
+    """Only reference counting frees objects, as it does for a daemon's older ones."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

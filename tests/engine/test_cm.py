@@ -1,6 +1,7 @@
 """The communication manager between two ports that lose messages, on a virtual clock."""
 
 import random
+import weakref
 from ipaddress import IPv4Address
 
 import pytest
@@ -115,6 +116,22 @@ def test_lost_and_repeated_messages_give_each_event_once(seed, disconnecting_sid
     pair.run(200 * SECOND)
     assert (active.events, passive.events) == (["replied", "disconnected"], ["established", "disconnected"])
     assert pair.is_empty()
+
+
+@pytest.mark.usefixtures("no_garbage_collector")
+def test_a_connection_that_has_ended_is_freed_without_the_garbage_collector():
+    pair = Pair()
+    ends = [pair.connect()]
+    pair.run()
+    ends += pair.servers
+    ends[1].cm_id.send_rep(cm.Rep())
+    pair.run()
+    ids = [weakref.ref(end.cm_id) for end in ends]
+    for end in ends:
+        end.cm_id.destroy()
+        end.cm_id = None
+    pair.run(10 * SECOND)
+    assert [cm_id() for cm_id in ids] == [None, None]
 
 
 def test_a_silent_peer_is_unreachable_after_the_retries():

@@ -1,5 +1,6 @@
 """MADs between hosts, switches and the built-in manager, on a virtual clock."""
 
+import gc
 import random
 import re
 from ipaddress import IPv6Address
@@ -16,6 +17,7 @@ from softhca.fabric.subnet import Subnet
 from softhca.host.ib_mad.port import MadPort
 from softhca.mad.dispatch import Agent, Dispatcher
 from softhca.mad.messages import MadAddress, message_of
+from softhca.mad.rmpp import RmppSender
 from softhca.management.builtin import BuiltinManager
 from softhca.management.groups import BROADCAST_MGID
 from softhca.scheduler import MILLISECOND, SECOND, Scheduler, Timer
@@ -273,6 +275,16 @@ def test_rmpp_delivers_any_length_over_a_lossy_wire(length, seed):
     scheduler.run_for(100 * SECOND)
     assert {message[56:] for message in ends[1].heard} == {noise(length, seed)}
     assert ends[0].heard == []
+
+
+@pytest.mark.usefixtures("no_garbage_collector")
+def test_a_long_message_is_freed_without_the_garbage_collector(lab):
+    def senders():
+        return sum(isinstance(one, RmppSender) for one in gc.get_objects())
+
+    before = senders()
+    assert lab.sa(Method.GET_TABLE, NodeRecord)
+    assert senders() == before
 
 
 def test_a_datagram_longer_than_a_mad_does_not_end_management(lab):

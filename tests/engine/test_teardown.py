@@ -77,17 +77,14 @@ def count_objects(*names):
     return sum(type(one).__name__ in names for one in gc.get_objects())
 
 
+@pytest.mark.usefixtures("no_garbage_collector")
 def test_the_objects_of_a_program_are_freed_without_the_garbage_collector(lab):
     names = ("QueuePair", "Requester", "Responder", "Retries", "Pin", "UserObject", "CompletionRing")
     leave(lab, 0)
     lab.scheduler.run_for(MILLISECOND)
     gc.collect()
-    gc.disable()
-    try:
-        before = count_objects(*names)
-        device = leave(lab, 0)
-        lab.scheduler.run_for(MILLISECOND)
-        assert not left_over(lab, device)
-        assert count_objects(*names) == before
-    finally:
-        gc.enable()
+    before = count_objects(*names)
+    device = leave(lab, 0)
+    lab.scheduler.run_for(MILLISECOND)
+    assert not left_over(lab, device)
+    assert count_objects(*names) == before

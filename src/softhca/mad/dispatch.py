@@ -90,10 +90,12 @@ class Transaction:
             self.timer.start(self.timeout)
 
     def end_transfer(self, is_delivered: bool) -> None:
-        if is_delivered:
+        if not is_delivered:
+            self.give_up()
+        elif self.timeout:
             self.start_timer()
         else:
-            self.give_up()
+            self.finish()
 
     def expire(self) -> None:
         self.retries -= 1

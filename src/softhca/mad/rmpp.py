@@ -159,7 +159,7 @@ class RmppSender:
         self.end(False)
 
     def cancel(self) -> None:
-        self.timer.cancel()
+        self.timer.close()
         if self.rmpp.senders.get(self.key) is self:
             del self.rmpp.senders[self.key]
 

@@ -138,6 +138,7 @@ class BaseCmId(ABC):
     def release(self) -> None:
         """Removes the id from its port's tables. It sends nothing to the peer."""
         self.stop_retransmitting()
+        self.timer.close()  # It refers back to the id, and such a cycle would wait for the garbage collector.
         self.port.ids.pop(self.local_id, None)
         self.set_state(CmState.IDLE)
 
