@@ -157,8 +157,10 @@ class Soak:
         mutator = self.start_mutator()
         command = [self.wqe_program, str(self.chance.randrange(1 << 30))]
         wqe_mutator = self.connectx_node.popen(command, stdout=PIPE, stderr=DEVNULL, text=True)
+        finished = self.tally["pairs finished"]
         try:
-            while plan or time.monotonic() < start + seconds:
+            # On a slow machine, a short phase goes on until a pair has finished. The jobs' deadlines end it.
+            while plan or time.monotonic() < start + seconds or self.tally["pairs finished"] == finished:
                 self.replace_jobs()
                 if self.broken is not None and not self.jobs_on(self.broken):
                     self.repair()

@@ -160,7 +160,7 @@ static void serve(int count)
 	}
 }
 
-/* After each thousand connections it prints their count and waits for a line, so that the test can measure it. */
+/* After every 500 connections it prints their count and waits for a line, so that the test can measure it. */
 static void churn(int count)
 {
 	for (int done = 1; done <= count; done++) {
@@ -169,7 +169,7 @@ static void churn(int count)
 		CHECK(id && next(channel) == RDMA_CM_EVENT_ESTABLISHED);
 		CHECK(!rdma_disconnect(id) && next(channel) == RDMA_CM_EVENT_DISCONNECTED);
 		drop(id);
-		if (done % 1000 == 0)
+		if (done % 500 == 0)
 			CHECK(printf("%d\n", done) && !fflush(stdout) && getchar() == '\n');
 	}
 }

@@ -3,6 +3,7 @@ import os
 import re
 import sys
 from contextlib import ExitStack
+from itertools import pairwise
 from subprocess import PIPE
 
 import pytest
@@ -190,15 +191,18 @@ def test_thousands_of_connections_leave_nothing_behind(cm):
             try:
                 wait_for(one.listeners)
                 with other.popen([cm, "churn", one.address, "2000"], stdin=PIPE, stdout=PIPE) as client:
-                    assert client.stdout.readline() == b"1000\n"
-                    first, memory = footprint(), resident_kilobytes(fabric)
-                    os.write(client.stdin.fileno(), b"\n")
-                    assert client.stdout.readline() == b"2000\n"
-                    assert footprint() == first
-                    assert resident_kilobytes(fabric) - memory < 2048  # KiB
-                    os.write(client.stdin.fileno(), b"\n")
+                    footprints, kilobytes = [], []
+                    for count in (500, 1000, 1500, 2000):
+                        assert int(client.stdout.readline()) == count
+                        footprints.append(footprint())
+                        kilobytes.append(resident_kilobytes(fabric))
+                        os.write(client.stdin.fileno(), b"\n")
             finally:
                 server.kill()
+        assert all(one == footprints[0] for one in footprints), footprints
+        # A leak shows in every round. A round that is faster than those before also takes more memory,
+        # because more connections are in TIMEWAIT at once, but that is at most 2 MiB in all.
+        assert min(after - before for before, after in pairwise(kilobytes)) < 1024, kilobytes
         nothing = ({"ids": 0, "connections": 0, "listeners": []}, {})
         wait_for(
             lambda: all(
