@@ -1,138 +1,46 @@
-"""XRC, DC and masked atomics, which only the ConnectX has."""
+"""XRC and DC, which only the ConnectX has."""
 
 import random
 import sys
-from dataclasses import replace
 from errno import EAGAIN, EBUSY, EINVAL, EOPNOTSUPP
 
 import pytest
 from bad_wire import CONSUMES_RECEIVE, OPCODES, psns, rates, seeds, spoil
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rig import BASE, CAPACITY, EVERYTHING, REMOTE, Rig, noise, statuses
+from rig import REMOTE, Rig, statuses
+from xrc_dc_ends import (
+    COUNTER,
+    INIT,
+    KEY,
+    LANDING,
+    MTU,
+    RETRIES,
+    SLOT,
+    SLOTS,
+    SOURCE,
+    DcReceiver,
+    Sender,
+    XrcReceiver,
+    modify,
+    prepare,
+)
 
 from softhca.fabric.capacity.flow_control import FlowControl
-from softhca.native import Buffer, LocalSpace
 from softhca.scheduler import MILLISECOND, SECOND
-from softhca.transport.attributes import AddressVector, QpAttributes
+from softhca.transport.attributes import AddressVector
 from softhca.transport.codes import Event, QpState, Status
 from softhca.transport.codes import WorkOpcode as Op
-from softhca.verbs.device import Memory
 from softhca.verbs.errors import VerbError
-from softhca.verbs.qp import QpCapacity, QpInit
-from softhca.verbs.requests import ReceiveRequest, Segment, SendRequest
 from softhca.wire.opcodes import Service
 from softhca.wire.packet import encode
 
-KEY = 0xFEDC_BA98_7654_3210
-MTU, SLOT, SLOTS = 256, 2048, 16
-SOURCE, LANDING, COUNTER = 0, SLOT * SLOTS, 2 * SLOT * SLOTS
-RETRIES = {"timeout": 10, "retry_cnt": 7, "rnr_retry": 7, "max_qp_rd_atomic": 4}
-INIT = {"state": QpState.INIT, "pkey_index": 0, "port": 1}
 BOTH = pytest.mark.parametrize("service", [Service.XRC, Service.DC], ids=["xrc", "dc"])
 
 
 @pytest.fixture
 def rig():
     return Rig("connectx", nodes=3)
-
-
-def modify(qp, **attributes):
-    qp.modify(QpAttributes(**attributes))
-
-
-class Process:
-    """A PD, a CQ and memory of its own."""
-
-    def __init__(self, rig, node, seed=0):
-        self.rig, self.device, self.lid = rig, rig.devices[node], rig.subnet.adapters[node].ports[1].lid
-        self.memory = Buffer(COUNTER + 8)
-        self.memory.write(SOURCE, noise(LANDING, seed))
-        self.pd, self.cq = self.device.alloc_pd(), self.device.create_cq(256)
-        memory = Memory(LocalSpace(self.memory, BASE), BASE, self.memory.size)
-        self.mr = self.device.register_memory(self.pd, memory, EVERYTHING)
-
-    def segments(self, length, offset):
-        return [Segment(BASE + offset, length, self.mr.lkey)] if length else []
-
-    def receive(self, length=SLOT, slot=0):
-        self.srq.post_receive(ReceiveRequest(self.segments(length, LANDING + slot * SLOT), slot))
-
-    def completions(self, wait=MILLISECOND):
-        self.rig.run(wait)
-        return self.cq.poll(1000)
-
-    def counter(self):
-        return int.from_bytes(self.memory.read(COUNTER, 8), sys.byteorder)
-
-
-class XrcReceiver(Process):
-    def __init__(self, rig, node, seed=0, file="shared"):
-        super().__init__(rig, node, seed)
-        self.domain = self.device.xrc.open_domain(file)
-        self.srq = self.device.xrc.create_srq(self.domain, self.pd, self.cq, 32, 1)
-        self.address = {"remote_srqn": self.srq.number}
-
-
-class DcReceiver(Process):
-    def __init__(self, rig, node, seed=0):
-        super().__init__(rig, node, seed)
-        self.srq = self.device.create_srq(self.pd, 32, 1)
-        init = QpInit(Service.DC, self.cq, self.cq, QpCapacity(0, 0), self.srq, is_target=True, dc_key=KEY)
-        self.qp = self.device.create_qp(self.pd, init)
-        modify(self.qp, **INIT, access_flags=REMOTE)
-        modify(self.qp, state=QpState.RTR, av=AddressVector(0), path_mtu=MTU, min_rnr_timer=12)
-        self.connections = self.qp.engine.dct.connections
-        self.address = {"remote_qpn": self.qp.number, "dc_key": KEY}
-
-
-class Sender(Process):
-    def __init__(self, rig, service, node=0):
-        super().__init__(rig, node, seed=99)
-        self.service = service
-        self.create_qp()
-
-    def create_qp(self):
-        self.qp = self.device.create_qp(self.pd, QpInit(self.service, self.cq, self.cq, CAPACITY))
-
-    def start_dc(self, psn=0, **retries):
-        modify(self.qp, **INIT)
-        modify(self.qp, state=QpState.RTR, path_mtu=MTU)
-        modify(self.qp, state=QpState.RTS, sq_psn=psn, **RETRIES | retries)
-        return self
-
-    def start_xrc(self, receiver, psn=0):
-        """`target` is the other end, in the receiver's domain."""
-        self.target, self.events = receiver.device.xrc.create_target(receiver.domain), []
-        self.target.on_event = self.events.append
-        common = {"state": QpState.RTR, "path_mtu": MTU, "rq_psn": psn}
-        for qp in (self.qp, self.target):
-            modify(qp, **INIT, access_flags=REMOTE)
-        modify(self.qp, **common, av=AddressVector(receiver.lid), dest_qpn=self.target.number)
-        modify(self.qp, state=QpState.RTS, sq_psn=psn, **RETRIES)
-        responder = {"max_dest_rd_atomic": 4, "min_rnr_timer": 12}
-        modify(self.target, **common, **responder, av=AddressVector(self.lid), dest_qpn=self.qp.number)
-        modify(self.target, state=QpState.RTS, sq_psn=0, timeout=10)
-        return self
-
-    def post(self, receiver, opcode=Op.SEND, length=8, offset=SOURCE, to=LANDING, **fields):
-        ah = self.device.create_ah(self.pd, AddressVector(receiver.lid))
-        request = SendRequest(opcode, self.segments(length, offset), remote_address=BASE + to, ah=ah)
-        self.qp.post_send(replace(request, **{"rkey": receiver.mr.rkey} | receiver.address | fields))
-
-    def do(self, *arguments, **fields):
-        self.post(*arguments, **fields)
-        (completion,) = self.completions(60 * MILLISECOND)
-        return completion.status
-
-
-def prepare(rig, service, psn=0):
-    """A sender and three receivers. On DC, two of those share a node."""
-    if service is Service.DC:
-        receivers = [DcReceiver(rig, node, seed) for seed, node in enumerate((1, 1, 2))]
-        return Sender(rig, service).start_dc(psn), receivers
-    receivers = [XrcReceiver(rig, 1, seed) for seed in range(3)]
-    return Sender(rig, service).start_xrc(receivers[0], psn), receivers
 
 
 def hold_packets(rig, is_held):
@@ -518,68 +426,3 @@ def test_dc_has_only_the_transitions_of_linux(rig):
         modify(sender.qp, state=QpState.SQD)
     with pytest.raises(VerbError, match="on DCI does not allow IBV_QP_ACCESS_FLAGS"):
         modify(Sender(rig, Service.DC).qp, **INIT, access_flags=REMOTE)
-
-
-# Masked atomics
-
-
-def model(opcode, bits, old, swap_add, compare, swap_mask, compare_mask):
-    """One bit at a time, so that it shares no formula with the adapter."""
-    new = carry = 0
-    matches = all(old >> bit & 1 == compare >> bit & 1 for bit in range(bits) if compare_mask >> bit & 1)
-    for bit in range(bits):
-        if opcode is Op.MASKED_ATOMIC_FETCH_AND_ADD:
-            carry, value = divmod((old >> bit & 1) + (swap_add >> bit & 1) + carry, 2)
-            carry = 0 if compare >> bit & 1 else carry
-        else:
-            value = (swap_add if matches and swap_mask >> bit & 1 else old) >> bit & 1
-        new |= value << bit
-    return new
-
-
-words = st.one_of(st.sampled_from([0, 1, (1 << 64) - 1]), st.integers(0, (1 << 64) - 1))
-masked = st.sampled_from([Op.MASKED_ATOMIC_CMP_AND_SWP, Op.MASKED_ATOMIC_FETCH_AND_ADD])
-places = st.sampled_from([(0, 8), (0, 4), (4, 4)])
-
-
-@pytest.mark.parametrize("service", [Service.RC, Service.XRC, Service.DC], ids=["rc", "xrc", "dc"])
-@settings(max_examples=60)
-@given(work=st.lists(st.tuples(masked, places, st.tuples(*[words] * 4)), max_size=SLOTS), seed=seeds)
-def test_masked_atomics_are_executed_once_on_a_bad_wire(service, work, seed):
-    rig = Rig("connectx", nodes=3)
-    if service is Service.RC:
-        sender, receiver = rig.connect(size=COUNTER + 8)
-    else:
-        sender, (receiver, *_) = prepare(rig, service)
-    spoil(rig, seed, loss=0.05, duplication=0.1, reordering=0.05)
-    expected, results = bytearray(noise(8, seed)), []
-    receiver.memory.write(COUNTER, expected)
-    for slot, (opcode, (offset, size), operands) in enumerate(work):
-        fields = dict(zip(("swap_add", "compare", "swap_mask", "compare_mask"), operands, strict=True))
-        arguments = opcode, size, LANDING + 8 * slot, COUNTER + offset
-        sender.post(*arguments, **fields) if service is Service.RC else sender.post(
-            receiver, *arguments, **fields
-        )
-        old = int.from_bytes(expected[offset : offset + size], sys.byteorder)
-        expected[offset : offset + size] = model(opcode, 8 * size, old, *operands).to_bytes(
-            size, sys.byteorder
-        )
-        results.append(old.to_bytes(size, sys.byteorder if size == 8 else "big").ljust(8, b"\0"))
-    rig.run(10 * SECOND)
-    assert receiver.memory.read(COUNTER, 8) == expected
-    assert sender.memory.read(LANDING, 8 * len(work)) == b"".join(results)
-
-
-@pytest.mark.parametrize(
-    ("size", "to", "status", "cause"),
-    [(4, 2, Status.REM_INV_REQ_ERR, "4 aligned bytes"), (16, 0, Status.LOC_QP_OP_ERR, "of 4 and 8 bytes")],
-)
-def test_a_masked_atomic_needs_a_known_size_and_an_aligned_address(rig, size, to, status, cause):
-    a, _ = rig.connect()
-    assert a.do(Op.MASKED_ATOMIC_FETCH_AND_ADD, size, to=to).status is status
-    assert rig.explained(cause)
-
-
-def test_the_soft_adapter_has_no_masked_atomics(soft):
-    a, _ = soft.connect()
-    assert a.do(Op.MASKED_ATOMIC_FETCH_AND_ADD, 8).status is Status.LOC_QP_OP_ERR

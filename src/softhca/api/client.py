@@ -217,10 +217,10 @@ class Fabric:
         if self.options.listen is None:
             self._start_daemon(log, {})
             return
-        from softhca.api.sharing import Membership, claim_or_join
+        from softhca.api.sharing import JoinedFabric, claim_or_join
 
         found = claim_or_join(self.options.listen, self.options, may_join=log is None)
-        if isinstance(found, Membership):
+        if isinstance(found, JoinedFabric):
             self._membership, self._folder = found
         else:
             self._start_daemon(log, found._asdict())

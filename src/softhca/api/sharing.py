@@ -51,7 +51,7 @@ class PortClaim(NamedTuple):
     announcement: socket.socket
 
 
-class Membership(NamedTuple):
+class JoinedFabric(NamedTuple):
     """A place in a fabric that another command has started. It lasts as long as the connection."""
 
     connection: socket.socket
@@ -109,7 +109,7 @@ def check_same_options(options: Options, theirs: Report) -> None:
             )
 
 
-def join(folder: Path, options: Options) -> Membership | None:
+def join(folder: Path, options: Options) -> JoinedFabric | None:
     """Returns None if the fabric is ending, or if its folder is not ours to use."""
     with ExitStack() as stack:
         connection = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -126,7 +126,7 @@ def join(folder: Path, options: Options) -> Membership | None:
             return None
         check_same_options(options, welcome["options"])
         stack.pop_all()
-        return Membership(connection, folder)
+        return JoinedFabric(connection, folder)
 
 
 def describe_holder(address: str) -> str:
@@ -143,7 +143,7 @@ def cannot_listen(address: str, cause: str) -> FabricError:
     return FabricError(f"cannot listen on {address}, UDP port {ROCE_PORT}: {cause}")
 
 
-def claim_or_join(address: str, options: Options, may_join: bool) -> PortClaim | Membership:
+def claim_or_join(address: str, options: Options, may_join: bool) -> PortClaim | JoinedFabric:
     misses, deadline = 0, time.monotonic() + JOIN_TIMEOUT
     try:
         while time.monotonic() < deadline:

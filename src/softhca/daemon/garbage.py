@@ -55,17 +55,17 @@ class GarbageCollector:
         # Python collects young objects when more have been made than freed. While one program's objects are
         # destroyed, another's would pile up for one long collection.
         gc.collect(YOUNG_GENERATIONS)
-        if self.unexplained_blocks() > self.other_blocks + max(self.other_blocks // 4, SPARE_BLOCKS):
-            self.collect()
-
-    def unexplained_blocks(self) -> int:
         live = self.count_objects()
         self.most_objects = max(self.most_objects, live)
+        if self.unexplained_blocks(live) > self.other_blocks + max(self.other_blocks // 4, SPARE_BLOCKS):
+            self.collect()
+
+    def unexplained_blocks(self, live: int) -> int:
         explained = live * BLOCKS_FOR_AN_OBJECT + (self.most_objects - live) * BLOCKS_FOR_REUSE
         return sys.getallocatedblocks() - explained
 
     def collect(self) -> None:
         gc.collect()
         trim_heap()
-        self.most_objects = 0
-        self.other_blocks = max(self.unexplained_blocks(), self.first_blocks)
+        self.most_objects = live = self.count_objects()
+        self.other_blocks = max(self.unexplained_blocks(live), self.first_blocks)
