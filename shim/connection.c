@@ -103,6 +103,7 @@ static int take_step(struct device *device, const struct step *step, const int *
 		break;
 	case STEP_CHANNEL:
 		device->is_channel = true;
+		device->waiting_command = step->address;
 		break;
 	case STEP_HOOK_CONTEXT:
 		hook_context(device, address);
@@ -254,7 +255,7 @@ int use_own_socket(struct device *device)
 int call_daemon(struct device *device, uint32_t kind, const void *data, size_t size)
 {
 	int fds[MAX_DESCRIPTORS], cancel_state = lock(&device->call_lock);
-	int error = use_own_socket(device);
+	int error = device->state == DEVICE_OPEN ? use_own_socket(device) : EBADF;
 
 	if (!error && is_sanitizing && device->doorbells && kind != REQUEST_DRAIN)
 		note_command(device, kind, data, size);
@@ -285,28 +286,30 @@ bool is_lost(struct device *device)
 	return device->is_lost;
 }
 
-void disconnect(struct device *device)
+static void close_connection(struct device *device)
 {
-	const int socket = device->socket, kick = device->kick;
-	const bool is_ours = is_connected(device);
-
-	device->state = DEVICE_CLOSED; /* From here on, another thread may reuse the structure. */
-	if (is_ours) {
-		LIBC(close)(socket);
-		LIBC(close)(kick);
+	if (is_connected(device)) {
+		LIBC(close)(device->socket);
+		LIBC(close)(device->kick);
 	}
 }
 
-/* Unless another process has the device too, the daemon has closed it when this returns, so no more DMA of it can reach
- * the program. */
+void disconnect(struct device *device)
+{
+	close_connection(device);
+	device->state = DEVICE_CLOSED; /* From here on, another thread may reuse the structure. */
+}
+
+/* Takes a device that is closing. Unless another process has it too, the daemon has closed it when this returns, so no
+ * more DMA of it can reach the program. */
 void close_device(struct device *device)
 {
-	device->is_closing = true;
+	unlock(&device->call_lock, lock(&device->call_lock)); /* A call that has begun gets its reply first. */
 	if (is_sanitizing)
 		note_close(device);
 	if (has_records(device))
 		unshare_blocks(device);
 	unmap_doorbells(device);
-	disconnect(device);
+	close_connection(device);
 	tell_daemon(REQUEST_AWAIT_CLOSED);
 }

@@ -83,8 +83,10 @@ void for_each_verbs_device(void (*visit)(struct device *device))
 		return;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	FOR_EACH_ENTRY(entry) {
-		if (entry->device.doorbells && device_at(entry->device.fd) == &entry->device)
-			visit(&entry->device);
+		struct device *device = &entry->device;
+
+		if (device->state == DEVICE_OPEN && device->doorbells && device_at(device->fd) == device)
+			visit(device);
 	}
 	unlock(&table_lock, cancel_state);
 }
@@ -106,7 +108,9 @@ static struct device *own_device_at(int fd, bool is_hidden)
 	struct slot *slot = slot_at(fd);
 	struct device *device = slot && slot->is_hidden == is_hidden ? slot->device : NULL;
 
-	return device && device->state != DEVICE_CLOSED && device->owner == getpid() ? device : NULL;
+	if (!device || device->state == DEVICE_CLOSED || (device->state == DEVICE_CLOSING && !is_hidden))
+		return NULL;
+	return device->owner == getpid() ? device : NULL;
 }
 
 static bool is_hidden(int fd)
@@ -131,36 +135,59 @@ static bool assign(int fd, struct device *device, bool is_hidden)
 	return true;
 }
 
-/* Removes a descriptor from the table. Returns its device if that was the device's last descriptor. */
+/* Removes a descriptor from the table, unless it is a device's last. Then it returns that device, which is closing. */
 static struct device *forget_descriptor(int fd)
 {
 	struct device *device = own_device_at(fd, false);
 
 	if (!device)
 		return NULL;
-	assign(fd, NULL, false);
 	for (int other = 0; other < slots_end; other++) {
-		if (device_at(other) == device) {
+		if (other != fd && device_at(other) == device) {
 			device->fd = other;
+			assign(fd, NULL, false);
 			return NULL;
 		}
 	}
+	device->state = DEVICE_CLOSING;
 	return device;
 }
 
-static void release(int fd)
+/* Closes a descriptor's device, unless that has other descriptors. Returns the device for end_release, or NULL. */
+static struct device *begin_release(int fd)
 {
 	struct device *device;
 	int cancel_state;
 
 	if (!own_device_at(fd, false))
-		return;
+		return NULL;
 	cancel_state = lock(&table_lock);
 	device = forget_descriptor(fd);
 	pthread_mutex_unlock(&table_lock);
 	if (device)
 		close_device(device);
 	pthread_setcancelstate(cancel_state, NULL);
+	return device;
+}
+
+/* The descriptor stays in the table until now. Another thread's write would otherwise go to the socket or the memfd
+ * that stands for the device. */
+static void end_release(int fd, struct device *device)
+{
+	int cancel_state;
+
+	if (!device)
+		return;
+	cancel_state = lock(&table_lock);
+	if (device_at(fd) == device)
+		assign(fd, NULL, false);
+	device->state = DEVICE_CLOSED; /* From here on, another thread may reuse the structure. */
+	unlock(&table_lock, cancel_state);
+}
+
+static void release(int fd)
+{
+	end_release(fd, begin_release(fd));
 }
 
 /* A child keeps its parent's devices. We reset the locks, because the threads that held them do not exist in the
@@ -283,10 +310,15 @@ FCNTL(fcntl64)
 
 WRAP(int, close, int fd)
 {
+	struct device *device;
+	int outcome;
+
 	if (is_hidden(fd))
 		return to_result(EBADF, 0);
-	release(fd);
-	return NEXT(close)(fd);
+	device = begin_release(fd);
+	outcome = NEXT(close)(fd);
+	end_release(fd, device);
+	return outcome;
 }
 
 WRAP(int, close_range, unsigned first, unsigned last, int flags)

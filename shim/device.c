@@ -96,28 +96,37 @@ static int write_to_channel(struct device *device, const void *data, size_t size
 	return call_daemon(device, REQUEST_WRITE, data, size);
 }
 
+/* Whether a write is the command that waits for an event, on a descriptor that lets it wait. */
+static bool would_wait(struct device *device, int fd, const void *data, size_t size)
+{
+	const size_t word = sizeof device->waiting_command;
+
+	return size >= word && !memcmp(data, &device->waiting_command, word) && !(LIBC(fcntl)(fd, F_GETFL) & O_NONBLOCK);
+}
+
 /* Makes a call that may have to wait for an event, as rdma_cm's do.
  *
- * We wait in recv with no lock held, so that the wait honours O_NONBLOCK, SA_RESTART and cancellation, as a kernel
- * driver's does. In Linux such a wait also goes on after another thread has closed the descriptor. Programs count on
- * that, so we pause in that case. */
-static int call_channel(struct device *device, const void *data, size_t size)
+ * We wait in recv with no lock held, so that the wait honours SA_RESTART and cancellation, as a kernel driver's does. In
+ * Linux such a wait also goes on after another thread has closed the descriptor. Programs count on that, so we pause in
+ * that case. Our `close` takes much longer than Linux's, so a wait that begins during it counts as earlier too. */
+static int call_channel(struct device *device, int fd, const void *data, size_t size)
 {
 	const ino_t inode = device->inode;
-	const int fd = device->fd;
+	const bool waits = would_wait(device, fd, data, size);
 	char flag;
 
-	for (bool has_waited = false;; has_waited = true) {
+	for (;;) {
 		int error = write_to_channel(device, data, size);
-		bool must_wait = error == EAGAIN;
 
-		if (must_wait && !device->is_closing)
-			error = recv(fd, &flag, sizeof flag, MSG_PEEK) < 0 && errno != ECONNRESET ? errno : 0;
-		if ((must_wait || (has_waited && error)) && (device->is_closing || device->inode != inode)) {
+		if (!error || !waits)
+			return error;
+		if (error == EAGAIN && device->state == DEVICE_OPEN)
+			error = recv(device->fd, &flag, sizeof flag, MSG_PEEK) < 0 && errno != ECONNRESET ? errno : 0;
+		if (device->state != DEVICE_OPEN || device->inode != inode) {
 			pause();
 			return EINTR;
 		}
-		if (error || !must_wait)
+		if (error)
 			return error;
 	}
 }
@@ -166,7 +175,7 @@ WRAP(ssize_t, write, int fd, const void *data, size_t size)
 	if (size > MAX_MESSAGE - sizeof(struct request))
 		error = EINVAL;
 	else if (device->is_channel)
-		error = call_channel(device, data, size);
+		error = call_channel(device, fd, data, size);
 	else
 		error = call_verbs(device, REQUEST_WRITE, data, size);
 	return to_result(error, size);

@@ -51,7 +51,7 @@ static inline struct device *device_of(void *object)
 	struct ibv_context *context = *(struct ibv_context **)object;
 	struct device *device = device_at(context->cmd_fd);
 
-	return device && device->context == context ? device : NULL;
+	return device && device->state == DEVICE_OPEN && device->context == context ? device : NULL;
 }
 
 /* hooks.c */

@@ -113,7 +113,7 @@ enum step_kind {
 	STEP_WATCH_UAR,	       /* the provider rings by storing to the device's first page */
 	STEP_WATCH_UAR_ON_POLL, /* the same, and also when it polls or posts a receive */
 	STEP_STREAM,	       /* the device's descriptor is a socket that carries records */
-	STEP_CHANNEL,	       /* the descriptor is a socket that is readable when a write would not give EAGAIN */
+	STEP_CHANNEL,	       /* the descriptor is a socket, readable when command `address` would not give EAGAIN */
 	STEP_SLOTS,	       /* the table of work queues' slots is at offset `address` of the device */
 	STEP_TOKEN,	       /* `address` is the token by which a child names the device */
 	STEP_PIN_TABLE,	       /* the reply's descriptor holds the struct pin_table */

@@ -105,7 +105,8 @@ struct provider_ops {
 struct shared_locks {
 	pthread_mutex_t ring, uar;
 };
-enum device_state { DEVICE_CLOSED, DEVICE_OPEN };
+/* A device is closing while a thread waits in `close` for the daemon. Its last descriptor is still open then. */
+enum device_state { DEVICE_CLOSED, DEVICE_OPEN, DEVICE_CLOSING };
 /* A device file that the program has open. process.c also uses one for the connection of the process. */
 struct device {
 	_Atomic enum device_state state;
@@ -124,7 +125,8 @@ struct device {
 	_Atomic uint64_t *uar;
 	char provider_library[LIBRARY_NAME_SIZE]; /* It is empty unless the daemon watches doorbell records. */
 	bool rings_on_poll, is_stream, is_channel;
-	_Atomic bool is_closing, is_lost, has_several_threads;
+	uint32_t waiting_command; /* The first word of the one write that waits for a channel's next event. */
+	_Atomic bool is_lost, has_several_threads;
 	_Atomic pthread_t last_thread; /* The latest to have made a call on a channel. */
 	_Atomic long checked_at;
 	void *context; /* The ibv_context whose calls we have hooked. */

@@ -81,7 +81,7 @@ ssize_t write_record(struct device *device, const void *data, size_t size)
 	if (size > MAX_RECORD - sizeof record)
 		return to_result(EINVAL, 0);
 	cancel_state = lock(&device->write_lock);
-	error = move_record(device->fd, &record, (void *)data, size, true);
+	error = device->state == DEVICE_OPEN ? move_record(device->fd, &record, (void *)data, size, true) : EBADF;
 	unlock(&device->write_lock, cancel_state);
 	return to_result(error, size);
 }
@@ -116,6 +116,8 @@ static ssize_t read_record(struct device *device, void *data, size_t room)
 		unlock(&device->read_lock, cancel_state);
 		if (error == EINPROGRESS && ready.revents & POLLRDHUP)
 			error = EIO;
+		if (error == EIO && device->state != DEVICE_OPEN)
+			error = EBADF;
 		if (error != EINPROGRESS && (error != EAGAIN || fcntl(device->fd, F_GETFL) & O_NONBLOCK))
 			return to_result(error, record.size);
 		sched_yield();

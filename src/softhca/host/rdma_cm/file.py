@@ -23,7 +23,7 @@ class RdmaCmFile(DeviceFile):
         self.channel: RdmaEventChannel[RdmaCmId] = RdmaEventChannel(
             stack.scheduler, opener.process.pid, opener.process.family
         )
-        opener.reply.add(StepKind.CHANNEL, 0)
+        opener.reply.add(StepKind.CHANNEL, UcmOpcode.GET_EVENT)
         opener.reply.descriptors.append(self.channel.programs_end.fileno())
 
     def close(self) -> None:
