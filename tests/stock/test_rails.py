@@ -153,13 +153,16 @@ def test_udpong_gets_its_echoes_over_the_fabric(newest, adapter):
                     )
                 )
                 for address in ("node1", "198.18.0.1"):
+                    before = [received_by_rail(node)[0] for node in (one, two)]
                     result = run(
-                        udpong, "-s", address, "-C", 200, "-S", 1000, "-T", "e", env=two.environment()
+                        udpong, "-s", address, "-C", 400, "-S", 1000, "-T", "e", env=two.environment()
                     )
-                    assert re.search(r"^custom +1000 +4\d\d ", result.stdout, re.MULTILINE)
+                    assert re.search(r"^custom +1000 +800 ", result.stdout, re.MULTILINE)
+                    # librdmacm sends by ordinary UDP until another thread has found the peer's path.
+                    for node, old in zip((one, two), before, strict=True):
+                        assert received_by_rail(node)[0] - old > 400 * 1000 / 2
             finally:
                 server.kill()
-        assert min(received_by_rail(node)[0] for node in (one, two)) > 2 * 200 * 1000
 
 
 def test_udpong_is_told_why_it_cannot_work_on_roce():
