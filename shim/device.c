@@ -106,9 +106,9 @@ static bool would_wait(struct device *device, int fd, const void *data, size_t s
 
 /* Makes a call that may have to wait for an event, as rdma_cm's do.
  *
- * We wait in recv with no lock held, so that the wait honours SA_RESTART and cancellation, as a kernel driver's does. In
- * Linux such a wait also goes on after another thread has closed the descriptor. Programs count on that, so we pause in
- * that case. Our `close` takes much longer than Linux's, so a wait that begins during it counts as earlier too. */
+ * We wait in recv with no lock held, so that the wait honours SA_RESTART and cancellation, as a kernel driver's does.
+ * In Linux such a wait also goes on after another thread has closed the descriptor. Programs count on that, so we pause
+ * in that case. Our `close` takes much longer than Linux's, so a wait that begins during it counts as earlier too. */
 static int call_channel(struct device *device, int fd, const void *data, size_t size)
 {
 	const ino_t inode = device->inode;

@@ -207,3 +207,19 @@ def test_a_list_of_kinds_is_taken_or_refused_in_one_line(names):
     else:
         with pytest.raises(FabricError, match=r"\A--awkward has .*\Z"):
             Options(awkward=text)
+
+
+@on_direct_adapters
+def test_two_cqs_pass_each_other_for_a_program_that_runs_only_now_and_then(adapter):
+    """On a busy machine, a program may have to wait a whole time slice for its next poll."""
+    rig, a, b = connect(adapter, {AwkwardKind.UNORDERED_CQS})
+    seen = set()
+    for _ in range(50):
+        b.receive(8)
+        a.post(Op.SEND, 8)
+        rig.run(4 * MILLISECOND)
+        seen.add((len(a.send_cq.poll(1)), len(b.recv_cq.poll(1))))
+        rig.run(20 * MILLISECOND)
+        a.send_cq.poll(1)
+        b.recv_cq.poll(1)
+    assert seen >= {(1, 0), (0, 1)}

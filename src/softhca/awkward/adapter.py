@@ -25,7 +25,9 @@ class AwkwardAdapter(AdapterChoices):
         self.common_clump = self.new_clump(AwkwardKind.LATE_COMPLETIONS)
 
     def new_clump(self, kind: AwkwardKind) -> Clump | None:
-        return Clump(self.scheduler, self.streams[kind]) if kind in self.streams else None
+        if kind not in self.streams:
+            return None
+        return Clump(self.scheduler, self.streams[kind], has_rare_delays=kind is AwkwardKind.UNORDERED_CQS)
 
     def choices_for_cq(self) -> AwkwardCq:
         clump = self.new_clump(AwkwardKind.UNORDERED_CQS) or self.common_clump

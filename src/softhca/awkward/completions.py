@@ -17,6 +17,10 @@ from softhca.transport.queues import CompletionQueue, CqChoices
 from softhca.transport.work import Completion
 
 SHORTEST_DELAY, LONGEST_DELAY = 100 * MICROSECOND, MILLISECOND
+# A program sees two CQs pass each other only if it runs between their releases. On a busy machine that takes
+# a gap longer than the kernel's time slice, so under `unordered-cqs` some clumps wait this long.
+RARE_DELAY = 10 * MILLISECOND
+RARE_DELAY_CHANCE = 0.1
 SMALLEST_CLUMP, LARGEST_CLUMP = 2, 64
 EMPTY_EVENT_CHANCE = 0.5
 
@@ -24,9 +28,10 @@ EMPTY_EVENT_CHANCE = 0.5
 class Clump:
     """Entries that are kept back, until a delay has passed or enough of them have gathered."""
 
-    def __init__(self, scheduler: Scheduler, random: Random) -> None:
+    def __init__(self, scheduler: Scheduler, random: Random, has_rare_delays: bool) -> None:
         self.scheduler = scheduler
         self.random = random
+        self.has_rare_delays = has_rare_delays
         self.held: list[tuple[CompletionQueue, Completion, Task]] = []
         self.size = 0
         self.timer = Timer(scheduler, self.release)
@@ -34,7 +39,8 @@ class Clump:
     def add(self, cq: CompletionQueue, completion: Completion, on_overrun: Task) -> None:
         if not self.held:
             self.size = self.random.randint(SMALLEST_CLUMP, LARGEST_CLUMP)
-            self.timer.start(self.random.randint(SHORTEST_DELAY, LONGEST_DELAY))
+            is_rare = self.has_rare_delays and self.random.random() < RARE_DELAY_CHANCE
+            self.timer.start(RARE_DELAY if is_rare else self.random.randint(SHORTEST_DELAY, LONGEST_DELAY))
         self.held.append((cq, completion, on_overrun))
         if len(self.held) >= self.size:
             self.release()
