@@ -5,6 +5,7 @@ queue in the provider's format, and `poll` reads completions from its CQ. Nothin
 the clock, with `Rig.run` or with a method of `End` that waits.
 """
 
+import gc
 import random
 from dataclasses import replace
 
@@ -205,6 +206,10 @@ class End:
 
     def is_untouched(self):
         return not any(self.read())
+
+
+def count_objects(*names):
+    return sum(type(one).__name__ in names for one in gc.get_objects())
 
 
 def statuses(completions):

@@ -32,7 +32,6 @@ def modern(request):
 @pytest.fixture
 def no_garbage_collector():
     """Only reference counting frees objects, as it does for a daemon's older ones."""
-    gc.collect()
     gc.disable()
     yield
     gc.enable()

@@ -1,6 +1,5 @@
 """MADs between hosts, switches and the built-in manager, on a virtual clock."""
 
-import gc
 import random
 import re
 from ipaddress import IPv6Address
@@ -8,7 +7,7 @@ from ipaddress import IPv6Address
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rig import ADAPTERS, noise
+from rig import ADAPTERS, count_objects, noise
 
 from softhca.adapters.kinds import KINDS
 from softhca.agents.firmware import install_firmware, smp_burst
@@ -279,12 +278,9 @@ def test_rmpp_delivers_any_length_over_a_lossy_wire(length, seed):
 
 @pytest.mark.usefixtures("no_garbage_collector")
 def test_a_long_message_is_freed_without_the_garbage_collector(lab):
-    def senders():
-        return sum(isinstance(one, RmppSender) for one in gc.get_objects())
-
-    before = senders()
+    before = count_objects(RmppSender.__name__)
     assert lab.sa(Method.GET_TABLE, NodeRecord)
-    assert senders() == before
+    assert count_objects(RmppSender.__name__) == before
 
 
 def test_a_datagram_longer_than_a_mad_does_not_end_management(lab):

@@ -1,12 +1,10 @@
 """What `--trace=cm` shows of programs that use rdma_cm, on every adapter and on both link layers."""
 
 import re
-from ipaddress import IPv4Address
-from socket import AF_INET
 
 import pytest
 from fuzz.lab import Lab
-from fuzz.management import PORT, cm_command, listen, new_id
+from fuzz.management import address_query, cm_command, listen, new_id
 from rig import ADAPTERS
 
 from softhca.host.rdma_cm import abi
@@ -35,12 +33,11 @@ def expect(program, event_type):
     return event
 
 
-def connect(lab, space, port):
+def connect(lab, space):
     """Node 2 sends a request to node 1."""
     client = lab.open("node2", "rdma_cm")
     handle = new_id(client, space)
-    destination = bytes(Endpoint(AF_INET, IPv4Address("127.77.0.1"), port))
-    call(lab, client, UcmOpcode.RESOLVE_ADDR, abi.ResolveAddress(handle=handle, destination=destination))
+    call(lab, client, UcmOpcode.RESOLVE_ADDR, address_query(handle, "127.77.0.1"))
     expect(client, RdmaCmEventType.ADDR_RESOLVED)
     call(lab, client, UcmOpcode.RESOLVE_ROUTE, abi.CommandWithValue(handle=handle, value=1000))
     expect(client, RdmaCmEventType.ROUTE_RESOLVED)
@@ -76,7 +73,7 @@ RESOLUTION = (
 
 def test_a_connection_is_traced_from_its_address_to_its_establishment(lab, trace):
     server = listen(lab)
-    client, handle = connect(lab, PortSpace.TCP, PORT)
+    client, handle = connect(lab, PortSpace.TCP)
     accept(lab, server)
     expect(client, RdmaCmEventType.CONNECT_RESPONSE)
     call(lab, client, UcmOpcode.ACCEPT, abi.Accept(handle=handle))
@@ -98,7 +95,7 @@ def test_a_connection_is_traced_from_its_address_to_its_establishment(lab, trace
 
 
 def test_a_reject_is_traced_with_its_reason(lab, trace):
-    client, _ = connect(lab, PortSpace.TCP, PORT)
+    client, _ = connect(lab, PortSpace.TCP)
     expect(client, RdmaCmEventType.REJECTED)
     assert_steps(
         lab,
@@ -115,7 +112,7 @@ def test_a_reject_is_traced_with_its_reason(lab, trace):
 @pytest.mark.parametrize("is_late", [False, True])
 def test_a_request_waits_a_moment_for_a_program_that_is_about_to_listen(lab, is_late):
     new_id(lab.open("node1", "rdma_cm"), PortSpace.TCP)
-    client, _ = connect(lab, PortSpace.TCP, PORT)
+    client, _ = connect(lab, PortSpace.TCP)
     lab.scheduler.run_for(is_late * 200 * MILLISECOND)
     server = listen(lab)
     lab.scheduler.run_for(100 * MILLISECOND)
@@ -128,7 +125,7 @@ def test_a_request_waits_a_moment_for_a_program_that_is_about_to_listen(lab, is_
 
 def test_a_service_id_resolution_is_traced(lab, trace):
     server = listen(lab)
-    client, _ = connect(lab, PortSpace.UDP, PORT)
+    client, _ = connect(lab, PortSpace.UDP)
     accept(lab, server)
     expect(client, RdmaCmEventType.ESTABLISHED)
     assert_steps(
@@ -148,8 +145,7 @@ def test_an_error_of_an_id_without_a_device_is_traced_at_its_node(trace):
     with Lab() as lab:
         program = lab.open("node1", "rdma_cm")
         lab.cluster.unload_drivers(lab.cluster.find("node1"))
-        destination = bytes(Endpoint(AF_INET, IPv4Address("127.77.0.2"), PORT))
-        request = abi.ResolveAddress(handle=new_id(program, PortSpace.TCP), destination=destination)
+        request = address_query(new_id(program, PortSpace.TCP), "127.77.0.2")
         call(lab, program, UcmOpcode.RESOLVE_ADDR, request)
         expect(program, RdmaCmEventType.ADDR_ERROR)
     assert cm_lines(trace) == ["node1: rdma_cm id 0: event ADDR_ERROR: status ENODEV"]
@@ -164,9 +160,7 @@ def test_an_address_that_has_failed_does_not_choose_the_port_for_the_next(link):
             ("198.18.0.99", RdmaCmEventType.ADDR_ERROR),
             ("198.19.0.1", RdmaCmEventType.ADDR_RESOLVED),
         ):
-            destination = bytes(Endpoint(AF_INET, IPv4Address(address), PORT))
-            request = abi.ResolveAddress(handle=handle, destination=destination)
-            call(lab, program, UcmOpcode.RESOLVE_ADDR, request)
+            call(lab, program, UcmOpcode.RESOLVE_ADDR, address_query(handle, address))
             lab.scheduler.run_for(MILLISECOND)
             expect(program, outcome)
         answer = cm_command(program, UcmOpcode.QUERY, abi.CommandWithResponse(handle=handle))
@@ -177,6 +171,6 @@ def test_nothing_is_traced_while_the_topic_is_off(trace):
     select_topics(["state"])
     trace.set_level("DEBUG", TRACE_CM.logger.name)  # So only the check of `is_on` keeps a line out.
     with Lab() as lab:
-        client, _ = connect(lab, PortSpace.TCP, PORT)
+        client, _ = connect(lab, PortSpace.TCP)
         expect(client, RdmaCmEventType.REJECTED)
     assert not cm_lines(trace)

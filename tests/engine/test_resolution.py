@@ -4,17 +4,13 @@ A node joins the broadcast group only when it is first needed, whereas a real on
 lost joins must not use up the time that a program allows for the resolution.
 """
 
-from ipaddress import IPv4Address
-from socket import AF_INET
-
 import pytest
 from fuzz.lab import Lab
-from fuzz.management import PORT, cm_command, new_id
+from fuzz.management import address_query, cm_command, new_id
 
 from softhca.daemon.injector import Injector
 from softhca.host.rdma_cm import abi
 from softhca.host.rdma_cm.abi import PortSpace, RdmaCmEventType, UcmOpcode
-from softhca.host.rdma_cm.endpoints import Endpoint
 from softhca.scheduler import MILLISECOND
 
 TIMEOUT_MS = 2000  # as in rping, and in most other programs
@@ -23,9 +19,7 @@ TIMEOUT_MS = 2000  # as in rping, and in most other programs
 def resolve(lab):
     """Node 2 resolves the address of node 1. Returns the kind of its event."""
     client = lab.open("node2", "rdma_cm")
-    destination = bytes(Endpoint(AF_INET, IPv4Address("127.77.0.1"), PORT))
-    handle = new_id(client, PortSpace.TCP)
-    request = abi.ResolveAddress(handle=handle, destination=destination, timeout_ms=TIMEOUT_MS)
+    request = address_query(new_id(client, PortSpace.TCP), "127.77.0.1", timeout_ms=TIMEOUT_MS)
     assert cm_command(client, UcmOpcode.RESOLVE_ADDR, request) is not None
     lab.scheduler.run_for((TIMEOUT_MS + 1) * MILLISECOND)
     return abi.EventResponse.parse(cm_command(client, UcmOpcode.GET_EVENT, abi.GetEvent())).kind

@@ -8,6 +8,7 @@ import pytest
 from fuzz.draw import Draw
 from fuzz.lab import Lab
 from fuzz.verbs import User
+from rig import count_objects
 
 from softhca.scheduler import MILLISECOND
 from softhca.verbs.commands import UverbsOpcode
@@ -71,10 +72,6 @@ def test_a_device_that_was_reset_is_freed(adapter, lab):
     lab.scheduler.run_for(MILLISECOND)
     gc.collect()
     assert old() is None
-
-
-def count_objects(*names):
-    return sum(type(one).__name__ in names for one in gc.get_objects())
 
 
 @pytest.mark.usefixtures("no_garbage_collector")

@@ -100,6 +100,12 @@ def new_id(program, space):
     return cm_abi.NumberResponse.parse(created).value
 
 
+def address_query(handle, address, **fields):
+    """The request of RESOLVE_ADDR for PORT at an IPv4 address."""
+    destination = bytes(Endpoint(AF_INET, IPv4Address(address), PORT))
+    return cm_abi.ResolveAddress(handle=handle, destination=destination, **fields)
+
+
 def listen(lab):
     program = lab.open("node1", "rdma_cm")
     for space in (cm_abi.PortSpace.TCP, cm_abi.PortSpace.UDP):

@@ -2,19 +2,13 @@
  *
  * COMMAND is the number of an rdma_cm command, and FIRST says which of `write` and `close` begins first. The daemon is
  * stopped until both have begun, so that they overlap. The program prints how the write has ended. */
-#define _GNU_SOURCE
-#include <errno.h>
+#include "ends.h"
+
 #include <fcntl.h>
-#include <pthread.h>
 #include <rdma/rdma_user_cm.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
-#define CHECK(ok) ((ok) ? (void)0 : (fprintf(stderr, "line %d: %s: %m\n", __LINE__, #ok), exit(1)))
 enum { PAUSE_US = 1000, MAX_PAUSES = 20000, COMMAND_SIZE = 512 };
 
 struct caller {
@@ -86,7 +80,7 @@ int main(int count, char **words)
 	if (!strcmp(words[3], "close"))
 		order[0] = &closer, order[1] = &writer;
 	CHECK(!kill(atoi(words[4]), SIGSTOP));
-	for (int index = 0; index < 2; index++) {
+	for (size_t index = 0; index < COUNT(order); index++) {
 		CHECK(!pthread_create(&order[index]->thread, NULL, order[index]->call, order[index]));
 		await_rest(order[index], -1);
 	}
